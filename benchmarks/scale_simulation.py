@@ -22,26 +22,26 @@ import torch.distributed as dist
 from isolation import mebibytes
 from markdown_table import print_table
 
-from ddpwatch.exchange import wire
-from ddpwatch.exchange.backlog import Backlog
-from ddpwatch.exchange.courier import Courier
-from ddpwatch.exchange.judge import Judge
-from ddpwatch.exchange.mailbox import Mailbox
-from ddpwatch.exchange.member import Member
+from ddpwatch.compat.world import World
+from ddpwatch.core import codec
+from ddpwatch.core.diagnostics import Journal
+from ddpwatch.core.options import Options
+from ddpwatch.core.records import Detail, Moment
+from ddpwatch.core.report import Report
+from ddpwatch.exchange.coordinator.coordinator import Judge
+from ddpwatch.exchange.pending import Backlog
 from ddpwatch.exchange.timing import Timing
-from ddpwatch.journal import Journal
+from ddpwatch.exchange.worker import Courier
+from ddpwatch.exchange.worker_endpoint import Member
 from ddpwatch.layout import Surveyor, Wishes
-from ddpwatch.options import Options
-from ddpwatch.outputs.desk import Desk
-from ddpwatch.report import Report
-from ddpwatch.sampling.clock import Progress
-from ddpwatch.sampling.reading import Reader, Reading
-from ddpwatch.sampling.records import Detail, Moment
-from ddpwatch.sampling.sample import Sample
+from ddpwatch.outputs.reporter import Desk
+from ddpwatch.sampling.record_builder import Reader, Reading
 from ddpwatch.sampling.sampler import Sampler
-from ddpwatch.verdict.bench import Bench
-from ddpwatch.verdict.model import Ruling
-from ddpwatch.world import World
+from ddpwatch.sampling.schedule import Progress
+from ddpwatch.sampling.snapshot import Sample
+from ddpwatch.transport.store import Mailbox
+from ddpwatch.verdict.analyzer import Bench
+from ddpwatch.verdict.results import Ruling
 
 PORT = 29_500
 TIMEOUT = 600.0
@@ -224,7 +224,7 @@ def measure(size: int, tensors: int) -> Iterator[list[object]]:
 
 def main(sizes: list[int], tensors: int) -> None:
     # Real ranks decode a bulletin all at once. In turn, they would let the store's caches go cold.
-    wire.decode = functools.lru_cache(maxsize=4)(wire.decode)  # type: ignore[assignment]
+    codec.decode = functools.lru_cache(maxsize=4)(codec.decode)  # type: ignore[assignment]
     header = ["Ranks", "Bytes sent per rank", "Polls", "Store CPU, s", "Store memory, MiB", "Keys"]
     rows = [row for size in sizes for row in measure(size, tensors)]
     print_table(f"One check of {tensors:,} tensors", [*header, "Judge CPU, s", "Series"], rows)

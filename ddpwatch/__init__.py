@@ -2,22 +2,26 @@
 
 import importlib
 import pkgutil
+import sys
 from typing import TYPE_CHECKING, Any
 
-from ddpwatch.options import DEFAULT_PORT
-from ddpwatch.report import Cause, DivergenceError, Finding, Kind, Report, Status
+from ddpwatch.core.options import DEFAULT_PORT
+from ddpwatch.core.report import Cause, DivergenceError, Finding, Kind, Report, Status
 
 if TYPE_CHECKING:
-    from ddpwatch.checking import check
     from ddpwatch.checkpoints import CheckpointError
     from ddpwatch.fingerprints import Fingerprint, fingerprint
     from ddpwatch.monitor import Monitor, attach
+    from ddpwatch.runtime.check import check
     from ddpwatch.verification import verify
 
     __version__: str
 
 # Inside a clone, Python imports these sources, but `pip install .` put `_native` elsewhere.
 __path__ = pkgutil.extend_path(__path__, __name__)
+
+# Reports that users pickled name this module.
+sys.modules["ddpwatch.report"] = sys.modules[Report.__module__]
 
 __all__ = [
     "DEFAULT_PORT",
@@ -42,7 +46,7 @@ _HOMES = {
     "Fingerprint": "fingerprints",
     "Monitor": "monitor",
     "attach": "monitor",
-    "check": "checking",
+    "check": "runtime.check",
     "fingerprint": "fingerprints",
     "verify": "verification",
 }
@@ -50,10 +54,10 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
-        return importlib.import_module("ddpwatch.release").version()
+        return importlib.import_module("ddpwatch.core.release").version()
     if name not in _HOMES:
         raise AttributeError(f"module 'ddpwatch' has no attribute {name!r}")
-    if problem := importlib.import_module("ddpwatch.release").missing_extension():
+    if problem := importlib.import_module("ddpwatch.core.release").missing_extension():
         raise ImportError(problem)
     return getattr(importlib.import_module(f"ddpwatch.{_HOMES[name]}"), name)
 

@@ -4,9 +4,9 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from ddpwatch.journal import log
+from ddpwatch.core.diagnostics import log
+from ddpwatch.core.report import DivergenceError
 from ddpwatch.monitor import Monitor
-from ddpwatch.report import DivergenceError
 from ddpwatch.trainers import Watch
 
 __all__ = ["DDPWatchCallback"]

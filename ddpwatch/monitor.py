@@ -13,23 +13,23 @@ import torch.distributed as dist
 from torch import nn
 
 from ddpwatch import fingerprints, repair
-from ddpwatch.exchange.background import Exchange
-from ddpwatch.exchange.blocking import check_together
-from ddpwatch.exchange.channels import devices_of, open_channel
-from ddpwatch.journal import Journal, Stage
+from ddpwatch.compat.world import World, current_world
+from ddpwatch.core.diagnostics import Journal, Stage
+from ddpwatch.core.options import UNSET, Options, resolve
+from ddpwatch.core.report import DivergenceError, Report, Status
+from ddpwatch.exchange.thread import Exchange
 from ddpwatch.layout import Declared, Surveyor, Wishes, checked_group, declarations, require_module
-from ddpwatch.lifetime import Lifetime
-from ddpwatch.options import UNSET, Options, resolve
-from ddpwatch.outputs.desk import Desk
-from ddpwatch.outputs.greeting import greeting
+from ddpwatch.outputs.attach_line import greeting
 from ddpwatch.outputs.metrics import flat
-from ddpwatch.report import DivergenceError, Report, Status
-from ddpwatch.sampling import hooks
-from ddpwatch.sampling.reading import Reader, Reading
+from ddpwatch.outputs.reporter import Desk
+from ddpwatch.runtime import hooks
+from ddpwatch.runtime.blocking import check_together
+from ddpwatch.runtime.lifetime import Lifetime
+from ddpwatch.runtime.stepper import Stepper
+from ddpwatch.sampling.record_builder import Reader, Reading
 from ddpwatch.sampling.sampler import Sampler
-from ddpwatch.stepper import Stepper
-from ddpwatch.verdict.bench import Bench
-from ddpwatch.world import World, current_world
+from ddpwatch.transport.collectives import devices_of, open_channel
+from ddpwatch.verdict.analyzer import Bench
 
 
 def attach(

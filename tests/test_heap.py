@@ -3,7 +3,7 @@ import threading
 
 from torch import nn
 
-from ddpwatch.heap import instances
+from ddpwatch.compat.heap import instances
 
 
 class Needle(nn.Module):

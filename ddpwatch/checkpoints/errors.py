@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ddpwatch.names import first_line, printable
+from ddpwatch.core.text import first_line, printable
 
 
 class CheckpointError(ValueError):

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from ddpwatch import subclasses
 from ddpwatch.checkpoints.stored import (
     NESTED,
     NO_VALUES,
@@ -14,6 +13,7 @@ from ddpwatch.checkpoints.stored import (
     StoredTensor,
     Unreadable,
 )
+from ddpwatch.compat import subclasses
 
 
 def live_tensor(value: object) -> StoredTensor | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ddpwatch.checkpoints.stored import Entry, StoredTensor
-from ddpwatch.names import bare_name
+from ddpwatch.core.text import bare_name
 
 # Where a file has several of these keys, the first is the model.
 _MODEL_KEYS = (

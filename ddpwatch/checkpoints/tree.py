@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ddpwatch import subclasses
 from ddpwatch.checkpoints.errors import Unusable
 from ddpwatch.checkpoints.inert_pickle import Record
 from ddpwatch.checkpoints.stored import Entry, StoredTensor
+from ddpwatch.compat import subclasses
 
 # Containers that share their children can spell out billions of paths in a few hundred bytes.
 _MAX_TENSORS = 1_000_000

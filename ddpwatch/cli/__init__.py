@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from ddpwatch.release import missing_extension, version
+from ddpwatch.core.release import missing_extension, version
 
 _COMMANDS = ("run", "demo", "info", "report", "diff", "alerts")
 _NEED_KERNELS = ("run", "demo", "info")

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from ddpwatch import alerting
-from ddpwatch.names import printable
+from ddpwatch.core.text import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

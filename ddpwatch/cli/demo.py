@@ -8,7 +8,7 @@ import sys
 import tempfile
 
 from ddpwatch.cli import hide_numpy_warning
-from ddpwatch.options import DEFAULT_PORT, validated
+from ddpwatch.core.options import DEFAULT_PORT, validated
 
 _FAULTS = ("bypass", "bit-flip", "scheduler")
 _RANKS = 3
@@ -51,6 +51,6 @@ def run(arguments: argparse.Namespace) -> int:
 def _rank(rank: int, store: str, fault: str, port: int | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends it.
     hide_numpy_warning()
-    from ddpwatch.demo import train
+    from ddpwatch.cli.demo_job import train
 
     sys.exit(train(rank, _RANKS, store, fault, port))

@@ -3,7 +3,7 @@
 import argparse
 import platform
 
-from ddpwatch.release import version
+from ddpwatch.core.release import version
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -5,10 +5,10 @@ import json
 import sys
 from pathlib import Path
 
-from ddpwatch.names import printable
-from ddpwatch.options import Options
+from ddpwatch.core.options import Options
+from ddpwatch.core.report import Report
+from ddpwatch.core.text import printable
 from ddpwatch.outputs.listing import listing
-from ddpwatch.report import Report
 
 _MAX_BYTES = 256 << 20
 

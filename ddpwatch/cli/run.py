@@ -4,8 +4,8 @@ import argparse
 import os
 import sys
 
-from ddpwatch import options
-from ddpwatch.names import printable
+from ddpwatch.core import options
+from ddpwatch.core.text import printable
 
 _FLAGS = {
     "every": ("STEPS", "steps between checks"),

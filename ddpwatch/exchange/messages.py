@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from ddpwatch.journal import Stage
-from ddpwatch.ranks import NOBODY, Ranks
-from ddpwatch.report import Report, Word
-from ddpwatch.sampling.records import Profile, Summary
-from ddpwatch.verdict.model import Ruling
+from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.ranks import NOBODY, Ranks
+from ddpwatch.core.records import Profile, Summary
+from ddpwatch.core.report import Report, Word
+from ddpwatch.verdict.results import Ruling
 
 # From each rank to the judge
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ddpwatch.sampling.records import Profile
+from ddpwatch.core.records import Profile
 
 _POLLS_PER_SECOND = 16_384
 """What the whole job may ask of the store."""

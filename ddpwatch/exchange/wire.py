@@ -1,16 +1,12 @@
 """Messages as bytes. Nothing is unpickled, and whatever does not fit raises ValueError."""
 
-import json
 import struct
 import zlib
 from collections.abc import Iterator
-from typing import TypeVar
 
-from ddpwatch import plain
+from ddpwatch.core import codec
+from ddpwatch.core.records import Digest, Moment, Summary
 from ddpwatch.exchange.messages import Introduction, Knock, Notice, Position, Post, Sent, Trouble
-from ddpwatch.sampling.records import Digest, Moment, Summary
-
-T = TypeVar("T")
 
 _MAGIC = b"\xdd\x01"
 """The second byte is the protocol's version."""
@@ -19,29 +15,13 @@ _POST = struct.Struct("<IHBQiqI")
 _DIGEST = struct.Struct("<IQQI")
 _KINDS: tuple[type[Notice], ...] = (Post, Knock, Introduction, Position, Sent, Trouble)
 _CLOCKED, _REGULAR, _AFTER_GAP, _WAITING = 1, 2, 4, 8
-_MAX_INFLATED = 1 << 30
 
 VERSIONS = 1 << 16
 
 
-def encode(record: object) -> bytes:
-    return zlib.compress(json.dumps(plain.dump(record, runs=True)).encode(), 1)
-
-
-def decode(kind: type[T], data: bytes) -> T:
-    try:
-        inflater = zlib.decompressobj()
-        text = inflater.decompress(data, _MAX_INFLATED)
-        if not inflater.eof:
-            raise ValueError("the record is cut short")
-        return plain.load(kind, json.loads(text), runs=True)
-    except (zlib.error, RecursionError) as error:
-        raise ValueError(str(error)) from error
-
-
 def frame(notice: Notice) -> bytes:
     """Many ranks append their frames to one key."""
-    body = _pack(notice) if isinstance(notice, Post) else encode(notice)
+    body = _pack(notice) if isinstance(notice, Post) else codec.encode(notice)
     return _FRAME.pack(_MAGIC, _KINDS.index(type(notice)), len(body), zlib.crc32(body)) + body
 
 
@@ -67,7 +47,9 @@ def _read_frame(data: bytes, start: int) -> tuple[Notice, int]:
         body = data[start : start + size]
         if zlib.crc32(body) != checksum:
             raise ValueError("a record's checksum is wrong")
-        return _unpack(body) if _KINDS[kind] is Post else decode(_KINDS[kind], body), start + size
+        return _unpack(body) if _KINDS[kind] is Post else codec.decode(
+            _KINDS[kind], body
+        ), start + size
     except struct.error as error:
         raise ValueError("a record is cut short") from error
 

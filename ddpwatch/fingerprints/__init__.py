@@ -3,11 +3,16 @@
 docs/fingerprint.md specifies them.
 """
 
+import sys
+
+from ddpwatch.core.fingerprint import Fingerprint
 from ddpwatch.fingerprints.backends import KernelStatus, prepare, self_test
 from ddpwatch.fingerprints.batch import Batch, Pending
 from ddpwatch.fingerprints.faults import DeviceError, blaming, capturing, wait_for_devices
 from ddpwatch.fingerprints.reading import fingerprint, start
-from ddpwatch.fingerprints.value import Fingerprint
+
+# Fingerprints that users pickled name this module.
+sys.modules["ddpwatch.fingerprints.value"] = sys.modules[Fingerprint.__module__]
 
 __all__ = [
     "Batch",

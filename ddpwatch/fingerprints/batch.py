@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import overload
 
 from ddpwatch import _native
+from ddpwatch.core.fingerprint import Fingerprint
+from ddpwatch.core.sums import CHECKSUM_ONLY, NON_ZERO, Sums
 from ddpwatch.fingerprints.spans import Poll, Queued
-from ddpwatch.fingerprints.sums import CHECKSUM_ONLY, NON_ZERO, Sums
-from ddpwatch.fingerprints.value import Fingerprint
 
 _FIRST_PAUSE = 20e-6
 _LONGEST_PAUSE = 5e-3

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
+from ddpwatch.core.sums import SPARSE, Sums
 from ddpwatch.fingerprints import reference
 from ddpwatch.fingerprints.formats import DTYPE_OF_FORMAT, FORMAT_OF_DTYPE
-from ddpwatch.fingerprints.sums import SPARSE, Sums
 
 
 def quantized_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from ddpwatch.names import first_line
+from ddpwatch.core.text import first_line
 
 
 class DeviceError(RuntimeError):

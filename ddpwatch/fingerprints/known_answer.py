@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import torch
 
+from ddpwatch.core.text import first_line
 from ddpwatch.fingerprints import planner, reference
 from ddpwatch.fingerprints.batch import Batch
 from ddpwatch.fingerprints.spans import Kernel
-from ddpwatch.names import first_line
 
 _FROZEN_HASH = 0x4C65427CFDA43585
 """Of the first sample. It shows that the reference, which judges the rest, is itself right."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ddpwatch import internals, subclasses
+from ddpwatch.compat import internals, subclasses
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 

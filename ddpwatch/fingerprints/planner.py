@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ddpwatch import _native, internals, subclasses
+from ddpwatch import _native
+from ddpwatch.compat import internals, subclasses
+from ddpwatch.core.text import first_line
 from ddpwatch.fingerprints import composite, strided
 from ddpwatch.fingerprints.batch import Pending
 from ddpwatch.fingerprints.formats import FORMAT_OF_DTYPE, OPAQUE
 from ddpwatch.fingerprints.plain import PLAIN_TYPES, UnreadableError, plain_tensors
 from ddpwatch.fingerprints.spans import Kernel, Poll, Spans
-from ddpwatch.names import first_line
 
 _PLAIN_FORMATS = {
     dtype: code for dtype, code in FORMAT_OF_DTYPE.items() if not str(dtype).startswith("torch.q")

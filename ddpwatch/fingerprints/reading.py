@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
+from ddpwatch.core.fingerprint import Fingerprint
 from ddpwatch.fingerprints import backends, cuda, faults, planner
 from ddpwatch.fingerprints.batch import Pending
-from ddpwatch.fingerprints.value import Fingerprint
 
 
 def start(tensors: Sequence[torch.Tensor], *, checksums: bool = False) -> Pending:

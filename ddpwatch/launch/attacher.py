@@ -14,12 +14,13 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ddpwatch import fingerprints, options
-from ddpwatch.journal import Journal, Stage, log
+from ddpwatch import fingerprints
+from ddpwatch.compat.world import current_world
+from ddpwatch.core import options
+from ddpwatch.core.diagnostics import Journal, Stage, log
 from ddpwatch.launch import BY_HAND, backdating, drivers, models
+from ddpwatch.layout.shares import held_by
 from ddpwatch.monitor import Monitor, attach
-from ddpwatch.shares import held_by
-from ddpwatch.world import current_world
 
 _MAX_AT_ONCE = 16
 """More are one for each parameter, and each monitor costs a thread and a connection."""

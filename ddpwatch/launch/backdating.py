@@ -2,7 +2,7 @@
 
 import torch.distributed as dist
 
-from ddpwatch import internals
+from ddpwatch.compat import internals
 from ddpwatch.monitor import Monitor
 
 

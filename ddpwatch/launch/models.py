@@ -12,11 +12,12 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from ddpwatch import internals, shares
-from ddpwatch.heap import instances
-from ddpwatch.layout.walk import Found, walk
-from ddpwatch.names import listed
-from ddpwatch.report import Kind
+from ddpwatch.compat import internals
+from ddpwatch.compat.heap import instances
+from ddpwatch.core.report import Kind
+from ddpwatch.core.text import listed
+from ddpwatch.layout import shares
+from ddpwatch.layout.tensors import Found, walk
 
 
 @dataclass(frozen=True)

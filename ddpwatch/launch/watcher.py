@@ -4,7 +4,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ddpwatch.journal import Journal, Stage, log
+from ddpwatch.core.diagnostics import Journal, Stage, log
 from ddpwatch.launch import BY_HAND, children
 from ddpwatch.launch.interception import after_import, before_init
 

@@ -1,18 +1,16 @@
 """Which tensors a model has, and which ranks must hold the same values of each."""
 
-from ddpwatch.layout.declared import Declared, checked_group, declarations, require_module
-from ddpwatch.layout.entries import Entry, Keeper, Layout, Link, Omission, Packing
+from ddpwatch.layout.entries import Entry, Layout, Link, Omission
+from ddpwatch.layout.overrides import Declared, checked_group, declarations, require_module
 from ddpwatch.layout.planner import Wishes
-from ddpwatch.layout.surveyor import Survey, Surveyor, Watchable
+from ddpwatch.layout.tracker import Survey, Surveyor, Watchable
 
 __all__ = [
     "Declared",
     "Entry",
-    "Keeper",
     "Layout",
     "Link",
     "Omission",
-    "Packing",
     "Survey",
     "Surveyor",
     "Watchable",

@@ -3,23 +3,9 @@
 import functools
 from dataclasses import dataclass
 
-from ddpwatch.ranks import Replicas
-from ddpwatch.report import Kind, Word
-
-
-class Keeper(Word):
-    """What is meant to keep a tensor's replicas equal."""
-
-    NOBODY = "nobody"
-    """The model has no wrapper."""
-    UNMANAGED = "unmanaged"
-    """It has one, which does not know this tensor."""
-    DDP = "DDP"
-    FSDP = "FSDP"
-    MESH = "mesh"
-    """Tensor parallelism, in which each rank computes the same gradient for itself."""
-    USER = "user"
-    """The replicas were declared."""
+from ddpwatch.core.ranks import Replicas
+from ddpwatch.core.records import Keeper, Packing
+from ddpwatch.core.report import Kind
 
 
 @dataclass(frozen=True)
@@ -29,16 +15,6 @@ class Link:
     replicas: Replicas
     keeper: Keeper
     inferred: bool = False
-
-
-@dataclass(frozen=True)
-class Packing:
-    """How the first inner tensor of a wrapper subclass stands for the wrapper's values."""
-
-    itemsize: int
-    """Of its elements, if it has one for each value. Else 0."""
-    encoded: bool
-    """It holds codes, whose distance says nothing about that of the values."""
 
 
 @dataclass(frozen=True)

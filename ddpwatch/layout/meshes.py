@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ddpwatch.ranks import Replicas, replicas_of
+from ddpwatch.core.ranks import Replicas, replicas_of
 
 
 class Grid:

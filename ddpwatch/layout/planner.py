@@ -9,15 +9,16 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ddpwatch import internals, subclasses
-from ddpwatch.layout.declared import replicas_of_group
-from ddpwatch.layout.entries import Entry, Keeper, Layout, Link, Omission, Packing
-from ddpwatch.layout.linker import REBROADCAST, Linker, Links
-from ddpwatch.layout.walk import Found, Scope
-from ddpwatch.names import bare_name, listed, printable
-from ddpwatch.ranks import Replicas
-from ddpwatch.report import Kind
-from ddpwatch.world import World
+from ddpwatch.compat import internals, subclasses
+from ddpwatch.compat.world import World
+from ddpwatch.core.ranks import Replicas
+from ddpwatch.core.records import Keeper, Packing
+from ddpwatch.core.report import Kind
+from ddpwatch.core.text import bare_name, listed, printable
+from ddpwatch.layout.entries import Entry, Layout, Link, Omission
+from ddpwatch.layout.overrides import replicas_of_group
+from ddpwatch.layout.resolver import REBROADCAST, Linker, Links
+from ddpwatch.layout.tensors import Found, Scope
 
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 

@@ -8,7 +8,7 @@ import os
 import secrets
 from pathlib import Path
 
-from ddpwatch.report import Report
+from ddpwatch.core.report import Report
 
 _FIRST_KEPT, _LAST_KEPT = 8, 24
 _MAX_IN_FOLDER = 1000

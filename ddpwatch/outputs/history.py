@@ -3,8 +3,8 @@
 import threading
 from collections import deque
 
-from ddpwatch.report import Report, Status
-from ddpwatch.verdict.model import Ruling
+from ddpwatch.core.report import Report, Status
+from ddpwatch.verdict.results import Ruling
 
 _KEPT = 64
 

@@ -5,10 +5,10 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ddpwatch.names import counted, listed, printable, spell_bytes
-from ddpwatch.outputs.message import describe, message, spell_drift
-from ddpwatch.ranks import MAX_RANKS, spell
-from ddpwatch.report import WEIGHTS, Finding, Report
+from ddpwatch.core.message import describe, message, spell_drift
+from ddpwatch.core.ranks import MAX_RANKS, spell
+from ddpwatch.core.report import WEIGHTS, Finding, Report
+from ddpwatch.core.text import counted, listed, printable, spell_bytes
 
 _LATEST_TIME = 1e11
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ddpwatch.journal import Stage
-from ddpwatch.report import Report, Status
+from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.report import Report, Status
 
 
 @dataclass(frozen=True)

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpwatch import subclasses
-from ddpwatch.exchange import wire
-from ddpwatch.exchange.channels import open_channel
+from ddpwatch.compat import subclasses
+from ddpwatch.compat.world import World
+from ddpwatch.core import codec
+from ddpwatch.core.ranks import Ranks
+from ddpwatch.core.report import Kind
 from ddpwatch.layout import Survey
-from ddpwatch.ranks import Ranks
-from ddpwatch.repair.parcels import is_copyable, ship
-from ddpwatch.repair.relay import Relay
-from ddpwatch.report import Kind
-from ddpwatch.sampling.sample import NOT_HYPERPARAMETERS
+from ddpwatch.repair.nested_values import is_copyable, ship
 from ddpwatch.sampling.selection import Part, Selection
-from ddpwatch.verdict.bench import Bench
-from ddpwatch.world import World
+from ddpwatch.sampling.snapshot import NOT_HYPERPARAMETERS
+from ddpwatch.transport.broadcast import Relay
+from ddpwatch.transport.collectives import open_channel
+from ddpwatch.verdict.analyzer import Bench
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ def resync(world: World, source: int, survey: Survey, optimizer: Any, bench: Ben
     channel = open_channel(world, None, devices)
     settings = (name for kind, name in bench.by_design() if kind is not Kind.GRADIENT)
     exempt = _Exemptions(tuple(bench.excused), tuple(settings))
-    exempt = wire.decode(_Exemptions, channel.broadcast(wire.encode(exempt), 0))
+    exempt = codec.decode(_Exemptions, channel.broadcast(codec.encode(exempt), 0))
     parts = Selection(survey.layout, frozenset(exempt.weights)).parts
     sets = _Sets(tuple(part.membership.ranks for part in parts))
-    sets = wire.decode(_Sets, channel.broadcast(wire.encode(sets), source))
+    sets = codec.decode(_Sets, channel.broadcast(codec.encode(sets), source))
     # One axis after the other, so that a tensor in two sets ends with the source's values.
     parts.sort(key=lambda part: (_pattern(part.membership.ranks), part.membership.ranks))
     local = frozenset(exempt.settings)

@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from ddpwatch import fingerprints, internals
+from ddpwatch import fingerprints
+from ddpwatch.compat import internals
+from ddpwatch.core.options import Options
+from ddpwatch.core.records import Moment
 from ddpwatch.layout import Survey, Surveyor
-from ddpwatch.options import Options
-from ddpwatch.sampling.clock import Progress
-from ddpwatch.sampling.records import Moment
-from ddpwatch.sampling.sample import (
+from ddpwatch.sampling.schedule import Progress
+from ddpwatch.sampling.snapshot import (
     Inputs,
     Sample,
     read_gradients,

@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from ddpwatch.layout import Entry, Keeper, Layout, Link, Omission
-from ddpwatch.ranks import Replicas
-from ddpwatch.report import FOUND_LOCAL, Kind, Uncompared
-from ddpwatch.sampling.records import Membership, is_excused
+from ddpwatch.core.ranks import Replicas
+from ddpwatch.core.records import Keeper, Membership, is_excused
+from ddpwatch.core.report import FOUND_LOCAL, Kind, Uncompared
+from ddpwatch.layout import Entry, Layout, Link, Omission
 
 _EXAMPLES = 3
 _MAX_REASONS = 12

@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from ddpwatch.layout import Keeper
-from ddpwatch.names import listed, printable
-from ddpwatch.ranks import Ranks, spell
-from ddpwatch.report import MIN_ELEMENTS, Cause, Finding, Kind, Suspect
-from ddpwatch.sampling.records import Weight
+from ddpwatch.core.ranks import Ranks, spell
+from ddpwatch.core.records import Keeper, Weight
+from ddpwatch.core.report import MIN_ELEMENTS, Cause, Finding, Kind, Suspect
+from ddpwatch.core.text import listed, printable
 from ddpwatch.verdict.evidence import Trail
 from ddpwatch.verdict.weights import by_rank
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from ddpwatch.ranks import Ranks, ranks_of
-from ddpwatch.sampling.records import Detail, Digest
-from ddpwatch.verdict.model import Round
+from ddpwatch.core.ranks import Ranks, ranks_of
+from ddpwatch.core.records import Detail, Digest
+from ddpwatch.verdict.results import Round
 
 MAX_WITNESSES = 32
 _MIN_WITNESSES = 3

@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ddpwatch.layout import Keeper
-from ddpwatch.report import Finding, Kind
-from ddpwatch.sampling.records import Clue, Weight
+from ddpwatch.core.records import Clue, Keeper, Weight
+from ddpwatch.core.report import Finding, Kind
 from ddpwatch.verdict.cohorts import Panel, column
 
 _ABSENT = Clue("", -1, "absent")

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ddpwatch.ranks import Replicas
-from ddpwatch.report import RESOLUTION, Drift, Kind, Report, Status, Suspect, Trend
-from ddpwatch.verdict.merge import likeliest
-from ddpwatch.verdict.model import Outcome, Ruling
+from ddpwatch.core.ranks import Replicas
+from ddpwatch.core.report import RESOLUTION, Drift, Kind, Report, Status, Suspect, Trend
+from ddpwatch.verdict.report_builder import likeliest
+from ddpwatch.verdict.results import Outcome, Ruling
 
 _HISTORY = 32
 _SIGNIFICANT = 1.5

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ddpwatch.fingerprints import Fingerprint
-from ddpwatch.names import printable
-from ddpwatch.ranks import spell
-from ddpwatch.report import Finding, Kind
-from ddpwatch.sampling.records import Weight, is_excused
+from ddpwatch.core.fingerprint import Fingerprint
+from ddpwatch.core.ranks import spell
+from ddpwatch.core.records import Weight, is_excused
+from ddpwatch.core.report import Finding, Kind
+from ddpwatch.core.text import printable
 from ddpwatch.verdict.cohorts import Panel, Split, column
 
 _ITEM_SIZES = (1, 2, 4, 8, 16)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from ddpwatch.names import counted, listed, printable
-from ddpwatch.ranks import Ranks, ranks_of, spell
-from ddpwatch.report import MIN_ELEMENTS, Cause, Kind, Suspect
+from ddpwatch.core.ranks import Ranks, ranks_of, spell
+from ddpwatch.core.report import MIN_ELEMENTS, Cause, Kind, Suspect
+from ddpwatch.core.text import counted, listed, printable
 from ddpwatch.verification.records import Audit, Flaw, Mismatch
 
 

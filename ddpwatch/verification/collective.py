@@ -9,19 +9,19 @@ from torch import nn
 
 from ddpwatch.checkpoints.checkpoint import Source
 from ddpwatch.checkpoints.errors import CheckpointError
-from ddpwatch.exchange import wire
-from ddpwatch.exchange.channels import Channel, devices_of, open_channel
+from ddpwatch.compat.world import current_world
+from ddpwatch.core import codec
+from ddpwatch.core.diagnostics import log
+from ddpwatch.core.options import UNSET, resolve
+from ddpwatch.core.report import Report, Status
+from ddpwatch.core.text import first_line, printable
 from ddpwatch.fingerprints import DeviceError, blaming
-from ddpwatch.journal import log
 from ddpwatch.layout import checked_group, require_module
-from ddpwatch.names import first_line, printable
-from ddpwatch.options import UNSET, resolve
-from ddpwatch.outputs.announcer import log_if_amiss
-from ddpwatch.report import Report, Status
-from ddpwatch.verification.audit import audit
+from ddpwatch.outputs.job_log import log_if_amiss
+from ddpwatch.transport.collectives import Channel, devices_of, open_channel
+from ddpwatch.verification.local import audit
 from ddpwatch.verification.records import Answer, Testimony
 from ddpwatch.verification.verdict import answer
-from ddpwatch.world import current_world
 
 _MISMATCH_BUDGET = 200_000
 """Every rank receives what all of them send, so in a larger job each tells less."""
@@ -72,10 +72,10 @@ def verify(
 
 
 def _confer(channel: Channel, testimony: Testimony) -> Answer:
-    gathered, data = channel.gather(wire.encode(testimony)), b""
+    gathered, data = channel.gather(codec.encode(testimony)), b""
     if channel.rank == channel.root:
         try:
-            data = wire.encode(answer([wire.decode(Testimony, each) for each in gathered]))
+            data = codec.encode(answer([codec.decode(Testimony, each) for each in gathered]))
         except Exception as error:
             log.debug("ddpwatch: traceback of the fault in verify()", exc_info=error)
             warnings = (f"rank {channel.root} could not judge the results: {_describe(error)}",)
@@ -86,8 +86,8 @@ def _confer(channel: Channel, testimony: Testimony) -> Answer:
                 checkpoint="the checkpoint",
                 time=time.time(),
             )
-            data = wire.encode(Answer(report))
-    return wire.decode(Answer, channel.broadcast(data, channel.root))
+            data = codec.encode(Answer(report))
+    return codec.decode(Answer, channel.broadcast(data, channel.root))
 
 
 def _describe(error: Exception) -> str:

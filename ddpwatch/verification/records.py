@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ddpwatch.report import Kind, Report, Word
-from ddpwatch.sampling.records import Profile
+from ddpwatch.core.records import Profile
+from ddpwatch.core.report import Kind, Report, Word
 
 
 class Flaw(Word):

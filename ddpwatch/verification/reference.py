@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ddpwatch import internals, subclasses
 from ddpwatch.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint
 from ddpwatch.checkpoints.errors import CheckpointError, blaming
 from ddpwatch.checkpoints.formats import Format
@@ -14,7 +13,8 @@ from ddpwatch.checkpoints.live_tensors import live_tensor
 from ddpwatch.checkpoints.selection import select_model
 from ddpwatch.checkpoints.stored import Spec, StoredTensor, Unreadable
 from ddpwatch.checkpoints.tree import find_tensors
-from ddpwatch.verification.parts import Part, UnknownPartError
+from ddpwatch.compat import internals, subclasses
+from ddpwatch.layout.shards import Part, UnknownPartError
 
 _STATE_DICT = "the state dict"
 

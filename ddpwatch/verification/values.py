@@ -8,10 +8,10 @@ from torch import Tensor
 from ddpwatch.checkpoints.checkpoint import open_checkpoint
 from ddpwatch.checkpoints.diff.values import Change, measure
 from ddpwatch.checkpoints.stored import split_blocks
+from ddpwatch.core.report import Kind
+from ddpwatch.core.text import counted
 from ddpwatch.fingerprints import Fingerprint, fingerprint
-from ddpwatch.names import counted
-from ddpwatch.report import Kind
-from ddpwatch.verification.parts import Part
+from ddpwatch.layout.shards import Part
 from ddpwatch.verification.records import Flaw, Mismatch
 
 _HALVES = (torch.bfloat16, torch.float16)

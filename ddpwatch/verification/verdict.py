@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from ddpwatch.names import counted, listed
-from ddpwatch.ranks import ranks_of, replicas_of, spell
-from ddpwatch.report import Finding, Report, Status
-from ddpwatch.verdict.merge import Attendance, merge
-from ddpwatch.verdict.model import Outcome, Round
+from ddpwatch.core.ranks import ranks_of, replicas_of, spell
+from ddpwatch.core.report import Finding, Report, Status
+from ddpwatch.core.text import counted, listed
+from ddpwatch.verdict.report_builder import Attendance, merge
+from ddpwatch.verdict.results import Outcome, Round
 from ddpwatch.verification.causes import Case, diagnose
 from ddpwatch.verification.records import Answer, Audit, Mismatch, Testimony
 

@@ -1,11 +1,13 @@
 import random
+import zlib
 
 import pytest
 
+from ddpwatch.core import codec
+from ddpwatch.core.ranks import from_runs, ranks_of, spell, to_runs
+from ddpwatch.core.records import Digest, Membership, Moment, Profile, Summary
 from ddpwatch.exchange import wire
 from ddpwatch.exchange.messages import Bulletin, Introduction, Knock, Position, Post, Presence
-from ddpwatch.ranks import from_runs, ranks_of, spell, to_runs
-from ddpwatch.sampling.records import Digest, Membership, Moment, Profile, Summary
 
 POST = Post(
     16_383, 9, Summary(2**40, Moment(2**41, 3), (Digest(1, 2**64 - 1, 3, 4),), 5), True, True
@@ -41,7 +43,7 @@ def test_damage_costs_only_the_frame_that_it_touches():
 )
 def test_well_formed_nonsense_is_refused(text):
     with pytest.raises(ValueError):
-        wire.decode(Bulletin, wire.zlib.compress(text))
+        codec.decode(Bulletin, zlib.compress(text))
 
 
 def test_any_set_of_ranks_survives_as_runs():

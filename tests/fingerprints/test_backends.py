@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from ddpwatch import _native
+from ddpwatch.core.sums import Sums
 from ddpwatch.fingerprints import backends, cpu, fingerprint, known_answer, prepare, self_test
 from ddpwatch.fingerprints.known_answer import Failure
 from ddpwatch.fingerprints.spans import Kernel
-from ddpwatch.fingerprints.sums import Sums
 from tests.fingerprints.samples import assert_same, by_reference, normal
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)

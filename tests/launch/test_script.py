@@ -117,7 +117,8 @@ def test_the_first_rank_says_that_it_never_attached(tmp_path):
 
 def test_flags_win_over_variables(tmp_path):
     (tmp_path / "train.py").write_text(
-        "from ddpwatch.options import resolve\no = resolve({})\nprint(o.every, o.ignore, o.timeout)"
+        "from ddpwatch.core.options import resolve\n"
+        "o = resolve({})\nprint(o.every, o.ignore, o.timeout)"
     )
     flags = ["--every", "7", "--ignore", "a.*", "--ignore", "b,c", "--"]
     result = watched(*flags, "train.py", folder=tmp_path, DDPWATCH_EVERY=3, DDPWATCH_TIMEOUT=5)

@@ -3,10 +3,10 @@
 import dataclasses
 import time
 
-from ddpwatch.journal import Stage
+from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.ranks import ranks_of
+from ddpwatch.core.report import Cause, Finding, Host, Kind, Outlier, Report, Status
 from ddpwatch.outputs.state import State
-from ddpwatch.ranks import ranks_of
-from ddpwatch.report import Cause, Finding, Host, Kind, Outlier, Report, Status
 
 AWKWARD_NAME = 'a"b\\c} 1\nddpwatch_diverged 0 {{ .Value }} <b>$job</b> ${run} é\udcff'
 AWKWARD_LABEL = 'a"b\\c} 1\\nddpwatch_diverged 0 {{ .Value }} <b>$job</b> ${run} é\\udcff'

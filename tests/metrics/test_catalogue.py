@@ -5,11 +5,11 @@ import math
 
 import pytest
 
-from ddpwatch import release
-from ddpwatch.journal import Stage
+from ddpwatch.core import release
+from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.ranks import ranks_of
+from ddpwatch.core.report import Cause, Finding, Kind, Status
 from ddpwatch.outputs.metrics import flat
-from ddpwatch.ranks import ranks_of
-from ddpwatch.report import Cause, Finding, Kind, Status
 from tests.metrics import states
 from tests.metrics.servers import promtool
 from tests.network import scrape

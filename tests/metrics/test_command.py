@@ -5,7 +5,7 @@ import json
 import yaml
 
 from ddpwatch import alerting, cli
-from ddpwatch.options import Options
+from ddpwatch.core.options import Options
 from tests.metrics.servers import promtool
 
 

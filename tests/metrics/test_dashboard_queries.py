@@ -15,15 +15,15 @@ import pytest
 from prometheus_client import generate_latest
 
 from ddpwatch import alerting
-from ddpwatch.alerting import queries
-from ddpwatch.journal import Stage
-from ddpwatch.outputs.metrics.snapshot import registry_of
-from ddpwatch.ranks import ranks_of
-from ddpwatch.report import Status
+from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.ranks import ranks_of
+from ddpwatch.core.report import Status
+from ddpwatch.outputs.metrics.registry import registry_of
 from tests.metrics import states
 from tests.metrics.servers import program
 from tests.metrics.watched import Watched
 from tests.network import until
+from tools.dashboard import queries
 
 BOARD = json.loads(alerting.read("dashboard.json"))
 PANELS = {panel["title"]: panel for panel in BOARD["panels"]}

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from ddpwatch import alerting
-from ddpwatch.alerting import dashboard
 from tests.metrics.grafana_schema import problems
+from tools.dashboard import __main__ as dashboard
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ import pytest
 import yaml
 
 from ddpwatch import alerting
-from ddpwatch.journal import Stage
-from ddpwatch.outputs.metrics.snapshot import registry_of
-from ddpwatch.ranks import ranks_of
-from ddpwatch.report import Status
+from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.ranks import ranks_of
+from ddpwatch.core.report import Status
+from ddpwatch.outputs.metrics.registry import registry_of
 from tests.metrics import states
 from tests.metrics.servers import promtool
 

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from ddpwatch.journal import Journal
-from ddpwatch.options import resolve
+from ddpwatch.core.diagnostics import Journal
+from ddpwatch.core.options import resolve
 from ddpwatch.outputs.metrics import Exporter
 from ddpwatch.outputs.state import State
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import ddpwatch
-from ddpwatch.options import resolve
+from ddpwatch.core.options import resolve
 from tests.network import until
 from tests.ranks import run_ranks
 from tests.training import DDP, adam, backward, network, sgd, train, wrapped

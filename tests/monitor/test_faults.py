@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 import ddpwatch
+from ddpwatch.core.records import Summary
 from ddpwatch.exchange import keys, wire
 from ddpwatch.exchange.messages import Knock, Post, Sent
-from ddpwatch.sampling.records import Summary
 from tests.network import until
 from tests.ranks import run_ranks
 from tests.training import flip, network, sgd, train, weights, wrapped
@@ -209,14 +209,14 @@ def test_malformed_records_in_the_store():
 
 
 _STAGES = {
-    "layout.surveyor.walk": "layout",
+    "layout.tracker.walk": "layout",
     "fingerprints.start": "fingerprint",
-    "sampling.reading.Reading": "fingerprint",
+    "sampling.record_builder.Reading": "fingerprint",
     "exchange.wire.frame": "exchange",
-    "exchange.lineup.Lineup.close": "exchange",
-    "verdict.rounds.judge": "verdict",
-    "verdict.bench.merge": "verdict",
-    "outputs.announcer.Announcer.announce": "output",
+    "exchange.coordinator.matcher.Lineup.close": "exchange",
+    "verdict.groups.judge": "verdict",
+    "verdict.analyzer.merge": "verdict",
+    "outputs.job_log.Announcer.announce": "output",
 }
 
 

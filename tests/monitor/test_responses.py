@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms import Join
 
 import ddpwatch
-from ddpwatch.exchange import courier
+from ddpwatch.exchange import worker
 from tests.network import until
 from tests.ranks import run_ranks
 from tests.training import backward, flip, train, wrapped
@@ -98,14 +98,14 @@ def test_a_late_rank_is_missing_from_one_check_and_nothing_raises():
 def _slow_judge(rank):
     model, optimizer = wrapped()
     if rank == 0:
-        send = courier.Courier.send
+        send = worker.Courier.send
 
         def stall_at_the_fault(self):
             if Path("fault").exists():
                 until(Path("gave-up").exists, "rank 1 to go on")
             return send(self)
 
-        courier.Courier.send = stall_at_the_fault
+        worker.Courier.send = stall_at_the_fault
     monitor = ddpwatch.attach(model, optimizer, every=4, on_divergence="raise", timeout=3)
 
     def interfere(step):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import ddpwatch
-from ddpwatch.subclasses import inner_tensors
+from ddpwatch.compat.subclasses import inner_tensors
 from tests.jobs.parts import require_fully_shard, square
 from tests.ranks import run_ranks
 from tests.training import DDP, adam, flip, network, sgd, train, wrapped

@@ -10,10 +10,10 @@ import pytest
 
 from ddpwatch import Report, Status
 from ddpwatch.cli import main
-from ddpwatch.journal import Journal
-from ddpwatch.outputs.announcer import Announcer
+from ddpwatch.core.diagnostics import Journal
 from ddpwatch.outputs.files import ReportFiles
-from ddpwatch.verdict.model import Ruling
+from ddpwatch.outputs.job_log import Announcer
+from ddpwatch.verdict.results import Ruling
 
 STORED = Path(__file__).with_name("format-1.json")
 """Written by the first release. Every later one must open it whole, so never change it."""

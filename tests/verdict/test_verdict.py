@@ -5,15 +5,15 @@ import copy
 import pytest
 import torch
 
+from ddpwatch.compat.world import World
+from ddpwatch.core.options import Options
+from ddpwatch.core.ranks import replicas_of
 from ddpwatch.layout import Surveyor, Wishes
-from ddpwatch.options import Options
-from ddpwatch.ranks import replicas_of
-from ddpwatch.sampling.reading import Reader
+from ddpwatch.sampling.record_builder import Reader
 from ddpwatch.sampling.sampler import Sampler
-from ddpwatch.verdict.bench import DETAILS_PER_CHECK, Bench
-from ddpwatch.verdict.merge import Attendance
-from ddpwatch.verdict.model import Round
-from ddpwatch.world import World
+from ddpwatch.verdict.analyzer import DETAILS_PER_CHECK, Bench
+from ddpwatch.verdict.report_builder import Attendance
+from ddpwatch.verdict.results import Round
 from tests.training import flip, network
 
 

@@ -61,7 +61,7 @@ def without_monitor(rank):
         yield "fault", check(Net())
     with broken("ddpwatch.fingerprints.start", True):
         yield "fault everywhere", check(Net())
-    with broken("ddpwatch.verdict.bench.Bench.rule", True):
+    with broken("ddpwatch.verdict.analyzer.Bench.rule", True):
         yield "fault in the verdict", check(Net())
 
 

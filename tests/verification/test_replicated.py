@@ -61,7 +61,7 @@ def job(rank):
     seen["bad argument"] = attempt(None if rank == 0 else model, "model.pt")
     with mock.patch(f"{COLLECTIVE}.audit", side_effect=OSError("boom")) as broken:
         if rank != 2:
-            broken.side_effect = ddpwatch.verification.audit.audit
+            broken.side_effect = ddpwatch.verification.local.audit
         seen["fault"] = attempt(model, "model.pt")
     with mock.patch(f"{COLLECTIVE}.answer", side_effect=KeyError("boom")):
         seen["fault in the verdict"] = attempt(model, "model.pt")

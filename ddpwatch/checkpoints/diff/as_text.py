@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from ddpwatch.checkpoints.diff.comparison import Comparison, Difference, Kind, Outcome
 from ddpwatch.checkpoints.selection import Group
 from ddpwatch.checkpoints.stored import Spec
-from ddpwatch.names import printable
+from ddpwatch.core.text import printable
 
 _HEADINGS = ("tensor", "elements", "distance", "relative", "max abs", "")
 _LISTED = 4

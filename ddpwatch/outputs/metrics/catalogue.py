@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ddpwatch import release
-from ddpwatch.journal import Stage
+from ddpwatch.core import release
+from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.report import Cause, Report, Status
 from ddpwatch.outputs.metrics import worst
 from ddpwatch.outputs.state import State
-from ddpwatch.report import Cause, Report, Status
 
 Sample = tuple[tuple[str, ...], float]
 """Label values, and the number."""

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry
 
-from ddpwatch.journal import Journal, Stage
-from ddpwatch.outputs.metrics.audience import Audience, news_of
+from ddpwatch.core.diagnostics import Journal, Stage
+from ddpwatch.outputs.metrics.registry import registry_of
+from ddpwatch.outputs.metrics.scrapes import Audience, news_of
 from ddpwatch.outputs.metrics.server import Server
-from ddpwatch.outputs.metrics.snapshot import registry_of
 from ddpwatch.outputs.state import State
 
 

@@ -7,12 +7,12 @@ import threading
 import time
 from collections.abc import Callable
 
-from ddpwatch.journal import Journal, Stage
-from ddpwatch.names import printable
-from ddpwatch.options import Options
+from ddpwatch.core.diagnostics import Journal, Stage
+from ddpwatch.core.options import Options
+from ddpwatch.core.text import printable
 from ddpwatch.outputs.metrics import endpoints, targets
-from ddpwatch.outputs.metrics.audience import News, news_of
 from ddpwatch.outputs.metrics.publisher import ROUTINE_SECONDS, URGENT_SECONDS, Publisher
+from ddpwatch.outputs.metrics.scrapes import News, news_of
 from ddpwatch.outputs.state import State
 
 UNHEARD_SECONDS = 1.5

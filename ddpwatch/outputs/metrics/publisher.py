@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from ddpwatch.journal import Journal, Stage
+from ddpwatch.core.diagnostics import Journal, Stage
 from ddpwatch.outputs.metrics.targets import Target
 from ddpwatch.outputs.state import State
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from prometheus_client import push_to_gateway, write_to_textfile
 from prometheus_client.exposition import basic_auth_handler
 
-from ddpwatch.names import printable
-from ddpwatch.outputs.metrics.snapshot import registry_of
+from ddpwatch.core.text import printable
+from ddpwatch.outputs.metrics.registry import registry_of
 from ddpwatch.outputs.state import State
 
 PUSH_TIMEOUT = 5.0

@@ -4,8 +4,8 @@ import heapq
 import math
 from collections.abc import Iterable
 
-from ddpwatch.names import printable
-from ddpwatch.report import WEIGHTS, Finding, Report
+from ddpwatch.core.report import WEIGHTS, Finding, Report
+from ddpwatch.core.text import printable
 
 LIMIT = 10
 

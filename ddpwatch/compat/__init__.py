@@ -1,0 +1,1 @@
+"""What ddpwatch needs from torch and Python beyond their public APIs."""

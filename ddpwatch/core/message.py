@@ -1,0 +1,166 @@
+"""A report as the few lines that are logged and raised."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from ddpwatch.core.ranks import Ranks, spell
+from ddpwatch.core.report import FOUND_LOCAL, RESOLUTION, WEIGHTS, Cause, Finding, Report, Status
+from ddpwatch.core.text import counted, listed, printable, spell_bytes
+
+_WIDTH = 100
+_LABEL = 10
+_WORST = 3
+_COHORTS = 4
+_VERBATIM = ("worst", "report")
+
+Row = tuple[str, str]
+
+
+def message(report: Report) -> str:
+    return "\n".join([f"ddpwatch: {headline(report)}", *_lines(_rows(report))])
+
+
+def headline(report: Report) -> str:
+    compared = f"{counted(report.compared_tensors, 'tensor')}, {spell_bytes(report.compared_bytes)}"
+    if report.checkpoint is not None:
+        checkpoint = printable(report.checkpoint, 1000)
+        if report.status is Status.IN_SYNC:
+            who = "the model" if len(report.ranks) == 1 else "every rank"
+            return f"{who} holds {checkpoint} ({compared}){', BUT' * bool(report.warnings)}"
+        if report.status is Status.DIVERGED:
+            return f"the model DIFFERS from {checkpoint}"
+        return f"cannot tell whether the model holds {checkpoint}"
+    at = f"at step {report.step}"
+    if report.status is Status.IN_SYNC:
+        return f"{counted(len(report.ranks), 'rank')} in sync {at} ({compared})"
+    if report.status is Status.NOTHING_TO_COMPARE:
+        return f"nothing to compare {at}: no tensor has a replica"
+    if report.status is Status.INCONCLUSIVE:
+        return f"the check {at} is inconclusive"
+    good = "" if report.last_good_step is None else f" (in sync at step {report.last_good_step})"
+    return f"replicas DIVERGED {at}{good}"
+
+
+def spell_drift(drift: float) -> str:
+    return "< 1e-6" if drift < RESOLUTION else f"{drift:.0e}"
+
+
+def describe(finding: Finding) -> str:
+    """How a tensor differs, in a few words."""
+    words = [" or ".join(dict.fromkeys(map(printable, finding.values)))] if finding.values else []
+    if finding.drift is not None:
+        words = [f"drift {spell_drift(finding.drift)}"]
+    if finding.index:
+        words.append(f"element {list(finding.index)}")
+    return ", ".join(words + ["inferred replica"] * finding.inferred) or "differs"
+
+
+def spell_trend(report: Report) -> str:
+    first, last = report.drift_history[0], report.drift_history[-1]
+    return (
+        f"{report.trend}: {spell_drift(first.drift)} at step {first.step}, "
+        f"{spell_drift(last.drift)} at step {last.step}"
+    )
+
+
+def with_hosts(ranks: Ranks, report: Report) -> str:
+    members = set(ranks)
+    hosts = [host.name for host in report.hosts if members.intersection(host.ranks)]
+    return f"{spell(ranks)} ({listed(hosts, 2)})" if hosts else spell(ranks)
+
+
+def _rows(report: Report) -> Iterator[Row]:
+    weights = [finding for finding in report.findings if finding.kind in WEIGHTS]
+    if report.status is Status.DIVERGED:
+        yield from _causes(report)
+        if weights and (report.checkpoint is None or len(report.ranks) > 1):
+            yield "ranks", _ranks(report, weights)
+        yield from _worst(report, weights)
+        yield from _onset(report)
+        if any(finding.inferred for finding in weights):
+            yield (
+                "note",
+                "No wrapper declares the replicas that are marked inferred. If such a tensor is "
+                "rank-local on purpose, name it in ignore=.",
+            )
+    else:
+        if weights:
+            yield "drift", f"{spell_drift(report.max_drift)}, which is within the tolerance"
+        if others := [f.name for f in report.findings if f.kind not in WEIGHTS]:
+            yield "note", f"Optimizer state or settings differ between ranks: {listed(others)}."
+        for group in report.uncompared:
+            if group.reason == FOUND_LOCAL:
+                names = listed(group.examples) + ", ..." * (group.tensors > len(group.examples))
+                yield "note", f"These differ, but were taken to be rank-local: {names}"
+    if report.missing_ranks:
+        yield "missing", with_hosts(report.missing_ranks, report)
+    if report.non_finite:
+        yield "note", f"NaN or Inf in {listed(report.non_finite)}."
+    if report.status is not Status.DIVERGED or report.checkpoint is not None:
+        yield from (("note", printable(warning, 1000)) for warning in report.warnings)
+    if report.path:
+        yield "report", printable(report.path, 1000)
+
+
+def _causes(report: Report) -> Iterator[Row]:
+    for position, suspect in enumerate(report.suspects):
+        label = "or" if position else "cause"
+        yield label, f"{printable(suspect.evidence, 2000)} [{suspect.cause}]"
+        yield "fix", printable(suspect.fix, 2000)
+
+
+def _ranks(report: Report, weights: list[Finding]) -> str:
+    if report.checkpoint is not None:
+        ranks = spell(outlier.rank for outlier in report.outliers)
+        if (more := report.diverged_ranks - len(report.outliers)) > 0:
+            ranks += f" and {more} more"
+        everyone = report.diverged_ranks == len(report.ranks)
+        return f"all {len(report.ranks)}" if everyone else f"{ranks}, of {len(report.ranks)}"
+    splits = Counter(finding.cohorts for finding in weights)
+    cohorts = sorted(splits.most_common(1)[0][0], key=len, reverse=True)
+    members = [rank for cohort in cohorts for rank in cohort]
+    if len(cohorts) == 2:
+        text = f"{with_hosts(cohorts[1], report)} against {with_hosts(cohorts[0], report)}"
+    elif len(cohorts) == len(members):
+        whole = len(members) == len(report.ranks)
+        text = f"{f'all {len(members)}' if whole else spell(members)} differ from each other"
+    else:
+        text = " | ".join(spell(cohort) for cohort in cohorts[:_COHORTS])
+        text = f"{len(cohorts)} groups: {text}{' | ...' * (len(cohorts) > _COHORTS)}"
+    if len(splits) > 1:
+        text += "; other tensors split the ranks in other ways"
+    if report.unexamined_ranks:
+        text += f"; {len(report.unexamined_ranks)} more differ too, and were not examined"
+    return text
+
+
+def _worst(report: Report, weights: list[Finding]) -> Iterator[Row]:
+    by_name = {finding.name: finding for finding in reversed(weights)}
+    names = list(dict.fromkeys(finding.name for finding in weights))[:_WORST]
+    width = max(map(len, map(printable, names)), default=0)
+    lines = [f"{printable(name):{width}}   {describe(by_name[name])}" for name in names]
+    if lines and (more := report.diverged_tensors - len(names)) > 0:
+        total = max(report.compared_tensors, report.diverged_tensors)
+        lines[-1] += f"      and {more} more of {total} tensors"
+    if lines:
+        yield "worst", "\n".join(lines)
+
+
+def _onset(report: Report) -> Iterator[Row]:
+    good, step = report.last_good_step, report.incident_step or report.step
+    if good is not None and step - good > 1:
+        narrow = "; rerun from there with every=1 to find it" * (report.cause is not Cause.UNKNOWN)
+        yield "onset", f"after step {good} and by step {step}{narrow}"
+    if report.trend and report.drift_history:
+        yield "drift", spell_trend(report)
+
+
+def _lines(rows: Iterable[Row]) -> Iterator[str]:
+    for label, text in rows:
+        lines = text.split("\n")
+        if label not in _VERBATIM:
+            width = _WIDTH - _LABEL
+            lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
+        for number, line in enumerate(lines):
+            yield f"  {'' if number else label}".ljust(_LABEL) + line

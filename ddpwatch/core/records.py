@@ -1,0 +1,139 @@
+"""What a rank tells about one check: a digest of each replica set and, if asked, its detail."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ddpwatch.core.ranks import Ranks
+from ddpwatch.core.report import Kind, Uncompared, Word
+
+MAX_EXTRA_CHECKS = 16
+
+
+class Keeper(Word):
+    """What is meant to keep a tensor's replicas equal."""
+
+    NOBODY = "nobody"
+    """The model has no wrapper."""
+    UNMANAGED = "unmanaged"
+    """It has one, which does not know this tensor."""
+    DDP = "DDP"
+    FSDP = "FSDP"
+    MESH = "mesh"
+    """Tensor parallelism, in which each rank computes the same gradient for itself."""
+    USER = "user"
+    """The replicas were declared."""
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How the first inner tensor of a wrapper subclass stands for the wrapper's values."""
+
+    itemsize: int
+    """Of its elements, if it has one for each value. Else 0."""
+    encoded: bool
+    """It holds codes, whose distance says nothing about that of the values."""
+
+
+class Moment(NamedTuple):
+    """Where a rank is in the job, by a count that skipped steps do not disturb."""
+
+    collectives: int
+    """On the group that reduces its gradients, since attach."""
+    since: int
+    """Steps since that count last moved."""
+
+
+class Digest(NamedTuple):
+    layout: int
+    """The parameters' names, shapes and dtypes."""
+    weights: int
+    gradients: int
+    """0 if there are none, or all are zero: then their agreement proves nothing."""
+    rest: int
+    """Optimizer state and hyperparameters."""
+
+
+@dataclass(frozen=True)
+class Membership:
+    key: int
+    ranks: Ranks
+    clocked: bool
+    tensors: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What seldom changes from one check to the next."""
+
+    host: str
+    every: int
+    joined: bool = False
+    """The model has been under `Join`, so equal step counts do not mean equal progress."""
+    sets: tuple[Membership, ...] = ()
+    compared_tensors: int = 0
+    compared_bytes: int = 0
+    uncompared: tuple[Uncompared, ...] = ()
+    non_finite_tensors: int = 0
+    non_finite: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Summary:
+    step: int
+    moment: Moment | None
+    digests: tuple[Digest, ...]
+    """One for each set of the profile."""
+    offset: int = 0
+    """How many steps this rank is known to have skipped."""
+    regular: bool = True
+    """False for a check that was made only to bring the ranks together."""
+
+    @property
+    def count(self) -> int:
+        return self.step + self.offset
+
+
+@dataclass(frozen=True)
+class Clue:
+    name: str
+    token: int
+    """Equal where the values are."""
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter or buffer, with what went into its last update. None means not sampled."""
+
+    key: str
+    """What pairs it with its replicas: its name, unless they were declared."""
+    name: str
+    kind: Kind
+    shape: tuple[int, ...]
+    dtype: str
+    keeper: Keeper
+    hash: int | None
+    fingerprint: bytes
+    inferred: bool = False
+    persistent: bool = True
+    trained: bool = False
+    entering: int | None = None
+    gradient: int | None = None
+    """0 if it had none."""
+    state: tuple[Clue, ...] | None = None
+    reduced: bool | None = None
+    """Whether its wrapper's reducer ran in this step."""
+    packing: Packing | None = None
+
+
+@dataclass(frozen=True)
+class Detail:
+    weights: tuple[Weight, ...]
+    hyperparameters: tuple[Clue, ...] = ()
+    closure: bool = False
+
+
+def is_excused(name: str, kind: Kind, inferred: bool, excused: frozenset[str]) -> bool:
+    """The judge excuses by name what it found to be rank-local. A wrapper's word outweighs it."""
+    return name in excused and (inferred or kind is Kind.BUFFER)

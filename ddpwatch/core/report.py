@@ -1,0 +1,187 @@
+"""The result of a check, as users, files and every output see it."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ddpwatch.core import codec
+from ddpwatch.core.ranks import NOBODY, Ranks
+
+FORMAT = 1
+
+
+class Word(str, enum.Enum):
+    """An enum that compares and prints as its value."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Status(Word):
+    IN_SYNC = "in_sync"
+    DIVERGED = "diverged"
+    INCONCLUSIVE = "inconclusive"
+    NOTHING_TO_COMPARE = "nothing_to_compare"
+
+
+class Kind(Word):
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+    GRADIENT = "gradient"
+    OPTIMIZER_STATE = "optimizer_state"
+    HYPERPARAMETER = "hyperparameter"
+
+
+WEIGHTS = (Kind.PARAMETER, Kind.BUFFER)
+"""The kinds that raise the alarm. The others only explain it."""
+
+
+class Cause(Word):
+    """In order of precedence."""
+
+    INITIAL_STATE = "initial_state"
+    SKIPPED_STEP = "skipped_step"
+    HYPERPARAMETERS = "hyperparameters"
+    SINGLE_ELEMENT = "single_element"
+    WRITTEN_OUTSIDE_STEP = "written_outside_step"
+    BUFFER_DRIFT = "buffer_drift"
+    NOT_WRAPPED = "not_wrapped"
+    UNMANAGED_PARAMETER = "unmanaged_parameter"
+    GRADIENTS_NOT_REDUCED = "gradients_not_reduced"
+    GRADIENTS_MODIFIED = "gradients_modified"
+    OPTIMIZER_STATE = "optimizer_state"
+    OPTIMIZER_UPDATE = "optimizer_update"
+    UNKNOWN = "unknown"
+
+
+MIN_ELEMENTS = 32
+"""In a smaller tensor, one differing element is no sign of a flipped bit."""
+
+RESOLUTION = 1e-6
+"""A smaller drift is rounding noise."""
+
+
+class Trend(Word):
+    GROWING = "growing"
+    STEADY = "steady"
+    SHRINKING = "shrinking"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One tensor or value on which replicas disagree."""
+
+    kind: Kind
+    name: str
+    cohorts: tuple[Ranks, ...]
+    drift: float | None = None
+    """Estimated ‖Δ‖/‖w‖. None for evidence, unequal shapes, NaN and Inf."""
+    index: tuple[int, ...] | None = None
+    """The element, where exactly one differs; within the local shard if the tensor is sharded."""
+    values: tuple[str, ...] = ()
+    """What each cohort holds, where a few words can say it."""
+    inferred: bool = False
+    """No wrapper declares these ranks replicas; the rest of the layout implies it."""
+
+
+@dataclass(frozen=True)
+class Suspect:
+    cause: Cause
+    evidence: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Outlier:
+    """A rank outside the largest cohort, which does not make it the wrong one."""
+
+    rank: int
+    host: str
+    tensors: int
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    ranks: Ranks
+
+
+FOUND_LOCAL = "found to be rank-local"
+"""The reason for leaving out tensors that differ where that may be on purpose."""
+
+
+@dataclass(frozen=True)
+class Uncompared:
+    reason: str
+    tensors: int
+    nbytes: int
+    examples: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Drift:
+    step: int
+    drift: float
+
+
+@dataclass(frozen=True)
+class Report:
+    """One check of the whole job. docs/reports.md describes each field."""
+
+    status: Status
+    step: int
+    last_good_step: int | None = None
+    cause: Cause | None = None
+    suspects: tuple[Suspect, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    omitted_findings: int = 0
+    max_drift: float = 0.0
+    diverged_tensors: int = 0
+    diverged_ranks: int = 0
+    outliers: tuple[Outlier, ...] = ()
+    hosts: tuple[Host, ...] = ()
+    ranks: Ranks = NOBODY
+    missing_ranks: Ranks = NOBODY
+    unresponsive_ranks: Ranks = NOBODY
+    unexamined_ranks: Ranks = NOBODY
+    compared_tensors: int = 0
+    compared_bytes: int = 0
+    uncompared_bytes: int = 0
+    uncompared: tuple[Uncompared, ...] = ()
+    non_finite_tensors: int = 0
+    non_finite: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    incident_step: int | None = None
+    drift_history: tuple[Drift, ...] = ()
+    trend: Trend | None = None
+    checkpoint: str | None = None
+    time: float = 0.0
+    path: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as JSON values; this is what is written to disk."""
+        return {"format": FORMAT, **codec.dump(self)}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Report":
+        """The inverse of `to_dict`. Raises ValueError, with the reason, for anything else."""
+        version = data.get("format") if isinstance(data, Mapping) else None
+        if type(version) is not int or version < 1 or "status" not in data:
+            raise ValueError("it is not a ddpwatch report")
+        if version > FORMAT:
+            raise ValueError(f"its format is {version}; upgrade ddpwatch, which reads {FORMAT}")
+        return codec.load(cls, dict(data))
+
+    def __str__(self) -> str:
+        from ddpwatch.core.message import message  # Outputs depend on this module.
+
+        return message(self)
+
+
+class DivergenceError(RuntimeError):
+    """Replicas differ. `report` says where and why."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report

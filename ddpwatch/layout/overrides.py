@@ -1,0 +1,61 @@
+"""Validates what the user says about the layout: the model, `group=` and `replicas=`."""
+
+import numbers
+from collections.abc import Iterable, Mapping
+
+import torch.distributed as dist
+from torch import nn
+
+from ddpwatch.compat.world import World
+from ddpwatch.core.ranks import Replicas, replicas_of, spell
+
+Declared = Mapping[str, "dist.ProcessGroup | Iterable[int]"]
+
+
+def replicas_of_group(group: dist.ProcessGroup) -> Replicas:
+    return replicas_of(dist.get_process_group_ranks(group))
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        several = "; put several in an nn.ModuleDict" * isinstance(model, list | tuple | dict)
+        name = type(model).__name__
+        raise TypeError(f"ddpwatch: model must be a torch.nn.Module, not {name}{several}")
+
+
+def checked_group(group: object) -> dist.ProcessGroup | None:
+    if group is None or isinstance(group, dist.ProcessGroup):
+        return group
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("ddpwatch: this rank is not a member of group=; pass its own group")
+    hint = "; pass mesh.get_group()" if hasattr(group, "get_group") else ""
+    raise TypeError(f"ddpwatch: group must be a process group; got {group!r:.80}{hint}")
+
+
+def declarations(replicas: object, world: World) -> tuple[tuple[str, Replicas], ...]:
+    """Validates `replicas=`. The first pattern that matches a name decides."""
+    if replicas is None:
+        return ()
+    if not isinstance(replicas, Mapping) or not all(isinstance(key, str) for key in replicas):
+        raise TypeError(
+            "ddpwatch: replicas must map glob patterns to process groups or lists of ranks, "
+            f'such as {{"experts.*": [0, 2]}}; got {replicas!r:.80}'
+        )
+    return tuple((key, _members(key, value, world)) for key, value in replicas.items())
+
+
+def _members(pattern: str, value: object, world: World) -> Replicas:
+    what = f"ddpwatch: replicas[{pattern!r}]"
+    if isinstance(value, dist.ProcessGroup):
+        return replicas_of_group(value)
+    ranks = list(value) if isinstance(value, Iterable) else [None]
+    if not all(isinstance(rank, numbers.Integral) for rank in ranks):
+        raise TypeError(f"{what} must be this rank's process group or a list of global ranks")
+    found = replicas_of(int(rank) for rank in ranks if rank is not None)
+    if world.size == 1:  # A script that is tried in one process should still run.
+        return replicas_of([world.rank])
+    if world.rank not in found.ranks:
+        raise ValueError(f"{what} must include this rank, {world.rank}; got {list(found.ranks)}")
+    if found.ranks[0] < 0 or found.ranks[-1] >= world.size:
+        raise ValueError(f"{what} names {spell(found.ranks)}, but the job has {world.size} ranks")
+    return found

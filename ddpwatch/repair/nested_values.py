@@ -1,0 +1,89 @@
+"""Nested optimizer values as JSON, with their tensors sent alongside. Nothing is pickled."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ddpwatch.compat import internals
+from ddpwatch.transport.broadcast import Relay
+
+_SEQUENCES = {"list": list, "tuple": tuple}
+
+
+def is_copyable(value: object) -> bool:
+    if isinstance(value, Tensor):
+        local = internals.local_tensor(value)
+        plain = type(local) in (Tensor, torch.nn.Parameter) and local.layout == torch.strided
+        return plain and not (local.is_meta or local.is_quantized or local.is_nested)
+    if type(value) in (list, tuple):
+        return all(map(is_copyable, value))  # type: ignore[call-overload]
+    if isinstance(value, dict):
+        return all(type(key) in (int, str) and is_copyable(item) for key, item in value.items())
+    return value is None or isinstance(value, bool | int | float | str)
+
+
+def ship(
+    relay: Relay, own: Mapping[str, Any], like: Callable[[str], Tensor | None]
+) -> dict[str, Any]:
+    """Returns the source's values. Tensors of `own` that fit are overwritten in place.
+
+    `like` gives, by name, the parameter after which a tensor that this rank lacks is made.
+    """
+    manifest = {name: _describe(value) for name, value in own.items()} if relay.sending else {}
+    manifest = json.loads(relay.data(json.dumps(manifest).encode()))
+    values = {name: _build(node, own.get(name), like(name)) for name, node in manifest.items()}
+    for tensor in _tensors(values):
+        relay.tensor(internals.local_tensor(tensor))
+    return values
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        local = internals.local_tensor(value)
+        dtype = str(local.dtype).removeprefix("torch.")
+        return ["tensor", [dtype, list(local.shape), local.is_cpu, local is not value]]
+    if isinstance(value, dict):
+        return ["dict", [[key, _describe(item)] for key, item in value.items()]]
+    if isinstance(value, list | tuple):
+        return [type(value).__name__, [_describe(item) for item in value]]
+    return ["scalar", value]
+
+
+def _build(node: Any, own: Any, like: Tensor | None) -> Any:
+    kind, content = node
+    if kind == "tensor":
+        return _tensor(content, own, like)
+    if kind == "dict":
+        own = own if isinstance(own, dict) else {}
+        return {key: _build(item, own.get(key), like) for key, item in content}
+    if kind in _SEQUENCES:
+        own = dict(enumerate(own)) if isinstance(own, list | tuple) else {}
+        return _SEQUENCES[kind](_build(item, own.get(i), like) for i, item in enumerate(content))
+    return content
+
+
+def _tensor(description: Any, own: Any, like: Tensor | None) -> Tensor:
+    name, shape, on_cpu, distributed = description
+    if not isinstance(dtype := getattr(torch, name, None), torch.dtype):
+        raise ValueError(f"ddpwatch: the source holds a dtype that this torch lacks: {name!r:.40}")
+    if isinstance(own, Tensor) and is_copyable(own):
+        local = internals.local_tensor(own)
+        if local.dtype == dtype and list(local.shape) == shape:
+            return own
+    device = torch.device("cpu") if on_cpu or like is None else like.device
+    if like is not None and like.device == device:
+        local = internals.local_tensor(like)
+        if list(local.shape) == shape and distributed == (local is not like):
+            return torch.empty_like(like, dtype=dtype, requires_grad=False)
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)

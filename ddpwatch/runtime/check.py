@@ -1,0 +1,111 @@
+"""`check`: one comparison, with no monitor."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ddpwatch import fingerprints
+from ddpwatch.compat import internals
+from ddpwatch.compat.world import current_world
+from ddpwatch.core.diagnostics import Journal
+from ddpwatch.core.options import UNSET, Options, resolve
+from ddpwatch.core.report import Cause, Report, Status, Suspect
+from ddpwatch.layout import Declared, Surveyor, Watchable, Wishes, checked_group, declarations
+from ddpwatch.outputs.job_log import log_if_amiss
+from ddpwatch.runtime.blocking import check_together
+from ddpwatch.sampling.record_builder import Reader, Reading
+from ddpwatch.sampling.sampler import Sampler
+from ddpwatch.transport.collectives import devices_of, open_channel
+from ddpwatch.verdict.analyzer import Bench
+from ddpwatch.verdict.results import Memory
+
+_NO_HISTORY = Suspect(
+    Cause.UNKNOWN,
+    "The values differ, and a single comparison cannot tell since when.",
+    "Compare again at earlier points, until the code that makes the difference lies between two. "
+    "For a model in training, ddpwatch.attach(model, optimizer) names the cause.",
+)
+_OTHER_VALUES = Suspect(
+    Cause.UNKNOWN,
+    "The ranks hold different values under these names.",
+    "To compare outputs across ranks, give every rank the same batch and the same seed.",
+)
+
+
+def check(
+    model_or_named_tensors: Watchable | Iterable[tuple[str, Tensor]],
+    *,
+    tolerance: float = UNSET,
+    ignore: Iterable[str] = UNSET,
+    group: "dist.ProcessGroup | None" = None,
+    replicas: Declared | None = None,
+) -> Report:
+    """Compares a model, or tensors by name, across ranks. Every rank of `group` must call it."""
+    world, group = current_world(), checked_group(group)
+    try:
+        subject = _subject(model_or_named_tensors)
+        options = resolve({"tolerance": tolerance, "ignore": ignore})
+        wishes = Wishes(group, declarations(replicas, world), options.ignore)
+    except (TypeError, ValueError):
+        # The other ranks may have been given good arguments, and would wait for this one.
+        channel = open_channel(world, group, devices_of(model_or_named_tensors))
+        check_together(channel, lambda: None, Bench(0.0), Journal(world.rank), lambda r: r)
+        raise
+
+    devices = devices_of(subject)
+
+    def read() -> Reading:
+        surveyor = Surveyor(subject, world, wishes)
+        surveyor.look_around()
+        with fingerprints.blaming(devices):
+            sample = Sampler(surveyor, lambda: None, Options()).on_demand()
+            return Reader(world.host, 1).read(sample, frozenset())
+
+    is_model = isinstance(subject, nn.Module)
+    # Whoever asks outright wants to hear of every difference, so none is excused as rank-local.
+    prior = Memory(compared=True, twins=not is_model)
+    channel = open_channel(world, group, devices)
+    report = check_together(
+        channel,
+        read,
+        Bench(options.tolerance, prior),
+        Journal(world.rank),
+        lambda ruling: ruling,
+        trained=not isinstance(subject, nn.Module) or _has_trained(subject),
+    ).report
+    # With no earlier check to go by, only these two causes can be told.
+    told = (Cause.INITIAL_STATE, Cause.SINGLE_ELEMENT) if is_model else ()
+    if report.status is Status.DIVERGED and report.cause not in told:
+        suspect = _NO_HISTORY if is_model else _OTHER_VALUES
+        report = dataclasses.replace(report, cause=Cause.UNKNOWN, suspects=(suspect,))
+    if channel.rank == channel.root:
+        log_if_amiss(report)
+    return report
+
+
+def _subject(given: object) -> Watchable:
+    if isinstance(given, nn.Module):
+        return given
+    expected = 'ddpwatch: check() takes a module or named tensors, such as {"input": x}'
+    try:
+        if isinstance(given, Tensor | str) or not isinstance(given, Iterable):
+            raise TypeError
+        pairs = list(given.items() if isinstance(given, Mapping) else given)
+        if any(isinstance(pair, Tensor) for pair in pairs):
+            raise TypeError
+        named = dict(pairs)
+    except (TypeError, ValueError):
+        raise TypeError(f"{expected}; got {type(given).__name__}") from None
+    for name, value in named.items():
+        if not isinstance(name, str) or not isinstance(value, torch.Tensor):
+            raise TypeError(f"{expected}; got {name!r:.60}: {type(value).__name__}")
+    return named
+
+
+def _has_trained(model: nn.Module) -> bool:
+    traces = map(internals.reducer_trace, (m for m in model.modules() if hasattr(m, "reducer")))
+    reduced = any(any(trace or ()) for trace in traces)
+    return reduced or any(p.is_leaf and p.grad is not None for p in model.parameters())

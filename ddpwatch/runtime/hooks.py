@@ -1,0 +1,141 @@
+"""Calls back as an optimizer's step begins and ends. No module is hooked.
+
+Module hooks recompile under `torch.compile` and break `torch.save(model)`.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch.optim import Optimizer
+
+from ddpwatch.compat import internals
+
+_MAX_WRAPPERS = 8
+_TRANSPARENT = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
+_OWN_STEP = "attach with optimizer=None and call monitor.step() after each update"
+
+
+class Listener(Protocol):
+    def begin(self, *, closure: bool, inputs: bool = True) -> None: ...
+    def end(self, *, comparable: bool = True) -> None: ...
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer inside accelerate's and Lightning's wrappers. ZeRO's inner one is not it."""
+    for _ in range(_MAX_WRAPPERS):
+        packages = {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}
+        if packages.isdisjoint(_TRANSPARENT):
+            break
+        optimizer = getattr(optimizer, "optimizer", optimizer)
+    return optimizer
+
+
+def hookable(optimizer: Any) -> Optimizer:
+    """The object to hook. Raises TypeError, with the way out, if hooks would never run."""
+    found = unwrapped(optimizer)
+    if _averages(found) or (internals.runs_step_hooks(found) and internals.wraps_step(found)):
+        return found  # type: ignore[no-any-return]
+    name = type(found).__name__
+    if callable(getattr(found, "step", None)):
+        raise TypeError(f"ddpwatch: {name} does not run torch.optim's step hooks; {_OWN_STEP}")
+    several = isinstance(found, list | tuple)
+    hint = "; of several, pass the one that steps last" if several else ""
+    raise TypeError(
+        f"ddpwatch: optimizer must be a torch.optim.Optimizer or None, not {name}{hint}"
+    )
+
+
+def install(optimizer: Any, listener: Listener) -> Callable[[], None]:
+    """Returns the function that removes the hooks. It keeps neither argument alive."""
+    if _averages(optimizer):
+        return _follow_averager(optimizer.averager, listener)
+    hooks = _StepHooks(listener)
+    handles = [
+        optimizer.register_step_pre_hook(torch.compiler.disable(hooks.before)),
+        optimizer.register_step_post_hook(torch.compiler.disable(hooks.after)),
+    ]
+    installed = weakref.ref(hooks)
+    return lambda: alive.remove(handles) if (alive := installed()) else None
+
+
+class _StepHooks:
+    """A subclass that calls `super().step()` fires the hooks twice; only the outer pair counts."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener: Listener | None = listener
+        self._depth = 0
+        self._stepping = False
+
+    def before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # A step that raised never ended, so the count alone cannot tell that this one is nested.
+        self._depth = _steps_on_the_stack(optimizer) if self._depth else 1
+        if self._depth == 1 and self._listener:
+            closure = args[1] if len(args) > 1 else kwargs.get("closure")
+            self._stepping = True
+            self._listener.begin(closure=callable(closure))
+
+    def after(self, *_: object) -> None:
+        if self._depth:
+            self._depth -= 1
+            if not self._depth and self._listener:
+                try:
+                    self._listener.end()
+                finally:
+                    self._stepping = False
+
+    def remove(self, handles: list[Any]) -> None:
+        self._listener = None
+        # torch iterates over its hooks as it calls them, and a callback may detach within one.
+        if not self._stepping:
+            for handle in handles:
+                handle.remove()
+
+
+def _steps_on_the_stack(optimizer: Optimizer) -> int:
+    count = 0
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        count += internals.is_step_frame(frame, optimizer)
+        frame = frame.f_back
+    return max(count, 1)
+
+
+def _averages(optimizer: object) -> bool:
+    kind = internals.loaded_class("torch.distributed.optim", "PostLocalSGDOptimizer")
+    return isinstance(optimizer, kind)
+
+
+def _follow_averager(averager: Any, listener: Listener) -> Callable[[], None]:
+    """`PostLocalSGDOptimizer` runs no hooks, and its replicas agree only just after averaging."""
+    average = averager.average_parameters
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def average_and_tell(*args: Any, **kwargs: Any) -> Any:
+        comparable = _averages_everyone(averager)
+        result = average(*args, **kwargs)
+        listener.begin(closure=False, inputs=False)
+        listener.end(comparable=comparable)
+        return result
+
+    averager.average_parameters = average_and_tell
+    ours = weakref.ref(average_and_tell)
+    holder = weakref.ref(averager)
+
+    def remove() -> None:
+        if (alive := holder()) is not None and vars(alive).get("average_parameters") is ours():
+            del alive.average_parameters
+
+    return remove
+
+
+def _averages_everyone(averager: Any) -> bool:
+    """Whether the call that is about to be made does. An unknown averager's are never compared."""
+    step, warmup = getattr(averager, "step", 0), getattr(averager, "warmup_steps", 0)
+    if periods := getattr(averager, "period_process_group_dict", None):
+        return bool(step >= warmup and step % max(periods) == 0)
+    period = getattr(averager, "period", 0)
+    return bool(period and step >= warmup and (step - warmup) % period == 0)

@@ -1,0 +1,168 @@
+"""Makes the records of a sample whose fingerprints have arrived. This needs no torch call."""
+
+import array
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ddpwatch.core.records import Clue, Detail, Digest, Keeper, Profile, Summary, Weight
+from ddpwatch.core.report import Kind
+from ddpwatch.core.text import listed, printable
+from ddpwatch.fingerprints.plain import LAZY
+from ddpwatch.layout import Entry, Link
+from ddpwatch.sampling.selection import Part, Selection, token
+from ddpwatch.sampling.snapshot import Sample, Values
+
+_MAX_NON_FINITE = 8
+_MAX_WARNINGS = 8
+_MASK = 2**64 - 1
+
+
+class Reader:
+    """Reads one rank's samples, and keeps what does not change between them."""
+
+    def __init__(self, host: str, every: int) -> None:
+        self._host, self._every = host, every
+        self._selection: Selection | None = None
+
+    def read(self, sample: Sample, excused: frozenset[str]) -> "Reading":
+        selection = self._selection
+        if not selection or selection.layout is not sample.layout or selection.excused != excused:
+            selection = self._selection = Selection(sample.layout, excused)
+        return Reading(sample, selection, self._host, self._every)
+
+
+class Reading:
+    def __init__(self, sample: Sample, selection: Selection, host: str, every: int) -> None:
+        self._sample, self._selection = sample, selection
+        self._weights = sample.weights.result()
+        entries = sample.layout.entries
+        # Masks and running minima in buffers hold infinities on purpose.
+        broken = [entries[p] for p in self._weights.non_finite if entries[p].kind is Kind.PARAMETER]
+        self.profile = Profile(
+            host,
+            every,
+            sample.joined,
+            tuple(part.membership for part in selection.parts),
+            *selection.coverage(self._weights.unreadable),
+            len(broken),
+            tuple(entry.name for entry in broken[:_MAX_NON_FINITE]),
+            (*self._unreadable(), *sample.layout.warnings)[:_MAX_WARNINGS],
+        )
+        digests = tuple(map(self._digest, selection.parts))
+        self.summary = Summary(sample.step, sample.moment, digests, sample.offset, sample.regular)
+
+    def detail(self, key: int) -> Detail:
+        """Everything about the replica set with this key."""
+        part = next(part for part in self._selection.parts if part.membership.key == key)
+        state = defaultdict(list)
+        for slot, clue in _clues(self._sample.inputs.state):
+            state[slot].append(clue)
+        weights = tuple(
+            self._weight(position, link, name, state)
+            for position, link, name in zip(part.positions, part.links, part.keys, strict=True)
+        )
+        return Detail(weights, self._hyperparameters, self._sample.inputs.closure)
+
+    def _unreadable(self) -> Iterator[str]:
+        """A warning for each reason why parameters that should be compared cannot be read."""
+        names = defaultdict(list)
+        for position, reason in self._weights.unreadable.items():
+            entry = self._sample.layout.entries[position]
+            wanted = entry.kind is Kind.PARAMETER and position in self._selection.positions
+            if wanted and (self._sample.step or reason != LAZY):  # The first step fills those.
+                names[reason].append(entry.name)
+        for reason, unread in names.items():
+            yield (
+                f"cannot read {listed(unread)}: {printable(reason)}. These parameters are NOT "
+                "COMPARED; if that is fine, name them in ignore="
+            )
+
+    def _digest(self, part: Part) -> Digest:
+        hashes, gradients, state = self._weights.hashes, self._gradients, self._state_sums
+        rest = [sum(clue.token for clue in self._hyperparameters) & _MASK]
+        rest += [state.get(slot, 0) & _MASK for slot in part.slots] if state else []
+        return Digest(
+            part.parameters_token,
+            _fold([part.buffers_token, *map(hashes.__getitem__, part.positions)]),
+            _fold([gradients.get(slot, 0) for slot in part.slots]) if self._moves(part) else 0,
+            _fold(rest, 4),
+        )
+
+    def _moves(self, part: Part) -> bool:
+        """Whether any of the set's gradients is not zero."""
+        if (gradients := self._sample.inputs.gradients) is None:
+            return False
+        batch, slots = gradients.tensors.result(), set(part.slots)
+        return any(batch.non_zero(i) for i, slot in enumerate(gradients.present) if slot in slots)
+
+    @functools.cached_property
+    def _gradients(self) -> dict[int, int]:
+        if (gradients := self._sample.inputs.gradients) is None:
+            return {}
+        hashes = dict.fromkeys(gradients.slots, 0)
+        hashes.update(zip(gradients.present, gradients.tensors.result().hashes, strict=True))
+        return hashes
+
+    @functools.cached_property
+    def _state_sums(self) -> dict[int, int]:
+        sums: dict[int, int] = defaultdict(int)
+        if state := self._sample.inputs.state:
+            for slot, value in zip(state.owners, state.tensors.result().hashes, strict=True):
+                sums[slot] += value
+            for slot, name, text in state.scalars:
+                sums[slot] += token(name + text)
+        return sums
+
+    @functools.cached_property
+    def _hyperparameters(self) -> tuple[Clue, ...]:
+        return tuple(
+            Clue(f"param_groups[{group}].{clue.name}", token(f"{group}{clue}"), clue.text)
+            for group, clue in _clues(self._sample.inputs.hyperparameters)
+        )
+
+    def _weight(self, position: int, link: Link, key: str, state: dict[int, list[Clue]]) -> Weight:
+        entry, inputs = self._sample.layout.entries[position], self._sample.inputs
+        found, slot = self._weights[position], entry.slot
+        return Weight(
+            key,
+            entry.name,
+            entry.kind,
+            entry.shape,
+            entry.dtype,
+            link.keeper,
+            hash=None if found is None else found.hash,
+            fingerprint=b"" if found is None else found.to_bytes(),
+            inferred=link.inferred,
+            persistent=entry.persistent,
+            trained=slot is not None,
+            entering=inputs.entering.result().hashes[position] if inputs.entering else None,
+            gradient=None if slot is None else self._gradients.get(slot),
+            state=None if slot is None or inputs.state is None else tuple(state[slot]),
+            reduced=self._reduced(entry, link),
+            packing=entry.packing,
+        )
+
+    def _reduced(self, entry: Entry, link: Link) -> bool | None:
+        if (gradients := self._sample.inputs.gradients) is None:
+            return None
+        if link.keeper is Keeper.DDP and entry.reducer is not None:
+            return gradients.reduced[entry.reducer]
+        return gradients.reduced[-1] if link.keeper is Keeper.FSDP else None
+
+
+def _fold(hashes: list[int], size: int = 8) -> int:
+    return token(array.array("Q", hashes).tobytes(), size)
+
+
+def _clues(values: Values | None) -> Iterator[tuple[int, Clue]]:
+    if values is None:
+        return
+    batch = values.tensors.result()
+    for index, (owner, name) in enumerate(zip(values.owners, values.names, strict=True)):
+        # The norm of a scalar is its size: a tensor's `lr` or `step`, read without waiting for it.
+        scalar = batch[index] if name in ("lr", "step") else None
+        text = f"{scalar.norm():.7g}" if scalar and scalar.nbytes <= 8 else ""
+        yield owner, Clue(str(name), batch.hashes[index], text)
+    for owner, name, text in values.scalars:
+        yield owner, Clue(name, token(text), text[:80])

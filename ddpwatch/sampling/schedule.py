@@ -1,0 +1,99 @@
+"""Tells where a rank is in the job, and at which steps it checks."""
+
+import torch.distributed as dist
+
+from ddpwatch.compat import internals
+from ddpwatch.core.records import MAX_EXTRA_CHECKS, Moment
+
+
+class Clock:
+    """A rank that skips a step, or has joined, still takes part in every collective."""
+
+    def __init__(self) -> None:
+        self._group = internals.weak_group(None)
+        self._origin = 0
+        self._last = Moment(0, 0)
+
+    def follow(self, group: dist.ProcessGroup | None) -> None:
+        if group is not self._group():
+            count = None if group is None else internals.sequence_number(group)
+            self._origin = (count or 0) - self._last.collectives  # It must never run backwards.
+            self._group = internals.weak_group(group)
+
+    def backdate(self, origin: int) -> None:
+        self._origin = min(origin, self._origin)  # The group may have been made anew.
+
+    def collectives(self) -> int | None:
+        group = self._group()
+        count = None if group is None else internals.sequence_number(group)
+        return None if count is None else count - self._origin
+
+    def tick(self) -> Moment | None:
+        """Call once in each step."""
+        if (count := self.collectives()) is None:
+            return None
+        last = self._last
+        self._last = Moment(count, last.since + 1 if count == last.collectives else 0)
+        return self._last
+
+
+class Schedule:
+    """Checks fall on multiples of `every`. Extra ones bring together ranks whose counts parted."""
+
+    def __init__(self, every: int) -> None:
+        self._every = every
+        self.offset = 0
+        self._ordered_offset = 0
+        self._previous = 0
+        self._last_regular: int | None = None
+        self._expected: int | None = None
+        self._stride = 1
+        self._extras = 0
+
+    def regular(self, step: int) -> bool:
+        return step == 1 or (step + self.offset) % self._every == 0
+
+    def due(self, step: int, moment: Moment | None) -> bool:
+        """Call once in each step."""
+        if self.offset != self._ordered_offset:
+            self.offset, self._last_regular, self._expected = self._ordered_offset, None, None
+        if moment is None:
+            return self.regular(step)
+        now, previous, self._previous = moment.collectives, self._previous, moment.collectives
+        if self.regular(step):
+            if step > 1:
+                last, self._last_regular = self._last_regular, now
+                self._expected = None if last is None else 2 * now - last
+            return True
+        if now == previous:
+            return False
+        if self._extras > 0 and now // self._stride != previous // self._stride:
+            self._extras -= 1
+            return True
+        # An interval's usual number of collectives has passed, but not of steps. If this rank
+        # alone skipped one, the others are checking right now.
+        return now == self._expected
+
+    def realign(self, stride: int) -> None:
+        """Checks, for a while, at points that all ranks pass whatever their step counts."""
+        self._stride, self._extras = max(stride, 1), MAX_EXTRA_CHECKS
+
+    def rebase(self, offset: int) -> None:
+        """From its next step on, this rank is `offset` steps behind the schedule."""
+        self._ordered_offset, self._extras = offset, 0
+
+
+class Progress:
+    """Written by the training thread and read by the other. It does not keep the model alive."""
+
+    def __init__(self, every: int) -> None:
+        self.steps = 0
+        self.stepping = False
+        """From the start of a step until its check, if it has one, is handed over."""
+        self.clock = Clock()
+        self.schedule = Schedule(every)
+
+    def position(self) -> tuple[int, int | None] | None:
+        """A count of steps and one of collectives, before which no check is still to be made."""
+        position = self.steps + self.schedule.offset, self.clock.collectives()
+        return None if self.stepping else position

@@ -1,0 +1,152 @@
+"""The monitors of one trainer, from the start of each fit to its end."""
+
+import difflib
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ddpwatch.compat.world import World, current_world
+from ddpwatch.core.diagnostics import Journal, Stage
+from ddpwatch.core.options import Options, resolve
+from ddpwatch.core.report import DivergenceError, Report, Status
+from ddpwatch.layout import checked_group, declarations, shares
+from ddpwatch.layout.tensors import walk
+from ddpwatch.monitor import Monitor, attach
+from ddpwatch.runtime import hooks
+from ddpwatch.transport.barrier import Meetings
+
+
+@dataclass
+class _Fit:
+    options: Options
+    journal: Journal
+    meetings: Meetings
+    hooked: bool
+    steps: int
+    """The trainer's count, when it was last seen."""
+    thrown: Exception | None = None
+    """By the user's own `on_divergence`."""
+
+
+class Watch:
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        """Raises for bad options now, before a job has queued for its GPUs."""
+        self.monitors: list[Monitor] = []
+        """Those of the present or last fit."""
+        self._arguments = _validated(arguments)
+        self._fit: _Fit | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A trainer is pickled for the processes that it spawns, which attach for themselves."""
+        return Watch, (self._arguments,)
+
+    @property
+    def active(self) -> bool:
+        return self._fit is not None
+
+    def start(self, model: nn.Module, optimizers: Sequence[Any], step: int) -> None:
+        """Collective. `step` is the trainer's own count, as in the methods below."""
+        self.stop()
+        world, options = current_world(), resolve(self._arguments)
+        journal = Journal(world.rank)
+        try:
+            hookable = [hooks.hookable(optimizer) for optimizer in optimizers]
+        except TypeError:
+            hookable = []
+            names = " and ".join(type(hooks.unwrapped(each)).__name__ for each in optimizers)
+            text = (
+                f"{names} cannot be hooked, so the callback calls monitor.step() after each "
+                "update. Without the gradients, a divergence may have an unknown cause"
+            )
+            if world.rank == 0:
+                journal.once("unhooked", text, logging.INFO)
+        devices = dict.fromkeys(parameter.device for parameter in model.parameters())
+        meetings = Meetings(world, devices, options.timeout)
+        self._fit = fit = _Fit(options, journal, meetings, bool(hookable), step)
+        arguments = dict(self._arguments)
+        if callable(options.on_divergence):
+            arguments["on_divergence"] = _noting_errors(options.on_divergence, fit)
+        self.monitors = [
+            attach(model, optimizer, **{**arguments, "ignore": (*options.ignore, *others)})
+            for optimizer, others in _shares(model, hookable)
+        ]
+
+    def stepped(self, step: int) -> None:
+        if (fit := self._fit) and not fit.hooked and step != fit.steps:
+            fit.steps = step
+            self.monitors[0].step()
+
+    def check(self, step: int) -> None:
+        """Call before weights are saved. Under "raise", a divergence raises on every rank."""
+        if (fit := self._fit) is None:
+            return
+        try:
+            if fit.meetings.everyone_comes(step):
+                for monitor in self.monitors:
+                    _check(monitor, raises=fit.options.raises)
+                fit.meetings.adjourn()
+            else:
+                fit.journal.once(
+                    "alone",
+                    f"the weights at the trainer's step {step} are saved unchecked: not every "
+                    f"rank came to save them within timeout={fit.options.timeout:g}",
+                )
+        except Exception as error:
+            if isinstance(error, DivergenceError) or error is fit.thrown:
+                raise
+            fit.journal.fault(Stage.EXCHANGE, error, "cannot check the weights before saving")
+
+    def stop(self) -> None:
+        fit, self._fit = self._fit, None
+        for monitor in self.monitors if fit else ():
+            monitor.detach()
+
+
+def _validated(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    known = list(inspect.signature(attach).parameters)[2:]
+    for name in arguments.keys() - known:
+        close = difflib.get_close_matches(name, known, 1)
+        hint = f"did you mean {close[0]}=?" if close else f"it takes {', '.join(known)}"
+        raise TypeError(f"ddpwatch: DDPWatchCallback has no option {name}=; {hint}")
+    options = resolve(arguments)
+    checked_group(arguments.get("group"))
+    declarations(arguments.get("replicas"), World(0, 1, "", initialized=False))
+    # Validation has used up an iterator.
+    return {name: options.ignore if name == "ignore" else v for name, v in arguments.items()}
+
+
+def _shares(model: nn.Module, optimizers: Sequence[Any]) -> Iterator[tuple[Any, tuple[str, ...]]]:
+    """Each optimizer, with the patterns of the parameters that only the others train."""
+    if len(optimizers) < 2:
+        yield next(iter(optimizers), None), ()
+        return
+    found, held = walk(model), [shares.held_by(each).keys() for each in optimizers]
+    for optimizer, own in zip(optimizers, held, strict=True):
+        yield optimizer, shares.patterns(found, set[int]().union(*held) - own)
+
+
+def _check(monitor: Monitor, *, raises: bool) -> None:
+    if not raises:
+        monitor.check()
+        return
+    try:
+        monitor.assert_synced()
+    except DivergenceError as error:
+        # An inconclusive check is logged, and no reason to lose a checkpoint.
+        if error.report.status is Status.DIVERGED:
+            raise
+
+
+def _noting_errors(callback: Callable[[Report], object], fit: _Fit) -> Callable[[Report], object]:
+    def call(report: Report) -> object:
+        try:
+            return callback(report)
+        except Exception as error:
+            fit.thrown = error
+            raise
+
+    return call

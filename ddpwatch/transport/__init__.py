@@ -1,0 +1,1 @@
+"""Moves bytes between ranks, over the job's store or by collectives."""

@@ -1,0 +1,51 @@
+"""Finds out whether every rank has come to save a checkpoint.
+
+A trainer can be made to save on some ranks only. A collective there would hang the job, or be
+paired with another rank's all-reduce.
+"""
+
+import secrets
+import time
+from collections.abc import Iterable
+
+import torch
+
+from ddpwatch.compat import internals
+from ddpwatch.compat.world import World
+from ddpwatch.transport.collectives import open_channel
+
+_ALL, _SOME = b"all", b"some"
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
+
+
+class Meetings:
+    def __init__(self, world: World, devices: Iterable[torch.device], timeout: float) -> None:
+        """Collective: keys outlive a restart, so the ranks agree on a fresh prefix."""
+        token = open_channel(world, None, devices).broadcast(secrets.token_hex(8).encode(), 0)
+        self._prefix = f"dw/save/{token.decode()}"
+        self._world, self._timeout = world, timeout
+        self._step, self._number = -1, 0
+
+    def everyone_comes(self, step: int) -> bool:
+        """Waits one timeout at most. Every rank that asks gets the same answer, however late."""
+        self._step, self._number = step, self._number + 1 if step == self._step else 0
+        if self._world.size == 1:
+            return True
+        store, (count, answer) = internals.default_store(), self._keys()
+        last = store.add(count, 1) == self._world.size
+        deadline, pause = time.monotonic() + self._timeout, _FIRST_PAUSE
+        # The job's client serves one call at a time, so this polls instead of waiting on it.
+        while not (last or store.check([answer])) and time.monotonic() < deadline:
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        return store.compare_set(answer, "", (_ALL if last else _SOME).decode()) == _ALL
+
+    def adjourn(self) -> None:
+        """Call after a collective, which shows that every rank has read the answer."""
+        if self._world.rank == 0 and self._world.size > 1:
+            for key in self._keys():
+                internals.default_store().delete_key(key)
+
+    def _keys(self) -> tuple[str, str]:
+        meeting = f"{self._prefix}/{self._step}/{self._number}"
+        return f"{meeting}/count", f"{meeting}/answer"

@@ -1,0 +1,89 @@
+"""The data that the verdict takes, remembers and gives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ddpwatch.core.ranks import NOBODY, Ranks, Replicas
+from ddpwatch.core.records import Digest
+from ddpwatch.core.report import Finding, Kind, Report, Status, Suspect
+
+
+@dataclass(frozen=True)
+class Round:
+    """The ranks of one replica set at one point of the job."""
+
+    replicas: Replicas
+    digests: Mapping[int, Digest]
+    """By rank, of those that answered."""
+    steps: Mapping[int, int]
+    tensors: int = 0
+    aligned: bool = True
+    """False if nothing confirms that the ranks were in the same step."""
+    parted: bool = False
+    """The ranks made equally many steps, but at different points of the job."""
+    joined: bool = False
+    """The model has been under `Join`, where ranks make different numbers of steps by design."""
+    explicit: bool = False
+    """All ranks called for it between two steps."""
+    trained: bool = False
+    """The model has made steps that were not counted."""
+
+    @property
+    def step(self) -> int:
+        return max(self.steps.values())
+
+    @property
+    def initial(self) -> bool:
+        return self.step == 0 and not self.trained
+
+    @property
+    def complete(self) -> bool:
+        return len(self.digests) == len(self.replicas.ranks)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What earlier rounds showed about one replica set."""
+
+    last_good: int | None = None
+    exact: bool = False
+    """At `last_good` the bytes were equal, and not just within the tolerance."""
+    weights: int | None = None
+    lags: Mapping[int, int] = field(default_factory=dict)
+    """By rank, how many steps it was behind at `last_good`. Zeros are left out."""
+    compared: bool = False
+    twins: bool = False
+    """The tensors that the ranks have in common were once equal, so they are replicas."""
+    odd: frozenset[str] = frozenset()
+    """Parameters whose shape or dtype differed even then."""
+    strangers: tuple[frozenset[int], str] | None = None
+    """The layouts of ranks that hold different models, and the warning that says so."""
+    by_design: frozenset[tuple[Kind, str]] = frozenset()
+    """Evidence that differed while the weights stayed in sync."""
+    alarmed: frozenset[str] = frozenset()
+    """Non-persistent buffers that differed at attach."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The verdict on one round."""
+
+    round: Round
+    status: Status
+    last_good: int | None = None
+    findings: tuple[Finding, ...] = ()
+    suspects: tuple[Suspect, ...] = ()
+    outliers: Mapping[int, int] = field(default_factory=dict)
+    """By rank outside the largest cohort, the number of tensors in which it is."""
+    unexamined: Ranks = NOBODY
+    warnings: tuple[str, ...] = ()
+    excused: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Ruling:
+    report: Report
+    fresh: bool = False
+    """An incident begins with this report."""
+    open: bool = False
+    """Some replica set is still diverged, though perhaps not one in this report."""

@@ -1,0 +1,181 @@
+"""One rank's comparison of its model with the checkpoint. It starts no collective."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from torch import nn
+
+from ddpwatch import fingerprints
+from ddpwatch.checkpoints.checkpoint import Source
+from ddpwatch.checkpoints.prefixes import holder_prefix, likely_key
+from ddpwatch.core.records import Profile
+from ddpwatch.core.report import Kind
+from ddpwatch.core.text import counted, listed, printable
+from ddpwatch.fingerprints import Fingerprint
+from ddpwatch.layout import Omission
+from ddpwatch.sampling.selection import by_reason
+from ddpwatch.verification import values
+from ddpwatch.verification.model_tensors import Holding, holdings, unwrapped
+from ddpwatch.verification.records import Audit, Flaw, Mismatch
+from ddpwatch.verification.reference import Reference
+
+_ABSENT = "not in the checkpoint"
+_IGNORED = "matched by ignore="
+_TRANSIENT = "non-persistent buffer"
+_OTHER_SHARD = "the state dict is sharded in another way than the model; gather a full one"
+_MAX_NON_FINITE = 8
+
+
+def audit(model: nn.Module, source: Source, ignore: Sequence[str], host: str, limit: int) -> Audit:
+    """Tells of the `limit` worst tensors."""
+    reference = Reference(source)
+    found = _as_saved(holdings(model), reference.checkpoint.names, ignore)
+    auditor = _Auditor(reference, found, ignore)
+    batch = fingerprints.start([holding.data for holding in found]).result()
+    for position, holding in enumerate(found):
+        auditor.examine(holding, batch[position] or batch.unreadable[position])
+    broken = [found[p].names[0] for p in batch.non_finite if found[p].kind is Kind.PARAMETER]
+    profile = Profile(
+        host,
+        every=1,
+        joined=False,
+        sets=(),
+        compared_tensors=len(auditor.compared),
+        compared_bytes=sum(holding.nbytes for holding in auditor.compared),
+        uncompared=by_reason(auditor.omissions),
+        non_finite_tensors=len(broken),
+        non_finite=tuple(broken[:_MAX_NON_FINITE]),
+        warnings=tuple(auditor.warnings()),
+    )
+    worst = sorted(auditor.mismatches, key=lambda m: -(math.inf if m.drift is None else m.drift))
+    conclusive = bool(auditor.compared) and not auditor.obstacles()
+    label = reference.checkpoint.label
+    return Audit(label, profile, conclusive, len(worst), tuple(worst[:limit]), auditor.spare())
+
+
+class _Auditor:
+    def __init__(self, reference: Reference, found: list[Holding], ignore: Sequence[str]) -> None:
+        self.compared: list[Holding] = []
+        self.omissions: list[Omission] = []
+        self.mismatches: list[Mismatch] = []
+        self._reference, self._checkpoint = reference, reference.checkpoint
+        self._found, self._ignore = found, ignore
+        self._names = [name for holding in found for name in holding.names]
+        self._saved_as = _paired(self._names, self._checkpoint.names)
+        self._views: list[str] = []
+
+    def examine(self, holding: Holding, held: Fingerprint | str) -> None:
+        """`held` is the fingerprint of its data, or why there is none."""
+        if reason := self._excuse(holding) or self._compare(holding, held):
+            self.omissions.append(Omission(holding.names[0], holding.nbytes, reason))
+        else:
+            self.compared.append(holding)
+
+    def obstacles(self) -> dict[str, list[str]]:
+        """By reason, the tensors that both sides have and that could not be compared."""
+        names: dict[str, list[str]] = {}
+        for omission in self.omissions:
+            if omission.reason not in (_ABSENT, _IGNORED, _TRANSIENT):
+                names.setdefault(omission.reason, []).append(omission.name)
+        return names
+
+    def spare(self) -> tuple[str, ...]:
+        used = set(self._saved_as.values())
+        return tuple(name for name in self._checkpoint.names if name not in used)
+
+    def warnings(self) -> Iterator[str]:
+        if not self._saved_as:
+            yield _nothing_in_common(self._names, self._checkpoint.names)
+        elif absent := [omission.name for omission in self.omissions if omission.reason == _ABSENT]:
+            yield (
+                f"the checkpoint LACKS {counted(len(absent), 'tensor')} of the model, which may "
+                f"still hold initial values: {listed(absent)}. If that is meant, use ignore="
+            )
+        elif not self.compared and not self.obstacles():
+            yield "ignore= leaves no tensor that both the model and the checkpoint have"
+        for reason, names in self.obstacles().items():
+            yield f"could not compare {listed(names)}: {reason}"
+        if self._views:
+            yield (
+                f"the state dict shares its memory with the model ({listed(self._views)}), so "
+                "these cannot differ. To compare with an earlier state, keep a deep copy"
+            )
+        for pattern in self._ignore:
+            if not any(holding.matches(pattern) for holding in self._found):
+                yield f'"{printable(pattern)}" in ignore= matches no tensor'
+
+    def _excuse(self, holding: Holding) -> str | None:
+        if any(map(holding.matches, self._ignore)):
+            return _IGNORED
+        if not holding.persistent:
+            return _TRANSIENT
+        return _ABSENT if self._saved_as.keys().isdisjoint(holding.names) else None
+
+    def _compare(self, holding: Holding, held: Fingerprint | str) -> str | None:
+        """Returns the obstacle, if there is one."""
+        # Weights that the model ties may have been saved with different values.
+        saved = [(n, self._saved_as[n]) for n in holding.names if n in self._saved_as]
+        distinct = {self._checkpoint.identity(key): (name, key) for name, key in reversed(saved)}
+        for name, key in distinct.values():
+            outcome = self._compare_with(key, name, holding, held)
+            if isinstance(outcome, str):
+                return outcome
+            if outcome:
+                self.mismatches.append(outcome)
+        return None
+
+    def _compare_with(
+        self, key: str, name: str, holding: Holding, held: Fingerprint | str
+    ) -> Mismatch | str | None:
+        kind, data, part = holding.kind, holding.data, holding.part
+        if nn.parameter.is_lazy(data):
+            return Mismatch(name, kind, Flaw.NO_VALUES, "no values: its lazy module has not run")
+        if isinstance(part, str):
+            return part
+        source = self._reference.part(key)
+        if part.whole != source.whole:
+            words = f"shape {list(part.whole)} in the model, {list(source.whole)} in the checkpoint"
+            return Mismatch(name, kind, Flaw.SHAPE, words)
+        if not part.size:
+            return None
+        if data.is_meta:
+            return Mismatch(name, kind, Flaw.NO_VALUES, "no values: it is on the meta device")
+        if isinstance(held, str):
+            return held
+        if (saved := part.cut(self._checkpoint.load(key), source)) is None:
+            return _OTHER_SHARD
+        if self._reference.is_view_of(key, data):
+            self._views.append(name)
+        return values.compare(name, kind, part, data, held, saved)
+
+
+def _as_saved(found: list[Holding], saved: Sequence[str], ignore: Sequence[str]) -> list[Holding]:
+    paired = _paired([name for holding in found for name in holding.names], saved).keys()
+    kept = []
+    for holding in found:
+        ignored = any(map(holding.matches, ignore))
+        whole = not paired.isdisjoint(holding.names)
+        kept += [holding] if ignored else unwrapped(holding, saved_whole=whole)
+    return kept
+
+
+def _paired(own: Sequence[str], saved: Sequence[str]) -> dict[str, str]:
+    """By the model's name for a tensor, the checkpoint's. Either may have a trainer's prefix."""
+    theirs = holder_prefix(saved, own)
+    ours = "" if theirs else holder_prefix(own, saved)
+    keys = {key.removeprefix(theirs): key for key in saved}
+    return {name: keys[short] for name in own if (short := name.removeprefix(ours)) in keys}
+
+
+def _nothing_in_common(own: Sequence[str], saved: Sequence[str]) -> str:
+    if not own:
+        return "the model has no parameter or buffer"
+    advice = ""
+    if key := likely_key(saved, own):
+        advice = f'. Pass a state dict of what the checkpoint has under "{printable(key)}"'
+    elif key := likely_key(own, saved):
+        advice = f". Pass model.{printable(key)}"
+    return (
+        "the model and the checkpoint have no tensor in common: the model starts with "
+        f"{printable(own[0])}, the checkpoint with {printable(saved[0])}{advice}"
+    )

@@ -1,0 +1,1 @@
+"""Generates the Grafana dashboard that the package ships."""
