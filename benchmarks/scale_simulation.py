@@ -24,24 +24,24 @@ from markdown_table import print_table
 
 from ddpwatch.compat.world import World
 from ddpwatch.core import codec
-from ddpwatch.core.diagnostics import Journal
+from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.core.options import Options
-from ddpwatch.core.records import Detail, Moment
+from ddpwatch.core.records import Detail, StepLabel
 from ddpwatch.core.report import Report
-from ddpwatch.exchange.coordinator.coordinator import Judge
-from ddpwatch.exchange.pending import Backlog
+from ddpwatch.exchange.coordinator.coordinator import Coordinator
+from ddpwatch.exchange.pending import PendingChecks
 from ddpwatch.exchange.timing import Timing
-from ddpwatch.exchange.worker import Courier
-from ddpwatch.exchange.worker_endpoint import Member
-from ddpwatch.layout import Surveyor, Wishes
-from ddpwatch.outputs.reporter import Desk
-from ddpwatch.sampling.record_builder import Reader, Reading
+from ddpwatch.exchange.worker import Worker
+from ddpwatch.exchange.worker_endpoint import WorkerEndpoint
+from ddpwatch.layout import LayoutOverrides, LayoutTracker
+from ddpwatch.outputs.reporter import Reporter
+from ddpwatch.sampling.record_builder import CheckRecords, RecordBuilder
 from ddpwatch.sampling.sampler import Sampler
-from ddpwatch.sampling.schedule import Progress
-from ddpwatch.sampling.snapshot import Sample
-from ddpwatch.transport.store import Mailbox
-from ddpwatch.verdict.analyzer import Bench
-from ddpwatch.verdict.results import Ruling
+from ddpwatch.sampling.schedule import StepCounter
+from ddpwatch.sampling.snapshot import Snapshot
+from ddpwatch.transport.store import StoreClient
+from ddpwatch.verdict.analyzer import Analyzer
+from ddpwatch.verdict.results import Verdict
 
 PORT = 29_500
 TIMEOUT = 600.0
@@ -64,26 +64,26 @@ def serve(pipe: Connection, size: int) -> None:
 
 def judge(pipe: Connection, size: int) -> None:
     logging.disable()
-    options, journal = Options(timeout=TIMEOUT, port=0, report_dir=None), Journal()
-    desk = Desk(World(0, size, "node0"), options, Progress(100), "cuda", journal)
+    options, diagnostics = Options(timeout=TIMEOUT, port=0, report_dir=None), Diagnostics()
+    reporter = Reporter(World(0, size, "node0"), options, StepCounter(100), "cuda", diagnostics)
     timing, active = Timing(TIMEOUT, size), time.monotonic()
 
-    def proclaim(ruling: Ruling, committed: bool) -> Ruling:
-        return desk.proclaim(ruling, raising=False)
+    def publish(verdict: Verdict, committed: bool) -> Verdict:
+        return reporter.publish(verdict, raising=False)
 
-    court = Judge(connect(), 0, timing, Bench(0), journal, proclaim, active)
-    assert desk.exporter and desk.exporter.url
-    pipe.send(desk.exporter.url)
+    court = Coordinator(connect(), 0, timing, Analyzer(0), diagnostics, publish, active)
+    assert reporter.exporter and reporter.exporter.url
+    pipe.send(reporter.exporter.url)
     while True:
         if court.work(time.monotonic()):
             active = time.monotonic()
-        if pipe.poll(timing.judges_pause(time.monotonic() - active)):
+        if pipe.poll(timing.coordinator_pause(time.monotonic() - active)):
             pipe.recv()
-            pipe.send((time.process_time(), sum(journal.errors.values())))
+            pipe.send((time.process_time(), sum(diagnostics.errors.values())))
 
 
-def connect() -> Mailbox:
-    return Mailbox(lambda: dist.TCPStore("127.0.0.1", PORT))
+def connect() -> StoreClient:
+    return StoreClient(lambda: dist.TCPStore("127.0.0.1", PORT))
 
 
 class Model:
@@ -97,12 +97,12 @@ class Model:
         for parameter in self._parameters:
             parameter.grad = torch.randn_like(parameter)
         optimizer.step()
-        surveyor = Surveyor(layers, World(0, size, "", initialized=False), Wishes())
-        self._sampler = Sampler(surveyor, lambda: optimizer, Options(every=1))
-        self._reader = Reader("", 100)
-        self.sample, self.reading = self.read(0)
+        tracker = LayoutTracker(layers, World(0, size, "", initialized=False), LayoutOverrides())
+        self._sampler = Sampler(tracker, lambda: optimizer, Options(every=1))
+        self._reader = RecordBuilder("", 100)
+        self.sample, self.records = self.read(0)
 
-    def read(self, shift: int) -> tuple[Sample, Reading]:
+    def read(self, shift: int) -> tuple[Snapshot, CheckRecords]:
         for parameter, values in zip(self._parameters, self._values, strict=True):
             parameter.data = values + shift * 1e-4
         self._sampler.begin()
@@ -113,34 +113,41 @@ class Model:
 
 
 class Rank:
-    """Stands in for the reader and the outputs. Tensors are read only if the judge asks."""
+    """Stands in for the reader and the outputs. Tensors are read only if the coordinator asks."""
 
     def __init__(self, rank: int, size: int, model: Model) -> None:
         self.report: Report | None = None
         self._model, self._shift = model, 0
-        profile = model.reading.profile
-        sets = (dataclasses.replace(profile.sets[0], clocked=True),)
-        self.profile = dataclasses.replace(profile, host=f"node{rank // 8}", sets=sets)
-        self.backlog, journal = Backlog(TIMEOUT), Journal(rank)
-        member, timing = Member(connect(), 0, rank, journal), Timing(Options.timeout, size)
+        info = model.records.info
+        replica_groups = (dataclasses.replace(info.replica_groups[0], by_collectives=True),)
+        self.info = dataclasses.replace(
+            info, host=f"node{rank // 8}", replica_groups=replica_groups
+        )
+        self.pending, diagnostics = PendingChecks(TIMEOUT), Diagnostics(rank)
+        endpoint, timing = (
+            WorkerEndpoint(connect(), 0, rank, diagnostics),
+            Timing(Options.timeout, size),
+        )
         me: Any = self
-        self.courier = Courier(rank, member, self.backlog, me, Progress(100), timing, me, journal)
+        self.worker = Worker(
+            rank, endpoint, self.pending, me, StepCounter(100), timing, me, diagnostics
+        )
 
     def check(self, step: int, shift: int) -> None:
-        summary = self._model.reading.summary
+        summary = self._model.records.summary
         digest = summary.digests[0]._replace(weights=hash((step, shift)) % 2**64)
-        moment, self._shift = Moment(step, 0), shift
-        self.summary = dataclasses.replace(summary, step=step, moment=moment, digests=(digest,))
-        self.backlog.add(dataclasses.replace(self._model.sample, step=step), waiting=False)
+        label, self._shift = StepLabel(step, 0), shift
+        self.summary = dataclasses.replace(summary, step=step, label=label, digests=(digest,))
+        self.pending.add(dataclasses.replace(self._model.sample, step=step), waiting=False)
 
-    def read(self, sample: Sample, excused: frozenset[str]) -> Rank:
+    def read(self, sample: Snapshot, auto_ignored: frozenset[str]) -> Rank:
         return self
 
     def detail(self, key: int) -> Detail:
         return self._model.read(self._shift)[1].detail(key)
 
-    def hear(self, ruling: Ruling, *, committed: bool) -> None:
-        self.report = ruling.report if self.profile.host == "node0" else None
+    def on_verdict(self, verdict: Verdict, *, committed: bool) -> None:
+        self.report = verdict.report if self.info.host == "node0" else None
 
 
 def run_check(ranks: list[Rank], step: int, case: str) -> int:
@@ -148,14 +155,14 @@ def run_check(ranks: list[Rank], step: int, case: str) -> int:
     for number, rank in enumerate(ranks):
         rank.check(step, CASES[case](number))
     unposted = ranks
-    while unposted := [rank for rank in unposted if not rank.courier.send()]:
-        time.sleep(ranks[0].courier.pause(0))
+    while unposted := [rank for rank in unposted if not rank.worker.send()]:
+        time.sleep(ranks[0].worker.pause(0))
     polls, posted, waiting = 0, time.monotonic(), ranks
     while waiting:
-        time.sleep(waiting[0].courier.pause(time.monotonic() - posted))
+        time.sleep(waiting[0].worker.pause(time.monotonic() - posted))
         for rank in waiting:
-            rank.courier.listen()
-        polls, waiting = polls + 1, [rank for rank in waiting if rank.backlog.awaited()]
+            rank.worker.listen()
+        polls, waiting = polls + 1, [rank for rank in waiting if rank.pending.awaited()]
     return polls
 
 
@@ -197,7 +204,7 @@ def measure(size: int, tensors: int) -> Iterator[list[object]]:
         model = Model(size, tensors)
         ranks = [Rank(rank, size, model) for rank in range(size)]
         for rank in ranks:
-            rank.courier.send()
+            rank.worker.send()
         connected = mebibytes("VmRSS", pid)
         Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the peak.
         run_check(ranks, 0, "healthy")
@@ -223,7 +230,7 @@ def measure(size: int, tensors: int) -> Iterator[list[object]]:
 
 
 def main(sizes: list[int], tensors: int) -> None:
-    # Real ranks decode a bulletin all at once. In turn, they would let the store's caches go cold.
+    # Real ranks decode a message all at once. In turn, they would let the store's caches go cold.
     codec.decode = functools.lru_cache(maxsize=4)(codec.decode)  # type: ignore[assignment]
     header = ["Ranks", "Bytes sent per rank", "Polls", "Store CPU, s", "Store memory, MiB", "Keys"]
     rows = [row for size in sizes for row in measure(size, tensors)]

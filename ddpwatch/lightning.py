@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ddpwatch.core.diagnostics import log
 from ddpwatch.core.report import DivergenceError
 from ddpwatch.monitor import Monitor
-from ddpwatch.trainers import Watch
+from ddpwatch.trainers import TrainerSession
 
 __all__ = ["DDPWatchCallback"]
 
@@ -36,16 +36,16 @@ class DDPWatchCallback(_Callback):
     """Watches each `Trainer.fit`, and checks before each checkpoint. Takes `attach`'s options."""
 
     def __init__(self, **attach_options: Any) -> None:
-        self._watch = Watch(attach_options)
+        self._session = TrainerSession(attach_options)
         self._sanity_checked = False
 
     @property
     def monitors(self) -> list[Monitor]:
         """Those of the present or last fit: one for each optimizer."""
-        return self._watch.monitors
+        return self._session.monitors
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        _Guard.remove(trainer.strategy)
+        _SaveGuard.remove(trainer.strategy)
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
         # The weights are restored by now, and no forward pass has yet filled a rank's caches.
@@ -53,37 +53,37 @@ class DDPWatchCallback(_Callback):
         self._sanity_checked = True
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if not (self._sanity_checked and self._watch.active):
+        if not (self._sanity_checked and self._session.active):
             self._start(trainer)
         self._sanity_checked = False
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        self._watch.stepped(trainer.global_step)
+        self._session.stepped(trainer.global_step)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._watch.check(trainer.global_step)  # For whatever the script saves after the fit.
+        self._session.check(trainer.global_step)  # For whatever the script saves after the fit.
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        guard = _Guard.remove(trainer.strategy)
+        guard = _SaveGuard.remove(trainer.strategy)
         if guard and isinstance(exception, DivergenceError):
             guard.refuse()
-        self._watch.stop()
+        self._session.stop()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        _Guard.remove(trainer.strategy)
-        self._watch.stop()
+        _SaveGuard.remove(trainer.strategy)
+        self._session.stop()
 
     def _start(self, trainer: Any) -> None:
-        self._watch.start(trainer.strategy.model, trainer.optimizers, trainer.global_step)
-        _Guard.remove(trainer.strategy)
-        _Guard(trainer, self._watch)
+        self._session.start(trainer.strategy.model, trainer.optimizers, trainer.global_step)
+        _SaveGuard.remove(trainer.strategy)
+        _SaveGuard(trainer, self._session)
 
 
-class _Guard:
+class _SaveGuard:
     """Stands in for `Strategy.save_checkpoint`, since weights alone are saved without any hook."""
 
-    def __init__(self, trainer: Any, watch: Watch) -> None:
-        self._trainer, self._watch = trainer, watch
+    def __init__(self, trainer: Any, session: TrainerSession) -> None:
+        self._trainer, self._session = trainer, session
         self._save = trainer.strategy.save_checkpoint
         self._shadowed = "save_checkpoint" in vars(trainer.strategy)
         self._refusing = False
@@ -97,7 +97,7 @@ class _Guard:
             return None
         # SLURM's checkpoint is saved by a signal handler, wherever in its step each rank is.
         if not os.path.basename(filepath).startswith("hpc_ckpt_"):
-            self._watch.check(trainer.global_step)
+            self._session.check(trainer.global_step)
         return self._save(checkpoint, filepath, *args, **kwargs)
 
     def refuse(self) -> None:
@@ -106,7 +106,7 @@ class _Guard:
         self._trainer.strategy.save_checkpoint = self
 
     @classmethod
-    def remove(cls, strategy: Any) -> "_Guard | None":
+    def remove(cls, strategy: Any) -> "_SaveGuard | None":
         if not isinstance(guard := vars(strategy).get("save_checkpoint"), cls):
             return None
         del strategy.save_checkpoint

@@ -14,22 +14,29 @@ from torch import nn
 
 from ddpwatch import fingerprints, repair
 from ddpwatch.compat.world import World, current_world
-from ddpwatch.core.diagnostics import Journal, Stage
+from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.options import UNSET, Options, resolve
 from ddpwatch.core.report import DivergenceError, Report, Status
-from ddpwatch.exchange.thread import Exchange
-from ddpwatch.layout import Declared, Surveyor, Wishes, checked_group, declarations, require_module
-from ddpwatch.outputs.attach_line import greeting
+from ddpwatch.exchange.thread import ExchangeThread
+from ddpwatch.layout import (
+    Declared,
+    LayoutOverrides,
+    LayoutTracker,
+    checked_group,
+    declarations,
+    require_module,
+)
+from ddpwatch.outputs.attach_line import attach_line
 from ddpwatch.outputs.metrics import flat
-from ddpwatch.outputs.reporter import Desk
+from ddpwatch.outputs.reporter import Reporter
 from ddpwatch.runtime import hooks
 from ddpwatch.runtime.blocking import check_together
 from ddpwatch.runtime.lifetime import Lifetime
 from ddpwatch.runtime.stepper import Stepper
-from ddpwatch.sampling.record_builder import Reader, Reading
+from ddpwatch.sampling.record_builder import CheckRecords, RecordBuilder
 from ddpwatch.sampling.sampler import Sampler
-from ddpwatch.transport.collectives import devices_of, open_channel
-from ddpwatch.verdict.analyzer import Bench
+from ddpwatch.transport.collectives import devices_of, open_transport
+from ddpwatch.verdict.analyzer import Analyzer
 
 
 def attach(
@@ -60,39 +67,48 @@ def attach(
     arguments = dict(locals())
     require_module(model)
     options, world = resolve(arguments), current_world()
-    wishes = Wishes(checked_group(group), declarations(replicas, world), options.ignore)
+    overrides = LayoutOverrides(checked_group(group), declarations(replicas, world), options.ignore)
     hooked = None if optimizer is None else hooks.hookable(optimizer)
-    return Monitor(model, hooked, options, world, wishes)
+    return Monitor(model, hooked, options, world, overrides)
 
 
 class Monitor:
     """Made by `attach`. Watching goes on for as long as this or the optimizer lives."""
 
     def __init__(
-        self, model: nn.Module, optimizer: Any, options: Options, world: World, wishes: Wishes
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        options: Options,
+        world: World,
+        overrides: LayoutOverrides,
     ) -> None:
-        self._world, self._journal = world, Journal(world.rank)
+        self._world, self._diagnostics = world, Diagnostics(world.rank)
         self._optimizer = _nothing if optimizer is None else weakref.ref(optimizer)
-        self._reader = Reader(world.host, options.every)
-        self._bench = Bench(options.tolerance)
-        sampler = Sampler(Surveyor(model, world, wishes), self._optimizer, options)
+        self._builder = RecordBuilder(world.host, options.every)
+        self._analyzer = Analyzer(options.tolerance)
+        sampler = Sampler(LayoutTracker(model, world, overrides), self._optimizer, options)
         kernel = fingerprints.prepare(devices_of(model))
         callback = options.on_divergence if callable(options.on_divergence) else None
         if callback:  # It may hold the whole trainer, which the background thread must not.
             options = dataclasses.replace(options, on_divergence="warn")
-        self._desk = desk = Desk(world, options, sampler.progress, kernel, self._journal)
-        self._exchange = Exchange(
-            world, options, sampler.progress, self._bench, desk, self._journal
+        self._reporter = reporter = Reporter(
+            world, options, sampler.counter, kernel, self._diagnostics
         )
-        self._stepper = stepper = Stepper(sampler, self._exchange, desk, self._journal, callback)
+        self._exchange = ExchangeThread(
+            world, options, sampler.counter, self._analyzer, reporter, self._diagnostics
+        )
+        self._stepper = stepper = Stepper(
+            sampler, self._exchange, reporter, self._diagnostics, callback
+        )
         layout = stepper.check_at_attach()
-        if layout and desk.exporter:
-            line = greeting(world, layout, options.every, kernel, hooked=optimizer is not None)
+        if layout and reporter.exporter:
+            line = attach_line(world, layout, options.every, kernel, hooked=optimizer is not None)
             topic = "greeting" if layout.entries else "alone"
-            self._journal.once(topic, f"{line}; {desk.exporter.describe()}", logging.INFO)
+            self._diagnostics.once(topic, f"{line}; {reporter.exporter.describe()}", logging.INFO)
             for warning in layout.warnings:
-                desk.announcer.warn(warning)
-        self._lifetime = _launch(world, self._exchange, desk, stepper, self._journal)
+                reporter.job_log.warn(warning)
+        self._lifetime = _launch(world, self._exchange, reporter, stepper, self._diagnostics)
         if optimizer is not None:
             stepper.follow(optimizer, model)
         weakref.finalize(stepper, self._exchange.stop).atexit = False
@@ -100,21 +116,21 @@ class Monitor:
     @property
     def reports(self) -> list[Report]:
         """The most recent reports, oldest first."""
-        return self._desk.history.reports()
+        return self._reporter.history.reports()
 
     @property
     def first_divergence(self) -> Report | None:
         """The earliest divergence by step, anywhere in the job."""
-        return self._desk.history.first_divergence
+        return self._reporter.history.first_divergence
 
     @property
     def metrics_url(self) -> str | None:
         """Where this process serves the job's metrics, if it does."""
-        return self._desk.exporter.url if self._desk.exporter else None
+        return self._reporter.exporter.url if self._reporter.exporter else None
 
     def metrics(self) -> dict[str, float]:
         """The current state as a flat dict, for TensorBoard or W&B."""
-        return flat(self._desk.state())
+        return flat(self._reporter.state())
 
     def step(self) -> None:
         """Counts a step that no hook saw. Call it where the replicas should agree."""
@@ -146,11 +162,11 @@ class Monitor:
             raise TypeError(f"ddpwatch: source must be a global rank; got {source!r:.80}")
         if not 0 <= source < size:
             raise ValueError(f"ddpwatch: source must be a rank from 0 to {size - 1}; got {source}")
-        fingerprints.wait_for_devices(devices_of(sampler.surveyor.model))
+        fingerprints.wait_for_devices(devices_of(sampler.tracker.model))
         self._stepper.flush()
-        repair.resync(self._world, int(source), sampler.survey(), self._optimizer(), self._bench)
+        repair.resync(self._world, int(source), sampler.live(), self._optimizer(), self._analyzer)
         report = self._check(raising=False)
-        self._desk.policy.disarm()
+        self._reporter.policy.disarm()
         if report.status is Status.DIVERGED:
             raise DivergenceError(report)
         return report
@@ -178,25 +194,25 @@ class Monitor:
 
     def _check(self, *, raising: bool) -> Report:
         sampler = self._sampler()
-        devices = devices_of(sampler.surveyor.model)
+        devices = devices_of(sampler.tracker.model)
         # A GPU that has failed delivers no earlier check either. `read` then raises its error.
         with contextlib.suppress(fingerprints.DeviceError):
             fingerprints.wait_for_devices(devices)
             self._stepper.flush()  # Verdicts build on each other, so the earlier ones come first.
 
-        def read() -> Reading:
+        def read() -> CheckRecords:
             with fingerprints.blaming(devices):
-                return self._reader.read(sampler.on_demand(), self._exchange.excused)
+                return self._builder.read(sampler.on_demand(), self._exchange.auto_ignored)
 
-        ruling = check_together(
-            open_channel(self._world, None, devices),
+        verdict = check_together(
+            open_transport(self._world, None, devices),
             read,
-            self._bench,
-            self._journal,
-            lambda ruling: self._desk.proclaim(ruling, raising=raising),
+            self._analyzer,
+            self._diagnostics,
+            lambda verdict: self._reporter.publish(verdict, raising=raising),
         )
-        self._desk.hear_directly(ruling)
-        return ruling.report
+        self._reporter.on_blocking_verdict(verdict)
+        return verdict.report
 
 
 def _nothing() -> None:
@@ -204,23 +220,27 @@ def _nothing() -> None:
 
 
 def _launch(
-    world: World, exchange: Exchange, desk: Desk, stepper: Stepper, journal: Journal
+    world: World,
+    exchange: ExchangeThread,
+    reporter: Reporter,
+    stepper: Stepper,
+    diagnostics: Diagnostics,
 ) -> Lifetime:
     """Nothing that is registered here may keep the model or the monitor alive."""
     weak_stepper = weakref.ref(stepper)
 
     def end() -> None:
-        with journal.guard(Stage.EXCHANGE):
+        with diagnostics.guard(Stage.EXCHANGE):
             if (alive := weak_stepper()) is not None:
                 alive.close()
             exchange.join()
-        desk.close()
+        reporter.close()
 
     def afterwards() -> None:
-        desk.close()
+        reporter.close()
         lifetime.forget()
 
     lifetime = Lifetime(world, end)
-    with journal.guard(Stage.EXCHANGE, "cannot start the background thread"):
+    with diagnostics.guard(Stage.EXCHANGE, "cannot start the background thread"):
         exchange.start(afterwards)
     return lifetime

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from ddpwatch.monitor import Monitor
-from ddpwatch.trainers import Watch
+from ddpwatch.trainers import TrainerSession
 
 __all__ = ["DDPWatchCallback"]
 
@@ -24,20 +24,20 @@ class DDPWatchCallback(TrainerCallback):
     """
 
     def __init__(self, **attach_options: Any) -> None:
-        self._watch = Watch(attach_options)
+        self._session = TrainerSession(attach_options)
         self._checked_step: int | None = None
 
     @property
     def monitors(self) -> list[Monitor]:
         """That of the present or last training, in a list as for Lightning."""
-        return self._watch.monitors
+        return self._session.monitors
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._watch.start(kwargs["model"], [kwargs["optimizer"]], state.global_step)
+        self._session.start(kwargs["model"], [kwargs["optimizer"]], state.global_step)
         self._checked_step = None
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._watch.stepped(state.global_step)
+        self._session.stepped(state.global_step)
         if control.should_save:
             self._check(state)
 
@@ -57,14 +57,14 @@ class DDPWatchCallback(TrainerCallback):
         if args.load_best_model_at_end:
             self._checked_step = None
         self._check(state)  # For the `save_model()` that usually follows.
-        self._watch.stop()
+        self._session.stop()
 
     def _check(self, state: Any) -> None:
         # Once for each step: rank 0 may still be writing when the others come to the next event.
         if self._checked_step != state.global_step:
             self._checked_step = state.global_step
             try:
-                self._watch.check(state.global_step)
+                self._session.check(state.global_step)
             except BaseException:
-                self._watch.stop()  # The Trainer tells no callback of an exception.
+                self._session.stop()  # The Trainer tells no callback of an exception.
                 raise

@@ -10,7 +10,7 @@ import torch
 from ddpwatch.checkpoints.errors import CheckpointError, blaming
 from ddpwatch.checkpoints.formats import Contents, Format, read_path
 from ddpwatch.checkpoints.live_tensors import live_tensor
-from ddpwatch.checkpoints.selection import Selection, select_model
+from ddpwatch.checkpoints.selection import ModelSelection, select_model
 from ddpwatch.checkpoints.stored import Spec
 from ddpwatch.checkpoints.tree import find_tensors
 
@@ -20,7 +20,7 @@ Source = str | os.PathLike[str] | Mapping[str, object]
 class Checkpoint:
     """Tensors by bare name. Values are read when asked for, and never kept."""
 
-    def __init__(self, label: str, format: Format, selection: Selection) -> None:
+    def __init__(self, label: str, format: Format, selection: ModelSelection) -> None:
         self.label = label
         self.format = format
         self.key = selection.key

@@ -13,10 +13,10 @@ import torch
 
 from ddpwatch.checkpoints.errors import Unusable, blaming
 from ddpwatch.checkpoints.folders import listed_file
-from ddpwatch.checkpoints.inert_pickle import Record, parse_pickle
+from ddpwatch.checkpoints.inert_pickle import InertObject, parse_pickle
 from ddpwatch.checkpoints.pickled_tensors import sizes
 from ddpwatch.checkpoints.regions import Region
-from ddpwatch.checkpoints.stored import Entry, Spec, StoredTensor, Unreadable
+from ddpwatch.checkpoints.stored import KeyedTensor, Spec, StoredTensor, Unreadable
 from ddpwatch.checkpoints.torch_save import ZIP_MAGIC, read_zip
 
 
@@ -59,9 +59,9 @@ class _Chunked(StoredTensor):
             yield from super().blocks()
 
 
-def read_distributed(metadata_file: Region) -> list[Entry]:
+def read_distributed(metadata_file: Region) -> list[KeyedTensor]:
     metadata = parse_pickle(metadata_file.stream()).value
-    if not isinstance(metadata, Record) or "state_dict_metadata" not in metadata.attributes:
+    if not isinstance(metadata, InertObject) or "state_dict_metadata" not in metadata.attributes:
         raise Unusable("not the metadata of a distributed checkpoint")
     fields = metadata.attributes
     items = _locate_items(metadata_file.path.parent, fields["storage_data"])
@@ -72,7 +72,7 @@ def read_distributed(metadata_file: Region) -> list[Entry]:
         keys = nesting.get(name, (name,)) if isinstance(nesting, dict) else (name,)
         path = tuple(str(key) for key in keys)
         if "chunks" in description.attributes:
-            entries.append(Entry(path, _tensor(description.attributes, items.get(name, {}))))
+            entries.append(KeyedTensor(path, _tensor(description.attributes, items.get(name, {}))))
         else:  # Any other object is saved whole, and may have tensors inside.
             inside = _read_item(items[name][()])
             entries += [replace(entry, path=path + entry.path) for entry in inside]
@@ -113,7 +113,7 @@ def _tensor(fields: dict[str, Any], archives: dict[tuple[int, ...], Region]) -> 
     return _Chunked(spec, chunks)
 
 
-def _read_item(archive: Region) -> list[Entry]:
+def _read_item(archive: Region) -> list[KeyedTensor]:
     with blaming(archive.path):
         if archive.read(0, len(ZIP_MAGIC)) != ZIP_MAGIC:
             raise Unusable("damaged, or its chunks are not in the format of torch.save")

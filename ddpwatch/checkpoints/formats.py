@@ -11,7 +11,7 @@ from ddpwatch.checkpoints.folders import METADATA, listed_file, main_file
 from ddpwatch.checkpoints.foreign import describe_foreign
 from ddpwatch.checkpoints.regions import Region
 from ddpwatch.checkpoints.safetensors_file import is_safetensors, read_safetensors
-from ddpwatch.checkpoints.stored import Entry
+from ddpwatch.checkpoints.stored import KeyedTensor
 from ddpwatch.checkpoints.torch_save import ZIP_MAGIC, is_legacy, read_legacy, read_zip
 
 _HEAD_BYTES = 512
@@ -29,7 +29,7 @@ class Format(enum.Enum):
 @dataclass(frozen=True)
 class Contents:
     format: Format
-    entries: list[Entry]
+    entries: list[KeyedTensor]
 
 
 def read_path(path: Path) -> Contents:
@@ -70,7 +70,7 @@ def _read_single(file: Region) -> Contents:
 def _read_index(file: Region) -> Contents:
     """A Hugging Face index, which maps each tensor's name to the shard that holds it."""
     homes = _weight_map(file)
-    entries: list[Entry] = []
+    entries: list[KeyedTensor] = []
     for name in dict.fromkeys(homes.values()):
         path = listed_file(file.path.parent, name)
         with blaming(path):

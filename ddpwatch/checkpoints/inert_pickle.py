@@ -16,7 +16,7 @@ STORAGE = "<storage>"
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Record:
+class InertObject:
     """Stands for a class, a function or what calling one would make, and notes what it is given."""
 
     name: str
@@ -25,8 +25,8 @@ class Record:
     pairs: list[tuple[Any, Any]] = field(default_factory=list)
     elements: list[Any] = field(default_factory=list)
 
-    def __call__(self, *args: Any) -> "Record":
-        return Record(self.name, args)
+    def __call__(self, *args: Any) -> "InertObject":
+        return InertObject(self.name, args)
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -52,7 +52,7 @@ class Record:
 @dataclass(frozen=True)
 class Parsed:
     value: Any
-    storages: tuple[Record, ...]
+    storages: tuple[InertObject, ...]
 
 
 def parse_pickle(stream: IO[bytes]) -> Parsed:
@@ -73,25 +73,25 @@ class _Parser(pickle._Unpickler):
     def __init__(self, stream: IO[bytes]) -> None:
         # latin-1 accepts any byte string that Python 2 wrote.
         super().__init__(stream, encoding="latin-1")
-        self.storages: list[Record] = []
+        self.storages: list[InertObject] = []
 
-    def find_class(self, module: str, name: str) -> Record:
-        return Record(f"{module}.{name}")
+    def find_class(self, module: str, name: str) -> InertObject:
+        return InertObject(f"{module}.{name}")
 
     def get_extension(self, code: int) -> None:
         # The inherited method would hand out real objects from copyreg's cache.
-        self.stack.append(Record(f"<extension {code}>"))
+        self.stack.append(InertObject(f"<extension {code}>"))
 
     def persistent_load(self, pid: Any) -> Any:
         kind, *details = pid
         if kind == "module":  # The old format keeps a module's source text beside its class.
             return details[0]
-        self.storages.append(Record(STORAGE, tuple(details)))
+        self.storages.append(InertObject(STORAGE, tuple(details)))
         return self.storages[-1]
 
     def _instantiate_record(self) -> None:
         args = self.stack.pop()
-        self.stack[-1] = Record(self.stack[-1].name, tuple(args))
+        self.stack[-1] = InertObject(self.stack[-1].name, tuple(args))
 
     def _instantiate_record_with_keywords(self) -> None:
         keywords = self.stack.pop()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ddpwatch.checkpoints.errors import Unusable
-from ddpwatch.checkpoints.inert_pickle import STORAGE, Record
+from ddpwatch.checkpoints.inert_pickle import STORAGE, InertObject
 from ddpwatch.checkpoints.regions import Blob
 from ddpwatch.checkpoints.stored import (
     NESTED,
@@ -48,7 +48,7 @@ _COMPRESSED_LAYOUTS = {
 
 def pickled_tensor(value: object, storages: Storages) -> StoredTensor | None:
     """The tensor that `value` describes, or None if it describes something else."""
-    if not isinstance(value, Record) or not value.args:
+    if not isinstance(value, InertObject) or not value.args:
         return None
     if value.name == STORAGE:
         return _view(value, storages, 0, (value.args[3],), (1,))
@@ -61,21 +61,21 @@ def pickled_tensor(value: object, storages: Storages) -> StoredTensor | None:
 
 def sizes(value: Any) -> tuple[int, ...]:
     """A tuple, from a tuple or from the record of a torch.Size."""
-    return tuple(value.args[0] if isinstance(value, Record) else value)
+    return tuple(value.args[0] if isinstance(value, InertObject) else value)
 
 
-def storage_dtype(storage: Record) -> torch.dtype:
+def storage_dtype(storage: InertObject) -> torch.dtype:
     if (kind := _storage_kind(storage)) not in _STORAGE_DTYPES:
         raise Unusable(f"holds a {kind}Storage, which ddpwatch does not know")
     return _STORAGE_DTYPES[kind]
 
 
-def _storage_kind(storage: Record) -> str:
+def _storage_kind(storage: InertObject) -> str:
     return str(storage.args[0].name).rpartition(".")[2].removesuffix("Storage")
 
 
 def _view(
-    storage: Record,
+    storage: InertObject,
     storages: Storages,
     offset: int,
     shape: Any,
@@ -159,9 +159,9 @@ def _subclass(args: tuple[Any, ...], storages: Storages) -> StoredTensor | None:
     rebuild, subclass, rebuild_args, state = args
     kind = subclass.name.rpartition(".")[2]
     if rebuild.name != "torch._utils._rebuild_wrapper_subclass":
-        return _part(Record(rebuild.name, rebuild_args), storages)
+        return _part(InertObject(rebuild.name, rebuild_args), storages)
     if kind == "DTensor":
-        attributes = Record(kind, state=state).attributes
+        attributes = InertObject(kind, state=state).attributes
         placements = attributes["_spec"].attributes["placements"]
         partial = any("Partial" in placement.name for placement in placements)
         local = None if partial else attributes["_local_tensor"]

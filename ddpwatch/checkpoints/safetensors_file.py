@@ -11,7 +11,13 @@ import torch
 
 from ddpwatch.checkpoints.errors import Unusable
 from ddpwatch.checkpoints.regions import Region
-from ddpwatch.checkpoints.stored import Entry, StoredTensor, Strided, Unreadable, row_major_strides
+from ddpwatch.checkpoints.stored import (
+    KeyedTensor,
+    StoredTensor,
+    Strided,
+    Unreadable,
+    row_major_strides,
+)
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _DTYPE_NAMES = {
@@ -34,7 +40,7 @@ def is_safetensors(head: bytes) -> bool:
     return head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= _MAX_HEADER_BYTES
 
 
-def read_safetensors(file: Region) -> list[Entry]:
+def read_safetensors(file: Region) -> list[KeyedTensor]:
     length = int.from_bytes(file.read(0, 8), "little")
     try:
         header = json.loads(file.read(8, length), object_pairs_hook=_without_repeats)
@@ -49,7 +55,7 @@ def read_safetensors(file: Region) -> list[Entry]:
     dropped = {
         n: tensors[kept] for n, kept in metadata.items() if kept in tensors and n != "format"
     }
-    return [Entry((name,), tensor) for name, tensor in (dropped | tensors).items()]
+    return [KeyedTensor((name,), tensor) for name, tensor in (dropped | tensors).items()]
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

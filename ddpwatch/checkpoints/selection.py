@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ddpwatch.checkpoints.stored import Entry, StoredTensor
+from ddpwatch.checkpoints.stored import KeyedTensor, StoredTensor
 from ddpwatch.core.text import bare_name
 
 # Where a file has several of these keys, the first is the model.
@@ -30,31 +30,31 @@ _AVERAGE_WORDS = re.compile(r"(^|_)(ema|swa)(_|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Group:
+class OtherTensors:
     """What lies under one key beside the model."""
 
     key: str
-    entries: tuple[Entry, ...]
+    entries: tuple[KeyedTensor, ...]
     is_model: bool
 
 
 @dataclass(frozen=True)
-class Selection:
+class ModelSelection:
     key: str
     tensors: dict[str, StoredTensor]
-    beside: tuple[Group, ...]
+    beside: tuple[OtherTensors, ...]
 
 
-def select_model(entries: Sequence[Entry]) -> Selection:
+def select_model(entries: Sequence[KeyedTensor]) -> ModelSelection:
     root = _model_root(entries, ())
     inside = [entry for entry in entries if entry.path[: len(root)] == root and _is_weight(entry)]
     # A file with nothing but training state is there to be compared as such.
     chosen = _without_training_state(inside, len(root)) or inside
     tensors = named([(".".join(entry.path[len(root) :]), entry) for entry in chosen])
-    return Selection(".".join(root), tensors, _beside(entries, chosen, root))
+    return ModelSelection(".".join(root), tensors, _beside(entries, chosen, root))
 
 
-def select_key(entries: Sequence[Entry], key: str) -> Selection:
+def select_key(entries: Sequence[KeyedTensor], key: str) -> ModelSelection:
     """What lies under `key`, be it a nested key or the start of dotted names."""
     prefix = f"{key}."
     chosen = [
@@ -63,17 +63,17 @@ def select_key(entries: Sequence[Entry], key: str) -> Selection:
         for name in [entry.dotted if entry.dotted.startswith(prefix) else bare_name(entry.dotted)]
         if (name.startswith(prefix) or name == key) and _is_weight(entry)
     ]
-    return Selection(key, named(chosen), ())
+    return ModelSelection(key, named(chosen), ())
 
 
-def select_all(entries: Sequence[Entry]) -> Selection:
+def select_all(entries: Sequence[KeyedTensor]) -> ModelSelection:
     root = _model_root(entries, ())
     chosen = [entry for entry in entries if entry.tensor]
     tensors = named([(_name_from(root, entry), entry) for entry in chosen])
-    return Selection("", tensors, _beside(entries, chosen, root))
+    return ModelSelection("", tensors, _beside(entries, chosen, root))
 
 
-def named(entries: Sequence[tuple[str, Entry]]) -> dict[str, StoredTensor]:
+def named(entries: Sequence[tuple[str, KeyedTensor]]) -> dict[str, StoredTensor]:
     """Names that would become one without their wrappers keep them, so that no tensor is lost."""
     claims = Counter(bare_name(name) for name, _ in entries)
     repeats: Counter[str] = Counter()
@@ -88,15 +88,15 @@ def named(entries: Sequence[tuple[str, Entry]]) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _is_weight(entry: Entry) -> bool:
+def _is_weight(entry: KeyedTensor) -> bool:
     return entry.tensor is not None and entry.persistent
 
 
-def _name_from(root: tuple[str, ...], entry: Entry) -> str:
+def _name_from(root: tuple[str, ...], entry: KeyedTensor) -> str:
     return ".".join(entry.path[len(root) :] if entry.path[: len(root)] == root else entry.path)
 
 
-def _model_root(entries: Sequence[Entry], root: tuple[str, ...]) -> tuple[str, ...]:
+def _model_root(entries: Sequence[KeyedTensor], root: tuple[str, ...]) -> tuple[str, ...]:
     depth = len(root)
     below = [entry for entry in entries if entry.path[:depth] == root and _is_weight(entry)]
     nested = {e.path[depth] for e in _without_training_state(below, depth) if e.path[depth + 1 :]}
@@ -111,7 +111,7 @@ def _model_root(entries: Sequence[Entry], root: tuple[str, ...]) -> tuple[str, .
     return root
 
 
-def _without_training_state(entries: Sequence[Entry], depth: int) -> list[Entry]:
+def _without_training_state(entries: Sequence[KeyedTensor], depth: int) -> list[KeyedTensor]:
     """A flat state dict stays whole: a layer may be called `scaler`, and a buffer `rng_state`."""
     nested = [entry.path[depth:] for entry in entries if entry.path[depth + 1 :]]
     keys = {path[0] for path in nested if _is_optimizer_slot(path[1:])}
@@ -133,22 +133,22 @@ def _has_weight_name(path: tuple[str, ...]) -> bool:
 
 
 def _beside(
-    entries: Sequence[Entry], chosen: Sequence[Entry], root: tuple[str, ...]
-) -> tuple[Group, ...]:
+    entries: Sequence[KeyedTensor], chosen: Sequence[KeyedTensor], root: tuple[str, ...]
+) -> tuple[OtherTensors, ...]:
     taken = set(map(id, chosen))
-    members: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
+    members: dict[tuple[str, ...], list[KeyedTensor]] = defaultdict(list)
     for entry in entries:
         if id(entry) not in taken:
             shared = next(n for n in range(len(root), -1, -1) if entry.path[:n] == root[:n])
             members[entry.path[: shared + 1]].append(entry)
     names = {bare_name(_name_from(root, entry)) for entry in chosen}
     return tuple(
-        Group(".".join(keys), tuple(group), _is_model(group, len(keys), names))
+        OtherTensors(".".join(keys), tuple(group), _is_model(group, len(keys), names))
         for keys, group in members.items()
     )
 
 
-def _is_model(group: Sequence[Entry], depth: int, model_names: set[str]) -> bool:
+def _is_model(group: Sequence[KeyedTensor], depth: int, model_names: set[str]) -> bool:
     if not all(map(_is_weight, group)) or not _without_training_state(group, depth - 1):
         return False
     return any(

@@ -160,7 +160,7 @@ class Unreadable(StoredTensor):
 
 
 @dataclass(frozen=True)
-class Entry:
+class KeyedTensor:
     """A tensor and the keys that lead to it."""
 
     path: tuple[str, ...]

@@ -11,7 +11,7 @@ from ddpwatch.checkpoints.errors import Unusable
 from ddpwatch.checkpoints.inert_pickle import parse_pickle
 from ddpwatch.checkpoints.pickled_tensors import Storages, pickled_tensor, storage_dtype
 from ddpwatch.checkpoints.regions import Blob, Deflated, Region
-from ddpwatch.checkpoints.stored import Entry
+from ddpwatch.checkpoints.stored import KeyedTensor
 from ddpwatch.checkpoints.tree import find_tensors
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -23,7 +23,7 @@ def is_legacy(head: bytes) -> bool:
     return head.startswith(b"\x80") and _LEGACY_MAGIC.to_bytes(10, "little") in head[:24]
 
 
-def read_legacy(file: Region) -> list[Entry]:
+def read_legacy(file: Region) -> list[KeyedTensor]:
     stream = file.stream()
     _magic, _protocol, _system, content, order = (parse_pickle(stream) for _ in range(5))
     _require_byte_order("little")  # This format is little-endian whatever machine wrote it.
@@ -37,7 +37,7 @@ def read_legacy(file: Region) -> list[Entry]:
     return _entries(content.value, storages)
 
 
-def read_zip(file: Region) -> list[Entry]:
+def read_zip(file: Region) -> list[KeyedTensor]:
     """Also reads TorchScript archives, which keep their tensors the same way."""
     members = _members(file)
     if "byteorder" in members:
@@ -70,7 +70,7 @@ def _members(file: Region) -> dict[str, zipfile.ZipInfo]:
     return members
 
 
-def _read_pickle(file: Region, members: dict[str, zipfile.ZipInfo], stem: str) -> list[Entry]:
+def _read_pickle(file: Region, members: dict[str, zipfile.ZipInfo], stem: str) -> list[KeyedTensor]:
     parsed = parse_pickle(io.BytesIO(_contents(file, members[f"{stem}.pkl"])))
     storages = {
         name.removeprefix(f"{stem}/"): _blob(file, info)
@@ -80,7 +80,7 @@ def _read_pickle(file: Region, members: dict[str, zipfile.ZipInfo], stem: str) -
     return _entries(parsed.value, storages)
 
 
-def _entries(root: object, storages: Storages) -> list[Entry]:
+def _entries(root: object, storages: Storages) -> list[KeyedTensor]:
     return find_tensors(root, lambda value: pickled_tensor(value, storages))
 
 

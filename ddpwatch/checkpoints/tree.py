@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ddpwatch.checkpoints.errors import Unusable
-from ddpwatch.checkpoints.inert_pickle import Record
-from ddpwatch.checkpoints.stored import Entry, StoredTensor
+from ddpwatch.checkpoints.inert_pickle import InertObject
+from ddpwatch.checkpoints.stored import KeyedTensor, StoredTensor
 from ddpwatch.compat import subclasses
 
 # Containers that share their children can spell out billions of paths in a few hundred bytes.
@@ -18,7 +18,9 @@ _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 Keys = tuple[str, ...]
 
 
-def find_tensors(root: object, recognise: Callable[[object], StoredTensor | None]) -> list[Entry]:
+def find_tensors(
+    root: object, recognise: Callable[[object], StoredTensor | None]
+) -> list[KeyedTensor]:
     walk = _Walk(recognise)
     try:
         walk.visit(root, (), in_module=False)
@@ -29,7 +31,7 @@ def find_tensors(root: object, recognise: Callable[[object], StoredTensor | None
 
 class _Walk:
     def __init__(self, recognise: Callable[[object], StoredTensor | None]) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[KeyedTensor] = []
         self._recognise = recognise
         # Containers being visited or found barren, kept alive so that their ids stay theirs.
         self._closed: dict[int, object] = {}
@@ -38,7 +40,7 @@ class _Walk:
         if isinstance(value, _SCALARS) or id(value) in self._closed:
             return
         if (tensor := self._recognise(value)) or _is_numpy_array(value):
-            self._add(Entry(path, tensor))
+            self._add(KeyedTensor(path, tensor))
             return
         self._closed[id(value)] = value
         found = len(self.entries)
@@ -46,7 +48,7 @@ class _Walk:
         if all(table in attributes for table in _MODULE_TABLES):
             self._visit_module(attributes, path, in_module)
         else:
-            scripted = isinstance(value, Record) and value.name.startswith("__torch__.")
+            scripted = isinstance(value, InertObject) and value.name.startswith("__torch__.")
             for key, child in _children(value):
                 if not isinstance(child, _SCALARS):
                     step = path if key is None else _extend(path, key, in_module)
@@ -57,7 +59,7 @@ class _Walk:
     def _visit_module(self, attributes: Mapping[Any, Any], path: Keys, in_module: bool) -> None:
         """Gives the names that `state_dict()` would. Calling it is a collective under FSDP."""
         transient = attributes.get("_non_persistent_buffers_set", ())
-        if isinstance(transient, Record):
+        if isinstance(transient, InertObject):
             transient = transient.args[0] if transient.args else ()
         members = [pair for table in _MODULE_TABLES for pair in _children(attributes[table])]
         # Quantised layers keep their weights in an attribute, not in a parameter.
@@ -68,9 +70,9 @@ class _Walk:
                 self.visit(child, _extend(path, key, in_module), in_module=True)
         for key, child in (*loose, *attributes.items()):
             if tensor := self._recognise(child):
-                self._add(Entry(_extend(path, str(key), in_module), tensor, persistent=False))
+                self._add(KeyedTensor(_extend(path, str(key), in_module), tensor, persistent=False))
 
-    def _add(self, entry: Entry) -> None:
+    def _add(self, entry: KeyedTensor) -> None:
         if len(self.entries) >= _MAX_TENSORS:
             raise Unusable(f"it lists more than {_MAX_TENSORS:,} tensors")
         self.entries.append(entry)
@@ -84,7 +86,7 @@ def _extend(path: Keys, key: str, in_module: bool) -> Keys:
 def _attributes(value: object) -> Mapping[Any, Any]:
     if isinstance(value, torch.nn.Module):
         return vars(value)
-    return value.attributes if isinstance(value, Record) else {}
+    return value.attributes if isinstance(value, InertObject) else {}
 
 
 def _children(value: object) -> Iterator[tuple[str | None, object]]:
@@ -93,17 +95,17 @@ def _children(value: object) -> Iterator[tuple[str | None, object]]:
         yield from _keyed(value.items())
     elif isinstance(value, list | tuple):
         yield from _keyed(enumerate(value))
-    elif isinstance(value, Record):
+    elif isinstance(value, InertObject):
         yield from _record_children(value)
     elif isinstance(value, torch.Tensor):
         yield from subclasses.inner_tensors(value).items()
 
 
-def _record_children(record: Record) -> Iterator[tuple[str | None, object]]:
+def _record_children(record: InertObject) -> Iterator[tuple[str | None, object]]:
     if record.name == "collections.OrderedDict" and record.args:
         yield from _keyed(record.args[0])  # As Python 2 wrote it.
     elif record.name.startswith("torch._tensor._rebuild_from_type") and record.args:
-        yield None, Record(record.name, state=record.args[3])
+        yield None, InertObject(record.name, state=record.args[3])
     elif len(record.args) == 1:
         yield None, record.args[0]
     else:
@@ -125,7 +127,7 @@ def _keyed(pairs: Any) -> Iterator[tuple[str, object]]:
 
 
 def _is_numpy_array(value: object) -> bool:
-    if isinstance(value, Record):
+    if isinstance(value, InertObject):
         return value.name.startswith("numpy.") and value.name.endswith(
             ("._reconstruct", "._frombuffer")
         )

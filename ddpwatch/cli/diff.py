@@ -68,15 +68,15 @@ def _run(arguments: argparse.Namespace) -> int:
     from ddpwatch.checkpoints.diff.as_json import outcome_json, trouble_json
     from ddpwatch.checkpoints.diff.as_text import outcome_text
     from ddpwatch.checkpoints.diff.comparison import compare
-    from ddpwatch.checkpoints.diff.progress import Progress
-    from ddpwatch.checkpoints.diff.sides import Scope, open_sides
+    from ddpwatch.checkpoints.diff.progress import ProgressBar
+    from ddpwatch.checkpoints.diff.sides import DiffScope, open_sides
     from ddpwatch.checkpoints.errors import blaming
 
     paths = [arguments.first, *arguments.others]
     try:
         # An exception that escaped would exit with 1, which says "different".
-        with blaming(" and ".join(paths)), closing(Progress(sys.stderr)) as progress:
-            sides = open_sides(paths, Scope(arguments.all, tuple(arguments.key)))
+        with blaming(" and ".join(paths)), closing(ProgressBar(sys.stderr)) as progress:
+            sides = open_sides(paths, DiffScope(arguments.all, tuple(arguments.key)))
             outcome = compare(sides, progress)
     except CheckpointError as error:
         print(f"ddpwatch diff: {error}", file=sys.stderr)

@@ -51,12 +51,12 @@ def run(arguments: argparse.Namespace) -> int:
         start = script.module(target) if arguments.module else script.path(target)
     except (TypeError, ValueError, OSError) as error:
         return _fail(str(error).removeprefix("ddpwatch: "))
-    sign = children.Sign.fresh()
-    watcher.arm(sign)
+    marker = children.AttachMarker.fresh()
+    watcher.arm(marker)
     try:
         script.run_as_main(start, rest)
     finally:
-        watcher.conclude(sign)
+        watcher.conclude(marker)
     return 0
 
 

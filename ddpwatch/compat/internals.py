@@ -18,11 +18,11 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _or_none(reader: Callable[P, T]) -> Callable[P, T | None]:
-    @functools.wraps(reader)
+def _or_none(builder: Callable[P, T]) -> Callable[P, T | None]:
+    @functools.wraps(builder)
     def degrading(*args: P.args, **kwargs: P.kwargs) -> T | None:
         try:
-            return reader(*args, **kwargs)
+            return builder(*args, **kwargs)
         except (AttributeError, RuntimeError):
             return None
 
@@ -303,7 +303,7 @@ def completed(tensor: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Spread:
+class MeshPlacement:
     """How a tensor of this shape is laid out over a device mesh."""
 
     mesh: Any
@@ -311,16 +311,16 @@ class Spread:
     shape: tuple[int, ...]
 
 
-def spread_of(tensor: Tensor) -> Spread | None:
+def mesh_placement(tensor: Tensor) -> MeshPlacement | None:
     """Also for the plain parameters that stand in for DTensors under DDP."""
     spec = tensor if isinstance(tensor, dtensor_class()) else getattr(tensor, "_st_info", None)
-    return _spread(spec)
+    return _mesh_placement(spec)
 
 
-def _spread(spec: Any) -> Spread | None:
+def _mesh_placement(spec: Any) -> MeshPlacement | None:
     if not hasattr(spec, "placements"):
         return None
-    return Spread(spec.device_mesh, tuple(spec.placements), tuple(spec.shape))
+    return MeshPlacement(spec.device_mesh, tuple(spec.placements), tuple(spec.shape))
 
 
 def sharding_of(placement: Any) -> tuple[int, int] | None:
@@ -336,7 +336,7 @@ class FlatOrigin:
 
     aliases: tuple[str, ...] = ()
     """The other names under which it was tied, relative to the unit."""
-    spread: Spread | None = None
+    spread: MeshPlacement | None = None
     """For a DTensor, of which the unit holds the local part."""
 
 
@@ -349,6 +349,6 @@ def flat_origins(fsdp: Any) -> dict[str, FlatOrigin]:
         first = f"{info.prim_module_name}.{info.prim_param_name}".lstrip(".")
         aliases.setdefault(first, []).append(f"{info.module_name}.{info.param_name}".lstrip("."))
     return {
-        name: FlatOrigin(tuple(aliases.get(name, ())), _spread(extension))
+        name: FlatOrigin(tuple(aliases.get(name, ())), _mesh_placement(extension))
         for name, extension in zip(flat._fqns, flat._param_extensions, strict=True)
     }

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from ddpwatch.core.report import Word
+from ddpwatch.core.report import StrEnum
 from ddpwatch.core.text import first_line, printable
 
 log = logging.getLogger("ddpwatch")
@@ -32,7 +32,7 @@ if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 
 
-class Stage(Word):
+class Stage(StrEnum):
     LAYOUT = "layout"
     FINGERPRINT = "fingerprint"
     EXCHANGE = "exchange"
@@ -40,7 +40,7 @@ class Stage(Word):
     OUTPUT = "output"
 
 
-class Journal:
+class Diagnostics:
     """One monitor's record of itself. Safe to use from any thread."""
 
     def __init__(self, rank: int = 0) -> None:

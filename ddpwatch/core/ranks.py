@@ -66,17 +66,17 @@ def spell(ranks: Iterable[int], limit: int = 8) -> str:
 
 
 @dataclass(frozen=True)
-class Replicas:
+class ReplicaGroup:
     """Ranks that must hold the same values. `key` names the set alike in every process."""
 
     key: int
     ranks: Ranks = field(compare=False)
 
 
-def replicas_of(ranks: Iterable[int]) -> Replicas:
+def replicas_of(ranks: Iterable[int]) -> ReplicaGroup:
     ordered = ranks_of(ranks)
     digest = hashlib.blake2b(repr(to_runs(ordered)).encode(), digest_size=8).digest()
-    return Replicas(int.from_bytes(digest, "little"), ordered)
+    return ReplicaGroup(int.from_bytes(digest, "little"), ordered)
 
 
 def includes(ranks: Ranks, rank: int) -> bool:

@@ -1,15 +1,15 @@
-"""What a rank tells about one check: a digest of each replica set and, if asked, its detail."""
+"""What a rank tells about one check: a digest of each replica group and, if asked, its detail."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ddpwatch.core.ranks import Ranks
-from ddpwatch.core.report import Kind, Uncompared, Word
+from ddpwatch.core.report import Kind, StrEnum, Uncompared
 
 MAX_EXTRA_CHECKS = 16
 
 
-class Keeper(Word):
+class SyncMechanism(StrEnum):
     """What is meant to keep a tensor's replicas equal."""
 
     NOBODY = "nobody"
@@ -34,7 +34,7 @@ class Packing:
     """It holds codes, whose distance says nothing about that of the values."""
 
 
-class Moment(NamedTuple):
+class StepLabel(NamedTuple):
     """Where a rank is in the job, by a count that skipped steps do not disturb."""
 
     collectives: int
@@ -54,22 +54,22 @@ class Digest(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Membership:
+class GroupInfo:
     key: int
     ranks: Ranks
-    clocked: bool
+    by_collectives: bool
     tensors: int
 
 
 @dataclass(frozen=True)
-class Profile:
+class RankInfo:
     """What seldom changes from one check to the next."""
 
     host: str
     every: int
     joined: bool = False
     """The model has been under `Join`, so equal step counts do not mean equal progress."""
-    sets: tuple[Membership, ...] = ()
+    replica_groups: tuple[GroupInfo, ...] = ()
     compared_tensors: int = 0
     compared_bytes: int = 0
     uncompared: tuple[Uncompared, ...] = ()
@@ -79,9 +79,9 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class Summary:
+class CheckSummary:
     step: int
-    moment: Moment | None
+    label: StepLabel | None
     digests: tuple[Digest, ...]
     """One for each set of the profile."""
     offset: int = 0
@@ -95,7 +95,7 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class Clue:
+class NamedValue:
     name: str
     token: int
     """Equal where the values are."""
@@ -103,7 +103,7 @@ class Clue:
 
 
 @dataclass(frozen=True)
-class Weight:
+class WeightRecord:
     """A parameter or buffer, with what went into its last update. None means not sampled."""
 
     key: str
@@ -112,7 +112,7 @@ class Weight:
     kind: Kind
     shape: tuple[int, ...]
     dtype: str
-    keeper: Keeper
+    sync: SyncMechanism
     hash: int | None
     fingerprint: bytes
     inferred: bool = False
@@ -121,7 +121,7 @@ class Weight:
     entering: int | None = None
     gradient: int | None = None
     """0 if it had none."""
-    state: tuple[Clue, ...] | None = None
+    state: tuple[NamedValue, ...] | None = None
     reduced: bool | None = None
     """Whether its wrapper's reducer ran in this step."""
     packing: Packing | None = None
@@ -129,11 +129,11 @@ class Weight:
 
 @dataclass(frozen=True)
 class Detail:
-    weights: tuple[Weight, ...]
-    hyperparameters: tuple[Clue, ...] = ()
+    weights: tuple[WeightRecord, ...]
+    hyperparameters: tuple[NamedValue, ...] = ()
     closure: bool = False
 
 
-def is_excused(name: str, kind: Kind, inferred: bool, excused: frozenset[str]) -> bool:
-    """The judge excuses by name what it found to be rank-local. A wrapper's word outweighs it."""
-    return name in excused and (inferred or kind is Kind.BUFFER)
+def is_auto_ignored(name: str, kind: Kind, inferred: bool, auto_ignored: frozenset[str]) -> bool:
+    """Whether rank 0 found it to be rank-local. Parameters that a wrapper manages never are."""
+    return name in auto_ignored and (inferred or kind is Kind.BUFFER)

@@ -11,21 +11,21 @@ from ddpwatch.core.ranks import NOBODY, Ranks
 FORMAT = 1
 
 
-class Word(str, enum.Enum):
+class StrEnum(str, enum.Enum):
     """An enum that compares and prints as its value."""
 
     def __str__(self) -> str:
         return str(self.value)
 
 
-class Status(Word):
+class Status(StrEnum):
     IN_SYNC = "in_sync"
     DIVERGED = "diverged"
     INCONCLUSIVE = "inconclusive"
     NOTHING_TO_COMPARE = "nothing_to_compare"
 
 
-class Kind(Word):
+class Kind(StrEnum):
     PARAMETER = "parameter"
     BUFFER = "buffer"
     GRADIENT = "gradient"
@@ -37,7 +37,7 @@ WEIGHTS = (Kind.PARAMETER, Kind.BUFFER)
 """The kinds that raise the alarm. The others only explain it."""
 
 
-class Cause(Word):
+class Cause(StrEnum):
     """In order of precedence."""
 
     INITIAL_STATE = "initial_state"
@@ -62,7 +62,7 @@ RESOLUTION = 1e-6
 """A smaller drift is rounding noise."""
 
 
-class Trend(Word):
+class Trend(StrEnum):
     GROWING = "growing"
     STEADY = "steady"
     SHRINKING = "shrinking"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 RANKS_PER_INBOX = 256
 """Keeps each value far below the size at which a TCPStore drops the connection."""
-KEPT_BULLETINS = 256
+KEPT_MESSAGES = 256
 
 
 def lobby(ordinal: int, rank: int) -> str:
@@ -26,8 +26,8 @@ class RunKeys:
     def detail(self, rank: int, step: int, key: int) -> str:
         return f"dw/{self.run}/d{rank}/{step}/{key:x}"
 
-    def bulletin(self, number: int) -> str:
-        return f"dw/{self.run}/b{number % KEPT_BULLETINS}"
+    def message(self, number: int) -> str:
+        return f"dw/{self.run}/b{number % KEPT_MESSAGES}"
 
     @property
     def latest(self) -> str:

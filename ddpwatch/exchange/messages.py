@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.ranks import NOBODY, Ranks
-from ddpwatch.core.records import Profile, Summary
-from ddpwatch.core.report import Report, Word
-from ddpwatch.verdict.results import Ruling
+from ddpwatch.core.records import CheckSummary, RankInfo
+from ddpwatch.core.report import Report, StrEnum
+from ddpwatch.verdict.results import Verdict
 
-# From each rank to the judge
+# From each rank to the coordinator
 
 
 @dataclass(frozen=True)
-class Knock:
+class JoinRequest:
     """Asks for the run's id. Keys outlive a restart, so only a reply to a fresh nonce counts."""
 
     rank: int
@@ -20,45 +20,45 @@ class Knock:
 
 
 @dataclass(frozen=True)
-class Introduction:
+class RankInfoMessage:
     rank: int
     version: int
-    profile: Profile
+    info: RankInfo
 
 
 @dataclass(frozen=True)
-class Post:
+class DigestMessage:
     """All that a rank sends for a healthy check."""
 
     rank: int
     version: int
     """That of the profile which says what the digests stand for."""
-    summary: Summary
+    summary: CheckSummary
     after_gap: bool = False
     """The rank had to drop a check since its last post."""
     waiting: bool = False
     """The rank's training thread waits for the verdict."""
 
 
-class Presence(Word):
+class Activity(StrEnum):
     ACTIVE = "active"
-    RESTING = "resting"
+    FLUSHED = "resting"
     """It has flushed, and not stepped since."""
-    GONE = "gone"
+    EXITED = "gone"
 
 
 @dataclass(frozen=True)
-class Position:
+class PositionMessage:
     """A rank has posted every check that it made up to here, so nobody need wait for one."""
 
     rank: int
-    presence: Presence
+    activity: Activity
     count: int | None = None
     collectives: int | None = None
 
 
 @dataclass(frozen=True)
-class Sent:
+class DetailMessage:
     """The detail that was asked for lies in the store; in no parts if the rank has none."""
 
     rank: int
@@ -68,19 +68,21 @@ class Sent:
 
 
 @dataclass(frozen=True)
-class Trouble:
+class ErrorCount:
     rank: int
     stage: Stage
     errors: int
 
 
-Notice = Knock | Introduction | Post | Position | Sent | Trouble
+WorkerMessage = (
+    JoinRequest | RankInfoMessage | DigestMessage | PositionMessage | DetailMessage | ErrorCount
+)
 
-# From the judge to all
+# From the coordinator to all
 
 
 @dataclass(frozen=True)
-class Settled:
+class FinishedCheck:
     """Nothing more will be said about the check that these ranks made at this step of theirs."""
 
     ranks: Ranks
@@ -88,14 +90,14 @@ class Settled:
 
 
 @dataclass(frozen=True)
-class Request:
+class DetailRequest:
     rank: int
     step: int
     key: int
 
 
 @dataclass(frozen=True)
-class Order:
+class ScheduleUpdate:
     """Changes when these ranks check: see `Schedule.realign` and `Schedule.rebase`."""
 
     ranks: Ranks
@@ -104,19 +106,19 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Bulletin:
+class CoordinatorMessage:
     number: int = 0
-    ruling: Ruling | None = None
+    verdict: Verdict | None = None
     committed: bool = False
-    """The ranks wait for this ruling, so all of them can raise at its step."""
-    settled: tuple[Settled, ...] = ()
-    requests: tuple[Request, ...] = ()
-    orders: tuple[Order, ...] = ()
-    called: Ranks = NOBODY
+    """The ranks wait for this verdict, so all of them can raise at its step."""
+    settled: tuple[FinishedCheck, ...] = ()
+    requests: tuple[DetailRequest, ...] = ()
+    schedule_updates: tuple[ScheduleUpdate, ...] = ()
+    position_requests: Ranks = NOBODY
     """These are asked for their position."""
     unknown: Ranks = NOBODY
     """These must send their profile again."""
-    excused: tuple[str, ...] = ()
+    auto_ignored: tuple[str, ...] = ()
     first_divergence: Report | None = None
-    """Only in the standing bulletin, which is read by a rank that has missed others."""
+    """Only in the standing message, which is read by a rank that has missed others."""
     closing: bool = False

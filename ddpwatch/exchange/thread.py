@@ -8,22 +8,22 @@ import time
 from collections.abc import Callable
 
 from ddpwatch.compat.world import World
-from ddpwatch.core.diagnostics import Journal, Stage
+from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.options import Options
 from ddpwatch.core.text import first_line, printable
-from ddpwatch.exchange.coordinator.coordinator import Judge
-from ddpwatch.exchange.messages import Presence
-from ddpwatch.exchange.pending import Backlog, Check
+from ddpwatch.exchange.coordinator.coordinator import Coordinator
+from ddpwatch.exchange.messages import Activity
+from ddpwatch.exchange.pending import PendingCheck, PendingChecks
 from ddpwatch.exchange.timing import Timing
-from ddpwatch.exchange.worker import Courier, Recipient
-from ddpwatch.exchange.worker_endpoint import Member
-from ddpwatch.sampling.record_builder import Reader
-from ddpwatch.sampling.schedule import Progress
-from ddpwatch.sampling.snapshot import Sample
-from ddpwatch.transport.connection import Connection
-from ddpwatch.transport.store import Mailbox, Unreachable
-from ddpwatch.verdict.analyzer import Bench
-from ddpwatch.verdict.results import Ruling
+from ddpwatch.exchange.worker import Recipient, Worker
+from ddpwatch.exchange.worker_endpoint import WorkerEndpoint
+from ddpwatch.sampling.record_builder import RecordBuilder
+from ddpwatch.sampling.schedule import StepCounter
+from ddpwatch.sampling.snapshot import Snapshot
+from ddpwatch.transport.connection import StoreConnector
+from ddpwatch.transport.store import StoreClient, StoreUnreachable
+from ddpwatch.verdict.analyzer import Analyzer
+from ddpwatch.verdict.results import Verdict
 
 # Seconds after `stop`, at which rank 0 waits for no more posts, and every rank for no verdict.
 _HURRY, _CLOSE = 2.0, 3.0
@@ -33,32 +33,34 @@ _SLACK = 0.5
 _LONGEST_RETRY = 30.0
 
 
-class Exchange:
+class ExchangeThread:
     def __init__(
         self,
         world: World,
         options: Options,
-        progress: Progress,
-        bench: Bench,
+        counter: StepCounter,
+        analyzer: Analyzer,
         recipient: Recipient,
-        journal: Journal,
+        diagnostics: Diagnostics,
     ) -> None:
-        self._rank, self._recipient, self._journal = world.rank, recipient, journal
+        self._rank, self._recipient, self._diagnostics = world.rank, recipient, diagnostics
         self._timing = timing = Timing(options.timeout, world.size, options.raises)
         self._delivery = options.scrape_wait + 2 * timing.longest_pause + timing.margin
-        self._backlog = Backlog(options.timeout)
-        self._connection = Connection(world)
-        self._mailbox = mailbox = Mailbox(self._connection.open)
+        self._pending = PendingChecks(options.timeout)
+        self._connection = StoreConnector(world)
+        self._store = store = StoreClient(self._connection.open)
         ordinal = self._connection.ordinal
-        member = Member(mailbox, ordinal, world.rank, journal)
-        reader = Reader(world.host, options.every)
-        self._courier = Courier(
-            world.rank, member, self._backlog, reader, progress, timing, recipient, journal
+        endpoint = WorkerEndpoint(store, ordinal, world.rank, diagnostics)
+        builder = RecordBuilder(world.host, options.every)
+        self._worker = Worker(
+            world.rank, endpoint, self._pending, builder, counter, timing, recipient, diagnostics
         )
         self._active = now = time.monotonic()
-        self._judge = None
+        self._coordinator = None
         if world.rank == 0:
-            self._judge = Judge(mailbox, ordinal, timing, bench, journal, self._proclaim, now)
+            self._coordinator = Coordinator(
+                store, ordinal, timing, analyzer, diagnostics, self._publish, now
+            )
         # Unlike an Event, this may be signalled by a finalizer that interrupts its own thread.
         self._wake: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()
         self._stopped: float | None = None
@@ -67,8 +69,8 @@ class Exchange:
         self._thread: threading.Thread | None = None
 
     @property
-    def excused(self) -> frozenset[str]:
-        return self._courier.excused
+    def auto_ignored(self) -> frozenset[str]:
+        return self._worker.auto_ignored
 
     def start(self, afterwards: Callable[[], None]) -> None:
         """`afterwards` is the last thing that the thread does."""
@@ -76,11 +78,11 @@ class Exchange:
         thread.start()
         self._thread = thread
 
-    def submit(self, sample: Sample, *, waiting: bool = False) -> None:
+    def submit(self, snapshot: Snapshot, *, waiting: bool = False) -> None:
         self._expire(time.monotonic() - _SLACK, self._is_awaited_no_more)
-        if not self._backlog.add(sample, waiting=waiting):
-            self._journal.dropped_checks += 1
-            self._journal.once(
+        if not self._pending.add(snapshot, waiting=waiting):
+            self._diagnostics.dropped_checks += 1
+            self._diagnostics.once(
                 "dropped",
                 f"rank {self._rank} drops checks, since earlier ones still await their verdict; "
                 "if all ranks are at work, raise every=",
@@ -88,38 +90,38 @@ class Exchange:
         self._wake.put(None)
 
     def await_verdict(self, step: int) -> None:
-        if check := self._backlog.get(step):
-            self._backlog.wait(check, lambda: check.deadline + _SLACK)
-            self._backlog.expire(check, self._unanswered)
+        if check := self._pending.get(step):
+            self._pending.wait(check, lambda: check.deadline + _SLACK)
+            self._pending.expire(check, self._unanswered)
 
     def flush(self) -> None:
         deadline = time.monotonic() + self._timing.timeout
-        self._courier.presence = Presence.RESTING
+        self._worker.activity = Activity.FLUSHED
         self._wake.put(None)
-        for check in self._backlog.awaited():
-            self._backlog.wait(check, lambda: deadline)
-            self._backlog.expire(check, self._unanswered)
+        for check in self._pending.awaited():
+            self._pending.wait(check, lambda: deadline)
+            self._pending.expire(check, self._unanswered)
         polled = threading.Event()  # For verdicts on checks that this rank had no part in.
         self._wake.put(polled)
         polled.wait(min(deadline - time.monotonic(), 1.0))
 
     def resume(self) -> None:
         """Call at each step."""
-        if self._courier.presence is Presence.RESTING:
-            self._courier.presence = Presence.ACTIVE
+        if self._worker.activity is Activity.FLUSHED:
+            self._worker.activity = Activity.ACTIVE
             self._wake.put(None)
 
     def stop(self) -> None:
         """The thread finishes the last checks and ends. This does not wait for it."""
         self._stopped = self._stopped or time.monotonic()
-        self._courier.presence = Presence.RESTING
+        self._worker.activity = Activity.FLUSHED
         self._wake.put(None)
 
     def join(self) -> None:
         """A thread that leaves a store call while the interpreter shuts down aborts it."""
         self.stop()
         if self._stopped and self._thread and self._thread is not threading.current_thread():
-            deadline = self._stopped + _CLOSE + self._timing.for_goodbyes + _SLACK
+            deadline = self._stopped + _CLOSE + self._timing.for_exits + _SLACK
             self._thread.join(deadline - time.monotonic())
             self._expire(math.inf, self._is_awaited_no_more)
         self._connection.release()
@@ -132,45 +134,45 @@ class Exchange:
                 self._expire(time.monotonic(), self._is_awaited_no_more)
                 for event in polled:
                     event.set()
-                self._journal.background_seconds = time.thread_time()
+                self._diagnostics.background_seconds = time.thread_time()
                 polled = self._sleep()
             self._expire(math.inf, self._is_awaited_no_more)
-            self._attempt(self._take_leave)
+            self._attempt(self._close_session)
         finally:
-            self._mailbox.disconnect()
+            self._store.disconnect()
             self._connection.release()
             afterwards()
 
     def _turn(self, *, poll: bool) -> None:
-        courier = self._courier
-        active, now = courier.send(), time.monotonic()
-        if active or (self._next_poll == math.inf and self._backlog.awaited()):
+        worker = self._worker
+        active, now = worker.send(), time.monotonic()
+        if active or (self._next_poll == math.inf and self._pending.awaited()):
             # No verdict can be there yet, and in a large job each poll counts.
             self._next_poll = min(self._next_poll, now + self._timing.shortest_pause)
-        if self._judge:
-            hurry = self._stopped is not None and now - self._stopped > _HURRY
-            if self._judge.work(now, hurry=hurry):
+        if self._coordinator:
+            closing = self._stopped is not None and now - self._stopped > _HURRY
+            if self._coordinator.work(now, closing=closing):
                 active = poll = True
         if poll or now >= self._next_poll:
-            active |= courier.listen()
-            expecting = self._backlog.awaited() or (courier.listens and not self._judge)
-            pause = courier.pause(0 if active else now - self._active)
+            active |= worker.listen()
+            expecting = self._pending.awaited() or (worker.listens and not self._coordinator)
+            pause = worker.pause(0 if active else now - self._active)
             self._next_poll = now + pause if expecting else math.inf
         if active:
             self._active = time.monotonic()
-        self._expire(math.inf if courier.dismissed else time.monotonic(), self._may_give_up)
+        self._expire(math.inf if worker.dismissed else time.monotonic(), self._may_give_up)
 
     def _sleep(self) -> list[threading.Event]:
         now = time.monotonic()
         timing, idle = self._timing, now - self._active
-        if self._courier.quiet and (self._judge is None or self._judge.idle):
+        if self._worker.quiet and (self._coordinator is None or self._coordinator.idle):
             pause = timing.quiet_pause(idle)
         else:
-            pause = timing.judges_pause(idle) if self._judge else timing.pause(idle)
+            pause = timing.coordinator_pause(idle) if self._coordinator else timing.pause(idle)
         if self._stopped:
             pause = min(pause, _PAUSE_AT_EXIT)
-        for moment in (self._next_poll, self._backlog.next_deadline()):
-            pause = min(pause, moment - now) if now < moment else pause
+        for label in (self._next_poll, self._pending.next_deadline()):
+            pause = min(pause, label - now) if now < label else pause
         signals = []
         with contextlib.suppress(queue.Empty):
             signals.append(self._wake.get(timeout=pause))
@@ -179,76 +181,80 @@ class Exchange:
                 signals.append(self._wake.get_nowait())
         return [signal for signal in signals if signal]
 
-    def _attempt(self, errand: Callable[[], None]) -> None:
+    def _attempt(self, action: Callable[[], None]) -> None:
         if time.monotonic() < self._next_attempt:
             return
         try:
             self._in_store = True
-            errand()
+            action()
             self._retry = 0.0
-        except Unreachable as error:
+        except StoreUnreachable as error:
             self._retry = min(2 * self._retry or 0.5, _LONGEST_RETRY)
             self._next_attempt = time.monotonic() + self._retry
-            if self._backlog.awaited() and not self._stopped:
-                self._journal.count(Stage.EXCHANGE)
+            if self._pending.awaited() and not self._stopped:
+                self._diagnostics.count(Stage.EXCHANGE)
                 self._recipient.cut_off(printable(first_line(error)))
         except Exception as error:
-            self._journal.fault(Stage.EXCHANGE, error)
+            self._diagnostics.fault(Stage.EXCHANGE, error)
         finally:
             self._in_store = False
 
     def _is_done(self) -> bool:
         if self._stopped is None:
             return False
-        settled = not self._backlog.awaited() and (self._judge is None or self._judge.idle)
+        settled = not self._pending.awaited() and (
+            self._coordinator is None or self._coordinator.idle
+        )
         return settled or bool(self._retry) or time.monotonic() - self._stopped > _CLOSE
 
-    def _take_leave(self) -> None:
-        if self._judge is None:
-            self._courier.send()
-            self._courier.leave()
+    def _close_session(self) -> None:
+        if self._coordinator is None:
+            self._worker.send()
+            self._worker.leave()
             return
         # Ranks that polled a store whose host has exited would print C++ traces.
-        self._judge.close()
-        deadline = time.monotonic() + self._timing.for_goodbyes
-        while not self._judge.deserted and time.monotonic() < deadline:
+        self._coordinator.close()
+        deadline = time.monotonic() + self._timing.for_exits
+        while not self._coordinator.all_exited and time.monotonic() < deadline:
             time.sleep(0.005)
-            self._judge.note_goodbyes(time.monotonic())
-        if self._judge.deserted:
-            self._judge.clear()
+            self._coordinator.note_exits(time.monotonic())
+        if self._coordinator.all_exited:
+            self._coordinator.clear()
 
-    def _proclaim(self, ruling: Ruling, committed: bool) -> Ruling:
-        for check in self._backlog.awaited() if committed else ():
-            self._backlog.extend(check, self._delivery)
-        raising = self._timing.raises and ruling.report.step > 0
-        return self._recipient.proclaim(ruling, raising=raising)
+    def _publish(self, verdict: Verdict, committed: bool) -> Verdict:
+        for check in self._pending.awaited() if committed else ():
+            self._pending.extend(check, self._delivery)
+        raising = self._timing.raises and verdict.report.step > 0
+        return self._recipient.publish(verdict, raising=raising)
 
-    def _expire(self, now: float, allowed: Callable[[Check], bool]) -> None:
-        for check in self._backlog.overdue(now):
+    def _expire(self, now: float, allowed: Callable[[PendingCheck], bool]) -> None:
+        for check in self._pending.overdue(now):
             if allowed(check):
-                self._backlog.expire(check, self._unanswered)
+                self._pending.expire(check, self._unanswered)
 
-    def _may_give_up(self, check: Check) -> bool:
-        if self._courier.dismissed or self._courier.may_give_up(check):
+    def _may_give_up(self, check: PendingCheck) -> bool:
+        if self._worker.dismissed or self._worker.may_give_up(check):
             return True
-        self._backlog.extend(check, self._delivery)
+        self._pending.extend(check, self._delivery)
         return False
 
-    def _is_awaited_no_more(self, check: Check) -> bool:
+    def _is_awaited_no_more(self, check: PendingCheck) -> bool:
         """Without asking the gate, for which there must have been the time."""
         return self._stopped is not None or time.monotonic() - check.deadline >= _SLACK
 
     def _unanswered(self, step: int) -> None:
-        check = self._backlog.get(step)
-        if self._courier.has_knocked and not (self._courier.joined or self._judge):
+        check = self._pending.get(step)
+        if self._worker.has_knocked and not (self._worker.joined or self._coordinator):
             reason = "rank 0 has not called attach(), which every rank must"
         elif self._retry:
             reason = "the job's store cannot be reached"
-        elif self._courier.dismissed:
+        elif self._worker.dismissed:
             reason = "rank 0, which judges, has detached or exited"
-        elif check and not all(part.done() for part in check.sample.parts()):
+        elif check and not all(part.done() for part in check.snapshot.parts()):
             reason = "the GPU has not delivered the fingerprints"
-        elif self._judge or (self._in_store and self._thread is not threading.current_thread()):
+        elif self._coordinator or (
+            self._in_store and self._thread is not threading.current_thread()
+        ):
             reason = "the job's store, or another rank, does not answer"
         else:
             reason = "rank 0, which judges, does not answer"

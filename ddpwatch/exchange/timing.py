@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ddpwatch.core.records import Profile
+from ddpwatch.core.records import RankInfo
 
 _POLLS_PER_SECOND = 16_384
 """What the whole job may ask of the store."""
@@ -20,7 +20,7 @@ class Timing:
 
     @property
     def margin(self) -> float:
-        """The judge stops waiting this much earlier than the ranks, so its verdict is in time."""
+        """The coordinator stops waiting this much before the ranks do, to answer in time."""
         return min(self.timeout / 5, 5.0)
 
     @property
@@ -32,18 +32,18 @@ class Timing:
         return self.timeout / 2
 
     @property
-    def for_other_sets(self) -> float:
-        """Replica sets need not keep pace with each other."""
+    def for_other_groups(self) -> float:
+        """Replica groups need not keep pace with each other."""
         return min(self.timeout / 2, 10.0)
 
     @property
-    def for_resting(self) -> float:
+    def for_flushed(self) -> float:
         """A rank that has flushed may be about to step again."""
         return min(self.timeout / 4, 2.0)
 
-    def listens(self, profile: Profile | None) -> bool:
+    def listens(self, info: RankInfo | None) -> bool:
         """Whether a rank polls between its own checks, and so can answer a roll call."""
-        return self.raises or self.world_size <= _SMALL_JOB or bool(profile and profile.joined)
+        return self.raises or self.world_size <= _SMALL_JOB or bool(info and info.joined)
 
     @property
     def shortest_pause(self) -> float:
@@ -59,7 +59,7 @@ class Timing:
         return max(self.shortest_pause, min(self.timeout / 8, _LONGEST_QUIET_PAUSE))
 
     @property
-    def for_goodbyes(self) -> float:
+    def for_exits(self) -> float:
         """Rank 0 waits this long at most for the others to hear that it is closing."""
         return min(self.longest_quiet_pause, _LONGEST_QUIET_PAUSE) + 0.2
 
@@ -67,12 +67,12 @@ class Timing:
         """Between two polls while no check is open. Each is twice as long as the last."""
         return min(max(idle, self.shortest_pause), self.longest_quiet_pause)
 
-    def judges_pause(self, idle: float) -> float:
-        """The judge polls one key for every 256 ranks, so it can afford to look more often."""
+    def coordinator_pause(self, idle: float) -> float:
+        """The coordinator polls only one key for every 256 ranks, so it can look more often."""
         return min(max(idle / 4, self.shortest_pause / 16, _QUICKEST), self.longest_pause)
 
     def pause_for_details(self, requests: int) -> float:
-        """The judge will take a while to read so many, and polls meanwhile only load the store."""
+        """While the coordinator reads this many details, polls would only load the store."""
         return min(self.shortest_pause * requests / _DETAILS_PER_PAUSE, self.timeout / 8)
 
     def pause(self, idle: float) -> float:

@@ -5,40 +5,55 @@ import zlib
 from collections.abc import Iterator
 
 from ddpwatch.core import codec
-from ddpwatch.core.records import Digest, Moment, Summary
-from ddpwatch.exchange.messages import Introduction, Knock, Notice, Position, Post, Sent, Trouble
+from ddpwatch.core.records import CheckSummary, Digest, StepLabel
+from ddpwatch.exchange.messages import (
+    DetailMessage,
+    DigestMessage,
+    ErrorCount,
+    JoinRequest,
+    PositionMessage,
+    RankInfoMessage,
+    WorkerMessage,
+)
 
 _MAGIC = b"\xdd\x01"
 """The second byte is the protocol's version."""
 _FRAME = struct.Struct("<2sBII")
 _POST = struct.Struct("<IHBQiqI")
 _DIGEST = struct.Struct("<IQQI")
-_KINDS: tuple[type[Notice], ...] = (Post, Knock, Introduction, Position, Sent, Trouble)
-_CLOCKED, _REGULAR, _AFTER_GAP, _WAITING = 1, 2, 4, 8
+_KINDS: tuple[type[WorkerMessage], ...] = (
+    DigestMessage,
+    JoinRequest,
+    RankInfoMessage,
+    PositionMessage,
+    DetailMessage,
+    ErrorCount,
+)
+_HAS_LABEL, _REGULAR, _AFTER_GAP, _WAITING = 1, 2, 4, 8
 
 VERSIONS = 1 << 16
 
 
-def frame(notice: Notice) -> bytes:
+def frame(message: WorkerMessage) -> bytes:
     """Many ranks append their frames to one key."""
-    body = _pack(notice) if isinstance(notice, Post) else codec.encode(notice)
-    return _FRAME.pack(_MAGIC, _KINDS.index(type(notice)), len(body), zlib.crc32(body)) + body
+    body = _pack(message) if isinstance(message, DigestMessage) else codec.encode(message)
+    return _FRAME.pack(_MAGIC, _KINDS.index(type(message)), len(body), zlib.crc32(body)) + body
 
 
-def unframe(data: bytes) -> Iterator[Notice | ValueError]:
+def unframe(data: bytes) -> Iterator[WorkerMessage | ValueError]:
     """Damage costs the frames that it touches and no others."""
     start = 0
     while start < len(data):
         try:
-            notice, start = _read_frame(data, start)
-            yield notice
+            message, start = _read_frame(data, start)
+            yield message
         except ValueError as error:
             yield error
             if (start := data.find(_MAGIC, start + 1)) < 0:
                 return
 
 
-def _read_frame(data: bytes, start: int) -> tuple[Notice, int]:
+def _read_frame(data: bytes, start: int) -> tuple[WorkerMessage, int]:
     try:
         magic, kind, size, checksum = _FRAME.unpack_from(data, start)
         start += _FRAME.size
@@ -47,25 +62,25 @@ def _read_frame(data: bytes, start: int) -> tuple[Notice, int]:
         body = data[start : start + size]
         if zlib.crc32(body) != checksum:
             raise ValueError("a record's checksum is wrong")
-        return _unpack(body) if _KINDS[kind] is Post else codec.decode(
+        return _unpack(body) if _KINDS[kind] is DigestMessage else codec.decode(
             _KINDS[kind], body
         ), start + size
     except struct.error as error:
         raise ValueError("a record is cut short") from error
 
 
-def _pack(post: Post) -> bytes:
+def _pack(post: DigestMessage) -> bytes:
     summary = post.summary
-    flags = _CLOCKED * (summary.moment is not None)
+    flags = _HAS_LABEL * (summary.label is not None)
     flags |= _REGULAR * summary.regular | _AFTER_GAP * post.after_gap | _WAITING * post.waiting
-    moment = summary.moment or (0, 0)
-    head = _POST.pack(post.rank, post.version, flags, summary.step, summary.offset, *moment)
+    label = summary.label or (0, 0)
+    head = _POST.pack(post.rank, post.version, flags, summary.step, summary.offset, *label)
     return head + b"".join(_DIGEST.pack(*digest) for digest in summary.digests)
 
 
-def _unpack(body: bytes) -> Post:
+def _unpack(body: bytes) -> DigestMessage:
     rank, version, flags, step, offset, collectives, since = _POST.unpack_from(body)
     digests = tuple(map(Digest._make, _DIGEST.iter_unpack(body[_POST.size :])))
-    moment = Moment(collectives, since) if flags & _CLOCKED else None
-    summary = Summary(step, moment, digests, offset, bool(flags & _REGULAR))
-    return Post(rank, version, summary, bool(flags & _AFTER_GAP), bool(flags & _WAITING))
+    label = StepLabel(collectives, since) if flags & _HAS_LABEL else None
+    summary = CheckSummary(step, label, digests, offset, bool(flags & _REGULAR))
+    return DigestMessage(rank, version, summary, bool(flags & _AFTER_GAP), bool(flags & _WAITING))

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ddpwatch import fingerprints
 from ddpwatch.compat.world import current_world
 from ddpwatch.core import options
-from ddpwatch.core.diagnostics import Journal, Stage, log
+from ddpwatch.core.diagnostics import Diagnostics, Stage, log
 from ddpwatch.launch import BY_HAND, backdating, drivers, models
 from ddpwatch.layout.shares import held_by
 from ddpwatch.monitor import Monitor, attach
@@ -29,7 +29,7 @@ _MAX_SEARCHES = 64
 
 
 @dataclass
-class _Record:
+class _OptimizerInfo:
     """What is known of one optimizer, which it does not keep alive."""
 
     collectives: int | None = None
@@ -39,12 +39,14 @@ class _Record:
 
 
 class Attacher:
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, diagnostics: Diagnostics) -> None:
         self.attaching = False
         self.obstacle: str | None = None
         """Why the last optimizer that stepped got no monitor."""
-        self._journal = journal
-        self._records: weakref.WeakKeyDictionary[Optimizer, _Record] = weakref.WeakKeyDictionary()
+        self._diagnostics = diagnostics
+        self._records: weakref.WeakKeyDictionary[Optimizer, _OptimizerInfo] = (
+            weakref.WeakKeyDictionary()
+        )
         self._searches = 0
         self._active = True
         # Never removed, since torch may be iterating over its hooks.
@@ -52,7 +54,7 @@ class Attacher:
 
     def note(self, optimizer: Optimizer) -> None:
         """Call as it is made. That order is the same on all ranks, even if one skips a step."""
-        self._records.setdefault(optimizer, _Record(backdating.collectives_so_far()))
+        self._records.setdefault(optimizer, _OptimizerInfo(backdating.collectives_so_far()))
 
     def withdraw(self) -> None:
         self._active = False
@@ -64,7 +66,7 @@ class Attacher:
     ) -> None:
         try:
             # A copy of an optimizer was never initialised, and so has no record.
-            if not self._active or self._records.setdefault(optimizer, _Record()).stepped:
+            if not self._active or self._records.setdefault(optimizer, _OptimizerInfo()).stepped:
                 return
             if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
                 self.obstacle = "there was no process group when the optimizer stepped"
@@ -74,7 +76,9 @@ class Attacher:
                 closure = args[1] if len(args) > 1 else kwargs.get("closure")
                 self._first_step(optimizer, closure=callable(closure))
         except Exception as error:
-            self._journal.fault(Stage.LAYOUT, error, f"cannot attach to {type(optimizer).__name__}")
+            self._diagnostics.fault(
+                Stage.LAYOUT, error, f"cannot attach to {type(optimizer).__name__}"
+            )
 
     def _first_step(self, optimizer: Optimizer, *, closure: bool) -> None:
         record = self._records[optimizer]
@@ -96,7 +100,7 @@ class Attacher:
             self._active = False
             count = max(len(alive), self._searches)
             return self._decline(f"{count} optimizers are too many to follow; {BY_HAND}")
-        heap = models.Heap()
+        heap = models.LiveModels()
         for each, held in alive.items():
             record = self._records[each]
             if each is not stepping and (record.stepped or record.monitor):
@@ -111,7 +115,7 @@ class Attacher:
             # A wrapped model is ready, unless optimizers share it and only one may be in use.
             elif choice and (each is stepping or (choice.wrapped and others.isdisjoint(held))):
                 monitor = self._attach(choice, heap.outermost(each))
-                monitor._desk.announcer.launched = True
+                monitor._reporter.job_log.launched = True
                 # The optimizer owns it: from here, a model that holds both would never be freed.
                 vars(each)["_ddpwatch_monitor"], record.monitor = monitor, weakref.ref(monitor)
                 if record.collectives is not None:
@@ -119,7 +123,7 @@ class Attacher:
                 if not closure:
                     backdating.rewind_reducers(monitor, first=self._searches == 1)
 
-    def _attach(self, choice: models.Choice, optimizer: Any) -> Monitor:
+    def _attach(self, choice: models.ModelChoice, optimizer: Any) -> Monitor:
         if current_world().rank == 0:
             kind = type(optimizer).__name__
             log.info("ddpwatch: run: found %s, trained by %s", choice.title, kind)
@@ -133,9 +137,9 @@ class Attacher:
     def _decline(self, reason: str) -> None:
         self.obstacle = reason
         if current_world().rank == 0:
-            self._journal.once(reason, f"run: {reason}")
+            self._diagnostics.once(reason, f"run: {reason}")
 
 
-def _detach(record: _Record) -> None:
+def _detach(record: _OptimizerInfo) -> None:
     if record.monitor and (monitor := record.monitor()):
         monitor.detach()

@@ -15,8 +15,8 @@ def collectives_so_far() -> int | None:
 def restart_clock(monitor: Monitor, collectives: int) -> None:
     """Counts from a point that all ranks passed: one that skips its first step attaches later."""
     sampler = monitor._sampler()
-    if sampler.surveyor.clock_group is internals.default_group():
-        sampler.progress.clock.backdate(collectives)
+    if sampler.tracker.gradient_group is internals.default_group():
+        sampler.counter.collectives_counter.backdate(collectives)
 
 
 def rewind_reducers(monitor: Monitor, *, first: bool) -> None:

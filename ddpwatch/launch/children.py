@@ -14,12 +14,12 @@ try:
 except ImportError:
     pass
 else:
-    watcher.arm(children.Sign(path, pid))
+    watcher.arm(children.AttachMarker(path, pid))
 """
 
 
 @dataclass(frozen=True)
-class Sign:
+class AttachMarker:
     """An empty file, by which a child tells the first process that it has attached."""
 
     path: str
@@ -27,17 +27,17 @@ class Sign:
     """Of the first process."""
 
     @classmethod
-    def fresh(cls) -> "Sign":
+    def fresh(cls) -> "AttachMarker":
         # `tempfile` would remember its folder before the script can choose one.
         folder = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
         return cls(os.path.join(folder, f"ddpwatch-{os.urandom(12).hex()}"), os.getpid())
 
-    def put_up(self) -> None:
+    def create(self) -> None:
         if os.getpid() != self.pid:
             with contextlib.suppress(OSError), open(self.path, "x"):
                 pass
 
-    def take_down(self) -> bool:
+    def remove(self) -> bool:
         """Returns whether it was up."""
         try:
             os.unlink(self.path)
@@ -46,12 +46,12 @@ class Sign:
         return True
 
 
-def bequeath(sign: Sign) -> None:
+def pass_to_children(marker: AttachMarker) -> None:
     """A forked child inherits the watch. One from "spawn" or "forkserver" starts afresh."""
 
     def extend(spawn: Any) -> None:
         prepare = spawn.get_preparation_data
-        spawn.get_preparation_data = lambda name: {**prepare(name), "ddpwatch": _Arming(sign)}
+        spawn.get_preparation_data = lambda name: {**prepare(name), "ddpwatch": _Arming(marker)}
 
     after_import("multiprocessing.spawn", extend)
 
@@ -60,7 +60,7 @@ def bequeath(sign: Sign) -> None:
 class _Arming:
     """Arms the process that unpickles it, before that imports the script."""
 
-    sign: Sign
+    marker: AttachMarker
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return exec, (_ARM, {"path": self.sign.path, "pid": self.sign.pid})
+        return exec, (_ARM, {"path": self.marker.path, "pid": self.marker.pid})

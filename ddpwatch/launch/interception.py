@@ -13,7 +13,7 @@ def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
     if name in sys.modules:
         callback(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _Lookout(name, callback))
+        sys.meta_path.insert(0, _ImportHook(name, callback))
 
 
 def before_init(kind: Any, callback: Callable[[Any], None]) -> None:
@@ -27,7 +27,7 @@ def before_init(kind: Any, callback: Callable[[Any], None]) -> None:
     kind.__init__ = tell_and_initialise
 
 
-class _Lookout:
+class _ImportHook:
     """Stays on `sys.meta_path`, over which another thread's import may be iterating."""
 
     def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:

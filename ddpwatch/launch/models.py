@@ -17,11 +17,11 @@ from ddpwatch.compat.heap import instances
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import listed
 from ddpwatch.layout import shares
-from ddpwatch.layout.tensors import Found, walk
+from ddpwatch.layout.tensors import TensorRef, walk
 
 
 @dataclass(frozen=True)
-class Choice:
+class ModelChoice:
     model: nn.Module
     title: str
     wrapped: bool
@@ -29,17 +29,17 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class _Part:
+class _Candidate:
     module: nn.Module
-    found: list[Found]
+    found: list[TensorRef]
     positions: frozenset[int]
     """Of the optimizer's parameters that it holds."""
 
-    def merit(self) -> tuple[int, int, int]:
+    def score(self) -> tuple[int, int, int]:
         return len(self.positions), _wrapped(self.found), -sum(1 for _ in self.module.modules())
 
 
-class Heap:
+class LiveModels:
     """The objects that are alive now. It must not outlive the search."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class Heap:
         """Under `PostLocalSGDOptimizer`, replicas agree only after it has averaged them."""
         return next((each for each in self._averaging if each.optim is optimizer), optimizer)
 
-    def choose(self, held: dict[int, int], others: Set[int]) -> Choice | None:
+    def choose(self, held: dict[int, int], others: Set[int]) -> ModelChoice | None:
         """`held` is as from `held_by`, and `others` are the ids that other optimizers hold."""
         candidates = [
             part
@@ -69,8 +69,8 @@ class Heap:
             if any(id(item[2]) in held for item in found)
             for part in _parts(root, found, held)
         ]
-        parts: list[_Part] = []
-        for part in sorted(candidates, key=_Part.merit, reverse=True):
+        parts: list[_Candidate] = []
+        for part in sorted(candidates, key=_Candidate.score, reverse=True):
             if part.positions.difference(*(each.positions for each in parts)):
                 parts.append(part)
         if not parts:
@@ -78,9 +78,9 @@ class Heap:
         parts.sort(key=lambda part: min(part.positions))
         model = parts[0].module if len(parts) == 1 else _gather(parts)
         found = walk(model)
-        bystanders = {i for part in parts for i in _bystanders(part.module, held)}
-        unwatched = (others | bystanders | _caches(found)) - held.keys()
-        return Choice(
+        untrained_branches = {i for part in parts for i in _untrained_branches(part.module, held)}
+        unwatched = (others | untrained_branches | _caches(found)) - held.keys()
+        return ModelChoice(
             model,
             listed([_title(part.module) for part in parts]),
             all(_wrapped(part.found) for part in parts),
@@ -97,17 +97,17 @@ def _is_whole(module: nn.Module) -> bool:
     return True
 
 
-def _wrapped(found: list[Found]) -> bool:
+def _wrapped(found: list[TensorRef]) -> bool:
     return any(s.ddp is not None or s.fsdp1 is not None or s.fsdp2 is not None for *_, s in found)
 
 
-def _parts(module: nn.Module, found: list[Found], held: dict[int, int]) -> Iterator[_Part]:
+def _parts(module: nn.Module, found: list[TensorRef], held: dict[int, int]) -> Iterator[_Candidate]:
     """The modules on the way down to the smallest one, or to the first wrapper."""
     positions = frozenset(held[id(item[2])] for item in found if id(item[2]) in held)
     passed = set()
     while id(module) not in passed:
         passed.add(id(module))
-        yield _Part(module, found, positions)
+        yield _Candidate(module, found, positions)
         branches = {path.partition(".")[0] for path, _, tensor, *_ in found if id(tensor) in held}
         child = internals.registries(module)[2].get(branches.pop())
         if branches or child is None or internals.wrapper_of(type(module)):
@@ -115,7 +115,7 @@ def _parts(module: nn.Module, found: list[Found], held: dict[int, int]) -> Itera
         module, found = child, walk(child)
 
 
-def _bystanders(module: nn.Module, held: dict[int, int]) -> Iterator[int]:
+def _untrained_branches(module: nn.Module, held: dict[int, int]) -> Iterator[int]:
     """Outside a wrapper, nothing says that an untrained branch is the same on every rank."""
     for child in () if internals.wrapper_of(type(module)) else module.children():
         found = walk(child)
@@ -124,7 +124,7 @@ def _bystanders(module: nn.Module, held: dict[int, int]) -> Iterator[int]:
             yield from ids
 
 
-def _caches(found: list[Found]) -> set[int]:
+def _caches(found: list[TensorRef]) -> set[int]:
     """A forward pass has run, which may have grown them differently on each rank."""
     return {
         id(tensor)
@@ -135,7 +135,7 @@ def _caches(found: list[Found]) -> set[int]:
     }
 
 
-def _gather(parts: list[_Part]) -> nn.Module:
+def _gather(parts: list[_Candidate]) -> nn.Module:
     """Names each after its class, which a report's reader will recognise."""
     names = [type(_bare(part.module)).__name__ for part in parts]
     counts = Counter(names)

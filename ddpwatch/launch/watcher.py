@@ -4,7 +4,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ddpwatch.core.diagnostics import Journal, Stage, log
+from ddpwatch.core.diagnostics import Diagnostics, Stage, log
 from ddpwatch.launch import BY_HAND, children
 from ddpwatch.launch.interception import after_import, before_init
 
@@ -13,32 +13,32 @@ if TYPE_CHECKING:
 
 
 class _Watcher:
-    def __init__(self, sign: children.Sign) -> None:
+    def __init__(self, marker: children.AttachMarker) -> None:
         self.attached = False
-        self._sign = sign
+        self._marker = marker
         self._attacher: Attacher | None = None
         self._superseded = False
-        self._journal = Journal()
+        self._diagnostics = Diagnostics()
 
     def note_optimizer(self, optimizer: Any) -> None:
         if self._superseded:
             return
-        with self._journal.guard(Stage.LAYOUT, "cannot follow the script's optimizer"):
+        with self._diagnostics.guard(Stage.LAYOUT, "cannot follow the script's optimizer"):
             if self._attacher is None:
                 # This imports the compiler, as making an optimizer is about to do anyway.
                 from ddpwatch.launch.attacher import Attacher
 
-                self._attacher = Attacher(self._journal)
+                self._attacher = Attacher(self._diagnostics)
             self._attacher.note(optimizer)
 
     def note_monitor(self, _: object) -> None:
         """A script that attaches by itself knows best what to watch."""
         self.attached = True
-        self._sign.put_up()
+        self._marker.create()
         if self._attacher is None or not self._attacher.attaching:
             self._superseded = True
             if self._attacher:
-                with self._journal.guard(Stage.EXCHANGE):
+                with self._diagnostics.guard(Stage.EXCHANGE):
                     self._attacher.withdraw()
 
     def why_not(self) -> str:
@@ -52,26 +52,28 @@ class _Watcher:
         )
 
     def _journal_or(self, reason: str) -> str:
-        return "an internal error, logged above" if any(self._journal.errors.values()) else reason
+        return (
+            "an internal error, logged above" if any(self._diagnostics.errors.values()) else reason
+        )
 
 
 _watcher: _Watcher | None = None
 
 
-def arm(sign: children.Sign) -> None:
+def arm(marker: children.AttachMarker) -> None:
     global _watcher
     if _watcher is not None:
         return
-    _watcher = watcher = _Watcher(sign)
+    _watcher = watcher = _Watcher(marker)
     after_import("torch.optim", lambda m: before_init(m.Optimizer, watcher.note_optimizer))
     after_import("ddpwatch.monitor", lambda m: before_init(m.Monitor, watcher.note_monitor))
-    children.bequeath(sign)
+    children.pass_to_children(marker)
 
 
-def conclude(sign: children.Sign) -> None:
-    if _watcher is None or os.getpid() != sign.pid:
+def conclude(marker: children.AttachMarker) -> None:
+    if _watcher is None or os.getpid() != marker.pid:
         return
-    by_a_child = sign.take_down()
+    by_a_child = marker.remove()
     if not (by_a_child or _watcher.attached) and _is_first_rank():
         log.warning("ddpwatch: never attached, so NOTHING WAS CHECKED: %s", _watcher.why_not())
 

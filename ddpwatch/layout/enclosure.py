@@ -12,14 +12,14 @@ from ddpwatch.compat.heap import instances
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Enclosure:
     wrapper: nn.Module | None = None
     prefix: str = ""
     """The model's path within `wrapper`."""
     pipelined: bool = False
 
 
-def surroundings(model: nn.Module) -> Surroundings:
+def enclosure(model: nn.Module) -> Enclosure:
     stage = internals.pipeline_stage_class()
     found = instances(*stage, *internals.enclosing_classes())
     submodules = (getattr(each, "submod", None) for each in found if isinstance(each, stage))
@@ -27,9 +27,9 @@ def surroundings(model: nn.Module) -> Surroundings:
     paths = [(_path(each, model), each) for each in found]
     around = [(path, wrapper) for path, wrapper in paths if path]
     if not around:
-        return Surroundings(pipelined=pipelined)
+        return Enclosure(pipelined=pipelined)
     path, wrapper = max(reversed(around), key=lambda pair: pair[0].count("."))
-    return Surroundings(wrapper, f"{path}.", pipelined)
+    return Enclosure(wrapper, f"{path}.", pipelined)
 
 
 def _path(outer: object, model: nn.Module) -> str | None:

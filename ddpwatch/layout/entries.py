@@ -3,28 +3,28 @@
 import functools
 from dataclasses import dataclass
 
-from ddpwatch.core.ranks import Replicas
-from ddpwatch.core.records import Keeper, Packing
+from ddpwatch.core.ranks import ReplicaGroup
+from ddpwatch.core.records import Packing, SyncMechanism
 from ddpwatch.core.report import Kind
 
 
 @dataclass(frozen=True)
-class Link:
-    """A tensor's place in one replica set. Under two kinds of parallelism it has two."""
+class Replication:
+    """A tensor's place in one replica group. Under two kinds of parallelism it has two."""
 
-    replicas: Replicas
-    keeper: Keeper
+    replicas: ReplicaGroup
+    sync: SyncMechanism
     inferred: bool = False
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorInfo:
     name: str
     kind: Kind
     shape: tuple[int, ...]
     dtype: str
     nbytes: int
-    links: tuple[Link, ...]
+    links: tuple[Replication, ...]
     persistent: bool
     slot: int | None
     """The position of its parameter among the watched ones that the optimizer holds."""
@@ -34,7 +34,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Omission:
+class SkippedTensor:
     name: str
     nbytes: int
     reason: str
@@ -42,20 +42,20 @@ class Omission:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    entries: tuple[Entry, ...]
-    omissions: tuple[Omission, ...]
-    clocked: frozenset[Replicas]
+    entries: tuple[TensorInfo, ...]
+    skipped_tensors: tuple[SkippedTensor, ...]
+    by_collectives: frozenset[ReplicaGroup]
     """The sets that lie within the group whose collectives serve as this rank's clock."""
     warnings: tuple[str, ...]
 
     @functools.cached_property
-    def sets(self) -> dict[Replicas, list[tuple[int, Link]]]:
+    def replica_groups(self) -> dict[ReplicaGroup, list[tuple[int, Replication]]]:
         """The positions of each set's entries, by name, since ranks may differ in their order."""
-        sets: dict[Replicas, list[tuple[int, Link]]] = {}
+        replica_groups: dict[ReplicaGroup, list[tuple[int, Replication]]] = {}
         for position, entry in sorted(enumerate(self.entries), key=lambda pair: pair[1].name):
             for link in entry.links:
-                sets.setdefault(link.replicas, []).append((position, link))
-        return sets
+                replica_groups.setdefault(link.replicas, []).append((position, link))
+        return replica_groups
 
     @functools.cached_property
     def slots_by_size(self) -> list[int]:

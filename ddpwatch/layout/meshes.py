@@ -1,12 +1,12 @@
-"""Replica sets from device meshes, as sets of ranks, since meshes overlap."""
+"""Replica groups from device meshes, as sets of ranks, since meshes overlap."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from ddpwatch.core.ranks import Replicas, replicas_of
+from ddpwatch.core.ranks import ReplicaGroup, replicas_of
 
 
-class Grid:
+class MeshView:
     """A device mesh, seen from one of its ranks."""
 
     def __init__(self, mesh: Any, rank: int) -> None:
@@ -14,10 +14,10 @@ class Grid:
         self.ranks = frozenset(self._table.flatten().tolist())
         self._rank = rank
         self._place = (self._table == rank).nonzero()[0].tolist() if rank in self.ranks else None
-        self._spans: dict[tuple[int, ...], Replicas] = {}
-        self._across: dict[frozenset[int], Replicas] = {}
+        self._spans: dict[tuple[int, ...], ReplicaGroup] = {}
+        self._across: dict[frozenset[int], ReplicaGroup] = {}
 
-    def along(self, axes: Iterable[int]) -> Replicas:
+    def along(self, axes: Iterable[int]) -> ReplicaGroup:
         """The ranks that differ from this one only on these axes."""
         axes = tuple(axes)
         if axes not in self._spans:
@@ -28,10 +28,10 @@ class Grid:
             self._spans[axes] = replicas_of(ranks)
         return self._spans[axes]
 
-    def whole(self) -> Replicas:
+    def whole(self) -> ReplicaGroup:
         return self.along(range(self._table.ndim))
 
-    def across(self, covered: frozenset[int]) -> Replicas:
+    def across(self, covered: frozenset[int]) -> ReplicaGroup:
         """The ranks along every axis on which no other rank of `covered` lies."""
         if covered not in self._across:
             axes = range(self._table.ndim)

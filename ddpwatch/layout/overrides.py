@@ -7,12 +7,12 @@ import torch.distributed as dist
 from torch import nn
 
 from ddpwatch.compat.world import World
-from ddpwatch.core.ranks import Replicas, replicas_of, spell
+from ddpwatch.core.ranks import ReplicaGroup, replicas_of, spell
 
 Declared = Mapping[str, "dist.ProcessGroup | Iterable[int]"]
 
 
-def replicas_of_group(group: dist.ProcessGroup) -> Replicas:
+def replicas_of_group(group: dist.ProcessGroup) -> ReplicaGroup:
     return replicas_of(dist.get_process_group_ranks(group))
 
 
@@ -32,7 +32,7 @@ def checked_group(group: object) -> dist.ProcessGroup | None:
     raise TypeError(f"ddpwatch: group must be a process group; got {group!r:.80}{hint}")
 
 
-def declarations(replicas: object, world: World) -> tuple[tuple[str, Replicas], ...]:
+def declarations(replicas: object, world: World) -> tuple[tuple[str, ReplicaGroup], ...]:
     """Validates `replicas=`. The first pattern that matches a name decides."""
     if replicas is None:
         return ()
@@ -44,7 +44,7 @@ def declarations(replicas: object, world: World) -> tuple[tuple[str, Replicas], 
     return tuple((key, _members(key, value, world)) for key, value in replicas.items())
 
 
-def _members(pattern: str, value: object, world: World) -> Replicas:
+def _members(pattern: str, value: object, world: World) -> ReplicaGroup:
     what = f"ddpwatch: replicas[{pattern!r}]"
     if isinstance(value, dist.ProcessGroup):
         return replicas_of_group(value)

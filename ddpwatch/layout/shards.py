@@ -9,28 +9,28 @@ from torch import Tensor
 
 from ddpwatch.compat import internals
 
-Runs = tuple[range, ...]
+Ranges = tuple[range, ...]
 """Indices along one axis, in the order in which they are held."""
 
 
-class UnknownPartError(Exception):
+class UnknownShardError(Exception):
     """The message is the reason, worded to follow "not compared:"."""
 
 
 @dataclass(frozen=True)
-class Part:
+class ShardSpec:
     whole: tuple[int, ...]
-    axes: tuple[Runs, ...]
+    axes: tuple[Ranges, ...]
     """The box that a DTensor's placements select."""
     window: range | None = None
     """The stretch of the flattened box that lies in an FSDP1 shard."""
 
     @classmethod
-    def all_of(cls, shape: Sequence[int]) -> "Part":
+    def all_of(cls, shape: Sequence[int]) -> "ShardSpec":
         return cls(tuple(shape), tuple(_joined([range(size)]) for size in shape))
 
     @classmethod
-    def placed(cls, spread: internals.Spread, local_shape: Sequence[int]) -> "Part":
+    def placed(cls, spread: internals.MeshPlacement, local_shape: Sequence[int]) -> "ShardSpec":
         """Raises UnknownPartError unless the local tensor is a plain piece of the whole."""
         if (coordinate := spread.mesh.get_coordinate()) is None:
             return replace(cls.all_of(spread.shape), window=range(0))
@@ -39,7 +39,7 @@ class Part:
             if placement.is_replicate():
                 continue
             if (sharding := internals.sharding_of(placement)) is None:
-                raise UnknownPartError(f"its placement is {placement}, which is not a piece of it")
+                raise UnknownShardError(f"its placement is {placement}, which is not a piece of it")
             axis, stripes = sharding
             count, own = spread.mesh.size(mesh_axis), coordinate[mesh_axis]
             # A strided shard takes its turn in each stripe that a later axis of the mesh gets.
@@ -47,7 +47,7 @@ class Part:
             axes[axis] = _joined([run for runs in cut for run in _chunk(runs, count, own)])
         part = cls(spread.shape, tuple(axes))
         if part.box != tuple(local_shape) and (part.size or math.prod(local_shape)):
-            raise UnknownPartError("its local shape is not the one that its placements imply")
+            raise UnknownShardError("its local shape is not the one that its placements imply")
         return part
 
     @property
@@ -58,7 +58,7 @@ class Part:
     def size(self) -> int:
         return math.prod(self.box) if self.window is None else len(self.window)
 
-    def cut(self, tensor: Tensor, source: "Part") -> Tensor | None:
+    def cut(self, tensor: Tensor, source: "ShardSpec") -> Tensor | None:
         """This part of `tensor`, which holds the part `source`; None if some of it is not there."""
         if source.window is not None:
             return None
@@ -91,20 +91,20 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor if tensor.layout is torch.strided else tensor.to_dense()
 
 
-def _chunk(runs: Runs, count: int, which: int) -> Runs:
+def _chunk(runs: Ranges, count: int, which: int) -> Ranges:
     """As `torch.chunk` cuts: pieces of one size, then a short one, then empty ones."""
     size = -(-sum(map(len, runs)) // count)
     return tuple(_slice(runs, which * size, (which + 1) * size))
 
 
-def _slice(runs: Runs, start: int, stop: int) -> Iterator[range]:
+def _slice(runs: Ranges, start: int, stop: int) -> Iterator[range]:
     for run in runs:
         if piece := run[max(start, 0) : max(stop, 0)]:
             yield piece
         start, stop = start - len(run), stop - len(run)
 
 
-def _joined(runs: Sequence[range]) -> Runs:
+def _joined(runs: Sequence[range]) -> Ranges:
     """One spelling for each sequence of indices."""
     joined: list[range] = []
     for run in filter(None, runs):
@@ -114,7 +114,7 @@ def _joined(runs: Sequence[range]) -> Runs:
     return tuple(joined)
 
 
-def _position(wanted: range, held: Runs) -> int | None:
+def _position(wanted: range, held: Ranges) -> int | None:
     before = 0
     for run in held:
         if run.start <= wanted.start and wanted.stop <= run.stop:

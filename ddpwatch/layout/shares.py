@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 from ddpwatch.core.text import bare_name
-from ddpwatch.layout.tensors import Found
+from ddpwatch.layout.tensors import TensorRef
 
 
 def held_by(optimizer: Any) -> dict[int, int]:
@@ -15,7 +15,7 @@ def held_by(optimizer: Any) -> dict[int, int]:
     return {id(parameter): position for position, parameter in enumerate(parameters)}
 
 
-def patterns(found: Sequence[Found], unwatched: Set[int]) -> tuple[str, ...]:
+def patterns(found: Sequence[TensorRef], unwatched: Set[int]) -> tuple[str, ...]:
     """For `ignore=`: globs that match the tensors with these ids, and no others.
 
     They are few and wide, since each is tried on every name.

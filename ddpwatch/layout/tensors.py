@@ -29,14 +29,14 @@ class Scope:
     """What to read in place of a registered parameter; None for nothing."""
 
 
-Found = tuple[str, Kind, Tensor, Tensor, nn.Module | None, Scope]
+TensorRef = tuple[str, Kind, Tensor, Tensor, nn.Module | None, Scope]
 """Path, kind, the object that an optimizer would hold, its data, its module, and the scope.
 
 A plain tuple, since thousands are made per check. The pieces of an FSDP1 unit have no module.
 """
 
 
-def walk(model: nn.Module, wrapper: nn.Module | None = None, prefix: str = "") -> list[Found]:
+def walk(model: nn.Module, wrapper: nn.Module | None = None, prefix: str = "") -> list[TensorRef]:
     """`wrapper` is one that encloses the model, which lies at `prefix` within it."""
     walker = _Walker()
     walker.visit(model if wrapper is None else wrapper, "", Scope(), 0)
@@ -51,7 +51,7 @@ def walk(model: nn.Module, wrapper: nn.Module | None = None, prefix: str = "") -
 
 class _Walker:
     def __init__(self) -> None:
-        self.found: list[Found] = []
+        self.found: list[TensorRef] = []
         self._wrappers: dict[type, Wrapper | None] = {}
         # A module that can be reached both bare and through its wrapper is listed both ways.
         self._seen: set[tuple[int, int]] = set()

@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from ddpwatch.compat import internals
 from ddpwatch.compat.world import World
 from ddpwatch.core.report import Kind
-from ddpwatch.layout.enclosure import Surroundings, surroundings
+from ddpwatch.layout.enclosure import Enclosure, enclosure
 from ddpwatch.layout.entries import Layout
-from ddpwatch.layout.planner import Plan, Planner, Wishes, shape_of
-from ddpwatch.layout.tensors import Found, Scope, walk
+from ddpwatch.layout.planner import LayoutOverrides, LayoutPlanner, Plan, shape_of
+from ddpwatch.layout.tensors import Scope, TensorRef, walk
 
 Watchable = nn.Module | Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Survey:
+class LiveTensors:
     """Holds the model's tensors, so it must not outlive the call that needs them."""
 
     layout: Layout
@@ -29,12 +29,12 @@ class Survey:
     """One for each slot: the optimizer's own object."""
 
 
-class Surveyor:
-    def __init__(self, model: Watchable, world: World, wishes: Wishes) -> None:
+class LayoutTracker:
+    def __init__(self, model: Watchable, world: World, overrides: LayoutOverrides) -> None:
         self.model = model
         self._world = world
-        self._planner = Planner(world, wishes)
-        self._surroundings = Surroundings()
+        self._planner = LayoutPlanner(world, overrides)
+        self._enclosure = Enclosure()
         self._signature: list[Any] = []
         self._plan: Plan | None = None
 
@@ -43,18 +43,18 @@ class Surveyor:
         return self._plan.ddps if self._plan else ()
 
     @property
-    def clock_group(self) -> dist.ProcessGroup | None:
-        return self._plan.clock_group() if self._plan else None
+    def gradient_group(self) -> dist.ProcessGroup | None:
+        return self._plan.gradient_group() if self._plan else None
 
-    def look_around(self) -> None:
+    def find_enclosure(self) -> None:
         """Searches for a wrapper or pipeline stage that holds the model, unless it has its own."""
         model = self.model
         if not isinstance(model, nn.Module) or self._world.size == 1:
             return
         if not any(s.ddp is not None or s.fsdp1 is not None for *_, s in self._walk()):
-            self._surroundings = surroundings(model)
+            self._enclosure = enclosure(model)
 
-    def survey(self, groups: Sequence[Mapping[str, Any]] | None = None) -> Survey:
+    def live(self, groups: Sequence[Mapping[str, Any]] | None = None) -> LiveTensors:
         """`groups` are the optimizer's parameter groups."""
         found = self._walk()
         held: list[Tensor] = [parameter for group in groups or () for parameter in group["params"]]
@@ -62,19 +62,19 @@ class Surveyor:
             (path, id(t), shape_of(data), data.dtype, t.requires_grad, scope.ddp)
             for path, _, t, data, _, scope in found
         ]
-        signature.append((list(map(id, held)), self._surroundings))
+        signature.append((list(map(id, held)), self._enclosure))
         plan = self._plan
         if plan is None or signature != self._signature:
-            plan = self._plan = self._planner.plan(found, groups, self._surroundings.pipelined)
+            plan = self._plan = self._planner.plan(found, groups, self._enclosure.pipelined)
             self._signature = signature
         data = [item[3] for item in found] + held
         tensors = [data[position] for position in plan.sources]
         if plan.distributed:
             tensors = list(map(internals.local_tensor, tensors))
-        return Survey(plan.layout, tensors, [held[position] for position in plan.slots])
+        return LiveTensors(plan.layout, tensors, [held[position] for position in plan.slots])
 
-    def _walk(self) -> list[Found]:
+    def _walk(self) -> list[TensorRef]:
         if isinstance(self.model, nn.Module):
-            return walk(self.model, self._surroundings.wrapper, self._surroundings.prefix)
+            return walk(self.model, self._enclosure.wrapper, self._enclosure.prefix)
         scope = Scope()
         return [(name, Kind.PARAMETER, t, t, None, scope) for name, t in self.model.items()]

@@ -7,7 +7,7 @@ from ddpwatch.outputs.job_log import NO_REPLICAS
 from ddpwatch.sampling.selection import by_reason
 
 
-def greeting(world: World, layout: Layout, every: int, kernel: str, *, hooked: bool) -> str:
+def attach_line(world: World, layout: Layout, every: int, kernel: str, *, hooked: bool) -> str:
     if not world.initialized:
         return (
             "there is no process group, so there is nothing to compare. In a distributed job, "
@@ -16,16 +16,16 @@ def greeting(world: World, layout: Layout, every: int, kernel: str, *, hooked: b
     if world.size == 1:
         return "the job has one rank, so there is nothing to compare"
     if not layout.entries:
-        reasons = ", ".join(group.reason for group in by_reason(layout.omissions))
+        reasons = ", ".join(group.reason for group in by_reason(layout.skipped_tensors))
         return f"on rank 0 ({reasons or 'the model has no tensors'}), {NO_REPLICAS}"
     size = spell_bytes(sum(entry.nbytes for entry in layout.entries))
-    sizes = sorted({len(replicas.ranks) for replicas in layout.sets})
+    sizes = sorted({len(replicas.ranks) for replicas in layout.replica_groups})
     ranks = f"{world.size} ranks"
     if sizes != [world.size]:
         ranks += f" in replica sets of {' and '.join(map(str, sizes))}"
     unit = "step" if hooked else "monitor.step() call"
     interval = unit if every == 1 else counted(every, unit)
-    left_out = f"; {len(layout.omissions)} not compared" if layout.omissions else ""
+    left_out = f"; {len(layout.skipped_tensors)} not compared" if layout.skipped_tensors else ""
     return (
         f"watching {counted(len(layout.entries), 'tensor')} ({size}{left_out}) on {ranks}, "
         f"every {interval}, with the {kernel} kernel"

@@ -4,7 +4,7 @@ import threading
 from collections import deque
 
 from ddpwatch.core.report import Report, Status
-from ddpwatch.verdict.results import Ruling
+from ddpwatch.verdict.results import Verdict
 
 _KEPT = 64
 
@@ -23,17 +23,17 @@ class History:
         with self.lock:
             return list(self._reports)
 
-    def record(self, ruling: Ruling) -> None:
-        report = ruling.report
+    def record(self, verdict: Verdict) -> None:
+        report = verdict.report
         with self.lock:
             self._reports.append(report)
             self.latest = report
             self.checks[report.status] += 1
-            self.incidents += ruling.fresh
+            self.incidents += verdict.new_incident
             if report.status is Status.DIVERGED:
                 self.incident = report
                 self.recall(report)
-            elif not ruling.open:
+            elif not verdict.open:
                 self.incident = None
 
     def recall(self, divergence: Report) -> None:

@@ -3,14 +3,14 @@
 import logging
 import time
 
-from ddpwatch.core.diagnostics import Journal, log
+from ddpwatch.core.diagnostics import Diagnostics, log
 from ddpwatch.core.message import message, spell_trend, with_hosts
 from ddpwatch.core.ranks import spell
 from ddpwatch.core.report import Report, Status
 from ddpwatch.core.text import counted, listed, printable
-from ddpwatch.outputs.state import State
+from ddpwatch.outputs.state import MonitorState
 from ddpwatch.verdict.report_builder import ON_RANKS
-from ddpwatch.verdict.results import Ruling
+from ddpwatch.verdict.results import Verdict
 
 NO_REPLICAS = (
     "no tensor has a replica, so there is nothing to compare. To see whether the ranks start "
@@ -28,58 +28,58 @@ _UNTHROTTLED = 10
 _QUIET_SECONDS = 60.0
 
 
-def log_if_amiss(report: Report) -> None:
+def log_unless_in_sync(report: Report) -> None:
     """For calls without a monitor, whose caller may not look at the result."""
     if report.status is not Status.IN_SYNC or report.warnings:
         level = logging.ERROR if report.status is Status.DIVERGED else logging.WARNING
         log.log(level, "%s", message(report))
 
 
-class Announcer:
-    def __init__(self, journal: Journal, timeout: float) -> None:
-        self._journal, self._timeout = journal, timeout
+class JobLog:
+    def __init__(self, diagnostics: Diagnostics, timeout: float) -> None:
+        self._diagnostics, self._timeout = diagnostics, timeout
         self.launched = False
         """By `ddpwatch run`, which follows new optimizers, and whose user wants a last word."""
         self._logged = self._unlogged = 0
         self._quiet_until = 0.0
         self._open = False
 
-    def announce(self, ruling: Ruling) -> None:
-        report = ruling.report
+    def announce(self, verdict: Verdict) -> None:
+        report = verdict.report
         for warning in report.warnings:
             self.warn(warning)
-        if ruling.fresh:
+        if verdict.new_incident:
             self._incident(report)
-        elif self._open and not ruling.open:
+        elif self._open and not verdict.open:
             self._open = False
             log.info("ddpwatch: the replicas are in sync again at step %d", report.step)
         if report.status is Status.NOTHING_TO_COMPARE and report.step:  # Lazy modules fill later.
-            self._journal.once("alone", NO_REPLICAS)
+            self._diagnostics.once("alone", NO_REPLICAS)
         if report.non_finite:
             text = f"NaN or Inf in {listed(report.non_finite)} at step {report.step}"
-            self._journal.once("non-finite", text)
+            self._diagnostics.once("non-finite", text)
         if report.unexamined_ranks and report.status is Status.INCONCLUSIVE:
-            self._journal.once(
+            self._diagnostics.once(
                 "unexamined",
                 f"the weights' digests differ at step {report.step}, but the ranks left or fell "
                 "silent before they said in which tensors; call monitor.flush() before exit",
             )
-        self._attendance(report)
+        self._participants(report)
 
     def warn(self, warning: str) -> None:
-        self._journal.once(warning.partition(ON_RANKS)[0], printable(warning, 2000))
+        self._diagnostics.once(warning.partition(ON_RANKS)[0], printable(warning, 2000))
 
     def replaced(self) -> None:
         if not self.launched:
-            self._journal.once("unseen", _REPLACED)
+            self._diagnostics.once("unseen", _REPLACED)
 
-    def conclude(self, state: State) -> None:
+    def conclude(self, state: MonitorState) -> None:
         """Speaks at the end where silence could be taken for health."""
         incident, latest, text = state.incident, state.latest, ""
         if incident and incident.trend:
             text = f"the replicas still differ at the end, and the drift is {spell_trend(incident)}"
         elif state.steps == 0 and sum(state.checks.values()) <= 1 and state.world_size > 1:
-            self._journal.once("unseen", _NO_STEP)
+            self._diagnostics.once("unseen", _NO_STEP)
         elif latest and latest.status is Status.IN_SYNC and not incident:
             unchecked = state.steps - latest.step
             if self.launched or (latest.step <= 1 and unchecked > 0):
@@ -89,7 +89,7 @@ class Announcer:
                         f"; {counted(unchecked, 'later step')} went unchecked (every={state.every})"
                     )
         if text:
-            self._journal.once("end", text, logging.INFO)
+            self._diagnostics.once("end", text, logging.INFO)
 
     def _incident(self, report: Report) -> None:
         """Replicas that part and meet at every check must not flood the log."""
@@ -102,15 +102,15 @@ class Announcer:
         self._logged, self._unlogged = self._logged + 1, 0
         self._open, self._quiet_until = True, now + _QUIET_SECONDS
 
-    def _attendance(self, report: Report) -> None:
+    def _participants(self, report: Report) -> None:
         silent = report.unresponsive_ranks
         if not report.missing_ranks:
-            self._journal.forget("unresponsive")
+            self._diagnostics.forget("unresponsive")
         elif silent and not any(set(host.ranks).intersection(silent) for host in report.hosts):
             text = f"no word from {spell(silent)}; every rank must call attach()"
-            self._journal.once("unresponsive", text)
+            self._diagnostics.once("unresponsive", text)
         elif silent:
-            self._journal.once(
+            self._diagnostics.once(
                 "unresponsive",
                 f"no answer from {with_hosts(silent, report)} to the check at step {report.step} "
                 f"(timeout={self._timeout:g}): late, stopped or dead, and not compared meanwhile",

@@ -1,4 +1,4 @@
-"""Takes each ruling to the history, the log, the files, the metrics and the policy."""
+"""Takes each verdict to the history, the log, the files, the metrics and the policy."""
 
 import dataclasses
 import os
@@ -6,32 +6,37 @@ import threading
 import time
 
 from ddpwatch.compat.world import World
-from ddpwatch.core.diagnostics import Journal, Stage
+from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.options import Options
 from ddpwatch.core.ranks import ranks_of
 from ddpwatch.core.report import Report, Status
 from ddpwatch.core.text import printable
 from ddpwatch.outputs.files import ReportFiles
 from ddpwatch.outputs.history import History
-from ddpwatch.outputs.job_log import Announcer
+from ddpwatch.outputs.job_log import JobLog
 from ddpwatch.outputs.metrics import Exporter
-from ddpwatch.outputs.state import State
+from ddpwatch.outputs.state import MonitorState
 from ddpwatch.runtime.policy import Policy
-from ddpwatch.sampling.schedule import Progress
-from ddpwatch.verdict.results import Ruling
+from ddpwatch.sampling.schedule import StepCounter
+from ddpwatch.verdict.results import Verdict
 
 
-class Desk:
+class Reporter:
     """Only rank 0 logs verdicts, writes files and exports metrics."""
 
     def __init__(
-        self, world: World, options: Options, progress: Progress, kernel: str, journal: Journal
+        self,
+        world: World,
+        options: Options,
+        counter: StepCounter,
+        kernel: str,
+        diagnostics: Diagnostics,
     ) -> None:
         self.history = History()
         self.policy = Policy(raises=options.raises)
-        self.announcer = Announcer(journal, options.timeout)
-        self._world, self._options, self._progress = world, options, progress
-        self._kernel, self._journal = kernel, journal
+        self.job_log = JobLog(diagnostics, options.timeout)
+        self._world, self._options, self._counter = world, options, counter
+        self._kernel, self._diagnostics = kernel, diagnostics
         self._files = ReportFiles(options.report_dir) if options.report_dir else None
         self._path: str | None = None
         self._delivered = False
@@ -40,64 +45,64 @@ class Desk:
         self._proclaiming = threading.RLock()
         # Without a process group, every process of a launch takes itself for rank 0.
         first = world.rank == 0 and (world.initialized or os.environ.get("RANK", "0") == "0")
-        self.exporter = Exporter(options, self.state, journal) if first else None
+        self.exporter = Exporter(options, self.state, diagnostics) if first else None
 
-    def state(self) -> State:
-        history, journal = self.history, self._journal
+    def state(self) -> MonitorState:
+        history, diagnostics = self.history, self._diagnostics
         with history.lock:
-            return State(
+            return MonitorState(
                 self._running,
                 self._kernel,
                 self._world.size,
                 self._options.every,
-                self._progress.steps,
+                self._counter.steps,
                 self._attach_time,
                 history.latest,
                 history.incident,
                 dict(history.checks),
                 history.incidents,
-                dict(journal.errors),
-                journal.dropped_checks,
-                journal.training_seconds,
-                journal.background_seconds,
+                dict(diagnostics.errors),
+                diagnostics.dropped_checks,
+                diagnostics.training_seconds,
+                diagnostics.background_seconds,
             )
 
-    def proclaim(self, ruling: Ruling, *, raising: bool) -> Ruling:
-        """On rank 0. If the ruling may end the job, it first gives the alert time to get out."""
+    def publish(self, verdict: Verdict, *, raising: bool) -> Verdict:
+        """On rank 0. If the verdict may end the job, it first gives the alert time to get out."""
         with self._proclaiming:
-            diverged = ruling.report.status is Status.DIVERGED
-            if ruling.fresh:
-                self._delivered, self._path = False, self._write(ruling.report)
+            diverged = verdict.report.status is Status.DIVERGED
+            if verdict.new_incident:
+                self._delivered, self._path = False, self._write(verdict.report)
             if diverged:
-                report = dataclasses.replace(ruling.report, path=self._path)
-                ruling = dataclasses.replace(ruling, report=report)
-            with self._journal.guard(Stage.OUTPUT):
-                self.announcer.announce(ruling)
-            self._record(ruling)
+                report = dataclasses.replace(verdict.report, path=self._path)
+                verdict = dataclasses.replace(verdict, report=report)
+            with self._diagnostics.guard(Stage.OUTPUT):
+                self.job_log.announce(verdict)
+            self._record(verdict)
             if self.exporter and diverged and raising and not self._delivered:
                 self._delivered = True
                 self.exporter.deliver(self._options.scrape_wait * self._running)
-            return ruling
+            return verdict
 
-    def hear(self, ruling: Ruling, *, committed: bool) -> None:
-        """On every rank, the ruling on a periodic check."""
+    def on_verdict(self, verdict: Verdict, *, committed: bool) -> None:
+        """On every rank, the verdict on a periodic check."""
         if self._world.rank:
-            self._record(ruling)
-        self._journal.forget("unanswered")
-        self.policy.hear(ruling, self._progress.steps, committed=committed)
+            self._record(verdict)
+        self._diagnostics.forget("unanswered")
+        self.policy.on_verdict(verdict, self._counter.steps, committed=committed)
 
-    def hear_directly(self, ruling: Ruling) -> None:
-        """On every rank, the ruling on a blocking check."""
+    def on_blocking_verdict(self, verdict: Verdict) -> None:
+        """On every rank, the verdict on a blocking check."""
         if self._world.rank:
-            self._record(ruling)
-        self.policy.note(ruling)
+            self._record(verdict)
+        self.policy.note(verdict)
 
     def recall(self, first_divergence: Report) -> None:
         self.history.recall(first_divergence)
 
     def cut_off(self, reason: str) -> None:
         text = f"rank {self._world.rank} cannot reach the job's store ({reason})"
-        self._journal.once("unanswered", f"{text}. Checks are inconclusive; training goes on")
+        self._diagnostics.once("unanswered", f"{text}. Checks are inconclusive; training goes on")
 
     def unanswered(self, step: int, reason: str) -> None:
         world = self._world
@@ -113,24 +118,26 @@ class Desk:
             warnings=(warning,),
             time=time.time(),
         )
-        self._journal.once("unanswered", f"{warning}. Checks are inconclusive; training goes on")
+        self._diagnostics.once(
+            "unanswered", f"{warning}. Checks are inconclusive; training goes on"
+        )
         self.policy.unanswered()
-        self._record(Ruling(report, open=self.history.incident is not None))
+        self._record(Verdict(report, open=self.history.incident is not None))
 
     def close(self) -> None:
         running, self._running = self._running, False
         if running and self.exporter:
-            self.announcer.conclude(self.state())
+            self.job_log.conclude(self.state())
             self.exporter.close()
 
-    def _record(self, ruling: Ruling) -> None:
-        self.history.record(ruling)
+    def _record(self, verdict: Verdict) -> None:
+        self.history.record(verdict)
         if self.exporter:
             self.exporter.changed()
 
     def _write(self, report: Report) -> str | None:
         if self._files:
             what = f"cannot write the report into {printable(str(self._files.folder))}"
-            with self._journal.guard(Stage.OUTPUT, f"{what}; choose another with report_dir="):
+            with self._diagnostics.guard(Stage.OUTPUT, f"{what}; choose another with report_dir="):
                 return self._files.write(report).path
         return None

@@ -8,7 +8,7 @@ from ddpwatch.core.report import Report, Status
 
 
 @dataclass(frozen=True)
-class State:
+class MonitorState:
     running: bool
     """False once the monitor is detached or the process is exiting."""
     kernel: str

@@ -1,4 +1,4 @@
-"""Decides what is copied within each replica set, and from which rank."""
+"""Decides what is copied within each replica group, and from which rank."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +11,13 @@ from ddpwatch.compat.world import World
 from ddpwatch.core import codec
 from ddpwatch.core.ranks import Ranks
 from ddpwatch.core.report import Kind
-from ddpwatch.layout import Survey
-from ddpwatch.repair.nested_values import is_copyable, ship
-from ddpwatch.sampling.selection import Part, Selection
+from ddpwatch.layout import LiveTensors
+from ddpwatch.repair.nested_values import broadcast_values, is_copyable
+from ddpwatch.sampling.selection import ComparedTensors, GroupTensors
 from ddpwatch.sampling.snapshot import NOT_HYPERPARAMETERS
-from ddpwatch.transport.broadcast import Relay
-from ddpwatch.transport.collectives import open_channel
-from ddpwatch.verdict.analyzer import Bench
+from ddpwatch.transport.broadcast import GroupBroadcast
+from ddpwatch.transport.collectives import open_transport
+from ddpwatch.verdict.analyzer import Analyzer
 
 
 @dataclass(frozen=True)
@@ -33,32 +33,36 @@ class _Sets:
     ranks: tuple[Ranks, ...]
 
 
-def resync(world: World, source: int, survey: Survey, optimizer: Any, bench: Bench) -> None:
-    devices = list(dict.fromkeys(tensor.device for tensor in survey.tensors))
-    channel = open_channel(world, None, devices)
-    settings = (name for kind, name in bench.by_design() if kind is not Kind.GRADIENT)
-    exempt = _Exemptions(tuple(bench.excused), tuple(settings))
-    exempt = codec.decode(_Exemptions, channel.broadcast(codec.encode(exempt), 0))
-    parts = Selection(survey.layout, frozenset(exempt.weights)).parts
-    sets = _Sets(tuple(part.membership.ranks for part in parts))
-    sets = codec.decode(_Sets, channel.broadcast(codec.encode(sets), source))
+def resync(
+    world: World, source: int, live: LiveTensors, optimizer: Any, analyzer: Analyzer
+) -> None:
+    devices = list(dict.fromkeys(tensor.device for tensor in live.tensors))
+    transport = open_transport(world, None, devices)
+    settings = (name for kind, name in analyzer.by_design() if kind is not Kind.GRADIENT)
+    exempt = _Exemptions(tuple(analyzer.auto_ignored), tuple(settings))
+    exempt = codec.decode(_Exemptions, transport.broadcast(codec.encode(exempt), 0))
+    parts = ComparedTensors(live.layout, frozenset(exempt.weights)).parts
+    sets = _Sets(tuple(part.group_info.ranks for part in parts))
+    sets = codec.decode(_Sets, transport.broadcast(codec.encode(sets), source))
     # One axis after the other, so that a tensor in two sets ends with the source's values.
-    parts.sort(key=lambda part: (_pattern(part.membership.ranks), part.membership.ranks))
+    parts.sort(key=lambda part: (_pattern(part.group_info.ranks), part.group_info.ranks))
     local = frozenset(exempt.settings)
     with torch.no_grad():
         for part in parts:
-            ranks = part.membership.ranks
-            relay = Relay(world.rank, ranks, _donor(ranks, source, sets), devices)
-            _copy_weights(relay, part, survey)
-            _copy_state(relay, part, survey, optimizer, local)
-            _copy_hyperparameters(relay, part, survey, optimizer, local)
+            ranks = part.group_info.ranks
+            broadcast = GroupBroadcast(
+                world.rank, ranks, _source_within(ranks, source, sets), devices
+            )
+            _copy_weights(broadcast, part, live)
+            _copy_state(broadcast, part, live, optimizer, local)
+            _copy_hyperparameters(broadcast, part, live, optimizer, local)
 
 
 def _pattern(ranks: Ranks) -> list[int]:
     return [rank - ranks[0] for rank in ranks]
 
 
-def _donor(ranks: Ranks, source: int, of_source: _Sets) -> int:
+def _source_within(ranks: Ranks, source: int, of_source: _Sets) -> int:
     """In a set without the source, the rank that has the source's place in its own set."""
     if source in ranks:
         return source
@@ -66,36 +70,44 @@ def _donor(ranks: Ranks, source: int, of_source: _Sets) -> int:
     return next((ranks[own.index(source)] for own in alike), ranks[0])
 
 
-def _copy_weights(relay: Relay, part: Part, survey: Survey) -> None:
-    tensors = zip(part.keys, (survey.tensors[position] for position in part.positions), strict=True)
-    _overwrite(relay, dict(tensors))
+def _copy_weights(broadcast: GroupBroadcast, part: GroupTensors, live: LiveTensors) -> None:
+    tensors = zip(part.keys, (live.tensors[position] for position in part.positions), strict=True)
+    _overwrite(broadcast, dict(tensors))
 
 
-def _overwrite(relay: Relay, tensors: dict[str, Tensor]) -> None:
+def _overwrite(broadcast: GroupBroadcast, tensors: dict[str, Tensor]) -> None:
     """Copies into the tensors that this rank has; for a wrapper subclass, into those inside it."""
     stored = {
         f"{key}/{path}": data
         for key, tensor in tensors.items()
         for path, data in (subclasses.inner_tensors(tensor) or {"": tensor}).items()
     }
-    ship(relay, {key: data for key, data in stored.items() if is_copyable(data)}, lambda _: None)
+    broadcast_values(
+        broadcast, {key: data for key, data in stored.items() if is_copyable(data)}, lambda _: None
+    )
 
 
 def _copy_state(
-    relay: Relay, part: Part, survey: Survey, optimizer: Any, local: frozenset[str]
+    broadcast: GroupBroadcast,
+    part: GroupTensors,
+    live: LiveTensors,
+    optimizer: Any,
+    local: frozenset[str],
 ) -> None:
     trained: dict[str, tuple[str, Tensor]] = {}
     slots = set(part.slots)
     for key, position in zip(part.keys, part.positions, strict=True):
-        entry = survey.layout.entries[position]
+        entry = live.layout.entries[position]
         if entry.slot in slots:  # FSDP's flat parameter stands for many entries.
             slots.remove(entry.slot)
-            trained[key] = entry.name, survey.parameters[entry.slot]
+            trained[key] = entry.name, live.parameters[entry.slot]
     own = {
         key: _shared(_state_of(optimizer, parameter), f"{name}.", local)
         for key, (name, parameter) in trained.items()
     }
-    theirs = ship(relay, own, lambda key: trained[key][1] if key in trained else None)
+    theirs = broadcast_values(
+        broadcast, own, lambda key: trained[key][1] if key in trained else None
+    )
     wrappers = {  # Such as torchao's 8-bit moments. A rank that lacks one cannot be given it.
         f"{key}/{field}": value
         for key, (name, parameter) in trained.items()
@@ -103,9 +115,9 @@ def _copy_state(
         if isinstance(value, Tensor) and subclasses.inner_tensors(value)
         if f"{name}.{field}" not in local
     }
-    _overwrite(relay, wrappers)
+    _overwrite(broadcast, wrappers)
     held = [{key for key, state in states.items() if state} for states in (own, theirs)]
-    if relay.sending or (all(held) and held[0].isdisjoint(held[1])):
+    if broadcast.sending or (all(held) and held[0].isdisjoint(held[1])):
         return  # Each of the two keeps the state of other parameters: it is sharded.
     for key in own.keys() & theirs.keys():
         if own[key] or theirs[key]:
@@ -118,17 +130,23 @@ def _state_of(optimizer: Any, parameter: Tensor) -> dict[Any, Any]:
 
 
 def _copy_hyperparameters(
-    relay: Relay, part: Part, survey: Survey, optimizer: Any, local: frozenset[str]
+    broadcast: GroupBroadcast,
+    part: GroupTensors,
+    live: LiveTensors,
+    optimizer: Any,
+    local: frozenset[str],
 ) -> None:
-    held = {id(survey.parameters[slot]) for slot in part.slots}
+    held = {id(live.parameters[slot]) for slot in part.slots}
     groups = {
         f"param_groups[{number}].": group
         for number, group in enumerate(optimizer.param_groups if held else ())
         if held.intersection(map(id, group["params"]))
     }
     own = {prefix: _shared(group, prefix, local) for prefix, group in groups.items()}
-    theirs = ship(relay, own, lambda key: groups[key]["params"][0] if key in groups else None)
-    for prefix in () if relay.sending else own.keys() & theirs.keys():
+    theirs = broadcast_values(
+        broadcast, own, lambda key: groups[key]["params"][0] if key in groups else None
+    )
+    for prefix in () if broadcast.sending else own.keys() & theirs.keys():
         groups[prefix].update(theirs[prefix])
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ddpwatch.compat import internals
-from ddpwatch.transport.broadcast import Relay
+from ddpwatch.transport.broadcast import GroupBroadcast
 
 _SEQUENCES = {"list": list, "tuple": tuple}
 
@@ -25,18 +25,18 @@ def is_copyable(value: object) -> bool:
     return value is None or isinstance(value, bool | int | float | str)
 
 
-def ship(
-    relay: Relay, own: Mapping[str, Any], like: Callable[[str], Tensor | None]
+def broadcast_values(
+    broadcast: GroupBroadcast, own: Mapping[str, Any], like: Callable[[str], Tensor | None]
 ) -> dict[str, Any]:
     """Returns the source's values. Tensors of `own` that fit are overwritten in place.
 
     `like` gives, by name, the parameter after which a tensor that this rank lacks is made.
     """
-    manifest = {name: _describe(value) for name, value in own.items()} if relay.sending else {}
-    manifest = json.loads(relay.data(json.dumps(manifest).encode()))
+    manifest = {name: _describe(value) for name, value in own.items()} if broadcast.sending else {}
+    manifest = json.loads(broadcast.data(json.dumps(manifest).encode()))
     values = {name: _build(node, own.get(name), like(name)) for name, node in manifest.items()}
     for tensor in _tensors(values):
-        relay.tensor(internals.local_tensor(tensor))
+        broadcast.tensor(internals.local_tensor(tensor))
     return values
 
 

@@ -10,17 +10,24 @@ from torch import Tensor, nn
 from ddpwatch import fingerprints
 from ddpwatch.compat import internals
 from ddpwatch.compat.world import current_world
-from ddpwatch.core.diagnostics import Journal
+from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.core.options import UNSET, Options, resolve
 from ddpwatch.core.report import Cause, Report, Status, Suspect
-from ddpwatch.layout import Declared, Surveyor, Watchable, Wishes, checked_group, declarations
-from ddpwatch.outputs.job_log import log_if_amiss
+from ddpwatch.layout import (
+    Declared,
+    LayoutOverrides,
+    LayoutTracker,
+    Watchable,
+    checked_group,
+    declarations,
+)
+from ddpwatch.outputs.job_log import log_unless_in_sync
 from ddpwatch.runtime.blocking import check_together
-from ddpwatch.sampling.record_builder import Reader, Reading
+from ddpwatch.sampling.record_builder import CheckRecords, RecordBuilder
 from ddpwatch.sampling.sampler import Sampler
-from ddpwatch.transport.collectives import devices_of, open_channel
-from ddpwatch.verdict.analyzer import Bench
-from ddpwatch.verdict.results import Memory
+from ddpwatch.transport.collectives import devices_of, open_transport
+from ddpwatch.verdict.analyzer import Analyzer
+from ddpwatch.verdict.results import GroupState
 
 _NO_HISTORY = Suspect(
     Cause.UNKNOWN,
@@ -48,32 +55,32 @@ def check(
     try:
         subject = _subject(model_or_named_tensors)
         options = resolve({"tolerance": tolerance, "ignore": ignore})
-        wishes = Wishes(group, declarations(replicas, world), options.ignore)
+        overrides = LayoutOverrides(group, declarations(replicas, world), options.ignore)
     except (TypeError, ValueError):
         # The other ranks may have been given good arguments, and would wait for this one.
-        channel = open_channel(world, group, devices_of(model_or_named_tensors))
-        check_together(channel, lambda: None, Bench(0.0), Journal(world.rank), lambda r: r)
+        transport = open_transport(world, group, devices_of(model_or_named_tensors))
+        check_together(transport, lambda: None, Analyzer(0.0), Diagnostics(world.rank), lambda r: r)
         raise
 
     devices = devices_of(subject)
 
-    def read() -> Reading:
-        surveyor = Surveyor(subject, world, wishes)
-        surveyor.look_around()
+    def read() -> CheckRecords:
+        tracker = LayoutTracker(subject, world, overrides)
+        tracker.find_enclosure()
         with fingerprints.blaming(devices):
-            sample = Sampler(surveyor, lambda: None, Options()).on_demand()
-            return Reader(world.host, 1).read(sample, frozenset())
+            snapshot = Sampler(tracker, lambda: None, Options()).on_demand()
+            return RecordBuilder(world.host, 1).read(snapshot, frozenset())
 
     is_model = isinstance(subject, nn.Module)
     # Whoever asks outright wants to hear of every difference, so none is excused as rank-local.
-    prior = Memory(compared=True, twins=not is_model)
-    channel = open_channel(world, group, devices)
+    prior = GroupState(compared=True, same_model=not is_model)
+    transport = open_transport(world, group, devices)
     report = check_together(
-        channel,
+        transport,
         read,
-        Bench(options.tolerance, prior),
-        Journal(world.rank),
-        lambda ruling: ruling,
+        Analyzer(options.tolerance, prior),
+        Diagnostics(world.rank),
+        lambda verdict: verdict,
         trained=not isinstance(subject, nn.Module) or _has_trained(subject),
     ).report
     # With no earlier check to go by, only these two causes can be told.
@@ -81,8 +88,8 @@ def check(
     if report.status is Status.DIVERGED and report.cause not in told:
         suspect = _NO_HISTORY if is_model else _OTHER_VALUES
         report = dataclasses.replace(report, cause=Cause.UNKNOWN, suspects=(suspect,))
-    if channel.rank == channel.root:
-        log_if_amiss(report)
+    if transport.rank == transport.root:
+        log_unless_in_sync(report)
     return report
 
 

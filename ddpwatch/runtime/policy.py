@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Iterator
 
 from ddpwatch.core.report import Report, Status
-from ddpwatch.verdict.results import Ruling
+from ddpwatch.verdict.results import Verdict
 
 _MAX_INCIDENTS = 64
-_MAX_INSISTENCE = 16
+_MAX_FORCED_CHECKS = 16
 
 
 class Policy:
@@ -26,30 +26,30 @@ class Policy:
         self._incidents: deque[Report] = deque(maxlen=_MAX_INCIDENTS)
 
     @property
-    def insists(self) -> bool:
+    def force_check(self) -> bool:
         """Whether this step must be checked."""
         return self._pending is not None
 
     @property
     def waits(self) -> bool:
         """A rank that stays silent must not cost a whole timeout at every check."""
-        return self._raises and self._due is None and (self._everyone_answers or self.insists)
+        return self._raises and self._due is None and (self._everyone_answers or self.force_check)
 
-    def hear(self, ruling: Ruling, steps: int, *, committed: bool) -> None:
+    def on_verdict(self, verdict: Verdict, steps: int, *, committed: bool) -> None:
         """`steps` are those that this rank has completed."""
-        report = ruling.report
+        report = verdict.report
         self._everyone_answers = not report.unresponsive_ranks
         if committed:
             self._due = report
         # Nothing raises from attach: the check after the first step will find the same.
         elif self._raises and report.status is Status.DIVERGED and report.step:
-            self._pending = self._pending or (report, steps + _MAX_INSISTENCE)
-        self.note(ruling)
+            self._pending = self._pending or (report, steps + _MAX_FORCED_CHECKS)
+        self.note(verdict)
 
-    def note(self, ruling: Ruling) -> None:
-        if ruling.fresh and not self._raises:
-            self._incidents.append(ruling.report)
-        if not ruling.open:
+    def note(self, verdict: Verdict) -> None:
+        if verdict.new_incident and not self._raises:
+            self._incidents.append(verdict.report)
+        if not verdict.open:
             self._pending = None
 
     def unanswered(self) -> None:

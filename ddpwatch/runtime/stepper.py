@@ -9,11 +9,11 @@ from typing import Any
 from torch import nn
 
 from ddpwatch import fingerprints
-from ddpwatch.core.diagnostics import Journal, Stage
+from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.report import DivergenceError, Report
-from ddpwatch.exchange.thread import Exchange
+from ddpwatch.exchange.thread import ExchangeThread
 from ddpwatch.layout import Layout
-from ddpwatch.outputs.reporter import Desk
+from ddpwatch.outputs.reporter import Reporter
 from ddpwatch.runtime import hooks
 from ddpwatch.runtime.replacement import when_replaced
 from ddpwatch.sampling.sampler import Sampler
@@ -25,15 +25,15 @@ class Stepper:
     def __init__(
         self,
         sampler: Sampler,
-        exchange: Exchange,
-        desk: Desk,
-        journal: Journal,
+        exchange: ExchangeThread,
+        reporter: Reporter,
+        diagnostics: Diagnostics,
         callback: Callable[[Report], object] | None,
     ) -> None:
         self.sampler: Sampler | None = sampler
         """None once detached, which lets go of the model and its process groups."""
-        self._progress = sampler.progress
-        self._exchange, self._desk, self._journal = exchange, desk, journal
+        self._counter = sampler.counter
+        self._exchange, self._reporter, self._diagnostics = exchange, reporter, diagnostics
         self._callback = callback
         self._pid = os.getpid()
         self._begun = False
@@ -44,20 +44,20 @@ class Stepper:
         started = time.perf_counter()
         try:
             assert self.sampler
-            sample = self.sampler.at_attach()
-            self._exchange.submit(sample)
-            return sample.layout
+            snapshot = self.sampler.at_attach()
+            self._exchange.submit(snapshot)
+            return snapshot.layout
         except Exception as error:
             self._fault(error)
             return None
         finally:
-            self._journal.training_seconds += time.perf_counter() - started
+            self._diagnostics.training_seconds += time.perf_counter() - started
 
     def follow(self, optimizer: Any, model: nn.Module) -> None:
         """The optimizer then keeps this object alive."""
         self._undo = [hooks.install(optimizer, self)]
-        if self._desk.exporter:
-            self._undo.append(when_replaced(optimizer, model, self._desk.announcer.replaced))
+        if self._reporter.exporter:
+            self._undo.append(when_replaced(optimizer, model, self._reporter.job_log.replaced))
 
     def begin(self, *, closure: bool, inputs: bool = True) -> None:
         self._begun = False
@@ -66,35 +66,35 @@ class Stepper:
         started = time.perf_counter()
         try:
             if fingerprints.capturing():
-                self._journal.once("unseen", _REPLAYED)
+                self._diagnostics.once("unseen", _REPLAYED)
                 return
-            self._begun = self._progress.stepping = True
+            self._begun = self._counter.stepping = True
             self._exchange.resume()
-            if sampler.begin(insist=self._desk.policy.insists):
+            if sampler.begin(force_check=self._reporter.policy.force_check):
                 if os.getpid() != self._pid:  # A forked child has no thread to take its checks.
                     self.sampler = None
                 elif inputs:
                     sampler.read_inputs(closure=closure)
         except Exception as error:
             self._fault(error)
-        self._journal.training_seconds += time.perf_counter() - started
+        self._diagnostics.training_seconds += time.perf_counter() - started
 
     def end(self, *, comparable: bool = True) -> None:
         if (sampler := self.sampler) is None or not self._begun:
             return
-        started, policy, progress = time.perf_counter(), self._desk.policy, self._progress
+        started, policy, counter = time.perf_counter(), self._reporter.policy, self._counter
         try:
-            if sample := sampler.end(comparable=comparable):
-                self._exchange.submit(sample, waiting=(waits := policy.waits))
-                progress.stepping = False
+            if snapshot := sampler.end(comparable=comparable):
+                self._exchange.submit(snapshot, waiting=(waits := policy.waits))
+                counter.stepping = False
                 if waits:
-                    self._exchange.await_verdict(sample.step)
+                    self._exchange.await_verdict(snapshot.step)
         except Exception as error:
             self._fault(error)
         finally:
-            progress.stepping = False
-            self._journal.training_seconds += time.perf_counter() - started
-        if report := policy.to_raise(progress.steps):
+            counter.stepping = False
+            self._diagnostics.training_seconds += time.perf_counter() - started
+        if report := policy.to_raise(counter.steps):
             raise DivergenceError(report)
         if self._callback:
             self.call_back()
@@ -105,12 +105,12 @@ class Stepper:
 
     def flush(self) -> None:
         if self.sampler and os.getpid() == self._pid:
-            with self._journal.guard(Stage.EXCHANGE):
+            with self._diagnostics.guard(Stage.EXCHANGE):
                 self._exchange.flush()
 
     def call_back(self) -> None:
         if self._callback and os.getpid() == self._pid:
-            for report in self._desk.policy.to_call_back():
+            for report in self._reporter.policy.to_call_back():
                 self.calling_back = True
                 try:
                     self._callback(report)
@@ -127,4 +127,4 @@ class Stepper:
             frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(error.__traceback__)
         )
         in_layout = any(name.startswith("ddpwatch.layout") for name in modules)
-        self._journal.fault(Stage.LAYOUT if in_layout else Stage.FINGERPRINT, error)
+        self._diagnostics.fault(Stage.LAYOUT if in_layout else Stage.FINGERPRINT, error)

@@ -5,72 +5,88 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ddpwatch.core.records import Clue, Detail, Digest, Keeper, Profile, Summary, Weight
+from ddpwatch.core.records import (
+    CheckSummary,
+    Detail,
+    Digest,
+    NamedValue,
+    RankInfo,
+    SyncMechanism,
+    WeightRecord,
+)
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import listed, printable
 from ddpwatch.fingerprints.plain import LAZY
-from ddpwatch.layout import Entry, Link
-from ddpwatch.sampling.selection import Part, Selection, token
-from ddpwatch.sampling.snapshot import Sample, Values
+from ddpwatch.layout import Replication, TensorInfo
+from ddpwatch.sampling.selection import ComparedTensors, GroupTensors, token
+from ddpwatch.sampling.snapshot import Snapshot, Values
 
 _MAX_NON_FINITE = 8
 _MAX_WARNINGS = 8
 _MASK = 2**64 - 1
 
 
-class Reader:
+class RecordBuilder:
     """Reads one rank's samples, and keeps what does not change between them."""
 
     def __init__(self, host: str, every: int) -> None:
         self._host, self._every = host, every
-        self._selection: Selection | None = None
+        self._selection: ComparedTensors | None = None
 
-    def read(self, sample: Sample, excused: frozenset[str]) -> "Reading":
+    def read(self, snapshot: Snapshot, auto_ignored: frozenset[str]) -> "CheckRecords":
         selection = self._selection
-        if not selection or selection.layout is not sample.layout or selection.excused != excused:
-            selection = self._selection = Selection(sample.layout, excused)
-        return Reading(sample, selection, self._host, self._every)
+        if (
+            not selection
+            or selection.layout is not snapshot.layout
+            or selection.auto_ignored != auto_ignored
+        ):
+            selection = self._selection = ComparedTensors(snapshot.layout, auto_ignored)
+        return CheckRecords(snapshot, selection, self._host, self._every)
 
 
-class Reading:
-    def __init__(self, sample: Sample, selection: Selection, host: str, every: int) -> None:
-        self._sample, self._selection = sample, selection
-        self._weights = sample.weights.result()
-        entries = sample.layout.entries
+class CheckRecords:
+    def __init__(
+        self, snapshot: Snapshot, selection: ComparedTensors, host: str, every: int
+    ) -> None:
+        self._snapshot, self._selection = snapshot, selection
+        self._weights = snapshot.weights.result()
+        entries = snapshot.layout.entries
         # Masks and running minima in buffers hold infinities on purpose.
         broken = [entries[p] for p in self._weights.non_finite if entries[p].kind is Kind.PARAMETER]
-        self.profile = Profile(
+        self.info = RankInfo(
             host,
             every,
-            sample.joined,
-            tuple(part.membership for part in selection.parts),
+            snapshot.joined,
+            tuple(part.group_info for part in selection.parts),
             *selection.coverage(self._weights.unreadable),
             len(broken),
             tuple(entry.name for entry in broken[:_MAX_NON_FINITE]),
-            (*self._unreadable(), *sample.layout.warnings)[:_MAX_WARNINGS],
+            (*self._unreadable(), *snapshot.layout.warnings)[:_MAX_WARNINGS],
         )
         digests = tuple(map(self._digest, selection.parts))
-        self.summary = Summary(sample.step, sample.moment, digests, sample.offset, sample.regular)
+        self.summary = CheckSummary(
+            snapshot.step, snapshot.label, digests, snapshot.offset, snapshot.regular
+        )
 
     def detail(self, key: int) -> Detail:
-        """Everything about the replica set with this key."""
-        part = next(part for part in self._selection.parts if part.membership.key == key)
+        """Everything about the replica group with this key."""
+        part = next(part for part in self._selection.parts if part.group_info.key == key)
         state = defaultdict(list)
-        for slot, clue in _clues(self._sample.inputs.state):
-            state[slot].append(clue)
+        for slot, named in _evidence_findings(self._snapshot.inputs.state):
+            state[slot].append(named)
         weights = tuple(
             self._weight(position, link, name, state)
             for position, link, name in zip(part.positions, part.links, part.keys, strict=True)
         )
-        return Detail(weights, self._hyperparameters, self._sample.inputs.closure)
+        return Detail(weights, self._hyperparameters, self._snapshot.inputs.closure)
 
     def _unreadable(self) -> Iterator[str]:
         """A warning for each reason why parameters that should be compared cannot be read."""
         names = defaultdict(list)
         for position, reason in self._weights.unreadable.items():
-            entry = self._sample.layout.entries[position]
+            entry = self._snapshot.layout.entries[position]
             wanted = entry.kind is Kind.PARAMETER and position in self._selection.positions
-            if wanted and (self._sample.step or reason != LAZY):  # The first step fills those.
+            if wanted and (self._snapshot.step or reason != LAZY):  # The first step fills those.
                 names[reason].append(entry.name)
         for reason, unread in names.items():
             yield (
@@ -78,9 +94,9 @@ class Reading:
                 "COMPARED; if that is fine, name them in ignore="
             )
 
-    def _digest(self, part: Part) -> Digest:
+    def _digest(self, part: GroupTensors) -> Digest:
         hashes, gradients, state = self._weights.hashes, self._gradients, self._state_sums
-        rest = [sum(clue.token for clue in self._hyperparameters) & _MASK]
+        rest = [sum(named.token for named in self._hyperparameters) & _MASK]
         rest += [state.get(slot, 0) & _MASK for slot in part.slots] if state else []
         return Digest(
             part.parameters_token,
@@ -89,16 +105,16 @@ class Reading:
             _fold(rest, 4),
         )
 
-    def _moves(self, part: Part) -> bool:
+    def _moves(self, part: GroupTensors) -> bool:
         """Whether any of the set's gradients is not zero."""
-        if (gradients := self._sample.inputs.gradients) is None:
+        if (gradients := self._snapshot.inputs.gradients) is None:
             return False
         batch, slots = gradients.tensors.result(), set(part.slots)
         return any(batch.non_zero(i) for i, slot in enumerate(gradients.present) if slot in slots)
 
     @functools.cached_property
     def _gradients(self) -> dict[int, int]:
-        if (gradients := self._sample.inputs.gradients) is None:
+        if (gradients := self._snapshot.inputs.gradients) is None:
             return {}
         hashes = dict.fromkeys(gradients.slots, 0)
         hashes.update(zip(gradients.present, gradients.tensors.result().hashes, strict=True))
@@ -107,7 +123,7 @@ class Reading:
     @functools.cached_property
     def _state_sums(self) -> dict[int, int]:
         sums: dict[int, int] = defaultdict(int)
-        if state := self._sample.inputs.state:
+        if state := self._snapshot.inputs.state:
             for slot, value in zip(state.owners, state.tensors.result().hashes, strict=True):
                 sums[slot] += value
             for slot, name, text in state.scalars:
@@ -115,22 +131,24 @@ class Reading:
         return sums
 
     @functools.cached_property
-    def _hyperparameters(self) -> tuple[Clue, ...]:
+    def _hyperparameters(self) -> tuple[NamedValue, ...]:
         return tuple(
-            Clue(f"param_groups[{group}].{clue.name}", token(f"{group}{clue}"), clue.text)
-            for group, clue in _clues(self._sample.inputs.hyperparameters)
+            NamedValue(f"param_groups[{group}].{named.name}", token(f"{group}{named}"), named.text)
+            for group, named in _evidence_findings(self._snapshot.inputs.hyperparameters)
         )
 
-    def _weight(self, position: int, link: Link, key: str, state: dict[int, list[Clue]]) -> Weight:
-        entry, inputs = self._sample.layout.entries[position], self._sample.inputs
+    def _weight(
+        self, position: int, link: Replication, key: str, state: dict[int, list[NamedValue]]
+    ) -> WeightRecord:
+        entry, inputs = self._snapshot.layout.entries[position], self._snapshot.inputs
         found, slot = self._weights[position], entry.slot
-        return Weight(
+        return WeightRecord(
             key,
             entry.name,
             entry.kind,
             entry.shape,
             entry.dtype,
-            link.keeper,
+            link.sync,
             hash=None if found is None else found.hash,
             fingerprint=b"" if found is None else found.to_bytes(),
             inferred=link.inferred,
@@ -143,19 +161,19 @@ class Reading:
             packing=entry.packing,
         )
 
-    def _reduced(self, entry: Entry, link: Link) -> bool | None:
-        if (gradients := self._sample.inputs.gradients) is None:
+    def _reduced(self, entry: TensorInfo, link: Replication) -> bool | None:
+        if (gradients := self._snapshot.inputs.gradients) is None:
             return None
-        if link.keeper is Keeper.DDP and entry.reducer is not None:
+        if link.sync is SyncMechanism.DDP and entry.reducer is not None:
             return gradients.reduced[entry.reducer]
-        return gradients.reduced[-1] if link.keeper is Keeper.FSDP else None
+        return gradients.reduced[-1] if link.sync is SyncMechanism.FSDP else None
 
 
 def _fold(hashes: list[int], size: int = 8) -> int:
     return token(array.array("Q", hashes).tobytes(), size)
 
 
-def _clues(values: Values | None) -> Iterator[tuple[int, Clue]]:
+def _evidence_findings(values: Values | None) -> Iterator[tuple[int, NamedValue]]:
     if values is None:
         return
     batch = values.tensors.result()
@@ -163,6 +181,6 @@ def _clues(values: Values | None) -> Iterator[tuple[int, Clue]]:
         # The norm of a scalar is its size: a tensor's `lr` or `step`, read without waiting for it.
         scalar = batch[index] if name in ("lr", "step") else None
         text = f"{scalar.norm():.7g}" if scalar and scalar.nbytes <= 8 else ""
-        yield owner, Clue(str(name), batch.hashes[index], text)
+        yield owner, NamedValue(str(name), batch.hashes[index], text)
     for owner, name, text in values.scalars:
-        yield owner, Clue(name, token(text), text[:80])
+        yield owner, NamedValue(name, token(text), text[:80])

@@ -3,16 +3,16 @@
 import torch.distributed as dist
 
 from ddpwatch.compat import internals
-from ddpwatch.core.records import MAX_EXTRA_CHECKS, Moment
+from ddpwatch.core.records import MAX_EXTRA_CHECKS, StepLabel
 
 
-class Clock:
+class CollectiveCounter:
     """A rank that skips a step, or has joined, still takes part in every collective."""
 
     def __init__(self) -> None:
         self._group = internals.weak_group(None)
         self._origin = 0
-        self._last = Moment(0, 0)
+        self._last = StepLabel(0, 0)
 
     def follow(self, group: dist.ProcessGroup | None) -> None:
         if group is not self._group():
@@ -28,12 +28,12 @@ class Clock:
         count = None if group is None else internals.sequence_number(group)
         return None if count is None else count - self._origin
 
-    def tick(self) -> Moment | None:
+    def tick(self) -> StepLabel | None:
         """Call once in each step."""
         if (count := self.collectives()) is None:
             return None
         last = self._last
-        self._last = Moment(count, last.since + 1 if count == last.collectives else 0)
+        self._last = StepLabel(count, last.since + 1 if count == last.collectives else 0)
         return self._last
 
 
@@ -53,13 +53,13 @@ class Schedule:
     def regular(self, step: int) -> bool:
         return step == 1 or (step + self.offset) % self._every == 0
 
-    def due(self, step: int, moment: Moment | None) -> bool:
+    def due(self, step: int, label: StepLabel | None) -> bool:
         """Call once in each step."""
         if self.offset != self._ordered_offset:
             self.offset, self._last_regular, self._expected = self._ordered_offset, None, None
-        if moment is None:
+        if label is None:
             return self.regular(step)
-        now, previous, self._previous = moment.collectives, self._previous, moment.collectives
+        now, previous, self._previous = label.collectives, self._previous, label.collectives
         if self.regular(step):
             if step > 1:
                 last, self._last_regular = self._last_regular, now
@@ -83,17 +83,17 @@ class Schedule:
         self._ordered_offset, self._extras = offset, 0
 
 
-class Progress:
+class StepCounter:
     """Written by the training thread and read by the other. It does not keep the model alive."""
 
     def __init__(self, every: int) -> None:
         self.steps = 0
         self.stepping = False
         """From the start of a step until its check, if it has one, is handed over."""
-        self.clock = Clock()
+        self.collectives_counter = CollectiveCounter()
         self.schedule = Schedule(every)
 
     def position(self) -> tuple[int, int | None] | None:
         """A count of steps and one of collectives, before which no check is still to be made."""
-        position = self.steps + self.schedule.offset, self.clock.collectives()
+        position = self.steps + self.schedule.offset, self.collectives_counter.collectives()
         return None if self.stepping else position

@@ -1,4 +1,4 @@
-"""The part of a layout that is compared, once the judge's excuses are taken off."""
+"""The part of a layout that is compared, once the coordinator's excuses are taken off."""
 
 import functools
 import hashlib
@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from ddpwatch.core.ranks import Replicas
-from ddpwatch.core.records import Keeper, Membership, is_excused
+from ddpwatch.core.ranks import ReplicaGroup
+from ddpwatch.core.records import GroupInfo, SyncMechanism, is_auto_ignored
 from ddpwatch.core.report import FOUND_LOCAL, Kind, Uncompared
-from ddpwatch.layout import Entry, Layout, Link, Omission
+from ddpwatch.layout import Layout, Replication, SkippedTensor, TensorInfo
 
 _EXAMPLES = 3
 _MAX_REASONS = 12
@@ -22,22 +22,24 @@ def token(data: bytes | str, size: int = 8) -> int:
 
 
 @dataclass(frozen=True)
-class Part:
-    """The entries of one replica set, in an order on which its ranks agree."""
+class GroupTensors:
+    """The entries of one replica group, in an order on which its ranks agree."""
 
-    membership: Membership
+    group_info: GroupInfo
     positions: list[int]
-    links: list[Link]
+    links: list[Replication]
     keys: list[str]
     slots: list[int]
     parameters_token: int
     buffers_token: int
 
 
-class Selection:
-    def __init__(self, layout: Layout, excused: frozenset[str]) -> None:
-        self.layout, self.excused = layout, excused
-        self.parts = [self._part(replicas, pairs) for replicas, pairs in layout.sets.items()]
+class ComparedTensors:
+    def __init__(self, layout: Layout, auto_ignored: frozenset[str]) -> None:
+        self.layout, self.auto_ignored = layout, auto_ignored
+        self.parts = [
+            self._part(replicas, pairs) for replicas, pairs in layout.replica_groups.items()
+        ]
         self.positions = frozenset(p for part in self.parts for p in part.positions)
 
     def coverage(self, unreadable: Mapping[int, str]) -> tuple[int, int, tuple[Uncompared, ...]]:
@@ -49,29 +51,35 @@ class Selection:
         return self._coverage({})
 
     def _coverage(self, unreadable: Mapping[int, str]) -> tuple[int, int, tuple[Uncompared, ...]]:
-        omissions, compared = list(self.layout.omissions), []
+        skipped_tensors, compared = list(self.layout.skipped_tensors), []
         for position, entry in enumerate(self.layout.entries):
             if position not in self.positions:
-                omissions.append(Omission(entry.name, entry.nbytes, FOUND_LOCAL))
+                skipped_tensors.append(SkippedTensor(entry.name, entry.nbytes, FOUND_LOCAL))
             elif position in unreadable:
-                omissions.append(Omission(entry.name, entry.nbytes, unreadable[position]))
+                skipped_tensors.append(
+                    SkippedTensor(entry.name, entry.nbytes, unreadable[position])
+                )
             else:
                 compared.append(entry.nbytes)
-        return len(compared), sum(compared), by_reason(omissions)
+        return len(compared), sum(compared), by_reason(skipped_tensors)
 
-    def _part(self, replicas: Replicas, pairs: list[tuple[int, Link]]) -> Part:
+    def _part(self, replicas: ReplicaGroup, pairs: list[tuple[int, Replication]]) -> GroupTensors:
         entries = self.layout.entries
         # Declared replicas may go by different names, as an embedding and its tied head do.
         numbers = itertools.count()
         keyed = [
-            (f"#{next(numbers)}" if link.keeper is Keeper.USER else entries[p].name, p, link)
+            (f"#{next(numbers)}" if link.sync is SyncMechanism.USER else entries[p].name, p, link)
             for p, link in pairs
-            if not is_excused(entries[p].name, entries[p].kind, link.inferred, self.excused)
+            if not is_auto_ignored(
+                entries[p].name, entries[p].kind, link.inferred, self.auto_ignored
+            )
         ]
         keyed.sort(key=lambda item: item[0])
         chosen = [(key, entries[position]) for key, position, _ in keyed]
-        return Part(
-            Membership(replicas.key, replicas.ranks, replicas in self.layout.clocked, len(keyed)),
+        return GroupTensors(
+            GroupInfo(
+                replicas.key, replicas.ranks, replicas in self.layout.by_collectives, len(keyed)
+            ),
             [position for _, position, _ in keyed],
             [link for *_, link in keyed],
             [key for key, *_ in keyed],
@@ -81,21 +89,21 @@ class Selection:
         )
 
 
-def _form(entries: list[tuple[str, Entry]], kind: Kind) -> int:
+def _form(entries: list[tuple[str, TensorInfo]], kind: Kind) -> int:
     return token(repr([(key, e.shape, e.dtype) for key, e in entries if e.kind is kind]), 4)
 
 
-def by_reason(omissions: Iterable[Omission]) -> tuple[Uncompared, ...]:
-    groups: dict[str, list[Omission]] = {}
-    for omission in omissions:
-        known = omission.reason in groups or len(groups) < _MAX_REASONS
-        groups.setdefault(omission.reason if known else "other reasons", []).append(omission)
+def by_reason(skipped_tensors: Iterable[SkippedTensor]) -> tuple[Uncompared, ...]:
+    groups: dict[str, list[SkippedTensor]] = {}
+    for skipped in skipped_tensors:
+        known = skipped.reason in groups or len(groups) < _MAX_REASONS
+        groups.setdefault(skipped.reason if known else "other reasons", []).append(skipped)
     return tuple(
         Uncompared(
             reason,
             len(group),
-            sum(omission.nbytes for omission in group),
-            tuple(omission.name[:_MAX_NAME] for omission in group[:_EXAMPLES]),
+            sum(skipped.nbytes for skipped in group),
+            tuple(skipped.name[:_MAX_NAME] for skipped in group[:_EXAMPLES]),
         )
         for reason, group in groups.items()
     )

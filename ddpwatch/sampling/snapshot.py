@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ddpwatch import fingerprints
 from ddpwatch.compat import internals
-from ddpwatch.core.records import Moment
+from ddpwatch.core.records import StepLabel
 from ddpwatch.fingerprints import Pending
-from ddpwatch.layout import Layout, Survey
+from ddpwatch.layout import Layout, LiveTensors
 
-_WITNESSES = 4
+_FEW_GRADIENTS = 4
 _MAX_DEPTH = 4
 NOT_HYPERPARAMETERS = ("params", "param_names")
 _SCALARS = (bool, int, float, str, type(None))
@@ -49,9 +49,9 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Sample:
+class Snapshot:
     step: int
-    moment: Moment | None
+    label: StepLabel | None
     layout: Layout
     weights: Pending
     inputs: Inputs
@@ -74,21 +74,21 @@ class Sample:
         return 3 * len(self.layout.entries) + (len(state.names) if state else 0)
 
 
-def read_gradients(survey: Survey, reduced: tuple[bool | None, ...], *, few: bool) -> Gradients:
+def read_gradients(live: LiveTensors, reduced: tuple[bool | None, ...], *, few: bool) -> Gradients:
     """With `few`, only the smallest: enough to tell whether the ranks are in the same step."""
-    parameters = survey.parameters
+    parameters = live.parameters
     slots: Sequence[int] = range(len(parameters))
     if few:
-        slots = survey.layout.slots_by_size[:_WITNESSES]
+        slots = live.layout.slots_by_size[:_FEW_GRADIENTS]
     gradients = [(slot, grad) for slot in slots if (grad := parameters[slot].grad) is not None]
     tensors = _start([gradient for _, gradient in gradients])
     return Gradients(slots, [slot for slot, _ in gradients], tensors, reduced)
 
 
-def read_state(survey: Survey, state: Mapping[Any, Any]) -> Values:
+def read_state(live: LiveTensors, state: Mapping[Any, Any]) -> Values:
     # By id: hashing a tensor is a call into Python, and `state` would add the keys it lacks.
     by_id = {id(parameter): values for parameter, values in state.items()}
-    return _read((by_id.get(id(parameter), {}) for parameter in survey.parameters), ())
+    return _read((by_id.get(id(parameter), {}) for parameter in live.parameters), ())
 
 
 def read_hyperparameters(groups: Iterable[Mapping[str, Any]]) -> Values:

@@ -1,5 +1,5 @@
 """What the callbacks for Lightning and Hugging Face's Trainer have in common."""
 
-from ddpwatch.trainers.session import Watch
+from ddpwatch.trainers.session import TrainerSession
 
-__all__ = ["Watch"]
+__all__ = ["TrainerSession"]

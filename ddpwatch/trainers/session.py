@@ -10,21 +10,21 @@ from typing import Any
 from torch import nn
 
 from ddpwatch.compat.world import World, current_world
-from ddpwatch.core.diagnostics import Journal, Stage
+from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.options import Options, resolve
 from ddpwatch.core.report import DivergenceError, Report, Status
 from ddpwatch.layout import checked_group, declarations, shares
 from ddpwatch.layout.tensors import walk
 from ddpwatch.monitor import Monitor, attach
 from ddpwatch.runtime import hooks
-from ddpwatch.transport.barrier import Meetings
+from ddpwatch.transport.barrier import SaveBarrier
 
 
 @dataclass
 class _Fit:
     options: Options
-    journal: Journal
-    meetings: Meetings
+    diagnostics: Diagnostics
+    barrier: SaveBarrier
     hooked: bool
     steps: int
     """The trainer's count, when it was last seen."""
@@ -32,7 +32,7 @@ class _Fit:
     """By the user's own `on_divergence`."""
 
 
-class Watch:
+class TrainerSession:
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """Raises for bad options now, before a job has queued for its GPUs."""
         self.monitors: list[Monitor] = []
@@ -42,7 +42,7 @@ class Watch:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A trainer is pickled for the processes that it spawns, which attach for themselves."""
-        return Watch, (self._arguments,)
+        return TrainerSession, (self._arguments,)
 
     @property
     def active(self) -> bool:
@@ -52,7 +52,7 @@ class Watch:
         """Collective. `step` is the trainer's own count, as in the methods below."""
         self.stop()
         world, options = current_world(), resolve(self._arguments)
-        journal = Journal(world.rank)
+        diagnostics = Diagnostics(world.rank)
         try:
             hookable = [hooks.hookable(optimizer) for optimizer in optimizers]
         except TypeError:
@@ -63,10 +63,10 @@ class Watch:
                 "update. Without the gradients, a divergence may have an unknown cause"
             )
             if world.rank == 0:
-                journal.once("unhooked", text, logging.INFO)
+                diagnostics.once("unhooked", text, logging.INFO)
         devices = dict.fromkeys(parameter.device for parameter in model.parameters())
-        meetings = Meetings(world, devices, options.timeout)
-        self._fit = fit = _Fit(options, journal, meetings, bool(hookable), step)
+        barrier = SaveBarrier(world, devices, options.timeout)
+        self._fit = fit = _Fit(options, diagnostics, barrier, bool(hookable), step)
         arguments = dict(self._arguments)
         if callable(options.on_divergence):
             arguments["on_divergence"] = _noting_errors(options.on_divergence, fit)
@@ -85,12 +85,12 @@ class Watch:
         if (fit := self._fit) is None:
             return
         try:
-            if fit.meetings.everyone_comes(step):
+            if fit.barrier.all_arrive(step):
                 for monitor in self.monitors:
                     _check(monitor, raises=fit.options.raises)
-                fit.meetings.adjourn()
+                fit.barrier.clean_up()
             else:
-                fit.journal.once(
+                fit.diagnostics.once(
                     "alone",
                     f"the weights at the trainer's step {step} are saved unchecked: not every "
                     f"rank came to save them within timeout={fit.options.timeout:g}",
@@ -98,7 +98,7 @@ class Watch:
         except Exception as error:
             if isinstance(error, DivergenceError) or error is fit.thrown:
                 raise
-            fit.journal.fault(Stage.EXCHANGE, error, "cannot check the weights before saving")
+            fit.diagnostics.fault(Stage.EXCHANGE, error, "cannot check the weights before saving")
 
     def stop(self) -> None:
         fit, self._fit = self._fit, None

@@ -12,21 +12,21 @@ import torch
 
 from ddpwatch.compat import internals
 from ddpwatch.compat.world import World
-from ddpwatch.transport.collectives import open_channel
+from ddpwatch.transport.collectives import open_transport
 
 _ALL, _SOME = b"all", b"some"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
 
 
-class Meetings:
+class SaveBarrier:
     def __init__(self, world: World, devices: Iterable[torch.device], timeout: float) -> None:
         """Collective: keys outlive a restart, so the ranks agree on a fresh prefix."""
-        token = open_channel(world, None, devices).broadcast(secrets.token_hex(8).encode(), 0)
+        token = open_transport(world, None, devices).broadcast(secrets.token_hex(8).encode(), 0)
         self._prefix = f"dw/save/{token.decode()}"
         self._world, self._timeout = world, timeout
         self._step, self._number = -1, 0
 
-    def everyone_comes(self, step: int) -> bool:
+    def all_arrive(self, step: int) -> bool:
         """Waits one timeout at most. Every rank that asks gets the same answer, however late."""
         self._step, self._number = step, self._number + 1 if step == self._step else 0
         if self._world.size == 1:
@@ -40,7 +40,7 @@ class Meetings:
             pause = min(2 * pause, _LONGEST_PAUSE)
         return store.compare_set(answer, "", (_ALL if last else _SOME).decode()) == _ALL
 
-    def adjourn(self) -> None:
+    def clean_up(self) -> None:
         """Call after a collective, which shows that every rank has read the answer."""
         if self._world.rank == 0 and self._world.size > 1:
             for key in self._keys():

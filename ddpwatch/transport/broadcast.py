@@ -1,4 +1,4 @@
-"""Sends tensors from one rank of a replica set to the rest."""
+"""Sends tensors from one rank of a replica group to the rest."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ from ddpwatch.transport.collectives import as_bytes, as_tensor, device_for
 _CHUNK = 64 << 20
 
 
-class Relay:
+class GroupBroadcast:
     def __init__(
         self, rank: int, ranks: Ranks, source: int, devices: Iterable[torch.device]
     ) -> None:
@@ -31,9 +31,9 @@ class Relay:
 
     def data(self, data: bytes) -> bytes:
         size = torch.tensor([len(data)], device=self._device)
-        self._spread(size)
+        self._mesh_placement(size)
         tensor = as_tensor(data if self.sending else b"", int(size), self._device)
-        self._spread(tensor)
+        self._mesh_placement(tensor)
         return as_bytes(tensor)[: int(size)]
 
     def tensor(self, tensor: Tensor) -> None:
@@ -44,7 +44,7 @@ class Relay:
         for start in range(0, len(flat), _CHUNK):
             chunk = flat[start : start + _CHUNK]
             staged = chunk.to(self._device)
-            self._spread(staged)
+            self._mesh_placement(staged)
             if staged is not chunk and not self.sending:
                 chunk.copy_(staged)
         if dense is not target and not self.sending:
@@ -53,7 +53,7 @@ class Relay:
                     target, dense = target.narrow(axis, 0, 1), dense.narrow(axis, 0, 1)
             target.copy_(dense)
 
-    def _spread(self, tensor: Tensor) -> None:
+    def _mesh_placement(self, tensor: Tensor) -> None:
         if self._group is not None:
             dist.broadcast(tensor, self._source, self._group)
             return

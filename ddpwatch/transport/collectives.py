@@ -15,14 +15,14 @@ from ddpwatch.compat import internals
 from ddpwatch.compat.world import World
 from ddpwatch.core.ranks import Ranks, ranks_of
 from ddpwatch.exchange import keys, wire
-from ddpwatch.exchange.messages import Knock
-from ddpwatch.transport.store import Mailbox
+from ddpwatch.exchange.messages import JoinRequest
+from ddpwatch.transport.store import StoreClient
 
 _CPU = torch.device("cpu")
 _POLL_SECONDS = 0.005
 
 
-class Channel(Protocol):
+class CollectiveTransport(Protocol):
     rank: int
     """This one's, in the whole job."""
     root: int
@@ -34,22 +34,22 @@ class Channel(Protocol):
     def broadcast(self, data: bytes, source: int) -> bytes: ...
 
 
-def open_channel(
+def open_transport(
     world: World, group: dist.ProcessGroup | None, devices: Iterable[torch.device]
-) -> Channel:
+) -> CollectiveTransport:
     """`devices` are those of this rank's tensors. They may differ in kind from rank to rank.
 
     Ranks that took different ways would wait for each other, so none chooses by itself.
     """
     if world.size == 1:
-        return _Solo()
+        return _SingleRank()
     group = group or internals.default_group()
     if "cpu" in _backends(group):
         return _OverGroup(world, group, _CPU)
     store, device = _OverStore(world, group), device_for(group, devices)
     # NCCL also refuses two ranks on one GPU, as after a `torch.load` without `map_location`.
-    seats = store.gather(b"" if device is None else _seat(world, device).encode())
-    usable = all(seats) and len(set(seats)) == len(seats)
+    device_names = store.gather(b"" if device is None else _device_name(world, device).encode())
+    usable = all(device_names) and len(set(device_names)) == len(device_names)
     if store.broadcast(bytes([usable]), store.root)[0] and device is not None:
         return _OverGroup(world, group, device)
     return store
@@ -76,7 +76,7 @@ def _backends(group: dist.ProcessGroup) -> dict[str, str]:
     return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
 
-def _seat(world: World, device: torch.device) -> str:
+def _device_name(world: World, device: torch.device) -> str:
     """Names a device in the whole job. Under CUDA_VISIBLE_DEVICES, each rank's is `cuda:0`.
 
     A GPU that has failed gets no name, since its rank could take part in no collective.
@@ -102,7 +102,7 @@ def as_bytes(tensor: Tensor) -> bytes:
     return bytes(buffer)
 
 
-class _Solo:
+class _SingleRank:
     rank = root = 0
     ranks = ranks_of([0])
 
@@ -144,7 +144,7 @@ class _OverStore:
         self.ranks = ranks_of(dist.get_process_group_ranks(group))
         self.rank, self.root = world.rank, self.ranks[0]
         self._store = internals.default_store()
-        self._mailbox = Mailbox(lambda: self._store)
+        self._client = StoreClient(lambda: self._store)
         self._calls = 0
         lobby = f"dw/meet/{group.group_name}/{self.root}"
         self._prefix = self._host(lobby) if self.rank == self.root else self._visit(lobby)
@@ -168,24 +168,24 @@ class _OverStore:
         while self._store.add(prefix, 0) < len(self.ranks) - 1:
             if time.monotonic() > deadline:
                 raise TimeoutError("ddpwatch: every rank must make this call, and some have not")
-            for knock in wire.unframe(self._mailbox.drain(lobby)):
-                if isinstance(knock, Knock):
-                    self._mailbox.put(keys.reply(knock.nonce), prefix.encode())
+            for request in wire.unframe(self._client.drain(lobby)):
+                if isinstance(request, JoinRequest):
+                    self._client.put(keys.reply(request.nonce), prefix.encode())
             time.sleep(_POLL_SECONDS)
-        self._mailbox.delete(prefix)
+        self._client.delete(prefix)
         return prefix
 
     def _visit(self, lobby: str) -> str:
         nonce = secrets.randbits(64)
-        self._mailbox.append(lobby, wire.frame(Knock(self.rank, nonce)))
+        self._client.append(lobby, wire.frame(JoinRequest(self.rank, nonce)))
         prefix = self._store.get(keys.reply(nonce)).decode()
-        self._mailbox.delete(keys.reply(nonce))
+        self._client.delete(keys.reply(nonce))
         self._store.add(prefix, 1)
         return prefix
 
     def _put(self, rank: int, data: bytes) -> None:
         key = f"{self._prefix}/{self._calls}/{rank}"
-        self._mailbox.put(key, b"%d" % self._mailbox.put_parts(key, data))
+        self._client.put(key, b"%d" % self._client.put_parts(key, data))
 
     def _get(self, rank: int, readers: int) -> bytes:
         key = f"{self._prefix}/{self._calls}/{rank}"
@@ -193,5 +193,5 @@ class _OverStore:
         data = b"".join(map(self._store.get, parts))
         if self._store.add(f"{key}/read", 1) == readers:
             for each in (key, f"{key}/read", *parts):
-                self._mailbox.delete(each)
+                self._client.delete(each)
         return data

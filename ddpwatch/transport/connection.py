@@ -18,7 +18,7 @@ _PROBE_SECONDS = 1.0
 _monitors: "weakref.WeakKeyDictionary[dist.Store, int]" = weakref.WeakKeyDictionary()
 
 
-class Connection:
+class StoreConnector:
     """Make it on the training thread. `open` may block, and belongs on the background one."""
 
     def __init__(self, world: World) -> None:

@@ -11,11 +11,11 @@ _PART = 4 << 20
 _DRAIN_ATTEMPTS = 3
 
 
-class Unreachable(Exception):
+class StoreUnreachable(Exception):
     """The store did not answer. The next operation connects again."""
 
 
-class Mailbox:
+class StoreClient:
     def __init__(self, connect: Callable[[], dist.Store]) -> None:
         self._connect = connect
         self._store: dist.Store | None = None
@@ -84,4 +84,4 @@ class Mailbox:
             return getattr(self._store, operation)(*arguments)
         except (RuntimeError, OSError) as error:
             self._store = None
-            raise Unreachable(str(error)) from None
+            raise StoreUnreachable(str(error)) from None

@@ -4,63 +4,65 @@ import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from ddpwatch.core.ranks import Replicas
+from ddpwatch.core.ranks import ReplicaGroup
 from ddpwatch.core.records import Detail
 from ddpwatch.core.report import Kind
 from ddpwatch.verdict import cohorts, groups
 from ddpwatch.verdict.incidents import Incidents
-from ddpwatch.verdict.report_builder import Attendance, merge
-from ddpwatch.verdict.results import Memory, Outcome, Round, Ruling
+from ddpwatch.verdict.report_builder import Participants, merge
+from ddpwatch.verdict.results import GroupCheck, GroupResult, GroupState, Verdict
 
 DETAILS_PER_CHECK = 64
-_LESSON_WITNESSES = 8
+_EVIDENCE_REPRESENTATIVES = 8
 
 
-class Bench:
+class Analyzer:
     """The background thread and a blocking check may use it at the same time."""
 
-    def __init__(self, tolerance: float, prior: Memory | None = None) -> None:
-        self.excused: frozenset[str] = frozenset()
+    def __init__(self, tolerance: float, prior: GroupState | None = None) -> None:
+        self.auto_ignored: frozenset[str] = frozenset()
         self._tolerance = tolerance
-        self._prior = prior or Memory()
-        self._memories: dict[Replicas, Memory] = {}
-        self._quirks: Counter[Replicas] = Counter()
+        self._prior = prior or GroupState()
+        self._states: dict[ReplicaGroup, GroupState] = {}
+        self._evidence_mismatches: Counter[ReplicaGroup] = Counter()
         self._incidents = Incidents()
         self._lock = threading.Lock()
 
-    def wanted(self, round: Round, allowance: int) -> list[int]:
+    def wanted(self, check: GroupCheck, allowance: int) -> list[int]:
         """The ranks whose details the verdict needs; no more than `allowance`."""
-        if allowance < 2 or not round.aligned or len(set(round.digests.values())) < 2:
+        if allowance < 2 or not check.aligned or len(set(check.digests.values())) < 2:
             return []
         with self._lock:
-            if groups.known_strangers(round, self._memories.get(round.replicas, self._prior)):
+            if groups.known_other_models(check, self._states.get(check.replicas, self._prior)):
                 return []
-            if round.explicit or groups.weights_differ(round):
-                return cohorts.witnesses(round, allowance)
+            if check.explicit or groups.weights_differ(check):
+                return cohorts.representatives(check, allowance)
             # Only the evidence differs. Learning which is worth a look ever more rarely, and
             # never at the expense of a set that has diverged.
             if allowance <= DETAILS_PER_CHECK // 2:
                 return []
-            self._quirks[round.replicas] += 1
-            if self._quirks[round.replicas].bit_count() > 1:
+            self._evidence_mismatches[check.replicas] += 1
+            if self._evidence_mismatches[check.replicas].bit_count() > 1:
                 return []
-            return cohorts.witnesses(round, _LESSON_WITNESSES)
+            return cohorts.representatives(check, _EVIDENCE_REPRESENTATIVES)
 
-    def judge(
-        self, round: Round, details: Mapping[int, Detail], hosts: Mapping[int, str]
-    ) -> Outcome:
+    def compare_group(
+        self, check: GroupCheck, details: Mapping[int, Detail], hosts: Mapping[int, str]
+    ) -> GroupResult:
         with self._lock:
-            terms = groups.Terms(self._tolerance, self.excused, hosts)
-            memory = self._memories.get(round.replicas, self._prior)
-            outcome, self._memories[round.replicas] = groups.judge(round, details, memory, terms)
-            if outcome.excused:
-                self.excused |= outcome.excused
-            return outcome
+            options = groups.CompareOptions(self._tolerance, self.auto_ignored, hosts)
+            state = self._states.get(check.replicas, self._prior)
+            result, self._states[check.replicas] = groups.compare_group(
+                check, details, state, options
+            )
+            if result.auto_ignored:
+                self.auto_ignored |= result.auto_ignored
+            return result
 
-    def rule(self, outcomes: Sequence[Outcome], attendance: Attendance) -> Ruling:
+    def conclude(self, results: Sequence[GroupResult], participants: Participants) -> Verdict:
         with self._lock:
-            return self._incidents.rule(merge(outcomes, attendance), outcomes)
+            return self._incidents.conclude(merge(results, participants), results)
 
     def by_design(self) -> frozenset[tuple[Kind, str]]:
         with self._lock:
-            return frozenset().union(*(memory.by_design for memory in self._memories.values()))
+            return frozenset().union(*(state.by_design for state in self._states.values()))

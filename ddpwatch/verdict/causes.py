@@ -5,27 +5,27 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from ddpwatch.core.ranks import Ranks, spell
-from ddpwatch.core.records import Keeper, Weight
+from ddpwatch.core.records import SyncMechanism, WeightRecord
 from ddpwatch.core.report import MIN_ELEMENTS, Cause, Finding, Kind, Suspect
 from ddpwatch.core.text import listed, printable
-from ddpwatch.verdict.evidence import Trail
+from ddpwatch.verdict.evidence import InputDiffs
 from ddpwatch.verdict.weights import by_rank
 
 _MAX_HINTS = 3
 
 
 @dataclass(frozen=True)
-class Patient:
+class DivergedTensor:
     """A parameter or buffer that has diverged."""
 
-    weight: Weight
+    weight: WeightRecord
     finding: Finding
-    trail: Trail
+    inputs: InputDiffs
 
 
 @dataclass(frozen=True)
-class Case:
-    patients: tuple[Patient, ...]
+class Divergence:
+    tensors: tuple[DivergedTensor, ...]
     initial: bool = False
     """They differed before any step that was seen."""
     just_equal: bool = False
@@ -34,7 +34,7 @@ class Case:
     """The check ran between two steps, so it has no gradients, and its state is an outcome."""
     counts: tuple[tuple[int, Ranks], ...] = ()
     """The steps that the ranks have made, if these differ since they were last in sync."""
-    parted: bool = False
+    out_of_step: bool = False
     joined: bool = False
     hyperparameters: tuple[Finding, ...] = ()
     closure: bool = False
@@ -42,11 +42,11 @@ class Case:
     suspect_hosts: Mapping[int, str] | None = None
     """The hosts of the ranks outside the largest cohort, or of all if there is no majority."""
 
-    def names(self, test: Callable[[Patient], object]) -> list[str]:
-        return [patient.weight.name for patient in self.patients if test(patient)]
+    def names(self, test: Callable[[DivergedTensor], object]) -> list[str]:
+        return [tensor.weight.name for tensor in self.tensors if test(tensor)]
 
-    def with_bad_gradient(self, *keepers: Keeper) -> list[Patient]:
-        return [p for p in self.patients if p.trail.gradient and p.weight.keeper in keepers]
+    def with_bad_gradient(self, *mechanisms: SyncMechanism) -> list[DivergedTensor]:
+        return [p for p in self.tensors if p.inputs.gradient and p.weight.sync in mechanisms]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Match:
     """False if the evidence fits, but could also be an effect of an earlier divergence."""
 
 
-def _initial_state(case: Case) -> Match | None:
+def _initial_state(case: Divergence) -> Match | None:
     if not case.initial:
         return None
     return Match(
@@ -68,8 +68,8 @@ def _initial_state(case: Case) -> Match | None:
     )
 
 
-def _skipped_step(case: Case) -> Match | None:
-    if not (case.counts or case.parted):
+def _skipped_step(case: Divergence) -> Match | None:
+    if not (case.counts or case.out_of_step):
         return None
     counts = "; ".join(f"{steps} on {spell(ranks)}" for steps, ranks in case.counts[:4])
     return Match(
@@ -80,11 +80,12 @@ def _skipped_step(case: Case) -> Match | None:
         "the optimizer's state and the scheduler fall behind on ranks with fewer batches; even "
         "out the batches, or call monitor.resync() after each epoch.",
         # Join evens out the weights, so there the counts matter only through what it leaves.
-        proven=not case.joined or bool(case.hyperparameters or case.names(lambda p: p.trail.state)),
+        proven=not case.joined
+        or bool(case.hyperparameters or case.names(lambda p: p.inputs.state)),
     )
 
 
-def _hyperparameters(case: Case) -> Match | None:
+def _hyperparameters(case: Divergence) -> Match | None:
     if not case.hyperparameters or not case.names(lambda p: p.weight.trained):
         return None
     first, more = case.hyperparameters[0], len(case.hyperparameters) - 1
@@ -96,25 +97,25 @@ def _hyperparameters(case: Case) -> Match | None:
     )
 
 
-def _single_element(case: Case) -> Match | None:
-    patient = case.patients[0]
-    if len(case.patients) > 1 or patient.finding.index is None or patient.trail.gradient:
+def _single_element(case: Divergence) -> Match | None:
+    tensor = case.tensors[0]
+    if len(case.tensors) > 1 or tensor.finding.index is None or tensor.inputs.gradient:
         return None
-    if math.prod(patient.weight.shape) < MIN_ELEMENTS:
+    if math.prod(tensor.weight.shape) < MIN_ELEMENTS:
         return None
     hosts = listed([f"{host} (rank {rank})" for rank, host in (case.suspect_hosts or {}).items()])
     return Match(
-        f"Exactly one element differs, {printable(patient.weight.name)}"
-        f"{list(patient.finding.index)}, as after a flipped bit.",
+        f"Exactly one element differs, {printable(tensor.weight.name)}"
+        f"{list(tensor.finding.index)}, as after a flipped bit.",
         f"Suspect the hardware{f' of {hosts}' if hosts else ''}: look for ECC and Xid errors, and "
         "run a memory test. Restart from a checkpoint, or call monitor.resync() with a rank "
         "that you trust.",
     )
 
 
-def _written_outside_step(case: Case) -> Match | None:
-    parameters = [p for p in case.patients if p.weight.kind is Kind.PARAMETER]
-    written = [p.weight.name for p in parameters if p.trail.entering or case.explicit]
+def _written_outside_step(case: Divergence) -> Match | None:
+    parameters = [p for p in case.tensors if p.weight.kind is Kind.PARAMETER]
+    written = [p.weight.name for p in parameters if p.inputs.entering or case.explicit]
     fix = (
         "Look for code that changes weights between steps on some ranks or from local data: "
         "load_state_dict, .data assignments, Embedding(max_norm=...), or another optimizer "
@@ -123,14 +124,14 @@ def _written_outside_step(case: Case) -> Match | None:
     if case.just_equal and written:
         return Match(f"{listed(written)} changed between two optimizer steps.", fix)
     if untrained := [p.weight.name for p in parameters if not p.weight.trained]:
-        only = case.optimized and len(untrained) == len(case.patients)
+        only = case.optimized and len(untrained) == len(case.tensors)
         return Match(f"No watched optimizer updates {listed(untrained)}.", fix, proven=only)
-    if parameters and not (case.just_equal or any(p.trail.findings for p in parameters)):
+    if parameters and not (case.just_equal or any(p.inputs.findings for p in parameters)):
         return Match("Something may have changed the weights between steps.", fix, proven=False)
     return None
 
 
-def _buffer_drift(case: Case) -> Match | None:
+def _buffer_drift(case: Divergence) -> Match | None:
     if not (buffers := case.names(lambda p: p.weight.kind is Kind.BUFFER)):
         return None
     return Match(
@@ -140,47 +141,49 @@ def _buffer_drift(case: Case) -> Match | None:
     )
 
 
-def _not_wrapped(case: Case) -> Match | None:
-    unwrapped = case.names(lambda p: p.weight.keeper is Keeper.NOBODY and p.weight.trained)
+def _not_wrapped(case: Divergence) -> Match | None:
+    unwrapped = case.names(lambda p: p.weight.sync is SyncMechanism.NOBODY and p.weight.trained)
     fix = (
         "Wrap the model, model = DistributedDataParallel(model), and call the wrapper. If you "
         "average gradients by hand, all-reduce every one of them before each step."
     )
-    if case.with_bad_gradient(Keeper.NOBODY):
+    if case.with_bad_gradient(SyncMechanism.NOBODY):
         return Match("Gradients differ, and the model has no DDP or FSDP wrapper.", fix)
     if case.explicit and unwrapped:
         return Match("The model has no DDP or FSDP wrapper.", fix, proven=False)
     return None
 
 
-def _unmanaged_parameter(case: Case) -> Match | None:
-    strays = [p.weight.name for p in case.with_bad_gradient(Keeper.UNMANAGED)]
+def _unmanaged_parameter(case: Divergence) -> Match | None:
+    unmanaged = [p.weight.name for p in case.with_bad_gradient(SyncMechanism.UNMANAGED)]
     if case.explicit:
-        strays = case.names(lambda p: p.weight.keeper is Keeper.UNMANAGED and p.weight.trained)
-    if not strays:
+        unmanaged = case.names(
+            lambda p: p.weight.sync is SyncMechanism.UNMANAGED and p.weight.trained
+        )
+    if not unmanaged:
         return None
     return Match(
         f"Nothing averages the gradients of parameters that the wrapper does not know: "
-        f"{listed(strays)}.",
+        f"{listed(unmanaged)}.",
         "Make them part of the model, and add, replace or unfreeze them before wrapping; "
         "otherwise wrap the model again, or all-reduce their gradients yourself.",
-        proven=not (case.explicit or case.with_bad_gradient(Keeper.DDP, Keeper.FSDP)),
+        proven=not (case.explicit or case.with_bad_gradient(SyncMechanism.DDP, SyncMechanism.FSDP)),
     )
 
 
-def _redundant_gradients(case: Case) -> tuple[list[str], bool]:
+def _redundant_gradients(case: Divergence) -> tuple[list[str], bool]:
     """Where each rank computes the gradient from its own weights, either can spoil the other."""
-    patients = case.with_bad_gradient(Keeper.MESH, Keeper.USER)
-    first = all(patient.trail.entering is False for patient in case.patients)
-    return [patient.weight.name for patient in patients], first
+    tensors = case.with_bad_gradient(SyncMechanism.MESH, SyncMechanism.USER)
+    first = all(tensor.inputs.entering is False for tensor in case.tensors)
+    return [tensor.weight.name for tensor in tensors], first
 
 
-def _gradients_not_reduced(case: Case) -> Match | None:
-    patients = case.with_bad_gradient(Keeper.DDP, Keeper.FSDP)
-    if suspects := [p for p in patients if not p.trail.reduced]:
-        known = any(p.trail.reduced is False for p in suspects)
+def _gradients_not_reduced(case: Divergence) -> Match | None:
+    tensors = case.with_bad_gradient(SyncMechanism.DDP, SyncMechanism.FSDP)
+    if suspects := [p for p in tensors if not p.inputs.reduced]:
+        known = any(p.inputs.reduced is False for p in suspects)
         ran = "did not run in this step" if known else "may not have run"
-        if suspects[0].weight.keeper is Keeper.FSDP:
+        if suspects[0].weight.sync is SyncMechanism.FSDP:
             return Match(
                 f"Gradients were not averaged: FSDP's all-reduce {ran}.",
                 "Leave no_sync(), or switch gradient sync back on, for the last micro-batch.",
@@ -204,9 +207,9 @@ def _gradients_not_reduced(case: Case) -> Match | None:
     )
 
 
-def _unreduced_earlier(case: Case) -> Match | None:
+def _unreduced_earlier(case: Divergence) -> Match | None:
     if case.just_equal or not case.names(
-        lambda p: p.weight.keeper is Keeper.DDP and p.weight.trained
+        lambda p: p.weight.sync is SyncMechanism.DDP and p.weight.trained
     ):
         return None
     return Match(
@@ -216,49 +219,49 @@ def _unreduced_earlier(case: Case) -> Match | None:
     )
 
 
-def _gradients_modified(case: Case) -> Match | None:
+def _gradients_modified(case: Divergence) -> Match | None:
     fix = (
         "Between backward and step, treat gradients alike on all ranks: clip by a norm that is "
         "the same everywhere, draw noise from a shared seed, and keep one loss scale. Check any "
         "communication hook too."
     )
-    patients = case.with_bad_gradient(Keeper.DDP, Keeper.FSDP)
-    if any(patient.trail.reduced for patient in patients):
+    tensors = case.with_bad_gradient(SyncMechanism.DDP, SyncMechanism.FSDP)
+    if any(tensor.inputs.reduced for tensor in tensors):
         return Match("Gradients differ although the reducer ran in this step.", fix)
-    if any(p.trail.reduced is None for p in patients) or _redundant_gradients(case)[0]:
+    if any(p.inputs.reduced is None for p in tensors) or _redundant_gradients(case)[0]:
         return Match("Gradients may have been changed on some ranks after backward.", fix, False)
     return None
 
 
-def _optimizer_state(case: Case) -> Match | None:
-    patients = [p for p in case.patients if p.trail.state and not p.trail.gradient]
-    if not patients:
+def _optimizer_state(case: Divergence) -> Match | None:
+    tensors = [p for p in case.tensors if p.inputs.state and not p.inputs.gradient]
+    if not tensors:
         return None
-    names = [f.name for p in patients for f in p.trail.findings if f.kind is Kind.OPTIMIZER_STATE]
+    names = [f.name for p in tensors for f in p.inputs.findings if f.kind is Kind.OPTIMIZER_STATE]
     return Match(
         f"The optimizer's state differs: {listed(names)}.",
         "Load the optimizer's state_dict on every rank, and reset it on all ranks or on none.",
-        proven=any(p.trail.entering is False and p.trail.gradient is False for p in patients),
+        proven=any(p.inputs.entering is False and p.inputs.gradient is False for p in tensors),
     )
 
 
-def _optimizer_update(case: Case) -> Match | None:
+def _optimizer_update(case: Divergence) -> Match | None:
     if case.hyperparameters or case.counts:
         return None
-    trails = [patient.trail for patient in case.patients if patient.weight.trained]
-    equal = [t for t in trails if t.gradient is False and not t.state and not t.entering]
-    if not equal or len(equal) < len(trails):
+    inputs = [tensor.inputs for tensor in case.tensors if tensor.weight.trained]
+    equal = [t for t in inputs if t.gradient is False and not t.state and not t.entering]
+    if not equal or len(equal) < len(inputs):
         return None
     fix = (
         "Give stochastic rounding and noise in the optimizer a generator that is seeded alike on "
         "all ranks. If its kernels are not deterministic, set tolerance=."
     )
-    if any(trail.entering is False and trail.state is False for trail in equal):
+    if any(each.entering is False and each.state is False for each in equal):
         return Match("Equal weights, gradients and state gave different updates.", fix)
     return Match("The optimizer may update differently from rank to rank.", fix, proven=False)
 
 
-_RULES: dict[Cause, Callable[[Case], Match | None]] = {
+_RULES: dict[Cause, Callable[[Divergence], Match | None]] = {
     Cause.INITIAL_STATE: _initial_state,
     Cause.SKIPPED_STEP: _skipped_step,
     Cause.HYPERPARAMETERS: _hyperparameters,
@@ -286,7 +289,7 @@ _CLOSURE = Suspect(
 )
 
 
-def diagnose(case: Case) -> tuple[Suspect, ...]:
+def diagnose(case: Divergence) -> tuple[Suspect, ...]:
     """The causes that fit, likeliest first. The first is `unknown` unless one is proven."""
     matches = [(cause, match) for cause, rule in _RULES.items() if (match := rule(case))]
     if case.initial:  # No step has run that could be blamed.

@@ -7,10 +7,10 @@ from typing import Generic, TypeVar
 
 from ddpwatch.core.ranks import Ranks, ranks_of
 from ddpwatch.core.records import Detail, Digest
-from ddpwatch.verdict.results import Round
+from ddpwatch.verdict.results import GroupCheck
 
-MAX_WITNESSES = 32
-_MIN_WITNESSES = 3
+MAX_REPRESENTATIVES = 32
+_MIN_REPRESENTATIVES = 3
 _TENSOR_BUDGET = 32_000
 
 T = TypeVar("T")
@@ -28,14 +28,18 @@ def grouped(digests: Mapping[int, Digest], key: Callable[[Digest], Hashable]) ->
     return sorted(map(ranks_of, groups.values()), key=lambda ranks: (-len(ranks), ranks[0]))
 
 
-def witnesses(round: Round, limit: int = MAX_WITNESSES) -> list[int]:
+def representatives(check: GroupCheck, limit: int = MAX_REPRESENTATIVES) -> list[int]:
     """One rank for each distinct set of weights, then for each distinct evidence, up to a cap."""
-    limit = min(limit, MAX_WITNESSES, max(_MIN_WITNESSES, _TENSOR_BUDGET // max(round.tensors, 1)))
-    first, *others = (ranks[0] for ranks in grouped(round.digests, weights_of))
+    limit = min(
+        limit,
+        MAX_REPRESENTATIVES,
+        max(_MIN_REPRESENTATIVES, _TENSOR_BUDGET // max(check.tensors, 1)),
+    )
+    first, *others = (ranks[0] for ranks in grouped(check.digests, weights_of))
     if len(others) >= limit:  # Over several checks, every rank gets its turn.
-        turn = round.step * (limit - 1) % len(others)
+        turn = check.step * (limit - 1) % len(others)
         others = others[turn:] + others[:turn]
-    finer = (ranks[0] for ranks in grouped(round.digests, tuple))
+    finer = (ranks[0] for ranks in grouped(check.digests, tuple))
     return list(dict.fromkeys(itertools.chain([first], others, finer)))[:limit]
 
 
@@ -47,22 +51,22 @@ class Split(Generic[T]):
     """By their lowest rank."""
     held: tuple[T, ...]
     largest: int
-    dissenters: tuple[int, ...]
+    outlying: tuple[int, ...]
     """The positions in the panel of the groups outside the largest cohort."""
 
 
-class Panel:
+class Cohorts:
     """The groups of ranks with equal digests for which a detail is at hand."""
 
     def __init__(
-        self, round: Round, details: Mapping[int, Detail], key: Callable[[Digest], Hashable]
+        self, check: GroupCheck, details: Mapping[int, Detail], key: Callable[[Digest], Hashable]
     ) -> None:
-        by_key = {key(round.digests[rank]): details[rank] for rank in sorted(details, reverse=True)}
+        by_key = {key(check.digests[rank]): details[rank] for rank in sorted(details, reverse=True)}
         self.groups: list[Ranks] = []
         self.details: list[Detail] = []
         unexamined: list[int] = []
-        for ranks in grouped(round.digests, key):
-            if detail := by_key.get(key(round.digests[ranks[0]])):
+        for ranks in grouped(check.digests, key):
+            if detail := by_key.get(key(check.digests[ranks[0]])):
                 self.groups.append(ranks)
                 self.details.append(detail)
             else:

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ddpwatch.core.records import Clue, Keeper, Weight
+from ddpwatch.core.records import NamedValue, SyncMechanism, WeightRecord
 from ddpwatch.core.report import Finding, Kind
-from ddpwatch.verdict.cohorts import Panel, column
+from ddpwatch.verdict.cohorts import Cohorts, column
 
-_ABSENT = Clue("", -1, "absent")
+_ABSENT = NamedValue("", -1, "absent")
 
 
 @dataclass(frozen=True)
-class Trail:
+class InputDiffs:
     """Whether each input of one weight's last update differed; None where it was not sampled."""
 
     entering: bool | None = None
@@ -24,7 +24,7 @@ class Trail:
 
 @dataclass(frozen=True)
 class Evidence:
-    trails: dict[str, Trail]
+    inputs: dict[str, InputDiffs]
     hyperparameters: tuple[Finding, ...]
     closure: bool
     optimized: bool
@@ -32,43 +32,45 @@ class Evidence:
 
     def findings(self) -> Iterator[Finding]:
         yield from self.hyperparameters
-        for trail in self.trails.values():
-            yield from trail.findings
+        for inputs in self.inputs.values():
+            yield from inputs.findings
 
 
-def gather(panel: Panel, by_design: frozenset[tuple[Kind, str]]) -> Evidence:
-    """`panel` groups the ranks by their whole digests."""
-    tables = [{weight.key: weight for weight in detail.weights} for detail in panel.details]
-    trails = {key: _trail(panel, held, by_design) for key, held in column(tables).items()}
-    settings = [detail.hyperparameters or None for detail in panel.details]
-    found = _differing(panel, Kind.HYPERPARAMETER, "", settings)
+def gather(cohorts: Cohorts, by_design: frozenset[tuple[Kind, str]]) -> Evidence:
+    """`cohorts` groups the ranks by their whole digests."""
+    tables = [{weight.key: weight for weight in detail.weights} for detail in cohorts.details]
+    inputs = {key: _inputs(cohorts, held, by_design) for key, held in column(tables).items()}
+    settings = [detail.hyperparameters or None for detail in cohorts.details]
+    found = _differing(cohorts, Kind.HYPERPARAMETER, "", settings)
     return Evidence(
-        trails,
+        inputs,
         tuple(finding for finding in found if (finding.kind, finding.name) not in by_design),
-        any(detail.closure for detail in panel.details),
+        any(detail.closure for detail in cohorts.details),
         any(settings),
     )
 
 
-def _trail(
-    panel: Panel, held: Sequence[Weight | None], by_design: frozenset[tuple[Kind, str]]
-) -> Trail:
+def _inputs(
+    cohorts: Cohorts, held: Sequence[WeightRecord | None], by_design: frozenset[tuple[Kind, str]]
+) -> InputDiffs:
     weights = [weight for weight in held if weight]
     name = weights[0].name
     findings = list(
-        _differing(panel, Kind.OPTIMIZER_STATE, f"{name}.", [w.state if w else None for w in held])
+        _differing(
+            cohorts, Kind.OPTIMIZER_STATE, f"{name}.", [w.state if w else None for w in held]
+        )
     )
-    if split := panel.split([w.gradient if w else None for w in held], int):
+    if split := cohorts.split([w.gradient if w else None for w in held], int):
         values = tuple("present" if value else "absent" for value in split.held)
         findings.insert(
             0, Finding(Kind.GRADIENT, name, split.cohorts, values=values * (0 in split.held))
         )
     # Adam's first update is the gradient's sign, so replicas can stay equal by luck for a step.
-    if weights[0].keeper is not Keeper.UNMANAGED:
+    if weights[0].sync is not SyncMechanism.UNMANAGED:
         findings = [f for f in findings if (f.kind, f.name) not in by_design]
     kinds = {finding.kind for finding in findings}
     entering, reduced = {w.entering for w in weights}, {w.reduced for w in weights} - {None}
-    return Trail(
+    return InputDiffs(
         None if None in entering else len(entering) > 1,
         None if any(w.gradient is None for w in weights) else Kind.GRADIENT in kinds,
         None if any(w.state is None for w in weights) else Kind.OPTIMIZER_STATE in kinds,
@@ -78,15 +80,17 @@ def _trail(
 
 
 def _differing(
-    panel: Panel, kind: Kind, prefix: str, lists: Sequence[tuple[Clue, ...] | None]
+    cohorts: Cohorts, kind: Kind, prefix: str, lists: Sequence[tuple[NamedValue, ...] | None]
 ) -> Iterator[Finding]:
     if len(set(lists) - {None}) < 2:
         return
-    for name, held in column([{clue.name: clue for clue in each or ()} for each in lists]).items():
+    for name, held in column(
+        [{named.name: named for named in each or ()} for each in lists]
+    ).items():
         known = [
             None if each is None else c or _ABSENT for c, each in zip(held, lists, strict=True)
         ]
-        if split := panel.split(known, lambda clue: clue.token):
-            texts = [clue.text for clue in split.held]
+        if split := cohorts.split(known, lambda named: named.token):
+            texts = [named.text for named in split.held]
             values = tuple(text or "present" for text in texts) if any(texts) else ()
             yield Finding(kind, prefix + name, split.cohorts, values=values)

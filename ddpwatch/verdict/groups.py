@@ -9,70 +9,70 @@ from ddpwatch.core.records import Detail
 from ddpwatch.core.report import Finding, Kind, Status
 from ddpwatch.core.text import listed
 from ddpwatch.verdict import causes, evidence, weights
-from ddpwatch.verdict.cohorts import Panel, weights_of
-from ddpwatch.verdict.results import Memory, Outcome, Round
-from ddpwatch.verdict.weights import Comparison, Difference
+from ddpwatch.verdict.cohorts import Cohorts, weights_of
+from ddpwatch.verdict.results import GroupCheck, GroupResult, GroupState
+from ddpwatch.verdict.weights import WeightComparison, WeightDifference
 
 _MAX_HOSTS = 4
 
 
 @dataclass(frozen=True)
-class Terms:
+class CompareOptions:
     tolerance: float
-    excused: frozenset[str]
+    auto_ignored: frozenset[str]
     hosts: Mapping[int, str]
 
 
-def weights_differ(round: Round) -> bool:
-    return len(set(map(weights_of, round.digests.values()))) > 1
+def weights_differ(check: GroupCheck) -> bool:
+    return len(set(map(weights_of, check.digests.values()))) > 1
 
 
-def known_strangers(round: Round, memory: Memory) -> str | None:
+def known_other_models(check: GroupCheck, state: GroupState) -> str | None:
     """The warning, if these ranks were already found to hold different models."""
-    if memory.strangers and memory.strangers[0] == {d.layout for d in round.digests.values()}:
-        return memory.strangers[1]
+    if state.other_models and state.other_models[0] == {d.layout for d in check.digests.values()}:
+        return state.other_models[1]
     return None
 
 
-def judge(
-    round: Round, details: Mapping[int, Detail], memory: Memory, terms: Terms
-) -> tuple[Outcome, Memory]:
-    undecided = Outcome(round, Status.INCONCLUSIVE, memory.last_good)
-    if len(round.digests) < 2:
-        return undecided, memory
-    if not weights_differ(round):
-        return _in_sync(undecided, details, memory)
-    if warning := known_strangers(round, memory):
-        return replace(undecided, warnings=(warning,)), memory
-    if not round.aligned:
-        return undecided, memory
-    panel = Panel(round, details, weights_of)
-    undecided = replace(undecided, unexamined=panel.unexamined)
-    if len(panel.groups) < 2:
-        return undecided, memory
+def compare_group(
+    check: GroupCheck, details: Mapping[int, Detail], state: GroupState, options: CompareOptions
+) -> tuple[GroupResult, GroupState]:
+    undecided = GroupResult(check, Status.INCONCLUSIVE, state.last_good)
+    if len(check.digests) < 2:
+        return undecided, state
+    if not weights_differ(check):
+        return _in_sync(undecided, details, state)
+    if warning := known_other_models(check, state):
+        return replace(undecided, warnings=(warning,)), state
+    if not check.aligned:
+        return undecided, state
+    cohorts = Cohorts(check, details, weights_of)
+    undecided = replace(undecided, unexamined=cohorts.unexamined)
+    if len(cohorts.groups) < 2:
+        return undecided, state
 
-    comparison = weights.compare(panel, terms.excused)
-    differences, undecided = _excuse(comparison, undecided, memory)
-    memory = replace(memory, compared=True)
+    comparison = weights.compare(cohorts, options.auto_ignored)
+    differences, undecided = _set_aside(comparison, undecided, state)
+    state = replace(state, compared=True)
     if comparison.mismatches:
         warning = f"ranks hold different parameters: {comparison.mismatches[0]}"
         if more := len(comparison.mismatches) - 1:
             warning += f", and {more} more"
         warning += ". Build the same model on each, or use group=, replicas= or ignore="
         undecided = replace(undecided, warnings=(*undecided.warnings, warning))
-        if not memory.twins:
-            return undecided, _meet(round, comparison, differences, warning, memory)
-        differences += [d for d in comparison.misshapen if d.weight.key not in memory.odd]
+        if not state.same_model:
+            return undecided, _meet(check, comparison, differences, warning, state)
+        differences += [d for d in comparison.other_shape if d.weight.key not in state.odd]
 
-    if alarming := [d for d in differences if _alarms(d.finding, terms.tolerance)]:
-        if round.initial:
+    if alarming := [d for d in differences if _alarms(d.finding, options.tolerance)]:
+        if check.initial:
             lasting = frozenset(d.weight.name for d in alarming if not d.weight.persistent)
-            memory = replace(memory, alarmed=memory.alarmed | lasting)
-        return _diverged(undecided, alarming, panel, details, memory, terms), memory
+            state = replace(state, alarmed=state.alarmed | lasting)
+        return _diverged(undecided, alarming, cohorts, details, state, options), state
     if comparison.mismatches:
-        return undecided, memory
+        return undecided, state
     tolerated = tuple(difference.finding for difference in differences)
-    return _in_sync(replace(undecided, findings=tolerated), details, memory)
+    return _in_sync(replace(undecided, findings=tolerated), details, state)
 
 
 def _alarms(finding: Finding, tolerance: float) -> bool:
@@ -80,31 +80,31 @@ def _alarms(finding: Finding, tolerance: float) -> bool:
 
 
 def _meet(
-    round: Round,
-    comparison: Comparison,
-    differences: list[Difference],
+    check: GroupCheck,
+    comparison: WeightComparison,
+    differences: list[WeightDifference],
     warning: str,
-    memory: Memory,
-) -> Memory:
+    state: GroupState,
+) -> GroupState:
     """Ranks with unlike parameters are replicas only if what they have in common is equal."""
     if comparison.equal and not differences:
         return replace(
-            memory, twins=True, odd=frozenset(d.weight.key for d in comparison.misshapen)
+            state, same_model=True, odd=frozenset(d.weight.key for d in comparison.other_shape)
         )
-    layouts = frozenset(digest.layout for digest in round.digests.values())
-    return replace(memory, strangers=(layouts, warning))
+    layouts = frozenset(digest.layout for digest in check.digests.values())
+    return replace(state, other_models=(layouts, warning))
 
 
-def _excuse(
-    comparison: Comparison, outcome: Outcome, memory: Memory
-) -> tuple[list[Difference], Outcome]:
+def _set_aside(
+    comparison: WeightComparison, result: GroupResult, state: GroupState
+) -> tuple[list[WeightDifference], GroupResult]:
     """Sets aside what is likelier to be rank-local on purpose than to be a fault."""
-    kept, experts, caches = [], [], list(comparison.stray_buffers)
+    kept, experts, caches = [], [], list(comparison.one_sided_buffers)
     for difference in comparison.differences:
         weight = difference.weight
-        if weight.kind is Kind.PARAMETER and weight.inferred and not memory.compared:
+        if weight.kind is Kind.PARAMETER and weight.inferred and not state.compared:
             experts.append(weight.name)
-        elif not (weight.persistent or outcome.round.initial or weight.name in memory.alarmed):
+        elif not (weight.persistent or result.check.initial or weight.name in state.alarmed):
             caches.append(weight.name)
         else:
             kept.append(difference)
@@ -120,76 +120,78 @@ def _excuse(
             f"no longer comparing {listed(caches)}: these buffers differ between ranks, but are "
             "non-persistent or on some ranks only, as caches are. Name them in ignore= to say so"
         )
-    return kept, replace(outcome, warnings=tuple(warnings), excused=frozenset(experts + caches))
+    return kept, replace(result, warnings=tuple(warnings), auto_ignored=frozenset(experts + caches))
 
 
 def _in_sync(
-    outcome: Outcome, details: Mapping[int, Detail], memory: Memory
-) -> tuple[Outcome, Memory]:
-    round, exact = outcome.round, not outcome.findings
-    digest = round.digests[min(round.digests)].weights
+    result: GroupResult, details: Mapping[int, Detail], state: GroupState
+) -> tuple[GroupResult, GroupState]:
+    check, exact = result.check, not result.findings
+    digest = check.digests[min(check.digests)].weights
     differing: list[Finding] = []
     if len(details) > 1:
-        differing += evidence.gather(Panel(round, details, tuple), frozenset()).findings()
-    if round.explicit:
-        outcome = replace(outcome, findings=(*outcome.findings, *differing))
-    elif exact and round.aligned and round.step > 0 and digest != memory.weights:
+        differing += evidence.gather(Cohorts(check, details, tuple), frozenset()).findings()
+    if check.explicit:
+        result = replace(result, findings=(*result.findings, *differing))
+    elif exact and check.aligned and check.step > 0 and digest != state.weights:
         # Weights that stood still, as at a learning rate of 0, say nothing about their inputs.
         harmless = {(finding.kind, finding.name) for finding in differing}
-        memory = replace(memory, by_design=memory.by_design | harmless)
-    if round.complete:
-        step = round.step
-        lags = {rank: step - steps for rank, steps in round.steps.items() if steps != step}
-        memory = replace(memory, last_good=step, exact=exact, lags=lags, compared=True)
-    memory = replace(memory, weights=digest, twins=True, strangers=None)
-    return replace(outcome, status=Status.IN_SYNC, last_good=memory.last_good), memory
+        state = replace(state, by_design=state.by_design | harmless)
+    if check.complete:
+        step = check.step
+        lags = {rank: step - steps for rank, steps in check.steps.items() if steps != step}
+        state = replace(state, last_good=step, exact=exact, lags=lags, compared=True)
+    state = replace(state, weights=digest, same_model=True, other_models=None)
+    return replace(result, status=Status.IN_SYNC, last_good=state.last_good), state
 
 
 def _diverged(
-    outcome: Outcome,
-    differences: list[Difference],
-    panel: Panel,
+    result: GroupResult,
+    differences: list[WeightDifference],
+    cohorts: Cohorts,
     details: Mapping[int, Detail],
-    memory: Memory,
-    terms: Terms,
-) -> Outcome:
-    round = outcome.round
-    found = evidence.gather(Panel(round, details, tuple), memory.by_design)
-    patients = tuple(
-        causes.Patient(d.weight, d.finding, found.trails[d.weight.key]) for d in differences
+    state: GroupState,
+    options: CompareOptions,
+) -> GroupResult:
+    check = result.check
+    found = evidence.gather(Cohorts(check, details, tuple), state.by_design)
+    tensors = tuple(
+        causes.DivergedTensor(d.weight, d.finding, found.inputs[d.weight.key]) for d in differences
     )
-    dissent = Counter(group for difference in differences for group in difference.dissenters)
-    outliers = {rank: count for group, count in dissent.items() for rank in panel.groups[group]}
+    outlying_counts = Counter(group for difference in differences for group in difference.outlying)
+    outliers = {
+        rank: count for group, count in outlying_counts.items() for rank in cohorts.groups[group]
+    }
     # Without a majority, any of the ranks may be the one at fault.
-    doubted = outliers if 2 * len(outliers) < len(round.digests) else round.digests
-    unseen = memory.last_good is None and round.step == 1
-    case = causes.Case(
-        patients,
-        initial=round.initial or (unseen and any(p.trail.entering for p in patients)),
-        just_equal=memory.exact and memory.last_good == round.step - (not round.explicit),
-        explicit=round.explicit,
-        counts=_uneven_counts(round, memory),
-        parted=round.parted,
-        joined=round.joined,
+    suspected = outliers if 2 * len(outliers) < len(check.digests) else check.digests
+    unseen = state.last_good is None and check.step == 1
+    case = causes.Divergence(
+        tensors,
+        initial=check.initial or (unseen and any(p.inputs.entering for p in tensors)),
+        just_equal=state.exact and state.last_good == check.step - (not check.explicit),
+        explicit=check.explicit,
+        counts=_uneven_counts(check, state),
+        out_of_step=check.out_of_step,
+        joined=check.joined,
         hyperparameters=found.hyperparameters,
         closure=found.closure,
         optimized=found.optimized,
-        suspect_hosts={rank: terms.hosts[rank] for rank in sorted(doubted)[:_MAX_HOSTS]},
+        suspect_hosts={rank: options.hosts[rank] for rank in sorted(suspected)[:_MAX_HOSTS]},
     )
-    clues = (finding for patient in patients for finding in patient.trail.findings)
+    evidence_findings = (finding for tensor in tensors for finding in tensor.inputs.findings)
     return replace(
-        outcome,
+        result,
         status=Status.DIVERGED,
-        findings=(*(p.finding for p in patients), *found.hyperparameters, *clues),
+        findings=(*(p.finding for p in tensors), *found.hyperparameters, *evidence_findings),
         suspects=causes.diagnose(case),
         outliers=outliers,
     )
 
 
-def _uneven_counts(round: Round, memory: Memory) -> tuple[tuple[int, Ranks], ...]:
-    if len({steps + memory.lags.get(rank, 0) for rank, steps in round.steps.items()}) == 1:
+def _uneven_counts(check: GroupCheck, state: GroupState) -> tuple[tuple[int, Ranks], ...]:
+    if len({steps + state.lags.get(rank, 0) for rank, steps in check.steps.items()}) == 1:
         return ()
     ranks: dict[int, list[int]] = {}
-    for rank, steps in round.steps.items():
+    for rank, steps in check.steps.items():
         ranks.setdefault(steps, []).append(rank)
     return tuple((steps, ranks_of(ranks[steps])) for steps in sorted(ranks, reverse=True))

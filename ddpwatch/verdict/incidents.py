@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ddpwatch.core.ranks import Replicas
+from ddpwatch.core.ranks import ReplicaGroup
 from ddpwatch.core.report import RESOLUTION, Drift, Kind, Report, Status, Suspect, Trend
 from ddpwatch.verdict.report_builder import likeliest
-from ddpwatch.verdict.results import Outcome, Ruling
+from ddpwatch.verdict.results import GroupResult, Verdict
 
 _HISTORY = 32
 _SIGNIFICANT = 1.5
@@ -22,32 +22,32 @@ class _Incident:
 
 class Incidents:
     def __init__(self) -> None:
-        self._open: dict[Replicas, _Incident] = {}
-        self._in_parameters: set[Replicas] = set()
+        self._open: dict[ReplicaGroup, _Incident] = {}
+        self._in_parameters: set[ReplicaGroup] = set()
 
-    def rule(self, report: Report, outcomes: Sequence[Outcome]) -> Ruling:
-        for outcome in outcomes:
-            if outcome.status is Status.IN_SYNC and outcome.round.complete:
-                self._open.pop(outcome.round.replicas, None)
-                self._in_parameters.discard(outcome.round.replicas)
+    def conclude(self, report: Report, results: Sequence[GroupResult]) -> Verdict:
+        for result in results:
+            if result.status is Status.IN_SYNC and result.check.complete:
+                self._open.pop(result.check.replicas, None)
+                self._in_parameters.discard(result.check.replicas)
         if report.status is not Status.DIVERGED:
-            return Ruling(report, open=bool(self._open))
+            return Verdict(report, open=bool(self._open))
 
-        diverged = [outcome for outcome in outcomes if outcome.status is Status.DIVERGED]
-        news = [outcome for outcome in diverged if self._is_news(outcome)]
-        if fresh := bool(news):
+        diverged = [result for result in results if result.status is Status.DIVERGED]
+        news = [result for result in diverged if self._is_news(result)]
+        if new_incident := bool(news):
             incident = _Incident(report.step, likeliest(news))
         else:
-            incident = max((self._open[o.round.replicas] for o in diverged), key=lambda i: i.step)
-        for outcome in news:
-            self._open[outcome.round.replicas] = incident
-        for outcome in outcomes:
+            incident = max((self._open[o.check.replicas] for o in diverged), key=lambda i: i.step)
+        for result in news:
+            self._open[result.check.replicas] = incident
+        for result in results:
             # Too many sets differed to look into each. They are not news when their turn comes.
-            unexamined = outcome.unexamined and outcome.status is Status.INCONCLUSIVE
+            unexamined = result.unexamined and result.status is Status.INCONCLUSIVE
             if unexamined:
-                self._open.setdefault(outcome.round.replicas, incident)
-            if unexamined or (outcome.status is Status.DIVERGED and _has_parameters(outcome)):
-                self._in_parameters.add(outcome.round.replicas)
+                self._open.setdefault(result.check.replicas, incident)
+            if unexamined or (result.status is Status.DIVERGED and _has_parameters(result)):
+                self._in_parameters.add(result.check.replicas)
 
         incident.drifts.append(Drift(report.step, report.max_drift))
         del incident.drifts[1 : 1 - _HISTORY]
@@ -60,18 +60,18 @@ class Incidents:
             drift_history=tuple(incident.drifts),
             trend=_trend(incident.drifts) if _has_drift(report) else None,
         )
-        return Ruling(report, fresh, open=True)
+        return Verdict(report, new_incident, open=True)
 
-    def _is_news(self, outcome: Outcome) -> bool:
+    def _is_news(self, result: GroupResult) -> bool:
         """A drifting buffer that the user puts up with must not hide a fault in the parameters."""
-        replicas = outcome.round.replicas
+        replicas = result.check.replicas
         if replicas not in self._open:
             return True
-        return replicas not in self._in_parameters and _has_parameters(outcome)
+        return replicas not in self._in_parameters and _has_parameters(result)
 
 
-def _has_parameters(outcome: Outcome) -> bool:
-    return any(finding.kind is Kind.PARAMETER for finding in outcome.findings)
+def _has_parameters(result: GroupResult) -> bool:
+    return any(finding.kind is Kind.PARAMETER for finding in result.findings)
 
 
 def _has_drift(report: Report) -> bool:

@@ -1,4 +1,4 @@
-"""Makes one report of all the replica sets that were checked at a step."""
+"""Makes one report of all the replica groups that were checked at a step."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ddpwatch.core.ranks import NOBODY, Ranks, ranks_of, spell
-from ddpwatch.core.records import Profile
+from ddpwatch.core.records import RankInfo
 from ddpwatch.core.report import (
     WEIGHTS,
     Cause,
@@ -20,7 +20,7 @@ from ddpwatch.core.report import (
     Suspect,
     Uncompared,
 )
-from ddpwatch.verdict.results import Outcome
+from ddpwatch.verdict.results import GroupResult
 
 _MAX_FINDINGS = 512
 _MIN_FINDINGS = 16
@@ -37,35 +37,35 @@ ON_RANKS = " (on rank"
 
 
 @dataclass(frozen=True)
-class Attendance:
+class Participants:
     step: int
-    profiles: Mapping[int, Profile]
+    infos: Mapping[int, RankInfo]
     """By rank, of those that took part."""
     hosts: Mapping[int, str]
     unresponsive: Ranks = NOBODY
 
 
-def merge(outcomes: Sequence[Outcome], attendance: Attendance) -> Report:
-    profiles = attendance.profiles
-    status = _status(outcomes, profiles.values())
-    diverged = [outcome for outcome in outcomes if outcome.status is Status.DIVERGED]
-    sources = diverged or outcomes
-    found = [finding for outcome in sources for finding in outcome.findings]
-    findings = _worst(found, len(profiles), tolerated=not diverged)
+def merge(results: Sequence[GroupResult], participants: Participants) -> Report:
+    infos = participants.infos
+    status = _status(results, infos.values())
+    diverged = [result for result in results if result.status is Status.DIVERGED]
+    sources = diverged or results
+    found = [finding for result in sources for finding in result.findings]
+    findings = _worst(found, len(infos), tolerated=not diverged)
     suspects = likeliest(diverged)
     outliers: Counter[int] = Counter()
-    for outcome in diverged:
-        outliers.update(outcome.outliers)
-    unexamined = ranks_of(itertools.chain(*(outcome.unexamined for outcome in outcomes)))
-    absent = (rank for outcome in outcomes for rank in _absent(outcome) if rank not in profiles)
-    missing = ranks_of(itertools.chain(absent, attendance.unresponsive))
-    good = [outcome.last_good for outcome in sources]
-    listed = [Outlier(r, attendance.hosts.get(r, ""), n) for r, n in _most(outliers)]
-    non_finite = dict.fromkeys(name for p in profiles.values() for name in p.non_finite)
-    uncompared = _uncompared(list(profiles.values()))
+    for result in diverged:
+        outliers.update(result.outliers)
+    unexamined = ranks_of(itertools.chain(*(result.unexamined for result in results)))
+    absent = (rank for result in results for rank in _absent(result) if rank not in infos)
+    missing = ranks_of(itertools.chain(absent, participants.unresponsive))
+    good = [result.last_good for result in sources]
+    listed = [Outlier(r, participants.hosts.get(r, ""), n) for r, n in _most(outliers)]
+    non_finite = dict.fromkeys(name for p in infos.values() for name in p.non_finite)
+    uncompared = _uncompared(list(infos.values()))
     return Report(
         status,
-        attendance.step,
+        participants.step,
         last_good_step=None if not good or None in good else min(s for s in good if s is not None),
         cause=suspects[0].cause if suspects else None,
         suspects=suspects,
@@ -75,35 +75,35 @@ def merge(outcomes: Sequence[Outcome], attendance: Attendance) -> Report:
         diverged_tensors=len({f.name for f in found if f.kind in WEIGHTS}) if diverged else 0,
         diverged_ranks=len({*outliers, *(r for o in diverged for r in o.unexamined)}),
         outliers=tuple(listed),
-        hosts=_hosts([*outliers, *missing], profiles if diverged else (), attendance.hosts),
-        ranks=ranks_of(profiles),
+        hosts=_hosts([*outliers, *missing], infos if diverged else (), participants.hosts),
+        ranks=ranks_of(infos),
         missing_ranks=missing,
-        unresponsive_ranks=attendance.unresponsive,
+        unresponsive_ranks=participants.unresponsive,
         unexamined_ranks=unexamined,
-        compared_tensors=_mean([profile.compared_tensors for profile in profiles.values()]),
-        compared_bytes=_mean([profile.compared_bytes for profile in profiles.values()]),
+        compared_tensors=_mean([info.compared_tensors for info in infos.values()]),
+        compared_bytes=_mean([info.compared_bytes for info in infos.values()]),
         uncompared_bytes=sum(group.nbytes for group in uncompared),
         uncompared=uncompared,
-        non_finite_tensors=max((p.non_finite_tensors for p in profiles.values()), default=0),
+        non_finite_tensors=max((p.non_finite_tensors for p in infos.values()), default=0),
         non_finite=tuple(non_finite)[:_MAX_NON_FINITE],
-        warnings=_warnings(outcomes, attendance),
+        warnings=_warnings(results, participants),
         time=time.time(),
     )
 
 
-def _absent(outcome: Outcome) -> Iterable[int]:
-    round = outcome.round
-    return () if round.complete else (r for r in round.replicas.ranks if r not in round.digests)
+def _absent(result: GroupResult) -> Iterable[int]:
+    check = result.check
+    return () if check.complete else (r for r in check.replicas.ranks if r not in check.digests)
 
 
-def _status(outcomes: Sequence[Outcome], profiles: Iterable[Profile]) -> Status:
-    statuses = {outcome.status for outcome in outcomes}
+def _status(results: Sequence[GroupResult], infos: Iterable[RankInfo]) -> Status:
+    statuses = {result.status for result in results}
     if Status.DIVERGED in statuses:
         return Status.DIVERGED
     # A rank that stood alone is covered by `missing_ranks`, if others could be compared.
-    if any(o.status is Status.INCONCLUSIVE and len(o.round.digests) > 1 for o in outcomes):
+    if any(o.status is Status.INCONCLUSIVE and len(o.check.digests) > 1 for o in results):
         return Status.INCONCLUSIVE
-    if not any(profile.compared_tensors for profile in profiles):
+    if not any(info.compared_tensors for info in infos):
         return Status.NOTHING_TO_COMPARE
     return Status.IN_SYNC if Status.IN_SYNC in statuses else Status.INCONCLUSIVE
 
@@ -118,9 +118,9 @@ def _worst(found: list[Finding], ranks: int, *, tolerated: bool) -> tuple[Findin
     return (*weights[:limit], *evidence[: min(limit, _MAX_EVIDENCE)])
 
 
-def likeliest(diverged: Sequence[Outcome]) -> tuple[Suspect, ...]:
+def likeliest(diverged: Sequence[GroupResult]) -> tuple[Suspect, ...]:
     order = list(Cause)
-    ranked = sorted(diverged, key=lambda outcome: order.index(outcome.suspects[0].cause))
+    ranked = sorted(diverged, key=lambda result: order.index(result.suspects[0].cause))
     suspects: dict[Cause, Suspect] = {}
     for suspect in (*ranked[0].suspects, *(o.suspects[0] for o in ranked)) if ranked else ():
         if suspect.cause is not Cause.UNKNOWN or not suspects:
@@ -144,27 +144,27 @@ def _mean(values: Sequence[int]) -> int:
     return -(-sum(values) // len(values)) if values else 0
 
 
-def _uncompared(profiles: Sequence[Profile]) -> tuple[Uncompared, ...]:
+def _uncompared(infos: Sequence[RankInfo]) -> tuple[Uncompared, ...]:
     """Per rank, on average."""
     groups: dict[str, list[Uncompared]] = {}
-    for profile in profiles:
-        for group in profile.uncompared:
+    for info in infos:
+        for group in info.uncompared:
             groups.setdefault(group.reason, []).append(group)
     return tuple(
         Uncompared(
             reason,
-            -(-sum(group.tensors for group in same) // len(profiles)),
-            -(-sum(group.nbytes for group in same) // len(profiles)),
+            -(-sum(group.tensors for group in same) // len(infos)),
+            -(-sum(group.nbytes for group in same) // len(infos)),
             same[0].examples,
         )
         for reason, same in itertools.islice(groups.items(), _MAX_WARNINGS)
     )
 
 
-def _intervals(profiles: Mapping[int, Profile]) -> Iterable[str]:
+def _intervals(infos: Mapping[int, RankInfo]) -> Iterable[str]:
     ranks: dict[int, list[int]] = {}
-    for rank, profile in sorted(profiles.items()):
-        ranks.setdefault(profile.every, []).append(rank)
+    for rank, info in sorted(infos.items()):
+        ranks.setdefault(info.every, []).append(rank)
     if len(ranks) > 1:
         given = "; ".join(f"{every} on {spell(ranks[every])}" for every in list(ranks)[:4])
         yield (
@@ -173,14 +173,14 @@ def _intervals(profiles: Mapping[int, Profile]) -> Iterable[str]:
         )
 
 
-def _warnings(outcomes: Sequence[Outcome], attendance: Attendance) -> tuple[str, ...]:
-    texts = [*_intervals(attendance.profiles), *(text for o in outcomes for text in o.warnings)]
+def _warnings(results: Sequence[GroupResult], participants: Participants) -> tuple[str, ...]:
+    texts = [*_intervals(participants.infos), *(text for o in results for text in o.warnings)]
     ranks: dict[str, list[int]] = {}
-    for rank, profile in attendance.profiles.items():
-        for text in profile.warnings:
+    for rank, info in participants.infos.items():
+        for text in info.warnings:
             ranks.setdefault(text, []).append(rank)
     for text, where in itertools.islice(ranks.items(), _MAX_WARNINGS):
         texts.append(
-            text if len(where) == len(attendance.profiles) else f"{text} (on {spell(where)})"
+            text if len(where) == len(participants.infos) else f"{text} (on {spell(where)})"
         )
     return tuple(dict.fromkeys(texts))[:_MAX_WARNINGS]

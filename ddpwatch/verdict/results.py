@@ -3,23 +3,23 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ddpwatch.core.ranks import NOBODY, Ranks, Replicas
+from ddpwatch.core.ranks import NOBODY, Ranks, ReplicaGroup
 from ddpwatch.core.records import Digest
 from ddpwatch.core.report import Finding, Kind, Report, Status, Suspect
 
 
 @dataclass(frozen=True)
-class Round:
-    """The ranks of one replica set at one point of the job."""
+class GroupCheck:
+    """The ranks of one replica group at one point of the job."""
 
-    replicas: Replicas
+    replicas: ReplicaGroup
     digests: Mapping[int, Digest]
     """By rank, of those that answered."""
     steps: Mapping[int, int]
     tensors: int = 0
     aligned: bool = True
     """False if nothing confirms that the ranks were in the same step."""
-    parted: bool = False
+    out_of_step: bool = False
     """The ranks made equally many steps, but at different points of the job."""
     joined: bool = False
     """The model has been under `Join`, where ranks make different numbers of steps by design."""
@@ -42,8 +42,8 @@ class Round:
 
 
 @dataclass(frozen=True)
-class Memory:
-    """What earlier rounds showed about one replica set."""
+class GroupState:
+    """What earlier rounds showed about one replica group."""
 
     last_good: int | None = None
     exact: bool = False
@@ -52,11 +52,11 @@ class Memory:
     lags: Mapping[int, int] = field(default_factory=dict)
     """By rank, how many steps it was behind at `last_good`. Zeros are left out."""
     compared: bool = False
-    twins: bool = False
+    same_model: bool = False
     """The tensors that the ranks have in common were once equal, so they are replicas."""
     odd: frozenset[str] = frozenset()
     """Parameters whose shape or dtype differed even then."""
-    strangers: tuple[frozenset[int], str] | None = None
+    other_models: tuple[frozenset[int], str] | None = None
     """The layouts of ranks that hold different models, and the warning that says so."""
     by_design: frozenset[tuple[Kind, str]] = frozenset()
     """Evidence that differed while the weights stayed in sync."""
@@ -65,10 +65,10 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class GroupResult:
     """The verdict on one round."""
 
-    round: Round
+    check: GroupCheck
     status: Status
     last_good: int | None = None
     findings: tuple[Finding, ...] = ()
@@ -77,13 +77,13 @@ class Outcome:
     """By rank outside the largest cohort, the number of tensors in which it is."""
     unexamined: Ranks = NOBODY
     warnings: tuple[str, ...] = ()
-    excused: frozenset[str] = frozenset()
+    auto_ignored: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
-class Ruling:
+class Verdict:
     report: Report
-    fresh: bool = False
+    new_incident: bool = False
     """An incident begins with this report."""
     open: bool = False
-    """Some replica set is still diverged, though perhaps not one in this report."""
+    """Some replica group is still diverged, though perhaps not one in this report."""

@@ -6,60 +6,66 @@ from dataclasses import dataclass, field
 
 from ddpwatch.core.fingerprint import Fingerprint
 from ddpwatch.core.ranks import spell
-from ddpwatch.core.records import Weight, is_excused
+from ddpwatch.core.records import WeightRecord, is_auto_ignored
 from ddpwatch.core.report import Finding, Kind
 from ddpwatch.core.text import printable
-from ddpwatch.verdict.cohorts import Panel, Split, column
+from ddpwatch.verdict.cohorts import Cohorts, Split, column
 
 _ITEM_SIZES = (1, 2, 4, 8, 16)
 
 
 @dataclass(frozen=True)
-class Difference:
-    weight: Weight
+class WeightDifference:
+    weight: WeightRecord
     """As the largest cohort holds it."""
     finding: Finding
-    dissenters: tuple[int, ...]
+    outlying: tuple[int, ...]
 
 
 @dataclass
-class Comparison:
-    differences: list[Difference] = field(default_factory=list)
+class WeightComparison:
+    differences: list[WeightDifference] = field(default_factory=list)
     """In value, between tensors of one shape and dtype, or between any two buffers."""
-    misshapen: list[Difference] = field(default_factory=list)
+    other_shape: list[WeightDifference] = field(default_factory=list)
     """Parameters whose shape or dtype differs."""
-    stray_buffers: list[str] = field(default_factory=list)
+    one_sided_buffers: list[str] = field(default_factory=list)
     """Those that only some ranks have."""
     mismatches: list[str] = field(default_factory=list)
     """In words, each parameter that is misshapen or that only some ranks have."""
     equal: int = 0
 
 
-def compare(panel: Panel, excused: frozenset[str]) -> Comparison:
+def compare(cohorts: Cohorts, auto_ignored: frozenset[str]) -> WeightComparison:
     tables = [
-        {w.key: w for w in detail.weights if not is_excused(w.name, w.kind, w.inferred, excused)}
-        for detail in panel.details
+        {
+            w.key: w
+            for w in detail.weights
+            if not is_auto_ignored(w.name, w.kind, w.inferred, auto_ignored)
+        }
+        for detail in cohorts.details
     ]
-    result = Comparison()
+    result = WeightComparison()
     for held in column(tables).values():
         first = next(filter(None, held))
         if None in held and first.kind is Kind.BUFFER:
-            result.stray_buffers.append(first.name)
+            result.one_sided_buffers.append(first.name)
         elif None in held:
-            have, lack = (panel.groups[held.index(value)] for value in (first, None))
+            have, lack = (cohorts.groups[held.index(value)] for value in (first, None))
             name = printable(first.name)
             result.mismatches.append(f"{name} is on {spell(have)} but not on {spell(lack)}")
-        elif forms := panel.split(held, _form):
+        elif forms := cohorts.split(held, _form):
             finding = _finding(forms, values=tuple(map(_form, forms.held)))
-            difference = Difference(first, finding, forms.dissenters)
+            difference = WeightDifference(first, finding, forms.outlying)
             if first.kind is Kind.BUFFER:
                 result.differences.append(difference)
             else:
-                result.misshapen.append(difference)
+                result.other_shape.append(difference)
                 result.mismatches.append(f"{printable(first.name)} is {by_rank(finding)}")
-        elif values := panel.split([w if w and w.hash is not None else None for w in held], _hash):
+        elif values := cohorts.split(
+            [w if w and w.hash is not None else None for w in held], _hash
+        ):
             weight = values.held[values.largest]
-            result.differences.append(Difference(weight, _measured(values), values.dissenters))
+            result.differences.append(WeightDifference(weight, _measured(values), values.outlying))
         else:
             result.equal += 1
     return result
@@ -72,16 +78,16 @@ def by_rank(finding: Finding, limit: int = 4) -> str:
     return text + "; ..." * (len(finding.values) > limit)
 
 
-def _form(weight: Weight) -> str:
+def _form(weight: WeightRecord) -> str:
     return f"{weight.dtype} {list(weight.shape)}"
 
 
-def _hash(weight: Weight) -> int | None:
+def _hash(weight: WeightRecord) -> int | None:
     return weight.hash
 
 
 def _finding(
-    split: Split[Weight],
+    split: Split[WeightRecord],
     drift: float | None = None,
     index: tuple[int, ...] | None = None,
     values: tuple[str, ...] = (),
@@ -90,7 +96,7 @@ def _finding(
     return Finding(first.kind, first.name, split.cohorts, drift, index, values, first.inferred)
 
 
-def _measured(split: Split[Weight]) -> Finding:
+def _measured(split: Split[WeightRecord]) -> Finding:
     prints = [Fingerprint.from_bytes(weight.fingerprint) for weight in split.held]
     reference = prints[split.largest]
     others = [found for found in prints if found is not reference]
@@ -106,7 +112,7 @@ def _measured(split: Split[Weight]) -> Finding:
 
 
 def _index(
-    reference: Fingerprint, others: Sequence[Fingerprint], weight: Weight
+    reference: Fingerprint, others: Sequence[Fingerprint], weight: WeightRecord
 ) -> tuple[int, ...] | None:
     shape, size = weight.shape, math.prod(weight.shape)
     itemsize, remainder = divmod(reference.nbytes, size or 1)

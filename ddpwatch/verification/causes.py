@@ -6,36 +6,38 @@ from dataclasses import dataclass
 from ddpwatch.core.ranks import Ranks, ranks_of, spell
 from ddpwatch.core.report import MIN_ELEMENTS, Cause, Kind, Suspect
 from ddpwatch.core.text import counted, listed, printable
-from ddpwatch.verification.records import Audit, Flaw, Mismatch
+from ddpwatch.verification.records import Mismatch, MismatchKind, RankResult
 
 
 @dataclass(frozen=True)
-class Case:
-    audits: Mapping[int, Audit]
+class Mismatches:
+    results: Mapping[int, RankResult]
     """By rank. At least one has a mismatch."""
 
     @property
     def mismatches(self) -> list[Mismatch]:
-        return [mismatch for audit in self.audits.values() for mismatch in audit.mismatches]
+        return [mismatch for result in self.results.values() for mismatch in result.mismatches]
 
     @property
     def wrong(self) -> Ranks:
-        return ranks_of(rank for rank, audit in self.audits.items() if audit.differing)
+        return ranks_of(rank for rank, result in self.results.items() if result.differing)
 
     @property
     def right(self) -> Ranks:
-        return ranks_of(r for r, a in self.audits.items() if a.conclusive and not a.differing)
+        return ranks_of(r for r, a in self.results.items() if a.conclusive and not a.differing)
 
-    def names(self, flaw: Flaw) -> list[str]:
-        return list(dict.fromkeys(m.name for m in self.mismatches if m.flaw is flaw))
+    def names(self, mismatch_kind: MismatchKind) -> list[str]:
+        return list(
+            dict.fromkeys(m.name for m in self.mismatches if m.mismatch_kind is mismatch_kind)
+        )
 
 
-def diagnose(case: Case) -> Suspect:
+def diagnose(case: Mismatches) -> Suspect:
     return next(filter(None, (rule(case) for rule in _RULES)), None) or _nobody(case)
 
 
-def _shapes(case: Case) -> Suspect | None:
-    if not (names := case.names(Flaw.SHAPE)):
+def _shapes(case: Mismatches) -> Suspect | None:
+    if not (names := case.names(MismatchKind.SHAPE)):
         return None
     return Suspect(
         Cause.INITIAL_STATE,
@@ -45,8 +47,8 @@ def _shapes(case: Case) -> Suspect | None:
     )
 
 
-def _no_values(case: Case) -> Suspect | None:
-    if not (names := case.names(Flaw.NO_VALUES)):
+def _no_values(case: Mismatches) -> Suspect | None:
+    if not (names := case.names(MismatchKind.NO_VALUES)):
         return None
     return Suspect(
         Cause.INITIAL_STATE,
@@ -56,11 +58,11 @@ def _no_values(case: Case) -> Suspect | None:
     )
 
 
-def _single_element(case: Case) -> Suspect | None:
+def _single_element(case: Mismatches) -> Suspect | None:
     first, *others = case.mismatches
     if others or first.index is None or first.elements < MIN_ELEMENTS:
         return None
-    host = printable(case.audits[case.wrong[0]].profile.host)
+    host = printable(case.results[case.wrong[0]].info.host)
     return Suspect(
         Cause.SINGLE_ELEMENT,
         f"Only element {list(first.index)} of {printable(first.name)} differs, on "
@@ -70,10 +72,12 @@ def _single_element(case: Case) -> Suspect | None:
     )
 
 
-def _rounded(case: Case) -> Suspect | None:
+def _rounded(case: Mismatches) -> Suspect | None:
     # Tiny tensors can be rounded too, with too few changed elements to show it.
-    telling = [m for m in case.mismatches if m.flaw is Flaw.ROUNDED or m.index is None]
-    if not telling or any(m.flaw is not Flaw.ROUNDED for m in telling):
+    telling = [
+        m for m in case.mismatches if m.mismatch_kind is MismatchKind.ROUNDED or m.index is None
+    ]
+    if not telling or any(m.mismatch_kind is not MismatchKind.ROUNDED for m in telling):
         return None
     return Suspect(
         Cause.INITIAL_STATE,
@@ -83,7 +87,7 @@ def _rounded(case: Case) -> Suspect | None:
     )
 
 
-def _buffers(case: Case) -> Suspect | None:
+def _buffers(case: Mismatches) -> Suspect | None:
     if any(mismatch.kind is not Kind.BUFFER for mismatch in case.mismatches):
         return None
     return Suspect(
@@ -94,7 +98,7 @@ def _buffers(case: Case) -> Suspect | None:
     )
 
 
-def _some_ranks(case: Case) -> Suspect | None:
+def _some_ranks(case: Mismatches) -> Suspect | None:
     if not case.right:
         return None
     return Suspect(
@@ -105,9 +109,9 @@ def _some_ranks(case: Case) -> Suspect | None:
     )
 
 
-def _nobody(case: Case) -> Suspect:
-    differing = max(audit.differing for audit in case.audits.values())
-    who = "The model does not hold" if len(case.audits) == 1 else "No rank holds"
+def _nobody(case: Mismatches) -> Suspect:
+    differing = max(result.differing for result in case.results.values())
+    who = "The model does not hold" if len(case.results) == 1 else "No rank holds"
     return Suspect(
         Cause.INITIAL_STATE,
         f"{who} the checkpoint's values in {counted(differing, 'tensor')}: it was not loaded, or "
@@ -117,7 +121,7 @@ def _nobody(case: Case) -> Suspect:
     )
 
 
-_RULES: tuple[Callable[[Case], Suspect | None], ...] = (
+_RULES: tuple[Callable[[Mismatches], Suspect | None], ...] = (
     _shapes,
     _no_values,
     _single_element,

@@ -17,10 +17,10 @@ from ddpwatch.core.report import Report, Status
 from ddpwatch.core.text import first_line, printable
 from ddpwatch.fingerprints import DeviceError, blaming
 from ddpwatch.layout import checked_group, require_module
-from ddpwatch.outputs.job_log import log_if_amiss
-from ddpwatch.transport.collectives import Channel, devices_of, open_channel
-from ddpwatch.verification.local import audit
-from ddpwatch.verification.records import Answer, Testimony
+from ddpwatch.outputs.job_log import log_unless_in_sync
+from ddpwatch.transport.collectives import CollectiveTransport, devices_of, open_transport
+from ddpwatch.verification.local import compare_rank
+from ddpwatch.verification.records import JobAnswer, RankAnswer
 from ddpwatch.verification.verdict import answer
 
 _MISMATCH_BUDGET = 200_000
@@ -42,43 +42,43 @@ def verify(
     """
     world = current_world()
     devices = devices_of(model)
-    channel = open_channel(world, checked_group(group), devices)
+    transport = open_transport(world, checked_group(group), devices)
     try:
         patterns = resolve({"ignore": ignore}).ignore
         require_module(model)
     except Exception as error:
-        _confer(channel, Testimony(channel.rank, failure=_describe(error)))
+        _exchange_results(transport, RankAnswer(transport.rank, failure=_describe(error)))
         raise
-    limit = max(_MIN_MISMATCHES, _MISMATCH_BUDGET // len(channel.ranks))
+    limit = max(_MIN_MISMATCHES, _MISMATCH_BUDGET // len(transport.ranks))
     cause = None
     try:
         with torch.no_grad(), blaming(devices):
-            own = audit(model, path_or_state_dict, patterns, world.host, limit)
-        testimony = Testimony(channel.rank, own)
+            own = compare_rank(model, path_or_state_dict, patterns, world.host, limit)
+        rank_answer = RankAnswer(transport.rank, own)
     except DeviceError as error:
-        _confer(channel, Testimony(channel.rank, failure=_describe(error)))
+        _exchange_results(transport, RankAnswer(transport.rank, failure=_describe(error)))
         raise
     except CheckpointError as error:
-        cause, testimony = error.__cause__, Testimony(channel.rank, unreadable=str(error))
+        cause, rank_answer = error.__cause__, RankAnswer(transport.rank, unreadable=str(error))
     except Exception as error:
         log.debug("ddpwatch: traceback of the fault in verify()", exc_info=error)
-        testimony = Testimony(channel.rank, failure=_describe(error))
-    agreed = _confer(channel, testimony)
+        rank_answer = RankAnswer(transport.rank, failure=_describe(error))
+    agreed = _exchange_results(transport, rank_answer)
     if agreed.report is None:
         raise CheckpointError(agreed.unreadable) from cause
-    if channel.rank == channel.root:
-        log_if_amiss(agreed.report)
+    if transport.rank == transport.root:
+        log_unless_in_sync(agreed.report)
     return agreed.report
 
 
-def _confer(channel: Channel, testimony: Testimony) -> Answer:
-    gathered, data = channel.gather(codec.encode(testimony)), b""
-    if channel.rank == channel.root:
+def _exchange_results(transport: CollectiveTransport, rank_answer: RankAnswer) -> JobAnswer:
+    gathered, data = transport.gather(codec.encode(rank_answer)), b""
+    if transport.rank == transport.root:
         try:
-            data = codec.encode(answer([codec.decode(Testimony, each) for each in gathered]))
+            data = codec.encode(answer([codec.decode(RankAnswer, each) for each in gathered]))
         except Exception as error:
             log.debug("ddpwatch: traceback of the fault in verify()", exc_info=error)
-            warnings = (f"rank {channel.root} could not judge the results: {_describe(error)}",)
+            warnings = (f"rank {transport.root} could not judge the results: {_describe(error)}",)
             report = Report(
                 Status.INCONCLUSIVE,
                 step=0,
@@ -86,8 +86,8 @@ def _confer(channel: Channel, testimony: Testimony) -> Answer:
                 checkpoint="the checkpoint",
                 time=time.time(),
             )
-            data = codec.encode(Answer(report))
-    return codec.decode(Answer, channel.broadcast(data, channel.root))
+            data = codec.encode(JobAnswer(report))
+    return codec.decode(JobAnswer, transport.broadcast(data, transport.root))
 
 
 def _describe(error: Exception) -> str:

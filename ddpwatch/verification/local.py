@@ -8,15 +8,15 @@ from torch import nn
 from ddpwatch import fingerprints
 from ddpwatch.checkpoints.checkpoint import Source
 from ddpwatch.checkpoints.prefixes import holder_prefix, likely_key
-from ddpwatch.core.records import Profile
+from ddpwatch.core.records import RankInfo
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import counted, listed, printable
 from ddpwatch.fingerprints import Fingerprint
-from ddpwatch.layout import Omission
+from ddpwatch.layout import SkippedTensor
 from ddpwatch.sampling.selection import by_reason
 from ddpwatch.verification import values
-from ddpwatch.verification.model_tensors import Holding, holdings, unwrapped
-from ddpwatch.verification.records import Audit, Flaw, Mismatch
+from ddpwatch.verification.model_tensors import ModelTensor, model_tensors, unwrapped
+from ddpwatch.verification.records import Mismatch, MismatchKind, RankResult
 from ddpwatch.verification.reference import Reference
 
 _ABSENT = "not in the checkpoint"
@@ -26,57 +26,61 @@ _OTHER_SHARD = "the state dict is sharded in another way than the model; gather 
 _MAX_NON_FINITE = 8
 
 
-def audit(model: nn.Module, source: Source, ignore: Sequence[str], host: str, limit: int) -> Audit:
+def compare_rank(
+    model: nn.Module, source: Source, ignore: Sequence[str], host: str, limit: int
+) -> RankResult:
     """Tells of the `limit` worst tensors."""
     reference = Reference(source)
-    found = _as_saved(holdings(model), reference.checkpoint.names, ignore)
-    auditor = _Auditor(reference, found, ignore)
-    batch = fingerprints.start([holding.data for holding in found]).result()
-    for position, holding in enumerate(found):
-        auditor.examine(holding, batch[position] or batch.unreadable[position])
+    found = _as_saved(model_tensors(model), reference.checkpoint.names, ignore)
+    comparer = _Comparer(reference, found, ignore)
+    batch = fingerprints.start([tensor.data for tensor in found]).result()
+    for position, tensor in enumerate(found):
+        comparer.examine(tensor, batch[position] or batch.unreadable[position])
     broken = [found[p].names[0] for p in batch.non_finite if found[p].kind is Kind.PARAMETER]
-    profile = Profile(
+    info = RankInfo(
         host,
         every=1,
         joined=False,
-        sets=(),
-        compared_tensors=len(auditor.compared),
-        compared_bytes=sum(holding.nbytes for holding in auditor.compared),
-        uncompared=by_reason(auditor.omissions),
+        replica_groups=(),
+        compared_tensors=len(comparer.compared),
+        compared_bytes=sum(tensor.nbytes for tensor in comparer.compared),
+        uncompared=by_reason(comparer.skipped_tensors),
         non_finite_tensors=len(broken),
         non_finite=tuple(broken[:_MAX_NON_FINITE]),
-        warnings=tuple(auditor.warnings()),
+        warnings=tuple(comparer.warnings()),
     )
-    worst = sorted(auditor.mismatches, key=lambda m: -(math.inf if m.drift is None else m.drift))
-    conclusive = bool(auditor.compared) and not auditor.obstacles()
+    worst = sorted(comparer.mismatches, key=lambda m: -(math.inf if m.drift is None else m.drift))
+    conclusive = bool(comparer.compared) and not comparer.obstacles()
     label = reference.checkpoint.label
-    return Audit(label, profile, conclusive, len(worst), tuple(worst[:limit]), auditor.spare())
+    return RankResult(label, info, conclusive, len(worst), tuple(worst[:limit]), comparer.spare())
 
 
-class _Auditor:
-    def __init__(self, reference: Reference, found: list[Holding], ignore: Sequence[str]) -> None:
-        self.compared: list[Holding] = []
-        self.omissions: list[Omission] = []
+class _Comparer:
+    def __init__(
+        self, reference: Reference, found: list[ModelTensor], ignore: Sequence[str]
+    ) -> None:
+        self.compared: list[ModelTensor] = []
+        self.skipped_tensors: list[SkippedTensor] = []
         self.mismatches: list[Mismatch] = []
         self._reference, self._checkpoint = reference, reference.checkpoint
         self._found, self._ignore = found, ignore
-        self._names = [name for holding in found for name in holding.names]
+        self._names = [name for tensor in found for name in tensor.names]
         self._saved_as = _paired(self._names, self._checkpoint.names)
         self._views: list[str] = []
 
-    def examine(self, holding: Holding, held: Fingerprint | str) -> None:
+    def examine(self, tensor: ModelTensor, held: Fingerprint | str) -> None:
         """`held` is the fingerprint of its data, or why there is none."""
-        if reason := self._excuse(holding) or self._compare(holding, held):
-            self.omissions.append(Omission(holding.names[0], holding.nbytes, reason))
+        if reason := self._set_aside(tensor) or self._compare(tensor, held):
+            self.skipped_tensors.append(SkippedTensor(tensor.names[0], tensor.nbytes, reason))
         else:
-            self.compared.append(holding)
+            self.compared.append(tensor)
 
     def obstacles(self) -> dict[str, list[str]]:
         """By reason, the tensors that both sides have and that could not be compared."""
         names: dict[str, list[str]] = {}
-        for omission in self.omissions:
-            if omission.reason not in (_ABSENT, _IGNORED, _TRANSIENT):
-                names.setdefault(omission.reason, []).append(omission.name)
+        for skipped in self.skipped_tensors:
+            if skipped.reason not in (_ABSENT, _IGNORED, _TRANSIENT):
+                names.setdefault(skipped.reason, []).append(skipped.name)
         return names
 
     def spare(self) -> tuple[str, ...]:
@@ -86,7 +90,9 @@ class _Auditor:
     def warnings(self) -> Iterator[str]:
         if not self._saved_as:
             yield _nothing_in_common(self._names, self._checkpoint.names)
-        elif absent := [omission.name for omission in self.omissions if omission.reason == _ABSENT]:
+        elif absent := [
+            skipped.name for skipped in self.skipped_tensors if skipped.reason == _ABSENT
+        ]:
             yield (
                 f"the checkpoint LACKS {counted(len(absent), 'tensor')} of the model, which may "
                 f"still hold initial values: {listed(absent)}. If that is meant, use ignore="
@@ -101,23 +107,23 @@ class _Auditor:
                 "these cannot differ. To compare with an earlier state, keep a deep copy"
             )
         for pattern in self._ignore:
-            if not any(holding.matches(pattern) for holding in self._found):
+            if not any(tensor.matches(pattern) for tensor in self._found):
                 yield f'"{printable(pattern)}" in ignore= matches no tensor'
 
-    def _excuse(self, holding: Holding) -> str | None:
-        if any(map(holding.matches, self._ignore)):
+    def _set_aside(self, tensor: ModelTensor) -> str | None:
+        if any(map(tensor.matches, self._ignore)):
             return _IGNORED
-        if not holding.persistent:
+        if not tensor.persistent:
             return _TRANSIENT
-        return _ABSENT if self._saved_as.keys().isdisjoint(holding.names) else None
+        return _ABSENT if self._saved_as.keys().isdisjoint(tensor.names) else None
 
-    def _compare(self, holding: Holding, held: Fingerprint | str) -> str | None:
+    def _compare(self, tensor: ModelTensor, held: Fingerprint | str) -> str | None:
         """Returns the obstacle, if there is one."""
         # Weights that the model ties may have been saved with different values.
-        saved = [(n, self._saved_as[n]) for n in holding.names if n in self._saved_as]
+        saved = [(n, self._saved_as[n]) for n in tensor.names if n in self._saved_as]
         distinct = {self._checkpoint.identity(key): (name, key) for name, key in reversed(saved)}
         for name, key in distinct.values():
-            outcome = self._compare_with(key, name, holding, held)
+            outcome = self._compare_with(key, name, tensor, held)
             if isinstance(outcome, str):
                 return outcome
             if outcome:
@@ -125,37 +131,45 @@ class _Auditor:
         return None
 
     def _compare_with(
-        self, key: str, name: str, holding: Holding, held: Fingerprint | str
+        self, key: str, name: str, tensor: ModelTensor, held: Fingerprint | str
     ) -> Mismatch | str | None:
-        kind, data, part = holding.kind, holding.data, holding.part
+        kind, data, shard = tensor.kind, tensor.data, tensor.shard
         if nn.parameter.is_lazy(data):
-            return Mismatch(name, kind, Flaw.NO_VALUES, "no values: its lazy module has not run")
-        if isinstance(part, str):
-            return part
-        source = self._reference.part(key)
-        if part.whole != source.whole:
-            words = f"shape {list(part.whole)} in the model, {list(source.whole)} in the checkpoint"
-            return Mismatch(name, kind, Flaw.SHAPE, words)
-        if not part.size:
+            return Mismatch(
+                name, kind, MismatchKind.NO_VALUES, "no values: its lazy module has not run"
+            )
+        if isinstance(shard, str):
+            return shard
+        source = self._reference.shard(key)
+        if shard.whole != source.whole:
+            words = (
+                f"shape {list(shard.whole)} in the model, {list(source.whole)} in the checkpoint"
+            )
+            return Mismatch(name, kind, MismatchKind.SHAPE, words)
+        if not shard.size:
             return None
         if data.is_meta:
-            return Mismatch(name, kind, Flaw.NO_VALUES, "no values: it is on the meta device")
+            return Mismatch(
+                name, kind, MismatchKind.NO_VALUES, "no values: it is on the meta device"
+            )
         if isinstance(held, str):
             return held
-        if (saved := part.cut(self._checkpoint.load(key), source)) is None:
+        if (saved := shard.cut(self._checkpoint.load(key), source)) is None:
             return _OTHER_SHARD
         if self._reference.is_view_of(key, data):
             self._views.append(name)
-        return values.compare(name, kind, part, data, held, saved)
+        return values.compare(name, kind, shard, data, held, saved)
 
 
-def _as_saved(found: list[Holding], saved: Sequence[str], ignore: Sequence[str]) -> list[Holding]:
-    paired = _paired([name for holding in found for name in holding.names], saved).keys()
+def _as_saved(
+    found: list[ModelTensor], saved: Sequence[str], ignore: Sequence[str]
+) -> list[ModelTensor]:
+    paired = _paired([name for tensor in found for name in tensor.names], saved).keys()
     kept = []
-    for holding in found:
-        ignored = any(map(holding.matches, ignore))
-        whole = not paired.isdisjoint(holding.names)
-        kept += [holding] if ignored else unwrapped(holding, saved_whole=whole)
+    for tensor in found:
+        ignored = any(map(tensor.matches, ignore))
+        whole = not paired.isdisjoint(tensor.names)
+        kept += [tensor] if ignored else unwrapped(tensor, saved_whole=whole)
     return kept
 
 

@@ -11,21 +11,21 @@ from torch import Tensor, nn
 from ddpwatch.compat import internals, subclasses
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import bare_name
-from ddpwatch.layout.enclosure import surroundings
+from ddpwatch.layout.enclosure import enclosure
 from ddpwatch.layout.planner import shape_of
-from ddpwatch.layout.shards import Part, UnknownPartError
+from ddpwatch.layout.shards import ShardSpec, UnknownShardError
 from ddpwatch.layout.tensors import walk
 
 
 @dataclass(frozen=True)
-class Holding:
+class ModelTensor:
     """This rank's data of one tensor."""
 
     names: tuple[str, ...]
     """Several, if it is tied."""
     kind: Kind
     data: Tensor
-    part: Part | str
+    shard: ShardSpec | str
     """Or why it is not known."""
     persistent: bool = True
 
@@ -39,41 +39,41 @@ class Holding:
         return any(n == p or fnmatch.fnmatchcase(n, p) for n in self.names for p in patterns)
 
 
-def holdings(model: nn.Module) -> list[Holding]:
+def model_tensors(model: nn.Module) -> list[ModelTensor]:
     root, prefix = _with_fsdp1(model)
-    distinct: dict[Hashable, Holding] = {}
-    for key, holding in _all(root):
+    distinct: dict[Hashable, ModelTensor] = {}
+    for key, tensor in _all(root):
         if first := distinct.get(key):
-            persistent = first.persistent or holding.persistent
-            holding = replace(first, names=first.names + holding.names, persistent=persistent)
-        distinct[key] = holding
+            persistent = first.persistent or tensor.persistent
+            tensor = replace(first, names=first.names + tensor.names, persistent=persistent)
+        distinct[key] = tensor
     # A module of the user's that is called `module` can make two bare names alike.
     claims = Counter(name for h in distinct.values() for name in set(map(bare_name, h.names)))
     found = []
-    for holding in distinct.values():
-        names = (n if claims[bare_name(n)] > 1 else bare_name(n) for n in holding.names)
+    for tensor in distinct.values():
+        names = (n if claims[bare_name(n)] > 1 else bare_name(n) for n in tensor.names)
         if inside := [name.removeprefix(prefix) for name in names if name.startswith(prefix)]:
-            found.append(replace(holding, names=tuple(dict.fromkeys(inside))))
+            found.append(replace(tensor, names=tuple(dict.fromkeys(inside))))
     return found
 
 
-def unwrapped(holding: Holding, *, saved_whole: bool) -> list[Holding]:
+def unwrapped(tensor: ModelTensor, *, saved_whole: bool) -> list[ModelTensor]:
     """A wrapper subclass as the checkpoint has it: under its name, or as the tensors inside it."""
-    if not (inner := subclasses.inner_tensors(holding.data)):
-        return [holding]
-    if (values := subclasses.without_wrapper(holding.data)) is not holding.data:
-        aliases = tuple(f"{name}.{path}" for name in holding.names for path in inner)
-        return [replace(holding, names=holding.names + aliases, data=values)]
-    kind = type(holding.data).__name__
+    if not (inner := subclasses.inner_tensors(tensor.data)):
+        return [tensor]
+    if (values := subclasses.without_wrapper(tensor.data)) is not tensor.data:
+        aliases = tuple(f"{name}.{path}" for name in tensor.names for path in inner)
+        return [replace(tensor, names=tensor.names + aliases, data=values)]
+    kind = type(tensor.data).__name__
     if saved_whole:
-        return [replace(holding, part=f"the model has a {kind}, the checkpoint a plain tensor")]
-    sharded = holding.part != Part.all_of(holding.data.shape)
+        return [replace(tensor, shard=f"the model has a {kind}, the checkpoint a plain tensor")]
+    sharded = tensor.shard != ShardSpec.all_of(tensor.data.shape)
     return [
         replace(
-            holding,
-            names=tuple(f"{name}.{path}" for name in holding.names),
+            tensor,
+            names=tuple(f"{name}.{path}" for name in tensor.names),
             data=data,
-            part=f"it is inside a sharded {kind}" if sharded else Part.all_of(data.shape),
+            shard=f"it is inside a sharded {kind}" if sharded else ShardSpec.all_of(data.shape),
         )
         for path, data in inner.items()
     ]
@@ -84,13 +84,13 @@ def _with_fsdp1(model: nn.Module) -> tuple[nn.Module, str]:
     fsdp1 = internals.loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel")
     # The search is slow, so it is left out where FSDP2 or no FSDP at all is at work.
     if internals.is_under_fsdp(model) and internals.wrapper_of(type(model)) is None:
-        around = surroundings(model)
+        around = enclosure(model)
         if around.wrapper is not None and isinstance(around.wrapper, fsdp1):
             return around.wrapper, bare_name(around.prefix)
     return model, ""
 
 
-def _all(root: nn.Module) -> Iterator[tuple[Hashable, Holding]]:
+def _all(root: nn.Module) -> Iterator[tuple[Hashable, ModelTensor]]:
     """Each with a key that is equal for tied tensors."""
     units: dict[int, Iterator[internals.FlatPiece]] = {}
     origins: dict[int, dict[str, internals.FlatOrigin]] = {}
@@ -101,11 +101,11 @@ def _all(root: nn.Module) -> Iterator[tuple[Hashable, Holding]]:
     for path, kind, tensor, _, module, scope in walk(root):
         if module is not None:
             data = internals.local_tensor(tensor)
-            part = _part(internals.spread_of(tensor), shape_of(data))
+            shard = _shard(internals.mesh_placement(tensor), shape_of(data))
             attribute = path.rpartition(".")[2]
             names = tuple(prefix + attribute for prefix in prefixes[id(module)])
             persistent = internals.is_persistent(module, attribute)
-            yield _identity(tensor), Holding(names, kind, data, part, persistent)
+            yield _identity(tensor), ModelTensor(names, kind, data, shard, persistent)
             continue
         # The walk lists a unit's pieces in their order, under a scope of their own.
         if (visit := id(scope)) not in units:
@@ -115,16 +115,20 @@ def _all(root: nn.Module) -> Iterator[tuple[Hashable, Holding]]:
         piece = next(units[visit])
         origin = origins[visit].get(piece.name, internals.FlatOrigin())
         names = tuple(path.removesuffix(piece.name) + n for n in (piece.name, *origin.aliases))
-        part = _part(origin.spread, piece.shape)
-        if isinstance(part, Part):
-            part = replace(part, window=range(piece.start, piece.start + len(piece.data)))
-        yield (id(scope.fsdp1), piece.name), Holding(names, kind, piece.data, part)
+        shard = _shard(origin.spread, piece.shape)
+        if isinstance(shard, ShardSpec):
+            shard = replace(shard, window=range(piece.start, piece.start + len(piece.data)))
+        yield (id(scope.fsdp1), piece.name), ModelTensor(names, kind, piece.data, shard)
 
 
-def _part(spread: internals.Spread | None, local_shape: Sequence[int]) -> Part | str:
+def _shard(spread: internals.MeshPlacement | None, local_shape: Sequence[int]) -> ShardSpec | str:
     try:
-        return Part.all_of(local_shape) if spread is None else Part.placed(spread, local_shape)
-    except UnknownPartError as error:
+        return (
+            ShardSpec.all_of(local_shape)
+            if spread is None
+            else ShardSpec.placed(spread, local_shape)
+        )
+    except UnknownShardError as error:
         return str(error)
 
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from ddpwatch.core.records import Profile
-from ddpwatch.core.report import Kind, Report, Word
+from ddpwatch.core.records import RankInfo
+from ddpwatch.core.report import Kind, Report, StrEnum
 
 
-class Flaw(Word):
+class MismatchKind(StrEnum):
     SHAPE = "shape"
     NO_VALUES = "no_values"
     ROUNDED = "rounded"
@@ -20,7 +20,7 @@ class Mismatch:
 
     name: str
     kind: Kind
-    flaw: Flaw
+    mismatch_kind: MismatchKind
     words: str = ""
     held: int = 0
     """Equal on ranks that hold the same values."""
@@ -32,9 +32,9 @@ class Mismatch:
 
 
 @dataclass(frozen=True)
-class Audit:
+class RankResult:
     label: str
-    profile: Profile
+    info: RankInfo
     conclusive: bool
     """The model has tensors in common with the checkpoint, and could read all of them."""
     differing: int
@@ -45,11 +45,11 @@ class Audit:
 
 
 @dataclass(frozen=True)
-class Testimony:
+class RankAnswer:
     """Either an audit, or why there is none."""
 
     rank: int
-    audit: Audit | None = None
+    result: RankResult | None = None
     unreadable: str = ""
     """The checkpoint's fault."""
     failure: str = ""
@@ -57,7 +57,7 @@ class Testimony:
 
 
 @dataclass(frozen=True)
-class Answer:
+class JobAnswer:
     """Either the report, or the message of the CheckpointError that every rank raises."""
 
     report: Report | None = None

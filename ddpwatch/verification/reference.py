@@ -14,7 +14,7 @@ from ddpwatch.checkpoints.selection import select_model
 from ddpwatch.checkpoints.stored import Spec, StoredTensor, Unreadable
 from ddpwatch.checkpoints.tree import find_tensors
 from ddpwatch.compat import internals, subclasses
-from ddpwatch.layout.shards import Part, UnknownPartError
+from ddpwatch.layout.shards import ShardSpec, UnknownShardError
 
 _STATE_DICT = "the state dict"
 
@@ -25,7 +25,7 @@ class _Live(StoredTensor):
 
     data: Tensor
     stored: StoredTensor
-    part: Part | None
+    shard: ShardSpec | None
 
     @property
     def spec(self) -> Spec:
@@ -52,10 +52,10 @@ class Reference:
         self.checkpoint = Checkpoint(_STATE_DICT, Format.MEMORY, selection)
         self._live = {n: t for n, t in selection.tensors.items() if isinstance(t, _Live)}
 
-    def part(self, name: str) -> Part:
+    def shard(self, name: str) -> ShardSpec:
         """What `checkpoint.load(name)` gives of the tensor."""
         shape, live = self.checkpoint.spec(name).shape, self._live.get(name)
-        return live.part if live and live.part else Part.all_of(shape)
+        return live.shard if live and live.shard else ShardSpec.all_of(shape)
 
     def is_view_of(self, name: str, data: Tensor) -> bool:
         """Whether the state dict's tensor would follow every change to `data`."""
@@ -68,12 +68,12 @@ class Reference:
 def _recognise(value: object) -> StoredTensor | None:
     if not isinstance(value, Tensor):
         return None
-    data, part = value, None
-    if (spread := internals.spread_of(value)) is not None:
+    data, shard = value, None
+    if (spread := internals.mesh_placement(value)) is not None:
         data = internals.local_tensor(value)
         try:
-            part = Part.placed(spread, data.shape)
-        except UnknownPartError as error:
+            shard = ShardSpec.placed(spread, data.shape)
+        except UnknownShardError as error:
             return Unreadable(str(error))
     stored = live_tensor(data)
-    return stored and _Live(subclasses.without_wrapper(data), stored, part)
+    return stored and _Live(subclasses.without_wrapper(data), stored, shard)

@@ -11,14 +11,14 @@ from ddpwatch.checkpoints.stored import split_blocks
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import counted
 from ddpwatch.fingerprints import Fingerprint, fingerprint
-from ddpwatch.layout.shards import Part
-from ddpwatch.verification.records import Flaw, Mismatch
+from ddpwatch.layout.shards import ShardSpec
+from ddpwatch.verification.records import Mismatch, MismatchKind
 
 _HALVES = (torch.bfloat16, torch.float16)
 
 
 def compare(
-    name: str, kind: Kind, part: Part, data: Tensor, held: Fingerprint, saved: Tensor
+    name: str, kind: Kind, shard: ShardSpec, data: Tensor, held: Fingerprint, saved: Tensor
 ) -> Mismatch | None:
     """`held` is the fingerprint of `data`, which leaves its device only if it differs."""
     if data.is_quantized:  # The checkpoint's comes dequantised.
@@ -33,14 +33,16 @@ def compare(
     # A cast gives a NaN other bits on a GPU than on a CPU.
     if change.differing == change.non_finite and _equal(expected, data):
         return None
-    flaw, words, drift, index = Flaw.VALUES, "", _drift(change), None
+    mismatch_kind, words, drift, index = MismatchKind.VALUES, "", _drift(change), None
     if change.differing == 1 and change.first_index is not None:
-        index = part.in_whole(change.first_index)
+        index = shard.in_whole(change.first_index)
     if change.non_finite:
         words = f"NaN or Inf in {counted(change.non_finite, 'differing element')}"
     elif change.differing > 1 and change.distance and (words := _rounding(saved, data)):
-        flaw = Flaw.ROUNDED
-    return Mismatch(name, kind, flaw, words, held.hash, drift, index, math.prod(part.whole))
+        mismatch_kind = MismatchKind.ROUNDED
+    return Mismatch(
+        name, kind, mismatch_kind, words, held.hash, drift, index, math.prod(shard.whole)
+    )
 
 
 def _measure(expected: Tensor, data: Tensor) -> Change:

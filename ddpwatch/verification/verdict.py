@@ -6,54 +6,54 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from ddpwatch.core.ranks import ranks_of, replicas_of, spell
 from ddpwatch.core.report import Finding, Report, Status
 from ddpwatch.core.text import counted, listed
-from ddpwatch.verdict.report_builder import Attendance, merge
-from ddpwatch.verdict.results import Outcome, Round
-from ddpwatch.verification.causes import Case, diagnose
-from ddpwatch.verification.records import Answer, Audit, Mismatch, Testimony
+from ddpwatch.verdict.report_builder import Participants, merge
+from ddpwatch.verdict.results import GroupCheck, GroupResult
+from ddpwatch.verification.causes import Mismatches, diagnose
+from ddpwatch.verification.records import JobAnswer, Mismatch, RankAnswer, RankResult
 
 _MAX_REASONS = 3
 
 
-def answer(testimonies: Sequence[Testimony]) -> Answer:
-    if unreadable := _by_text((t.rank, t.unreadable) for t in testimonies):
-        if len(testimonies) == 1:
-            return Answer(unreadable=testimonies[0].unreadable)
+def answer(rank_answers: Sequence[RankAnswer]) -> JobAnswer:
+    if unreadable := _by_text((t.rank, t.unreadable) for t in rank_answers):
+        if len(rank_answers) == 1:
+            return JobAnswer(unreadable=rank_answers[0].unreadable)
         reasons = [f"{text} (on {spell(ranks)})" for text, ranks in unreadable.items()]
         rest = [rank for ranks in list(unreadable.values())[_MAX_REASONS:] for rank in ranks]
         reasons[_MAX_REASONS:] = [f"other trouble on {spell(rest)}"] if rest else []
-        return Answer(unreadable="; ".join(reasons))
-    return Answer(_report(testimonies))
+        return JobAnswer(unreadable="; ".join(reasons))
+    return JobAnswer(_report(rank_answers))
 
 
-def _report(testimonies: Sequence[Testimony]) -> Report:
-    audits = {t.rank: t.audit for t in testimonies if t.audit}
-    outliers = {rank: audit.differing for rank, audit in audits.items() if audit.differing}
-    certain = all(t.audit and t.audit.conclusive for t in testimonies)
+def _report(rank_answers: Sequence[RankAnswer]) -> Report:
+    results = {t.rank: t.result for t in rank_answers if t.result}
+    outliers = {rank: result.differing for rank, result in results.items() if result.differing}
+    certain = all(t.result and t.result.conclusive for t in rank_answers)
     status = Status.DIVERGED if outliers else Status.IN_SYNC if certain else Status.INCONCLUSIVE
-    outcome = Outcome(
-        Round(replicas_of(t.rank for t in testimonies), digests={}, steps={}),
+    outcome = GroupResult(
+        GroupCheck(replicas_of(t.rank for t in rank_answers), digests={}, steps={}),
         status,
-        findings=tuple(_findings(audits)),
-        suspects=(diagnose(Case(audits)),) if outliers else (),
+        findings=tuple(_findings(results)),
+        suspects=(diagnose(Mismatches(results)),) if outliers else (),
         outliers=outliers,
     )
-    profiles = {rank: audit.profile for rank, audit in audits.items()}
-    hosts = {rank: profile.host for rank, profile in profiles.items()}
-    report = merge([outcome], Attendance(0, profiles, hosts))
-    labels = list(dict.fromkeys(audit.label for audit in audits.values())) or ["the checkpoint"]
+    infos = {rank: result.info for rank, result in results.items()}
+    hosts = {rank: info.host for rank, info in infos.items()}
+    report = merge([outcome], Participants(0, infos, hosts))
+    labels = list(dict.fromkeys(result.label for result in results.values())) or ["the checkpoint"]
     return dataclasses.replace(
         report,
         status=status,
         checkpoint=labels[0] if len(labels) == 1 else f"its own of {listed(labels, 2)}",
         diverged_tensors=max([report.diverged_tensors, *outliers.values()]),
-        warnings=(*_failures(testimonies), *report.warnings, *_remarks(audits)),
+        warnings=(*_failures(rank_answers), *report.warnings, *_notes(results)),
     )
 
 
-def _findings(audits: Mapping[int, Audit]) -> Iterator[Finding]:
+def _findings(results: Mapping[int, RankResult]) -> Iterator[Finding]:
     by_name: dict[str, dict[int, Mismatch]] = {}
-    for rank, audit in sorted(audits.items()):
-        for mismatch in audit.mismatches:
+    for rank, result in sorted(results.items()):
+        for mismatch in result.mismatches:
             by_name.setdefault(mismatch.name, {})[rank] = mismatch
     return map(_finding, by_name.values())
 
@@ -76,21 +76,21 @@ def _finding(by_rank: Mapping[int, Mismatch]) -> Finding:
     )
 
 
-def _failures(testimonies: Sequence[Testimony]) -> Iterator[str]:
-    failures = _by_text((t.rank, t.failure) for t in testimonies)
+def _failures(rank_answers: Sequence[RankAnswer]) -> Iterator[str]:
+    failures = _by_text((t.rank, t.failure) for t in rank_answers)
     for text, ranks in list(failures.items())[:_MAX_REASONS]:
         yield f"{spell(ranks)} could not compare: {text}"
 
 
-def _remarks(audits: Mapping[int, Audit]) -> Iterator[str]:
-    if any(audit.differing > len(audit.mismatches) for audit in audits.values()):
+def _notes(results: Mapping[int, RankResult]) -> Iterator[str]:
+    if any(result.differing > len(result.mismatches) for result in results.values()):
         yield "each rank told only of its worst tensors, so a finding may lack some ranks"
     # The stages of a pipeline share one checkpoint, so a tensor is spare only if it is on all.
     spare: dict[str, list[str]] = {}
-    for audit in audits.values():
-        if audit.profile.compared_tensors:
-            own = set(audit.spare)
-            spare[audit.label] = [n for n in spare.get(audit.label, audit.spare) if n in own]
+    for result in results.values():
+        if result.info.compared_tensors:
+            own = set(result.spare)
+            spare[result.label] = [n for n in spare.get(result.label, result.spare) if n in own]
     if names := list(dict.fromkeys(name for names in spare.values() for name in names)):
         yield (
             f"the model has no place for {counted(len(names), 'tensor')} of the checkpoint: "

@@ -13,7 +13,7 @@ import torch
 
 from ddpwatch.checkpoints import open_checkpoint
 from ddpwatch.checkpoints.diff.comparison import compare
-from ddpwatch.checkpoints.diff.progress import Progress
+from ddpwatch.checkpoints.diff.progress import ProgressBar
 from tests.checkpoints import samples
 from tests.checkpoints.samples import prefixed, weights
 
@@ -141,7 +141,7 @@ class Terminal(io.StringIO):
     [(Terminal, 1, True), (Terminal, 0, False), (io.StringIO, 1, False)],
 )
 def test_the_bar_shows_only_for_long_work_on_a_terminal(stream, tick, shown):
-    progress = Progress(output := stream(), clock=itertools.count(step=tick).__next__)
+    progress = ProgressBar(output := stream(), clock=itertools.count(step=tick).__next__)
     compare([open_checkpoint(weights(seed)) for seed in (0, 1)], progress)
     progress.close()
     frames = [frame for frame in output.getvalue().split("\r") if frame]
@@ -152,7 +152,7 @@ def test_the_bar_shows_only_for_long_work_on_a_terminal(stream, tick, shown):
 
 
 def test_ctrl_c_leaves_no_traceback_and_no_verdict(diff, monkeypatch):
-    monkeypatch.setattr(Progress, "advance", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(ProgressBar, "advance", Mock(side_effect=KeyboardInterrupt))
     result = diff(weights(), weights())
     assert (result.code, result.out, result.err) == (130, "", "")
 

@@ -4,14 +4,14 @@ import threading
 import pytest
 import torch.distributed as dist
 
-from ddpwatch.core.diagnostics import Journal
+from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.exchange import commit, keys
-from ddpwatch.exchange.coordinator.membership import Roster
-from ddpwatch.exchange.coordinator_endpoint import Board
-from ddpwatch.exchange.messages import Bulletin
+from ddpwatch.exchange.coordinator.membership import Membership
+from ddpwatch.exchange.coordinator_endpoint import CoordinatorEndpoint
+from ddpwatch.exchange.messages import CoordinatorMessage
 from ddpwatch.exchange.timing import Timing
-from ddpwatch.exchange.worker_endpoint import Member
-from ddpwatch.transport.store import Mailbox
+from ddpwatch.exchange.worker_endpoint import WorkerEndpoint
+from ddpwatch.transport.store import StoreClient
 from tests import network
 
 
@@ -22,24 +22,24 @@ def connect(request, tmp_path):
         if request.param.startswith("tcp"):
             libuv = request.param == "tcp"
             server = dist.TCPStore("127.0.0.1", 0, is_master=True, use_libuv=libuv)
-            yield lambda: Mailbox(lambda: dist.TCPStore("127.0.0.1", server.port))
+            yield lambda: StoreClient(lambda: dist.TCPStore("127.0.0.1", server.port))
         else:
             file = request.param == "file"
             store = dist.FileStore(str(tmp_path / "store")) if file else dist.HashStore()
-            yield lambda: Mailbox(lambda: store)
+            yield lambda: StoreClient(lambda: store)
 
 
 def test_peek_neither_waits_nor_creates(connect):
-    mailbox = connect()
-    assert mailbox.peek("key") == mailbox.drain("key") == mailbox.peek("key") == b""
+    store = connect()
+    assert store.peek("key") == store.drain("key") == store.peek("key") == b""
 
 
 def test_drain_loses_and_repeats_nothing_while_others_append(connect):
     def write(letter):
-        mailbox = connect()
+        store = connect()
         for number in range(100):
-            mailbox.append("inbox", b"%c%d," % (letter, number))
-        mailbox.peek("inbox")  # A TCPStore does not acknowledge an append.
+            store.append("inbox", b"%c%d," % (letter, number))
+        store.peek("inbox")  # A TCPStore does not acknowledge an append.
 
     writers = [threading.Thread(target=write, args=[letter]) for letter in b"abc"]
     for writer in writers:
@@ -53,10 +53,10 @@ def test_drain_loses_and_repeats_nothing_while_others_append(connect):
 
 
 def test_values_beyond_the_stores_limit_go_in_parts(connect):
-    value, mailbox = random.Random(0).randbytes(9 << 20), connect()
-    parts = mailbox.put_parts("key", value)
-    assert mailbox.take_parts("key", parts) == value
-    assert mailbox.take_parts("key", parts) == b""
+    value, store = random.Random(0).randbytes(9 << 20), connect()
+    parts = store.put_parts("key", value)
+    assert store.take_parts("key", parts) == value
+    assert store.take_parts("key", parts) == b""
 
 
 def test_first_at_the_gate_decides(connect):
@@ -69,15 +69,15 @@ def test_first_at_the_gate_decides(connect):
 
 
 def test_a_rank_that_missed_bulletins_reads_the_standing_one(connect):
-    board = Board(connect(), 0, Roster(Timing(60, 2), 0), Journal())
-    member = Member(connect(), 0, 1, Journal())
-    while not member.join(0):
-        board.admit()
-    board.stand(Bulletin(excused=("standing",)))
-    for _ in range(keys.KEPT_BULLETINS + 10):
-        board.announce(Bulletin())
-    board.send()
-    heard = network.until(lambda: list(member.bulletins()), "the store to take them")
-    assert [b.number for b in heard if b.number] == list(range(11, keys.KEPT_BULLETINS + 11))
-    assert [b.excused for b in heard if not b.number] == [("standing",)]
-    assert list(member.bulletins()) == []
+    coordinator = CoordinatorEndpoint(connect(), 0, Membership(Timing(60, 2), 0), Diagnostics())
+    endpoint = WorkerEndpoint(connect(), 0, 1, Diagnostics())
+    while not endpoint.join(0):
+        coordinator.admit()
+    coordinator.stand(CoordinatorMessage(auto_ignored=("standing",)))
+    for _ in range(keys.KEPT_MESSAGES + 10):
+        coordinator.announce(CoordinatorMessage())
+    coordinator.send()
+    heard = network.until(lambda: list(endpoint.messages()), "the store to take them")
+    assert [b.number for b in heard if b.number] == list(range(11, keys.KEPT_MESSAGES + 11))
+    assert [b.auto_ignored for b in heard if not b.number] == [("standing",)]
+    assert list(endpoint.messages()) == []

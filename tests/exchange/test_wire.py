@@ -5,45 +5,70 @@ import pytest
 
 from ddpwatch.core import codec
 from ddpwatch.core.ranks import from_runs, ranks_of, spell, to_runs
-from ddpwatch.core.records import Digest, Membership, Moment, Profile, Summary
+from ddpwatch.core.records import CheckSummary, Digest, GroupInfo, RankInfo, StepLabel
 from ddpwatch.exchange import wire
-from ddpwatch.exchange.messages import Bulletin, Introduction, Knock, Position, Post, Presence
-
-POST = Post(
-    16_383, 9, Summary(2**40, Moment(2**41, 3), (Digest(1, 2**64 - 1, 3, 4),), 5), True, True
+from ddpwatch.exchange.messages import (
+    Activity,
+    CoordinatorMessage,
+    DigestMessage,
+    JoinRequest,
+    PositionMessage,
+    RankInfoMessage,
 )
-PROFILE = Profile("høst\n\udc80", 100, sets=(Membership(7, ranks_of(range(16_384)), True, 1000),))
-NOTICES = [POST, Knock(1, 2**63), Introduction(3, 1, PROFILE), Position(2, Presence.GONE), POST]
+
+POST = DigestMessage(
+    16_383,
+    9,
+    CheckSummary(2**40, StepLabel(2**41, 3), (Digest(1, 2**64 - 1, 3, 4),), 5),
+    True,
+    True,
+)
+PROFILE = RankInfo(
+    "høst\n\udc80", 100, replica_groups=(GroupInfo(7, ranks_of(range(16_384)), True, 1000),)
+)
+MESSAGES = [
+    POST,
+    JoinRequest(1, 2**63),
+    RankInfoMessage(3, 1, PROFILE),
+    PositionMessage(2, Activity.EXITED),
+    POST,
+]
 
 
 def test_notices_survive_the_round_trip():
-    assert list(wire.unframe(b"".join(map(wire.frame, NOTICES)))) == NOTICES
+    assert list(wire.unframe(b"".join(map(wire.frame, MESSAGES)))) == MESSAGES
 
 
 def test_sizes_do_not_grow_with_the_job():
     assert len(wire.frame(POST)) < 80
-    assert len(wire.frame(NOTICES[2])) < 256
+    assert len(wire.frame(MESSAGES[2])) < 256
 
 
 def test_damage_costs_only_the_frame_that_it_touches():
-    chance, frames = random.Random(0), list(map(wire.frame, NOTICES))
+    chance, frames = random.Random(0), list(map(wire.frame, MESSAGES))
     for _ in range(500):
         victim = chance.randrange(len(frames))
         damaged = bytearray(frames[victim])
         place = chance.randrange(len(damaged))
         damaged[place : place + chance.randrange(1, 9)] = chance.randbytes(chance.randrange(9))
         data = b"".join([*frames[:victim], damaged, *frames[victim + 1 :]])
-        found = [notice for notice in wire.unframe(data) if not isinstance(notice, ValueError)]
-        assert found in (NOTICES, NOTICES[:victim] + NOTICES[victim + 1 :])
+        found = [message for message in wire.unframe(data) if not isinstance(message, ValueError)]
+        assert found in (MESSAGES, MESSAGES[:victim] + MESSAGES[victim + 1 :])
 
 
 @pytest.mark.parametrize(
     "text",
-    [b"[]", b'{"number": "1"}', b'{"called": [[0, 99999999, 1]]}', b'{"ruling": {}}', b"[" * 10**5],
+    [
+        b"[]",
+        b'{"number": "1"}',
+        b'{"position_requests": [[0, 99999999, 1]]}',
+        b'{"verdict": {}}',
+        b"[" * 10**5,
+    ],
 )
 def test_well_formed_nonsense_is_refused(text):
     with pytest.raises(ValueError):
-        codec.decode(Bulletin, zlib.compress(text))
+        codec.decode(CoordinatorMessage, zlib.compress(text))
 
 
 def test_any_set_of_ranks_survives_as_runs():

@@ -26,7 +26,7 @@ def watched(rank, scenario):
     os.environ["DDPWATCH_EVERY"] = "1"
     # The modules that pytest and torch hold are of no interest, and slow each search.
     gc.freeze()
-    sign = children.Sign.fresh()
+    sign = children.AttachMarker.fresh()
     watcher.arm(sign)
     held = scenario(rank)
     gc.unfreeze()
@@ -98,7 +98,7 @@ def test_a_monitor_is_withdrawn_from_an_optimizer_that_turns_out_to_be_a_shard()
 
 def dropped(rank):
     gc.freeze()
-    watcher.arm(children.Sign.fresh())
+    watcher.arm(children.AttachMarker.fresh())
     model, optimizer = wrapped()
     model.optimizer = optimizer
     scenarios.train(model, optimizer, 1)
@@ -121,7 +121,7 @@ def test_watching_changes_no_result():
 def trained_weights(rank, armed):
     if armed:
         gc.freeze()
-        watcher.arm(children.Sign.fresh())
+        watcher.arm(children.AttachMarker.fresh())
     model, optimizer = wrapped(scenarios.adam)
     scenarios.train(model, optimizer, 3)
     signature = str(inspect.signature(torch.optim.Optimizer.__init__))
@@ -134,7 +134,7 @@ def captured(rank):
 
 
 def search_fails(rank):
-    models.Heap = None
+    models.LiveModels = None
     model, optimizer = wrapped()
     before = weights(model)
     scenarios.train(model, optimizer, 2)

@@ -6,14 +6,14 @@ import time
 from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.ranks import ranks_of
 from ddpwatch.core.report import Cause, Finding, Host, Kind, Outlier, Report, Status
-from ddpwatch.outputs.state import State
+from ddpwatch.outputs.state import MonitorState
 
 AWKWARD_NAME = 'a"b\\c} 1\nddpwatch_diverged 0 {{ .Value }} <b>$job</b> ${run} é\udcff'
 AWKWARD_LABEL = 'a"b\\c} 1\\nddpwatch_diverged 0 {{ .Value }} <b>$job</b> ${run} é\\udcff'
 
 
-def attached(**changes) -> State:
-    state = State(
+def attached(**changes) -> MonitorState:
+    state = MonitorState(
         running=True,
         kernel="portable",
         world_size=4,
@@ -32,7 +32,7 @@ def attached(**changes) -> State:
     return dataclasses.replace(state, **changes)
 
 
-def checked(**changes) -> State:
+def checked(**changes) -> MonitorState:
     """After a check at step 200; `changes` are to its report."""
     report = Report(
         Status.IN_SYNC,
@@ -59,7 +59,7 @@ def checked(**changes) -> State:
     )
 
 
-def diverged(name: str = "head.weight", **changes) -> State:
+def diverged(name: str = "head.weight", **changes) -> MonitorState:
     cohorts = (ranks_of([0, 1, 2]), ranks_of([3]))
     facts = {
         "status": Status.DIVERGED,
@@ -77,7 +77,7 @@ def diverged(name: str = "head.weight", **changes) -> State:
     return checked(**facts | changes)
 
 
-def wrecked(ranks: int, tensors: int) -> State:
+def wrecked(ranks: int, tensors: int) -> MonitorState:
     """Everything wrong at once: drift grows with the tensor's number, damage with the rank's."""
     cohorts = (ranks_of([0]), ranks_of([1]))
     names = tuple(f"blocks.{n}.weight" for n in range(tensors))

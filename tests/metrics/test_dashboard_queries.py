@@ -67,7 +67,7 @@ def cluster(stack):
 
         twice = "count(count_over_time(ddpwatch_running[1h]) > 1)"
         until(lambda: stack.values(twice) == [len(names) + 1], "two scrapes of every job")
-        healthy.journal.count(Stage.EXCHANGE)
+        healthy.diagnostics.count(Stage.EXCHANGE)
         raised.close()
         finished.close()
         left = [len(names) - 1]

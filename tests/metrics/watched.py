@@ -2,29 +2,29 @@
 
 import dataclasses
 
-from ddpwatch.core.diagnostics import Journal
+from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.core.options import resolve
 from ddpwatch.outputs.metrics import Exporter
-from ddpwatch.outputs.state import State
+from ddpwatch.outputs.state import MonitorState
 
 
 class Watched:
-    def __init__(self, state: State, **options) -> None:
+    def __init__(self, state: MonitorState, **options) -> None:
         self.state = state
-        self.journal = Journal()
-        self.exporter = Exporter(resolve({"port": 0} | options, {}), self._read, self.journal)
+        self.diagnostics = Diagnostics()
+        self.exporter = Exporter(resolve({"port": 0} | options, {}), self._read, self.diagnostics)
         self.url = self.exporter.url
 
-    def _read(self) -> State:
-        return dataclasses.replace(self.state, errors=dict(self.journal.errors))
+    def _read(self) -> MonitorState:
+        return dataclasses.replace(self.state, errors=dict(self.diagnostics.errors))
 
-    def become(self, state: State) -> None:
+    def become(self, state: MonitorState) -> None:
         self.state = state
         self.exporter.changed()
 
     @property
     def faults(self) -> int:
-        return sum(self.journal.errors.values())
+        return sum(self.diagnostics.errors.values())
 
     def close(self) -> None:
         self.exporter.close()

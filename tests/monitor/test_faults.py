@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 import ddpwatch
-from ddpwatch.core.records import Summary
+from ddpwatch.core.records import CheckSummary
 from ddpwatch.exchange import keys, wire
-from ddpwatch.exchange.messages import Knock, Post, Sent
+from ddpwatch.exchange.messages import DetailMessage, DigestMessage, JoinRequest
 from tests.network import until
 from tests.ranks import run_ranks
 from tests.training import flip, network, sgd, train, weights, wrapped
@@ -76,7 +76,7 @@ def _losing(rank, victim, number, policy):
     train(model, optimizer, range(2, 3), stream=0)
     monitor.flush()
     monitor._exchange.resume()  # As its next step would.
-    until(lambda: monitor._exchange._courier._told == "active", "the rank to be at work")
+    until(lambda: monitor._exchange._worker._told == "active", "the rank to be at work")
     dist.barrier()
     if rank == victim:
         os.kill(os.getpid(), number)
@@ -179,16 +179,24 @@ def test_report_folder_unwritable():
 def _littered(rank):
     model, optimizer, monitor = _in_step(1, timeout=60)
     monitor.flush()
-    run = monitor._exchange._courier._member._keys
+    run = monitor._exchange._worker._endpoint._keys
     store, chance = dist.distributed_c10d._get_default_store(), random.Random(rank)
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    nonsense = [Post(99, 0, Summary(1, None, ())), Post(0, 0, Summary(0, None, ())), Knock(1, 1)]
+    nonsense = [
+        DigestMessage(99, 0, CheckSummary(1, None, ())),
+        DigestMessage(0, 0, CheckSummary(0, None, ())),
+        JoinRequest(1, 1),
+    ]
     for step in range(1, 6):
         dist.barrier()
         for key in (run.inbox(0), keys.lobby(0, 0)):
-            store.append(key, chance.randbytes(50) + wire.frame(Sent(1, 2, 3, 10**12))[:-1])
-            store.append(key, b"".join(map(wire.frame, [*nonsense, Sent(1, 2, 3, 10**12)])))
+            store.append(
+                key, chance.randbytes(50) + wire.frame(DetailMessage(1, 2, 3, 10**12))[:-1]
+            )
+            store.append(
+                key, b"".join(map(wire.frame, [*nonsense, DetailMessage(1, 2, 3, 10**12)]))
+            )
         for key in (run.latest, run.gate, run.standing):
             store.set(key, chance.randbytes(40))
         dist.barrier()
@@ -211,12 +219,12 @@ def test_malformed_records_in_the_store():
 _STAGES = {
     "layout.tracker.walk": "layout",
     "fingerprints.start": "fingerprint",
-    "sampling.record_builder.Reading": "fingerprint",
+    "sampling.record_builder.CheckRecords": "fingerprint",
     "exchange.wire.frame": "exchange",
-    "exchange.coordinator.matcher.Lineup.close": "exchange",
-    "verdict.groups.judge": "verdict",
+    "exchange.coordinator.matcher.StepMatcher.close": "exchange",
+    "verdict.groups.compare_group": "verdict",
     "verdict.analyzer.merge": "verdict",
-    "outputs.job_log.Announcer.announce": "output",
+    "outputs.job_log.JobLog.announce": "output",
 }
 
 

@@ -98,14 +98,14 @@ def test_a_late_rank_is_missing_from_one_check_and_nothing_raises():
 def _slow_judge(rank):
     model, optimizer = wrapped()
     if rank == 0:
-        send = worker.Courier.send
+        send = worker.Worker.send
 
         def stall_at_the_fault(self):
             if Path("fault").exists():
                 until(Path("gave-up").exists, "rank 1 to go on")
             return send(self)
 
-        worker.Courier.send = stall_at_the_fault
+        worker.Worker.send = stall_at_the_fault
     monitor = ddpwatch.attach(model, optimizer, every=4, on_divergence="raise", timeout=3)
 
     def interfere(step):
@@ -114,7 +114,7 @@ def _slow_judge(rank):
             Path("fault").touch()
         if step == 9:
             Path("gave-up").touch()
-            until(lambda: monitor._desk.policy.insists, "the late verdict")
+            until(lambda: monitor._reporter.policy.force_check, "the late verdict")
 
     step, error = _until_raised(rank, model, optimizer, interfere)
     return step, error.report.incident_step

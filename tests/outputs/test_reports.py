@@ -10,10 +10,10 @@ import pytest
 
 from ddpwatch import Report, Status
 from ddpwatch.cli import main
-from ddpwatch.core.diagnostics import Journal
+from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.outputs.files import ReportFiles
-from ddpwatch.outputs.job_log import Announcer
-from ddpwatch.verdict.results import Ruling
+from ddpwatch.outputs.job_log import JobLog
+from ddpwatch.verdict.results import Verdict
 
 STORED = Path(__file__).with_name("format-1.json")
 """Written by the first release. Every later one must open it whole, so never change it."""
@@ -71,11 +71,11 @@ def test_a_file_system_without_links_will_do(tmp_path, monkeypatch):
 
 
 def test_flapping_replicas_do_not_flood_the_log(caplog):
-    announcer = Announcer(Journal(), 60)
+    job_log = JobLog(Diagnostics(), 60)
     with caplog.at_level(logging.INFO, "ddpwatch"):
         for _ in range(500):
-            announcer.announce(Ruling(REPORT, fresh=True, open=True))
-            announcer.announce(Ruling(Report(Status.IN_SYNC, 9)))
+            job_log.announce(Verdict(REPORT, new_incident=True, open=True))
+            job_log.announce(Verdict(Report(Status.IN_SYNC, 9)))
     assert len(caplog.records) == 20
 
 

@@ -163,7 +163,7 @@ def all_of_them(rank):
     )
     found["recipe"] = outcome_of(lambda: None, names["trainer"].callbacks[0], ".", "*.ckpt")
 
-    watcher.arm(children.Sign.fresh())
+    watcher.arm(children.AttachMarker.fresh())
     trainer_for("run").fit(Model("noise"), batches())
     return found
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import ddpwatch
 from ddpwatch import fingerprints
 from ddpwatch.compat import internals
-from ddpwatch.trainers import Watch
+from ddpwatch.trainers import TrainerSession
 from tests import training
 from tests.ranks import run_ranks
 from tests.trainers.outcomes import Unhookable, follow_recipe
@@ -30,7 +30,7 @@ from tests.trainers.outcomes import Unhookable, follow_recipe
 )
 def test_options_are_validated_at_construction(options, error, reason):
     with pytest.raises(error, match=reason):
-        Watch(options)
+        TrainerSession(options)
 
 
 @pytest.mark.parametrize("extra", ["lightning", "transformers"])
@@ -43,7 +43,7 @@ def test_a_missing_library_names_its_extra(monkeypatch, extra):
 
 
 def started(**options):
-    watch, (model, optimizer) = Watch(options), training.wrapped()
+    watch, (model, optimizer) = TrainerSession(options), training.wrapped()
     watch.start(model, [optimizer], 0)
     return watch, model, optimizer
 
@@ -69,7 +69,7 @@ def keys_left_by_checks(rank):
     for step in (0, 0, 1):
         watch.check(step)
     dist.barrier()
-    prefix = watch._fit.meetings._prefix
+    prefix = watch._fit.barrier._prefix
     left = [internals.default_store().check([f"{prefix}/{m}/count"]) for m in ("0/0", "0/1", "1/0")]
     dist.barrier()
     return left, [report.compared_tensors for report in watch.monitors[0].reports]

@@ -108,6 +108,6 @@ def all_of_them(rank):
     )
     found["recipe"] = outcome_of(lambda: None, callback, "recipe", "checkpoint-*")
 
-    watcher.arm(children.Sign.fresh())
+    watcher.arm(children.AttachMarker.fresh())
     trainer_for("run", kind=Bypassing).train()
     return found

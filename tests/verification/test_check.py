@@ -57,11 +57,11 @@ def without_monitor(rank):
         yield "default device", check({"input": X})
     yield "bad argument", check({"input": None if odd else X})
     yield "bad option", check({"input": X}, tolerance=0.0 if rank else -1.0)
-    with broken("ddpwatch.layout.Surveyor.look_around", odd):
+    with broken("ddpwatch.layout.LayoutTracker.find_enclosure", odd):
         yield "fault", check(Net())
     with broken("ddpwatch.fingerprints.start", True):
         yield "fault everywhere", check(Net())
-    with broken("ddpwatch.verdict.analyzer.Bench.rule", True):
+    with broken("ddpwatch.verdict.analyzer.Analyzer.conclude", True):
         yield "fault in the verdict", check(Net())
 
 

@@ -30,8 +30,8 @@ def backends(config):
 
 
 def way(devices):
-    channel = collectives.open_channel(current_world(), None, devices)
-    return str(getattr(channel, "_device", "store"))
+    transport = collectives.open_transport(current_world(), None, devices)
+    return str(getattr(transport, "_device", "store"))
 
 
 def ways(rank):
@@ -60,10 +60,10 @@ def over_the_store(rank):
         monitor = ddpwatch.attach(Net(), report_dir=None)
         yield "monitor", monitor.assert_synced()
         monitor.detach()
-        channel = collectives.open_channel(current_world(), None, [CPU])
+        transport = collectives.open_transport(current_world(), None, [CPU])
         sent = bytes([rank]) * (LARGE if rank == 2 else rank)
-        yield "gathered", [(len(data), set(data)) for data in channel.gather(sent)]
-        yield "broadcast", channel.broadcast(sent, 2) == bytes([2]) * LARGE
+        yield "gathered", [(len(data), set(data)) for data in transport.gather(sent)]
+        yield "broadcast", transport.broadcast(sent, 2) == bytes([2]) * LARGE
 
     def count_keys():
         dist.barrier()

@@ -4,13 +4,13 @@ import json
 import math
 
 from ddpwatch.checkpoints.checkpoint import Checkpoint
-from ddpwatch.checkpoints.diff.comparison import Comparison, Difference, Outcome
+from ddpwatch.checkpoints.diff.comparison import Comparison, Difference, DiffResult
 from ddpwatch.checkpoints.stored import Spec
 
 FORMAT = 1
 
 
-def outcome_json(outcome: Outcome) -> str:
+def outcome_json(outcome: DiffResult) -> str:
     return _dump(
         status="same" if outcome.same else "different",
         checkpoints=[_checkpoint(side) for side in outcome.sides],

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from ddpwatch.checkpoints.diff.comparison import Comparison, Difference, Kind, Outcome
-from ddpwatch.checkpoints.selection import Group
+from ddpwatch.checkpoints.diff.comparison import Comparison, Difference, DifferenceKind, DiffResult
+from ddpwatch.checkpoints.selection import OtherTensors
 from ddpwatch.checkpoints.stored import Spec
 from ddpwatch.core.text import printable
 
@@ -11,7 +11,7 @@ _HEADINGS = ("tensor", "elements", "distance", "relative", "max abs", "")
 _LISTED = 4
 
 
-def outcome_text(outcome: Outcome, limit: int) -> str:
+def outcome_text(outcome: DiffResult, limit: int) -> str:
     """`limit` caps the rows of each table; 0 shows all."""
     labels = [printable(side.label, limit=1000) for side in outcome.sides]
     lines = []
@@ -70,7 +70,7 @@ def _remarks(difference: Difference, label_a: str, label_b: str) -> Iterator[str
         return
     if change.non_finite:
         yield f"{change.non_finite:,} NaN or Inf"
-    elif difference.kind is Kind.VALUES and change.distance == 0:
+    elif difference.kind is DifferenceKind.VALUES and change.distance == 0:
         yield "only the sign of zero"
     if change.differing == 1 and change.first_index:
         yield f"at {list(change.first_index)}"
@@ -80,7 +80,7 @@ def _layout(spec: Spec) -> str:
     return "sparse" if spec.sparse else "dense"
 
 
-def _notes(outcome: Outcome) -> Iterator[str]:
+def _notes(outcome: DiffResult) -> Iterator[str]:
     first = outcome.sides[0]
     for comparison in outcome.comparisons:
         matching, side = comparison.matching, outcome.sides[comparison.b]
@@ -99,7 +99,7 @@ def _notes(outcome: Outcome) -> Iterator[str]:
         yield f"not compared{where}: {left_out}"
 
 
-def _left_out(groups: Sequence[Group]) -> str:
+def _left_out(groups: Sequence[OtherTensors]) -> str:
     described = []
     for group in groups:
         tensors = sum(entry.tensor is not None for entry in group.entries)

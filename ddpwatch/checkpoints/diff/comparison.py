@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from ddpwatch.checkpoints.checkpoint import Checkpoint
 from ddpwatch.checkpoints.diff.matching import Matching, Pair, match
-from ddpwatch.checkpoints.diff.progress import Progress
+from ddpwatch.checkpoints.diff.progress import ProgressBar
 from ddpwatch.checkpoints.diff.values import Change, measure, same_bits
 from ddpwatch.checkpoints.errors import blaming
 from ddpwatch.checkpoints.stored import Spec
 
 
-class Kind(enum.Enum):
+class DifferenceKind(enum.Enum):
     ONLY_IN_A = "only_in_a"
     ONLY_IN_B = "only_in_b"
     SHAPE = "shape"
@@ -25,7 +25,7 @@ class Kind(enum.Enum):
 @dataclass(frozen=True)
 class Difference:
     name: str
-    kind: Kind
+    kind: DifferenceKind
     a: Spec | None
     b: Spec | None
     change: Change | None = None
@@ -41,7 +41,7 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class DiffResult:
     sides: tuple[Checkpoint, ...]
     comparisons: tuple[Comparison, ...]
     # Positions of the checkpoints, grouped by agreement.
@@ -52,7 +52,7 @@ class Outcome:
         return len(self.cohorts) == 1
 
 
-def compare(sides: Sequence[Checkpoint], progress: Progress) -> Outcome:
+def compare(sides: Sequence[Checkpoint], progress: ProgressBar) -> DiffResult:
     first = sides[0]
     # All that can fail without reading a value comes first, not after minutes of work.
     for side in sides:
@@ -64,7 +64,7 @@ def compare(sides: Sequence[Checkpoint], progress: Progress) -> Outcome:
         Comparison(position, matching, _differences(first, sides[position], matching, progress))
         for position, matching in enumerate(matchings, start=1)
     ]
-    return Outcome(tuple(sides), tuple(comparisons), _cohorts(sides, comparisons, progress))
+    return DiffResult(tuple(sides), tuple(comparisons), _cohorts(sides, comparisons, progress))
 
 
 def _work(a: Checkpoint, matching: Matching) -> int:
@@ -76,7 +76,7 @@ def _elements(a: Checkpoint, pair: Pair) -> int:
 
 
 def _differences(
-    a: Checkpoint, b: Checkpoint, matching: Matching, progress: Progress
+    a: Checkpoint, b: Checkpoint, matching: Matching, progress: ProgressBar
 ) -> tuple[Difference, ...]:
     found = []
     for pair in matching.pairs:
@@ -86,22 +86,24 @@ def _differences(
     return tuple(sorted(found, key=_rank))
 
 
-def _difference(a: Checkpoint, b: Checkpoint, pair: Pair, progress: Progress) -> Difference | None:
+def _difference(
+    a: Checkpoint, b: Checkpoint, pair: Pair, progress: ProgressBar
+) -> Difference | None:
     spec_a = None if pair.a is None else a.spec(pair.a)
     spec_b = None if pair.b is None else b.spec(pair.b)
     if pair.a is None or spec_a is None:
-        return Difference(pair.name, Kind.ONLY_IN_B, None, spec_b)
+        return Difference(pair.name, DifferenceKind.ONLY_IN_B, None, spec_b)
     if pair.b is None or spec_b is None:
-        return Difference(pair.name, Kind.ONLY_IN_A, spec_a, None)
+        return Difference(pair.name, DifferenceKind.ONLY_IN_A, spec_a, None)
     if spec_a.shape != spec_b.shape:
-        return Difference(pair.name, Kind.SHAPE, spec_a, spec_b)
+        return Difference(pair.name, DifferenceKind.SHAPE, spec_a, spec_b)
     # Equal bits are the usual case, and far cheaper to find than a distance.
     if same_bits(a, pair.a, b, pair.b, progress.advance):
         return None
     if spec_a.dtype != spec_b.dtype:
-        kind = Kind.DTYPE
+        kind = DifferenceKind.DTYPE
     else:
-        kind = Kind.VALUES if spec_a.sparse == spec_b.sparse else Kind.LAYOUT
+        kind = DifferenceKind.VALUES if spec_a.sparse == spec_b.sparse else DifferenceKind.LAYOUT
     return Difference(
         pair.name, kind, spec_a, spec_b, measure(a, pair.a, b, pair.b, progress.advance)
     )
@@ -122,7 +124,7 @@ def _rank(difference: Difference) -> tuple[int, float]:
 
 
 def _cohorts(
-    sides: Sequence[Checkpoint], comparisons: Sequence[Comparison], progress: Progress
+    sides: Sequence[Checkpoint], comparisons: Sequence[Comparison], progress: ProgressBar
 ) -> tuple[tuple[int, ...], ...]:
     cohorts: list[list[Comparison]] = []
     for comparison in (c for c in comparisons if c.differences):
@@ -137,7 +139,7 @@ def _cohorts(
 
 
 def _agree(
-    sides: Sequence[Checkpoint], one: Comparison, other: Comparison, progress: Progress
+    sides: Sequence[Checkpoint], one: Comparison, other: Comparison, progress: ProgressBar
 ) -> bool:
     """Two equal checkpoints differ from the first in the same places, so only those are read."""
     outline = _outline(one)
@@ -154,5 +156,5 @@ def _agree(
     return True
 
 
-def _outline(comparison: Comparison) -> dict[str, tuple[Kind, int]]:
+def _outline(comparison: Comparison) -> dict[str, tuple[DifferenceKind, int]]:
     return {d.name: (d.kind, d.change.differing if d.change else 0) for d in comparison.differences}

@@ -11,7 +11,7 @@ _REDRAW_SECONDS = 0.1
 _BAR_WIDTH = 30
 
 
-class Progress:
+class ProgressBar:
     def __init__(self, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
         self._stream = stream if stream.isatty() else None
         self._clock = clock

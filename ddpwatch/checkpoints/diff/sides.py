@@ -6,18 +6,24 @@ from dataclasses import dataclass
 from ddpwatch.checkpoints.checkpoint import Checkpoint, read_source
 from ddpwatch.checkpoints.errors import CheckpointError
 from ddpwatch.checkpoints.formats import Contents
-from ddpwatch.checkpoints.selection import Selection, named, select_all, select_key, select_model
+from ddpwatch.checkpoints.selection import (
+    ModelSelection,
+    named,
+    select_all,
+    select_key,
+    select_model,
+)
 
 
 @dataclass(frozen=True)
-class Scope:
+class DiffScope:
     """By default, the models. `keys` has one key for all checkpoints, or one for each."""
 
     everything: bool = False
     keys: tuple[str, ...] = ()
 
 
-def open_sides(paths: Sequence[str], scope: Scope) -> list[Checkpoint]:
+def open_sides(paths: Sequence[str], scope: DiffScope) -> list[Checkpoint]:
     sources = [read_source(path) for path in paths]
     if scope.keys:
         selections = _select_keys(sources, scope.keys)
@@ -31,7 +37,7 @@ def open_sides(paths: Sequence[str], scope: Scope) -> list[Checkpoint]:
     ]
 
 
-def _with_companions(selections: list[Selection]) -> list[Selection]:
+def _with_companions(selections: list[ModelSelection]) -> list[ModelSelection]:
     """Adds the further models, such as an EMA copy, that every checkpoint holds."""
     shared = set.intersection(*({g.key for g in s.beside if g.is_model} for s in selections))
     widened = []
@@ -43,11 +49,13 @@ def _with_companions(selections: list[Selection]) -> list[Selection]:
                 name += "#2"
             tensors[name] = tensor
         rest = tuple(group for group in selection.beside if group.key not in shared)
-        widened.append(Selection(selection.key, tensors, rest))
+        widened.append(ModelSelection(selection.key, tensors, rest))
     return widened
 
 
-def _select_keys(sources: list[tuple[str, Contents]], keys: tuple[str, ...]) -> list[Selection]:
+def _select_keys(
+    sources: list[tuple[str, Contents]], keys: tuple[str, ...]
+) -> list[ModelSelection]:
     if len(keys) not in (1, len(sources)):
         raise CheckpointError(
             f"give --key once, or once for each of the {len(sources)} checkpoints"

@@ -1,4 +1,4 @@
-"""Keeps the ranks of one replica set checking at the same points, and knows when they do.
+"""Keeps the ranks of one replica group checking at the same points, and knows when they do.
 
 Posts are paired by the count of collectives, which a skipped step or `Join` does not disturb.
 Where that count proves useless, as when gloo counts one rank's sends, they are paired by step.
@@ -10,125 +10,129 @@ from dataclasses import dataclass
 
 from ddpwatch.core.ranks import Ranks, ranks_of
 from ddpwatch.core.records import MAX_EXTRA_CHECKS, Digest
-from ddpwatch.exchange.coordinator.membership import Ticket
-from ddpwatch.exchange.messages import Order
+from ddpwatch.exchange.coordinator.membership import ReceivedCheck
+from ddpwatch.exchange.messages import ScheduleUpdate
 
-_MAX_DOUBTS = 3
+_MAX_UNCONFIRMED = 3
 _EXTRAS_PER_INTERVAL = 8
 _IN_FLIGHT = 3.0
 """Posts that arrive within these seconds of an order may have been made before it came."""
 
 
 @dataclass(frozen=True, slots=True)
-class Entrant:
-    ticket: Ticket
+class ReceivedDigest:
+    check: ReceivedCheck
     digest: Digest
     moved: bool
     """Its weights have changed since its last post."""
 
 
-Entrants = Mapping[int, Entrant]
+DigestsByRank = Mapping[int, ReceivedDigest]
 
 
 class Alignment:
     def __init__(self, ranks: Ranks) -> None:
-        self.clocked = True
-        self.orders: list[Order] = []
+        self.by_collectives = True
+        self.schedule_updates: list[ScheduleUpdate] = []
         self._ranks = ranks
-        self._suspicious = False
-        self._doubts = 0
-        self._unmet: Counter[int] = Counter()
+        self._labels_failed = False
+        self._unconfirmed = 0
+        self._unmatched: Counter[int] = Counter()
         self._realigning = False
-        self._ordered = 0.0
+        self._requested = 0.0
         self._offsets: dict[int, int] = {}
 
-    def confirms(self, entrants: Entrants) -> bool:
+    def confirms(self, by_rank: DigestsByRank) -> bool:
         """Whether something besides the label says that the ranks were in the same step."""
-        if _gradients_agree(entrants):
+        if _gradients_agree(by_rank):
             return True
-        joined = not self.clocked and any(e.ticket.profile.joined for e in entrants.values())
-        return _counts_agree(entrants) and not joined
+        joined = not self.by_collectives and any(e.check.info.joined for e in by_rank.values())
+        return _counts_agree(by_rank) and not joined
 
-    def parted(self, entrants: Entrants) -> bool:
-        return self._suspicious and len({e.ticket.summary.moment for e in entrants.values()}) > 1
+    def out_of_step(self, by_rank: DigestsByRank) -> bool:
+        return self._labels_failed and len({e.check.summary.label for e in by_rank.values()}) > 1
 
-    def is_incidental(self, entrants: Entrants) -> bool:
+    def is_incidental(self, by_rank: DigestsByRank) -> bool:
         """Whether these checks were made only to bring the ranks together, and show nothing."""
-        if any(map(self._on_schedule, entrants.values())):
+        if any(map(self._on_schedule, by_rank.values())):
             return False
-        if len({entrant.digest.weights for entrant in entrants.values()}) > 1:
-            return not self.confirms(entrants)
-        return len(entrants) < len(self._ranks) or _counts_agree(entrants)
+        if len({received.digest.weights for received in by_rank.values()}) > 1:
+            return not self.confirms(by_rank)
+        return len(by_rank) < len(self._ranks) or _counts_agree(by_rank)
 
-    def disproved_by(self, entrant: Entrant, others: Iterable[Entrant]) -> bool:
+    def disproved_by(self, received: ReceivedDigest, others: Iterable[ReceivedDigest]) -> bool:
         """`others` have other labels. One that is plainly the same step disproves the clock."""
-        count = entrant.ticket.summary.count
-        return entrant.moved and any(
-            other.digest == entrant.digest and other.ticket.summary.count == count
+        count = received.check.summary.count
+        return received.moved and any(
+            other.digest == received.digest and other.check.summary.count == count
             for other in others
         )
 
-    def learn(self, entrants: Entrants) -> None:
+    def learn(self, by_rank: DigestsByRank) -> None:
         """Call for each round after the first step, as it closes."""
-        if not self.clocked:
+        if not self.by_collectives:
             return
-        if len(entrants) < len(self._ranks):
-            self._missed(entrants)
-        elif self.confirms(entrants) or _same_new_weights(entrants):
-            self._met(entrants)
-        elif len({entrant.digest.weights for entrant in entrants.values()}) > 1:
-            self._doubts += 1
-            if self._doubts >= _MAX_DOUBTS:
-                self._distrust()
+        if len(by_rank) < len(self._ranks):
+            self._partly_matched(by_rank)
+        elif self.confirms(by_rank) or _same_new_weights(by_rank):
+            self._matched(by_rank)
+        elif len({received.digest.weights for received in by_rank.values()}) > 1:
+            self._unconfirmed += 1
+            if self._unconfirmed >= _MAX_UNCONFIRMED:
+                self._match_by_step()
 
-    def _on_schedule(self, entrant: Entrant) -> bool:
-        summary = entrant.ticket.summary
-        return summary.regular and summary.offset >= self._offsets.get(entrant.ticket.rank, 0)
+    def _on_schedule(self, received: ReceivedDigest) -> bool:
+        summary = received.check.summary
+        return summary.regular and summary.offset >= self._offsets.get(received.check.rank, 0)
 
-    def _met(self, entrants: Entrants) -> None:
-        if self._realigning or not _counts_agree(entrants):
-            count = max(entrant.ticket.summary.count for entrant in entrants.values())
-            self._offsets = {rank: count - e.ticket.summary.step for rank, e in entrants.items()}
+    def _matched(self, by_rank: DigestsByRank) -> None:
+        if self._realigning or not _counts_agree(by_rank):
+            count = max(received.check.summary.count for received in by_rank.values())
+            self._offsets = {rank: count - e.check.summary.step for rank, e in by_rank.items()}
             ranks: dict[int, list[int]] = {}
             for rank, offset in self._offsets.items():
                 ranks.setdefault(offset, []).append(rank)
-            self.orders += [Order(ranks_of(ranks[offset]), offset=offset) for offset in ranks]
-        self._doubts, self._realigning = 0, False
-        self._unmet.clear()
+            self.schedule_updates += [
+                ScheduleUpdate(ranks_of(ranks[offset]), offset=offset) for offset in ranks
+            ]
+        self._unconfirmed, self._realigning = 0, False
+        self._unmatched.clear()
 
-    def _missed(self, entrants: Entrants) -> None:
-        tickets = [entrant.ticket for entrant in entrants.values()]
-        if any(ticket.after_gap for ticket in tickets):  # The ranks dropped different checks.
-            self._unmet.clear()
+    def _partly_matched(self, by_rank: DigestsByRank) -> None:
+        checks = [received.check for received in by_rank.values()]
+        if any(check.after_gap for check in checks):  # The ranks dropped different checks.
+            self._unmatched.clear()
             self._realigning = False
-        first = tickets[0]
-        summary, every = first.summary, first.profile.every
-        if self._realigning and summary.regular and first.arrived < self._ordered + _IN_FLIGHT:
+        first = checks[0]
+        summary, every = first.summary, first.info.every
+        if self._realigning and summary.regular and first.arrived < self._requested + _IN_FLIGHT:
             return
-        self._unmet.update(entrants.keys())
-        if len(self._unmet) < len(self._ranks):
+        self._unmatched.update(by_rank.keys())
+        if len(self._unmatched) < len(self._ranks):
             return
-        if not self._realigning and every > 1 and summary.moment:
-            per_step = max(1, round(summary.moment.collectives / summary.count))
+        if not self._realigning and every > 1 and summary.label:
+            per_step = max(1, round(summary.label.collectives / summary.count))
             stride = per_step * max(1, every // _EXTRAS_PER_INTERVAL)
-            self.orders.append(Order(self._ranks, stride=stride))
-            self._realigning, self._ordered = True, first.arrived
-        elif min(self._unmet.values()) >= (MAX_EXTRA_CHECKS // 2 if every > 1 else _MAX_DOUBTS):
-            self._distrust()
+            self.schedule_updates.append(ScheduleUpdate(self._ranks, stride=stride))
+            self._realigning, self._requested = True, first.arrived
+        elif min(self._unmatched.values()) >= (
+            MAX_EXTRA_CHECKS // 2 if every > 1 else _MAX_UNCONFIRMED
+        ):
+            self._match_by_step()
 
-    def _distrust(self) -> None:
-        self.clocked, self._suspicious = False, True
-
-
-def _counts_agree(entrants: Entrants) -> bool:
-    return len({entrant.ticket.summary.count for entrant in entrants.values()}) == 1
+    def _match_by_step(self) -> None:
+        self.by_collectives, self._labels_failed = False, True
 
 
-def _gradients_agree(entrants: Entrants) -> bool:
-    gradients = {entrant.digest.gradients for entrant in entrants.values()}
+def _counts_agree(by_rank: DigestsByRank) -> bool:
+    return len({received.check.summary.count for received in by_rank.values()}) == 1
+
+
+def _gradients_agree(by_rank: DigestsByRank) -> bool:
+    gradients = {received.digest.gradients for received in by_rank.values()}
     return len(gradients) == 1 and 0 not in gradients
 
 
-def _same_new_weights(entrants: Entrants) -> bool:
-    moved = all(entrant.moved for entrant in entrants.values())
-    return moved and len({entrant.digest.weights for entrant in entrants.values()}) == 1
+def _same_new_weights(by_rank: DigestsByRank) -> bool:
+    moved = all(received.moved for received in by_rank.values())
+    return moved and len({received.digest.weights for received in by_rank.values()}) == 1

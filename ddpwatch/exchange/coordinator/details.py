@@ -4,14 +4,14 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ddpwatch.core.diagnostics import Journal, Stage
+from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.records import Detail
 from ddpwatch.core.report import Status
-from ddpwatch.exchange.coordinator.matcher import Hearing
-from ddpwatch.exchange.coordinator.membership import Roster
-from ddpwatch.exchange.messages import Presence, Request
-from ddpwatch.verdict.analyzer import DETAILS_PER_CHECK, Bench
-from ddpwatch.verdict.results import Outcome, Round
+from ddpwatch.exchange.coordinator.matcher import MatchedCheck
+from ddpwatch.exchange.coordinator.membership import Membership
+from ddpwatch.exchange.messages import Activity, DetailRequest
+from ddpwatch.verdict.analyzer import DETAILS_PER_CHECK, Analyzer
+from ddpwatch.verdict.results import GroupCheck, GroupResult
 
 _MAX_OUTSTANDING = DETAILS_PER_CHECK // 2
 """No further round asks while this many details are on their way or held."""
@@ -19,68 +19,73 @@ _REMEMBERED_STEPS = 16
 
 
 @dataclass
-class _Trial:
-    hearing: Hearing
-    round: Round
+class _Fetch:
+    matched: MatchedCheck
+    check: GroupCheck
     asked: float = 0.0
-    awaited: set[Request] = field(default_factory=set)
+    awaited: set[DetailRequest] = field(default_factory=set)
     details: dict[int, Detail] = field(default_factory=dict)
 
 
-class Trials:
+class DetailFetcher:
     """Rounds are judged in the order in which they closed, since each builds on the last."""
 
-    def __init__(self, bench: Bench, roster: Roster, journal: Journal) -> None:
-        self._bench, self._roster, self._journal = bench, roster, journal
-        self._waiting: deque[_Trial] = deque()
-        self._begun: deque[_Trial] = deque()
-        self._awaited: dict[Request, _Trial] = {}
+    def __init__(
+        self, analyzer: Analyzer, membership: Membership, diagnostics: Diagnostics
+    ) -> None:
+        self._analyzer, self._membership, self._diagnostics = analyzer, membership, diagnostics
+        self._waiting: deque[_Fetch] = deque()
+        self._begun: deque[_Fetch] = deque()
+        self._awaited: dict[DetailRequest, _Fetch] = {}
         self._spent: Counter[int] = Counter()
 
     @property
     def idle(self) -> bool:
         return not (self._waiting or self._begun)
 
-    def add(self, hearing: Hearing, round: Round) -> None:
-        self._waiting.append(_Trial(hearing, round))
+    def add(self, matched: MatchedCheck, check: GroupCheck) -> None:
+        self._waiting.append(_Fetch(matched, check))
 
-    def requests(self, now: float) -> Iterator[Request]:
-        outstanding = sum(len(trial.awaited) + len(trial.details) for trial in self._begun)
+    def requests(self, now: float) -> Iterator[DetailRequest]:
+        outstanding = sum(len(fetch.awaited) + len(fetch.details) for fetch in self._begun)
         while self._waiting and outstanding <= _MAX_OUTSTANDING:
-            trial = self._waiting.popleft()
-            self._begun.append(trial)
-            trial.asked, round = now, trial.round
-            trial.awaited = {
-                Request(rank, round.steps[rank], round.replicas.key) for rank in self._wanted(round)
+            fetch = self._waiting.popleft()
+            self._begun.append(fetch)
+            fetch.asked, check = now, fetch.check
+            fetch.awaited = {
+                DetailRequest(rank, check.steps[rank], check.replicas.key)
+                for rank in self._wanted(check)
             }
-            self._awaited.update(dict.fromkeys(trial.awaited, trial))
-            outstanding += len(trial.awaited)
-            yield from trial.awaited
+            self._awaited.update(dict.fromkeys(fetch.awaited, fetch))
+            outstanding += len(fetch.awaited)
+            yield from fetch.awaited
 
-    def receive(self, request: Request, detail: Detail | None) -> None:
-        if trial := self._awaited.pop(request, None):
-            trial.awaited.discard(request)
+    def receive(self, request: DetailRequest, detail: Detail | None) -> None:
+        if fetch := self._awaited.pop(request, None):
+            fetch.awaited.discard(request)
             if detail:
-                trial.details[request.rank] = detail
+                fetch.details[request.rank] = detail
 
-    def outcomes(self, now: float, patience: float) -> Iterator[tuple[Hearing, Outcome]]:
+    def results(self, now: float, patience: float) -> Iterator[tuple[MatchedCheck, GroupResult]]:
         while self._begun:
-            trial, seats = self._begun[0], self._roster.seats
-            coming = any(seats[r.rank].presence is not Presence.GONE for r in trial.awaited)
-            if coming and now - trial.asked < patience:
+            fetch, states = self._begun[0], self._membership.states
+            coming = any(states[r.rank].activity is not Activity.EXITED for r in fetch.awaited)
+            if coming and now - fetch.asked < patience:
                 return
             self._begun.popleft()
-            for request in trial.awaited:
+            for request in fetch.awaited:
                 del self._awaited[request]
-            outcome = Outcome(trial.round, Status.INCONCLUSIVE)
-            with self._journal.guard(Stage.VERDICT):
-                outcome = self._bench.judge(trial.round, trial.details, self._roster.hosts)
-            yield trial.hearing, outcome
+            result = GroupResult(fetch.check, Status.INCONCLUSIVE)
+            with self._diagnostics.guard(Stage.VERDICT):
+                result = self._analyzer.compare_group(
+                    fetch.check, fetch.details, self._membership.hosts
+                )
+            yield fetch.matched, result
 
-    def _wanted(self, round: Round) -> list[int]:
-        step, ranks = round.step, []
-        with self._journal.guard(Stage.VERDICT):
-            ranks = self._bench.wanted(round, DETAILS_PER_CHECK - self._spent[step])
+    def _wanted(self, check: GroupCheck) -> list[int]:
+        step, ranks = check.step, []
+        with self._diagnostics.guard(Stage.VERDICT):
+            ranks = self._analyzer.wanted(check, DETAILS_PER_CHECK - self._spent[step])
         self._spent[step] += len(ranks)
         if len(self._spent) > _REMEMBERED_STEPS:
             del self._spent[next(iter(self._spent))]

@@ -1,13 +1,13 @@
-"""Pairs the posts of one replica set into rounds, and decides when to stop waiting for each."""
+"""Pairs the posts of one replica group into rounds, and decides when to stop waiting for each."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ddpwatch.core.ranks import NOBODY, Ranks, Replicas, ranks_of
-from ddpwatch.core.records import Digest, Membership, Summary
-from ddpwatch.exchange.coordinator.alignment import Alignment, Entrant
-from ddpwatch.exchange.coordinator.membership import Roster, Seat, Ticket
-from ddpwatch.verdict.results import Round
+from ddpwatch.core.ranks import NOBODY, Ranks, ReplicaGroup, ranks_of
+from ddpwatch.core.records import CheckSummary, Digest, GroupInfo
+from ddpwatch.exchange.coordinator.alignment import Alignment, ReceivedDigest
+from ddpwatch.exchange.coordinator.membership import Membership, RankState, ReceivedCheck
+from ddpwatch.verdict.results import GroupCheck
 
 Label = tuple[int, int]
 _AT_ATTACH: Label = (-1, 0)
@@ -15,127 +15,138 @@ _NONE_CLOSED: Label = (-2, 0)
 
 
 @dataclass(frozen=True)
-class Hearing:
+class MatchedCheck:
     """The posts of a round that has closed. Without a round they are settled in silence."""
 
     key: int
-    tickets: list[Ticket]
-    round: Round | None = None
+    checks: list[ReceivedCheck]
+    group_check: GroupCheck | None = None
     unresponsive: Ranks = NOBODY
 
 
 @dataclass
-class _Gathering:
+class _OpenCheck:
     opened: float
     awaited: set[int]
-    entrants: dict[int, Entrant] = field(default_factory=dict)
+    by_rank: dict[int, ReceivedDigest] = field(default_factory=dict)
 
 
-class Lineup:
-    def __init__(self, membership: Membership, roster: Roster) -> None:
-        self.alignment = Alignment(membership.ranks)
-        self._replicas = Replicas(membership.key, membership.ranks)
-        self._roster = roster
+class StepMatcher:
+    def __init__(self, group_info: GroupInfo, membership: Membership) -> None:
+        self.alignment = Alignment(group_info.ranks)
+        self._replicas = ReplicaGroup(group_info.key, group_info.ranks)
+        self._membership = membership
         self._tensors = 0
-        self._open: dict[Label, _Gathering] = {}
+        self._open: dict[Label, _OpenCheck] = {}
         self._closed = _NONE_CLOSED
-        self._late: list[Ticket] = []
+        self._late: list[ReceivedCheck] = []
         self._weights: dict[int, int] = {}
-        self._everies: set[int] = set()
+        self._intervals: set[int] = set()
 
     @property
     def idle(self) -> bool:
         return not (self._open or self._late)
 
-    def enter(self, ticket: Ticket, membership: Membership, digest: Digest) -> None:
-        moved = self._weights.get(ticket.rank, digest.weights) != digest.weights
-        self._weights[ticket.rank] = digest.weights
-        self._tensors = max(self._tensors, membership.tensors)
-        self._everies.add(ticket.profile.every)
-        entrant, summary = Entrant(ticket, digest, moved), ticket.summary
-        if self.alignment.clocked and summary.step > 0:
+    def enter(self, check: ReceivedCheck, group_info: GroupInfo, digest: Digest) -> None:
+        moved = self._weights.get(check.rank, digest.weights) != digest.weights
+        self._weights[check.rank] = digest.weights
+        self._tensors = max(self._tensors, group_info.tensors)
+        self._intervals.add(check.info.every)
+        received, summary = ReceivedDigest(check, digest, moved), check.summary
+        if self.alignment.by_collectives and summary.step > 0:
             label = self._label(summary)
-            others = (next(iter(g.entrants.values())) for k, g in self._open.items() if k != label)
-            unclocked = not membership.clocked or summary.moment is None
-            if unclocked or self.alignment.disproved_by(entrant, others):
-                self.alignment.clocked = False
+            others = (next(iter(g.by_rank.values())) for k, g in self._open.items() if k != label)
+            by_step = not group_info.by_collectives or summary.label is None
+            if by_step or self.alignment.disproved_by(received, others):
+                self.alignment.by_collectives = False
                 self._relabel()
-        self._place(entrant)
+        self._place(received)
 
-    def close(self, now: float, patience: float) -> Iterator[Hearing]:
+    def close(self, now: float, patience: float) -> Iterator[MatchedCheck]:
         """The rounds that wait no longer, in order."""
         while self._open:
             label = min(self._open)
-            gathering = self._open[label]
+            open_check = self._open[label]
             silent = self._silent(label, now)
-            if now - gathering.opened < patience and next(silent, None) is not None:
+            if now - open_check.opened < patience and next(silent, None) is not None:
                 break
             unresponsive = ranks_of(self._silent(label, now))
             del self._open[label]
             self._closed = label
-            yield self._hearing(label, gathering.entrants, unresponsive)
+            yield self._matched(label, open_check.by_rank, unresponsive)
         if self._late:
             late, self._late = self._late, []
-            yield Hearing(self._replicas.key, late)
+            yield MatchedCheck(self._replicas.key, late)
 
     def awaited(self, now: float, longer_than: float) -> Iterator[int]:
         """The ranks that have kept the oldest round waiting for so long."""
         if self._open and now - self._open[label := min(self._open)].opened > longer_than:
             yield from self._silent(label, now)
 
-    def _label(self, summary: Summary) -> Label:
+    def _label(self, summary: CheckSummary) -> Label:
         if summary.step == 0:
             return _AT_ATTACH
-        return summary.moment if self.alignment.clocked and summary.moment else (summary.count, 0)
+        return (
+            summary.label if self.alignment.by_collectives and summary.label else (summary.count, 0)
+        )
 
-    def _place(self, entrant: Entrant) -> None:
-        ticket = entrant.ticket
-        label = self._label(ticket.summary)
+    def _place(self, received: ReceivedDigest) -> None:
+        check = received.check
+        label = self._label(check.summary)
         if label > self._closed and label not in self._open:
-            self._open[label] = _Gathering(ticket.arrived, set(self._replicas.ranks))
-        gathering = self._open.get(label)
-        if gathering is None or ticket.rank in gathering.entrants:
-            self._late.append(ticket)
+            self._open[label] = _OpenCheck(check.arrived, set(self._replicas.ranks))
+        open_check = self._open.get(label)
+        if open_check is None or check.rank in open_check.by_rank:
+            self._late.append(check)
         else:
-            gathering.entrants[ticket.rank] = entrant
-            gathering.awaited.discard(ticket.rank)
+            open_check.by_rank[check.rank] = received
+            open_check.awaited.discard(check.rank)
 
     def _relabel(self) -> None:
-        gatherings, self._open = self._open.values(), {}
+        open_checks, self._open = self._open.values(), {}
         self._closed = min(self._closed, _AT_ATTACH)
-        for gathering in gatherings:
-            for entrant in gathering.entrants.values():
-                self._place(entrant)
+        for open_check in open_checks:
+            for received in open_check.by_rank.values():
+                self._place(received)
 
     def _silent(self, label: Label, now: float) -> Iterator[int]:
-        gathering, roster = self._open[label], self._roster
-        for rank in gathering.awaited:
-            seat = roster.seats[rank]
-            if not (self._has_passed(seat, label) or roster.is_away(seat, gathering.opened, now)):
+        open_check, membership = self._open[label], self._membership
+        for rank in open_check.awaited:
+            state = membership.states[rank]
+            if not (
+                self._has_passed(state, label) or membership.is_away(state, open_check.opened, now)
+            ):
                 yield rank
 
-    def _has_passed(self, seat: Seat, label: Label) -> bool:
+    def _has_passed(self, state: RankState, label: Label) -> bool:
         if label == _AT_ATTACH:
-            return seat.count >= 0
-        if self.alignment.clocked:
-            return seat.moment is not None and seat.moment >= label
-        return seat.count >= label[0]
+            return state.count >= 0
+        if self.alignment.by_collectives:
+            return state.label is not None and state.label >= label
+        return state.count >= label[0]
 
-    def _hearing(self, label: Label, entrants: dict[int, Entrant], silent: Ranks) -> Hearing:
-        alignment, tickets = self.alignment, [entrant.ticket for entrant in entrants.values()]
-        round = Round(
+    def _matched(
+        self, label: Label, by_rank: dict[int, ReceivedDigest], silent: Ranks
+    ) -> MatchedCheck:
+        alignment, checks = self.alignment, [received.check for received in by_rank.values()]
+        group_check = GroupCheck(
             self._replicas,
-            {rank: entrant.digest for rank, entrant in entrants.items()},
-            {ticket.rank: ticket.summary.step for ticket in tickets},
+            {rank: received.digest for rank, received in by_rank.items()},
+            {check.rank: check.summary.step for check in checks},
             self._tensors,
-            aligned=label == _AT_ATTACH or alignment.confirms(entrants),
-            parted=alignment.parted(entrants),
-            joined=any(ticket.profile.joined for ticket in tickets),
+            aligned=label == _AT_ATTACH or alignment.confirms(by_rank),
+            out_of_step=alignment.out_of_step(by_rank),
+            joined=any(check.info.joined for check in checks),
         )
-        incidental = alignment.is_incidental(entrants)
+        incidental = alignment.is_incidental(by_rank)
         # Ranks that were given different intervals meet only at common multiples.
-        if alignment.clocked and label != _AT_ATTACH and len(self._everies) == 1 and not silent:
-            alignment.learn(entrants)
-            if not alignment.clocked:
+        if (
+            alignment.by_collectives
+            and label != _AT_ATTACH
+            and len(self._intervals) == 1
+            and not silent
+        ):
+            alignment.learn(by_rank)
+            if not alignment.by_collectives:
                 self._relabel()
-        return Hearing(self._replicas.key, tickets, None if incidental else round, silent)
+        return MatchedCheck(self._replicas.key, checks, None if incidental else group_check, silent)

@@ -1,20 +1,20 @@
-"""What the judge knows about each rank."""
+"""What the coordinator knows about each rank."""
 
 from dataclasses import dataclass
 
 from ddpwatch.core.ranks import includes
-from ddpwatch.core.records import Moment, Profile, Summary
-from ddpwatch.exchange.messages import Introduction, Position, Post, Presence
+from ddpwatch.core.records import CheckSummary, RankInfo, StepLabel
+from ddpwatch.exchange.messages import Activity, DigestMessage, PositionMessage, RankInfoMessage
 from ddpwatch.exchange.timing import Timing
 
 
 @dataclass(eq=False, slots=True)
-class Ticket:
-    """One rank's check, from its post to the last verdict on its replica sets."""
+class ReceivedCheck:
+    """One rank's check, from its post to the last verdict on its replica groups."""
 
     rank: int
-    summary: Summary
-    profile: Profile
+    summary: CheckSummary
+    info: RankInfo
     arrived: float
     after_gap: bool
     waiting: bool
@@ -22,79 +22,85 @@ class Ticket:
 
 
 @dataclass(slots=True)
-class Seat:
-    heard: float
+class RankState:
+    last_message: float
     present: bool = False
-    profile: Profile | None = None
+    info: RankInfo | None = None
     version: int = -1
-    presence: Presence = Presence.ACTIVE
+    activity: Activity = Activity.ACTIVE
     step: int = -1
     """Of its last post."""
     count: int = -1
-    moment: Moment | None = None
+    label: StepLabel | None = None
     """It will post nothing more at or before this count and this moment."""
-    posted: float = 0.0
+    last_digest: float = 0.0
     interval: float = 0.0
     """The seconds that it is expected to take from one check to the next."""
     lagging: bool = False
-    """Reports on other replica sets do not wait for it."""
+    """Reports on other replica groups do not wait for it."""
 
 
-class Roster:
+class Membership:
     def __init__(self, timing: Timing, now: float) -> None:
-        self.seats = [Seat(now) for _ in range(timing.world_size)]
+        self.states = [RankState(now) for _ in range(timing.world_size)]
         self.hosts: dict[int, str] = {}
         self._timing = timing
 
-    def seat(self, rank: int) -> Seat:
-        if not 0 <= rank < len(self.seats):
+    def state(self, rank: int) -> RankState:
+        if not 0 <= rank < len(self.states):
             raise ValueError(f"the job has no rank {rank}")
-        return self.seats[rank]
+        return self.states[rank]
 
-    def introduce(self, notice: Introduction, now: float) -> None:
-        for membership in notice.profile.sets:
-            if not includes(membership.ranks, notice.rank):
+    def on_info(self, message: RankInfoMessage, now: float) -> None:
+        for group_info in message.info.replica_groups:
+            if not includes(group_info.ranks, message.rank):
                 raise ValueError("a rank is not in its own replica set")
-            self.seat(membership.ranks[-1])
-        seat = self._heard(notice.rank, now)
-        seat.profile, seat.version = notice.profile, notice.version
-        self.hosts[notice.rank] = notice.profile.host
+            self.state(group_info.ranks[-1])
+        state = self._touch(message.rank, now)
+        state.info, state.version = message.info, message.version
+        self.hosts[message.rank] = message.info.host
 
-    def admit(self, post: Post, now: float) -> Ticket | None:
+    def on_digest(self, message: DigestMessage, now: float) -> ReceivedCheck | None:
         """None if the profile that explains this post was lost."""
-        seat, summary = self._heard(post.rank, now), post.summary
-        if summary.step <= seat.step:
+        state, summary = self._touch(message.rank, now), message.summary
+        if summary.step <= state.step:
             raise ValueError("a rank has posted the same step twice")
-        profile = seat.profile
-        if profile and seat.step >= 0:
-            seat.interval = (now - seat.posted) / (summary.step - seat.step) * profile.every
-        seat.presence, seat.posted = Presence.ACTIVE, now
-        seat.step, seat.count, seat.moment = summary.step, summary.count, summary.moment
-        if not profile or seat.version != post.version or len(profile.sets) != len(summary.digests):
+        info = state.info
+        if info and state.step >= 0:
+            state.interval = (now - state.last_digest) / (summary.step - state.step) * info.every
+        state.activity, state.last_digest = Activity.ACTIVE, now
+        state.step, state.count, state.label = summary.step, summary.count, summary.label
+        if (
+            not info
+            or state.version != message.version
+            or len(info.replica_groups) != len(summary.digests)
+        ):
             return None
-        sets = len(profile.sets)
-        return Ticket(post.rank, summary, profile, now, post.after_gap, post.waiting, sets)
+        replica_groups = len(info.replica_groups)
+        return ReceivedCheck(
+            message.rank, summary, info, now, message.after_gap, message.waiting, replica_groups
+        )
 
-    def locate(self, position: Position, now: float) -> None:
-        seat = self._heard(position.rank, now)
-        seat.presence = position.presence
+    def on_position(self, position: PositionMessage, now: float) -> None:
+        state = self._touch(position.rank, now)
+        state.activity = position.activity
         if position.count is not None:
-            seat.count = max(seat.count, position.count)
+            state.count = max(state.count, position.count)
         if position.collectives is not None:
-            moment = Moment(position.collectives, -1)
-            seat.moment = max(seat.moment or moment, moment)
+            label = StepLabel(position.collectives, -1)
+            state.label = max(state.label or label, label)
 
-    def is_away(self, seat: Seat, since: float, now: float) -> bool:
+    def is_away(self, state: RankState, since: float, now: float) -> bool:
         """Whether it has said that a check which began at `since` need not wait for it."""
-        if seat.presence is Presence.RESTING:
-            return now - max(since, seat.heard) >= self._timing.for_resting
-        return seat.presence is Presence.GONE
+        if state.activity is Activity.FLUSHED:
+            return now - max(since, state.last_message) >= self._timing.for_flushed
+        return state.activity is Activity.EXITED
 
-    def is_overdue(self, seat: Seat, now: float) -> bool:
-        late = now - seat.heard > self._timing.for_ranks + 2 * seat.interval
-        return late and seat.presence is Presence.ACTIVE
+    def is_overdue(self, state: RankState, now: float) -> bool:
+        late = now - state.last_message > self._timing.for_ranks + 2 * state.interval
+        return late and state.activity is Activity.ACTIVE
 
-    def _heard(self, rank: int, now: float) -> Seat:
-        seat = self.seat(rank)
-        seat.heard, seat.present = now, True
-        return seat
+    def _touch(self, rank: int, now: float) -> RankState:
+        state = self.state(rank)
+        state.last_message, state.present = now, True
+        return state

@@ -11,9 +11,9 @@ from ddpwatch.core import release
 from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.report import Cause, Report, Status
 from ddpwatch.outputs.metrics import worst
-from ddpwatch.outputs.state import State
+from ddpwatch.outputs.state import MonitorState
 
-Sample = tuple[tuple[str, ...], float]
+Point = tuple[tuple[str, ...], float]
 """Label values, and the number."""
 
 _NO_CHECK = Report(Status.INCONCLUSIVE, step=-1)
@@ -24,11 +24,11 @@ class Family:
     name: str
     """Without the prefix. A name that ends in `_total` is a counter."""
     help: str
-    samples: Callable[[State], Iterable[Sample]]
+    samples: Callable[[MonitorState], Iterable[Point]]
     labels: tuple[str, ...] = ()
 
 
-def _one(name: str, help: str, value: Callable[[State], float]) -> Family:
+def _one(name: str, help: str, value: Callable[[MonitorState], float]) -> Family:
     return Family(name, help, lambda state: [((), value(state))])
 
 
@@ -37,36 +37,36 @@ def _each(
     help: str,
     label: str,
     words: Iterable[str],
-    values: Callable[[State], Mapping[str, float]],
+    values: Callable[[MonitorState], Mapping[str, float]],
 ) -> Family:
     """One series for each word from the start, so that `increase` sees the first event."""
 
-    def samples(state: State) -> list[Sample]:
+    def samples(state: MonitorState) -> list[Point]:
         known = values(state)
         return [((str(word),), known.get(word, 0)) for word in words]
 
     return Family(name, help, samples, (label,))
 
 
-def _latest(state: State) -> Report:
+def _latest(state: MonitorState) -> Report:
     return state.latest or _NO_CHECK
 
 
-def _incident(state: State) -> Report:
+def _incident(state: MonitorState) -> Report:
     return state.incident or _NO_CHECK
 
 
-def _max_drift(state: State) -> float:
+def _max_drift(state: MonitorState) -> float:
     drifts = (_incident(state).max_drift, _latest(state).max_drift)
     return max(filter(math.isfinite, drifts), default=0.0)
 
 
-def _last_good_step(state: State) -> float:
+def _last_good_step(state: MonitorState) -> float:
     steps = (_incident(state).last_good_step, _latest(state).last_good_step)
     return max(-1 if step is None else step for step in steps)
 
 
-def _interval_seconds(state: State) -> float:
+def _interval_seconds(state: MonitorState) -> float:
     """From the mean step, not the last gap: it is known after step 1, an interval sooner."""
     latest = _latest(state)
     if latest.step < 1:
@@ -74,7 +74,7 @@ def _interval_seconds(state: State) -> float:
     return max(latest.time - state.attach_time, 0.0) / latest.step * state.every
 
 
-def _proven(state: State) -> Report:
+def _proven(state: MonitorState) -> Report:
     """An inconclusive report counts what was read, but that check proves nothing about it."""
     latest = _latest(state)
     if latest.status is not Status.INCONCLUSIVE:
@@ -83,12 +83,12 @@ def _proven(state: State) -> Report:
     return replace(latest, compared_tensors=0, compared_bytes=0, uncompared_bytes=read)
 
 
-def _coverage(state: State) -> float:
+def _coverage(state: MonitorState) -> float:
     proven = _proven(state)
     return proven.compared_bytes / max(proven.compared_bytes + proven.uncompared_bytes, 1)
 
 
-def _idle_ranks(state: State) -> float:
+def _idle_ranks(state: MonitorState) -> float:
     latest = _latest(state)
     return len(latest.missing_ranks) - len(latest.unresponsive_ranks)
 
@@ -247,7 +247,7 @@ VARYING = (
 FAMILIES = FIXED + VARYING
 
 
-def flat(state: State) -> dict[str, float]:
+def flat(state: MonitorState) -> dict[str, float]:
     """The fixed metrics for TensorBoard or W&B: always the same keys, always finite."""
     return {
         "/".join(("ddpwatch", family.name, *labels)): float(value) if math.isfinite(value) else 0.0

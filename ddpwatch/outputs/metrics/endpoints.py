@@ -8,19 +8,19 @@ from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry
 
-from ddpwatch.core.diagnostics import Journal, Stage
+from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.outputs.metrics.registry import registry_of
-from ddpwatch.outputs.metrics.scrapes import Audience, news_of
+from ddpwatch.outputs.metrics.scrapes import ScrapeTracker, incident_state_of
 from ddpwatch.outputs.metrics.server import Server
-from ddpwatch.outputs.state import State
+from ddpwatch.outputs.state import MonitorState
 
 
 @dataclass(eq=False)
-class Member:
+class ExportedMonitor:
     number: int
-    read: Callable[[], State]
-    journal: Journal
-    audience: Audience = field(default_factory=Audience)
+    read: Callable[[], MonitorState]
+    diagnostics: Diagnostics
+    scrapes: ScrapeTracker = field(default_factory=ScrapeTracker)
     endpoint: "Endpoint | None" = None
 
     @property
@@ -33,68 +33,70 @@ class Endpoint:
         self.address = address
         self.server = Server(address, port, self._scrape, self._stalled)
 
-    def _served(self) -> list[Member]:
-        return [member for member in _members.copy() if member.endpoint is self]
+    def _served(self) -> list[ExportedMonitor]:
+        return [monitor for monitor in _monitors.copy() if monitor.endpoint is self]
 
     def _stalled(self, client: str) -> None:
         # Not counted as an error: it is the client's fault, and a port scan must page nobody.
-        for member in self._served()[:1]:
-            member.journal.once(
+        for monitor in self._served()[:1]:
+            monitor.diagnostics.once(
                 "stalled scraper",
                 f"a client at {client} stalled on {self.server.url} and was cut off; "
                 "other scrapes and training go on",
             )
 
     def _scrape(self, prometheus: bool) -> tuple[CollectorRegistry, Callable[[], None]]:
-        members = self._served()
+        monitors = self._served()
         try:
-            states = [(member, member.read()) for member in members]
-            registry = registry_of([(member.labels, state) for member, state in states])
+            states = [(monitor, monitor.read()) for monitor in monitors]
+            registry = registry_of([(monitor.labels, state) for monitor, state in states])
         except Exception as error:
-            for member in members:
-                member.journal.fault(Stage.OUTPUT, error, "could not answer a scrape")
+            for monitor in monitors:
+                monitor.diagnostics.fault(Stage.OUTPUT, error, "could not answer a scrape")
             raise
-        for member in members:
-            member.audience.arrived(prometheus)
+        for monitor in monitors:
+            monitor.scrapes.arrived(prometheus)
 
         def received() -> None:
-            for member, state in states:
-                member.audience.received(prometheus, news_of(state))
+            for monitor, state in states:
+                monitor.scrapes.received(prometheus, incident_state_of(state))
 
         return registry, received
 
 
 _lock = threading.RLock()
-_members: list[Member] = []
+_monitors: list[ExportedMonitor] = []
 
 
 def _endpoints() -> list[Endpoint]:
-    return [member.endpoint for member in _members if member.endpoint]
+    return [monitor.endpoint for monitor in _monitors if monitor.endpoint]
 
 
-def enrol(read: Callable[[], State], journal: Journal) -> Member:
+def register(read: Callable[[], MonitorState], diagnostics: Diagnostics) -> ExportedMonitor:
     with _lock:
-        taken = {member.number for member in _members}
-        member = Member(next(n for n in itertools.count(1) if n not in taken), read, journal)
-        _members.append(member)
-        return member
+        taken = {monitor.number for monitor in _monitors}
+        monitor = ExportedMonitor(
+            next(n for n in itertools.count(1) if n not in taken), read, diagnostics
+        )
+        _monitors.append(monitor)
+        return monitor
 
 
-def serve(member: Member, address: str, port: int) -> None:
+def serve(monitor: ExportedMonitor, address: str, port: int) -> None:
     """Joins this process's server on that address and port, or starts it. Port 0 is any."""
     with _lock:
         for endpoint in _endpoints():
             if endpoint.address == address and port in (0, endpoint.server.port):
-                member.endpoint = endpoint
+                monitor.endpoint = endpoint
                 return
-        member.endpoint = Endpoint(address, port)
+        monitor.endpoint = Endpoint(address, port)
 
 
-def leave(member: Member) -> None:
+def leave(monitor: ExportedMonitor) -> None:
     with _lock:
-        _members.remove(member)
-        if member.endpoint and member.endpoint not in _endpoints():
-            member.endpoint.server.close()
+        _monitors.remove(monitor)
+        if monitor.endpoint and monitor.endpoint not in _endpoints():
+            monitor.endpoint.server.close()
 
 
 def _forget_in_child() -> None:
@@ -103,7 +105,7 @@ def _forget_in_child() -> None:
     _lock = threading.RLock()
     for endpoint in set(_endpoints()):
         endpoint.server.disown()
-    _members.clear()
+    _monitors.clear()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -7,15 +7,15 @@ import threading
 import time
 from collections.abc import Callable
 
-from ddpwatch.core.diagnostics import Journal, Stage
+from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.options import Options
 from ddpwatch.core.text import printable
 from ddpwatch.outputs.metrics import endpoints, targets
 from ddpwatch.outputs.metrics.publisher import ROUTINE_SECONDS, URGENT_SECONDS, Publisher
-from ddpwatch.outputs.metrics.scrapes import News, news_of
-from ddpwatch.outputs.state import State
+from ddpwatch.outputs.metrics.scrapes import IncidentState, incident_state_of
+from ddpwatch.outputs.state import MonitorState
 
-UNHEARD_SECONDS = 1.5
+FIRST_SCRAPE_SECONDS = 1.5
 """The wait for a first scrape on loopback, where most users have no Prometheus."""
 CLOSE_SECONDS = 1.7
 
@@ -23,45 +23,49 @@ CLOSE_SECONDS = 1.7
 class Exporter:
     """No method raises: faults go to the journal. In a forked child, every method does nothing."""
 
-    def __init__(self, options: Options, read: Callable[[], State], journal: Journal) -> None:
+    def __init__(
+        self, options: Options, read: Callable[[], MonitorState], diagnostics: Diagnostics
+    ) -> None:
         self.url: str | None = None
         self._read = read
-        self._journal = journal
+        self._diagnostics = diagnostics
         self._pid = os.getpid()
         self._closing = threading.Lock()
-        self._news: News = (0, False)
+        self._incident_state: IncidentState = (0, False)
         self._publishers: list[Publisher] = []
-        self._member = endpoints.enrol(self._state, journal)
+        self._monitor = endpoints.register(self._state, diagnostics)
         if options.port is not None:
             self._serve(options.address, options.port)
-        labels = {"run": targets.run_name(), **self._member.labels}
+        labels = {"run": targets.run_name(), **self._monitor.labels}
         for make, where in (
             (targets.pushgateway, options.pushgateway),
             (targets.textfile, options.textfile),
         ):
             if where is not None:
-                with journal.guard(Stage.OUTPUT, f"cannot start the {make.__name__} output"):
-                    self._publishers.append(Publisher(make(where, labels), self._state, journal))
+                with diagnostics.guard(Stage.OUTPUT, f"cannot start the {make.__name__} output"):
+                    self._publishers.append(
+                        Publisher(make(where, labels), self._state, diagnostics)
+                    )
 
     def describe(self) -> str:
         """The tail of the line that is logged at attach."""
         places = [publisher.target.description for publisher in self._publishers]
-        if endpoint := self._member.endpoint:
+        if endpoint := self._monitor.endpoint:
             hint = ' (loopback only; address="0.0.0.0" opens it)' * endpoint.server.loopback
             places.insert(0, f"at {endpoint.server.url}{hint}")
         if not places:
             return "no metrics served"
-        label = f' with monitor="{self._member.number}"' if self._member.labels else ""
+        label = f' with monitor="{self._monitor.number}"' if self._monitor.labels else ""
         return f"metrics{label} {', '.join(places)}"
 
     def changed(self) -> None:
         """Call after every verdict. Never blocks."""
         if not self._publishers or not self._live():
             return
-        with self._journal.guard(Stage.OUTPUT):
-            news = news_of(self._read())
-            pause = ROUTINE_SECONDS if news == self._news else URGENT_SECONDS
-            self._news = news
+        with self._diagnostics.guard(Stage.OUTPUT):
+            incident_state = incident_state_of(self._read())
+            pause = ROUTINE_SECONDS if incident_state == self._incident_state else URGENT_SECONDS
+            self._incident_state = incident_state
             for publisher in self._publishers:
                 publisher.request(pause)
 
@@ -69,20 +73,20 @@ class Exporter:
         """Gives the present state at most `seconds` to get out, before a raise ends the job."""
         if not self._live():
             return
-        with self._journal.guard(Stage.OUTPUT):
+        with self._diagnostics.guard(Stage.OUTPUT):
             start = time.monotonic()
             deadline = start + seconds
-            news = news_of(self._read())
+            incident_state = incident_state_of(self._read())
             attempts = [(publisher, publisher.request(0.0)) for publisher in self._publishers]
             push_deadline = min(deadline, start + targets.PUSH_TIMEOUT)
             stored = [publisher.wait(attempt, push_deadline) for publisher, attempt in attempts]
-            endpoint, audience = self._member.endpoint, self._member.audience
-            if endpoint is None or (any(stored) and not audience.known()):
+            endpoint, scrapes = self._monitor.endpoint, self._monitor.scrapes
+            if endpoint is None or (any(stored) and not scrapes.known()):
                 return
-            if endpoint.server.loopback and not audience.known():
-                audience.wait(news, min(deadline, start + UNHEARD_SECONDS))
-            elif not audience.wait(news, deadline) and seconds > 0:
-                self._journal.once(
+            if endpoint.server.loopback and not scrapes.known():
+                scrapes.wait(incident_state, min(deadline, start + FIRST_SCRAPE_SECONDS))
+            elif not scrapes.wait(incident_state, deadline) and seconds > 0:
+                self._diagnostics.once(
                     "unscraped",
                     f"nobody scraped {self.url} within {seconds:g} s, so no alert may fire; "
                     "raise scrape_wait= above the scrape interval, or set pushgateway=",
@@ -93,28 +97,28 @@ class Exporter:
         if not self._live() or not self._closing.acquire(blocking=False):
             return
         deadline = time.monotonic() + CLOSE_SECONDS
-        with self._journal.guard(Stage.OUTPUT):
+        with self._diagnostics.guard(Stage.OUTPUT):
             try:
                 for publisher in self._publishers:
                     publisher.request_last()
                 for publisher in self._publishers:
                     publisher.join(deadline)
-                if self._member.audience.known() and (state := self._read()).incidents:
-                    self._member.audience.wait(news_of(state), deadline)
+                if self._monitor.scrapes.known() and (state := self._read()).incidents:
+                    self._monitor.scrapes.wait(incident_state_of(state), deadline)
             finally:
                 self.url = None
-                endpoints.leave(self._member)
+                endpoints.leave(self._monitor)
 
     def _live(self) -> bool:
         return os.getpid() == self._pid and not self._closing.locked()
 
-    def _state(self) -> State:
+    def _state(self) -> MonitorState:
         state = self._read()
         return dataclasses.replace(state, running=False) if self._closing.locked() else state
 
     def _serve(self, address: str, port: int) -> None:
         try:
-            endpoints.serve(self._member, address, port)
+            endpoints.serve(self._monitor, address, port)
         except Exception as error:
             taken = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
             fix = (
@@ -123,6 +127,6 @@ class Exporter:
                 else "address= must be an address of this host, and port= one that you may bind"
             )
             what = f"cannot serve metrics on {printable(address)} port {port}: {fix}"
-            self._journal.fault(Stage.OUTPUT, error, what)
-        if self._member.endpoint:
-            self.url = self._member.endpoint.server.url
+            self._diagnostics.fault(Stage.OUTPUT, error, what)
+        if self._monitor.endpoint:
+            self.url = self._monitor.endpoint.server.url

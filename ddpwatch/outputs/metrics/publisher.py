@@ -5,9 +5,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from ddpwatch.core.diagnostics import Journal, Stage
+from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.outputs.metrics.targets import Target
-from ddpwatch.outputs.state import State
+from ddpwatch.outputs.state import MonitorState
 
 # The least time from one attempt to the next, for each reason to make one.
 URGENT_SECONDS = 0.1
@@ -16,10 +16,12 @@ HEARTBEAT_SECONDS = 30.0
 
 
 class Publisher:
-    def __init__(self, target: Target, read: Callable[[], State], journal: Journal) -> None:
+    def __init__(
+        self, target: Target, read: Callable[[], MonitorState], diagnostics: Diagnostics
+    ) -> None:
         self.target = target
         self._read = read
-        self._journal = journal
+        self._diagnostics = diagnostics
         self._changed = threading.Condition()
         self._pause = 0.0
         self._started = 0
@@ -51,7 +53,7 @@ class Publisher:
     def join(self, deadline: float) -> None:
         self._thread.join(max(deadline - time.monotonic(), 0.0))
         if self._thread.is_alive():
-            self._journal.fault(Stage.OUTPUT, TimeoutError("timed out"), self.target.trouble)
+            self._diagnostics.fault(Stage.OUTPUT, TimeoutError("timed out"), self.target.trouble)
 
     def _run(self) -> None:
         ended = time.monotonic()
@@ -62,7 +64,7 @@ class Publisher:
                 self._pause = HEARTBEAT_SECONDS
                 self._started += 1
             sent = False
-            with self._journal.guard(Stage.OUTPUT, self.target.trouble):
+            with self._diagnostics.guard(Stage.OUTPUT, self.target.trouble):
                 self.target.send(self._read())
                 sent = True
             ended = time.monotonic()

@@ -7,14 +7,14 @@ from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.registry import Collector
 
 from ddpwatch.outputs.metrics.catalogue import FAMILIES
-from ddpwatch.outputs.state import State
+from ddpwatch.outputs.state import MonitorState
 
-Labelled = tuple[Mapping[str, str], State]
+Labelled = tuple[Mapping[str, str], MonitorState]
 """A monitor's state, after the labels that tell it from other monitors."""
 
 
 @dataclass(eq=False)
-class _Snapshot(Collector):
+class _Collected(Collector):
     metrics: list[Metric]
 
     def collect(self) -> Iterator[Metric]:
@@ -36,5 +36,5 @@ def _metrics(monitors: Sequence[Labelled]) -> Iterator[Metric]:
 
 def registry_of(monitors: Sequence[Labelled]) -> CollectorRegistry:
     registry = CollectorRegistry(auto_describe=True)
-    registry.register(_Snapshot(list(_metrics(monitors))))
+    registry.register(_Collected(list(_metrics(monitors))))
     return registry

@@ -3,45 +3,47 @@
 import threading
 import time
 
-from ddpwatch.outputs.state import State
+from ddpwatch.outputs.state import MonitorState
 
-News = tuple[int, bool]
+IncidentState = tuple[int, bool]
 
 _FORGET_SECONDS = 600.0
 
 
-def news_of(state: State) -> News:
+def incident_state_of(state: MonitorState) -> IncidentState:
     """What must not wait: it changes when an incident opens or closes."""
     return state.incidents, state.incident is not None
 
 
-class Audience:
+class ScrapeTracker:
     """Once a Prometheus has come, others do not count: a probe or a curl raises no alert."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._visits: dict[bool, float] = {}
-        self._told: dict[bool, News] = {}
+        self._told: dict[bool, IncidentState] = {}
 
     def arrived(self, prometheus: bool) -> None:
         with self._changed:
             self._visits[prometheus] = time.monotonic()
 
-    def received(self, prometheus: bool, news: News) -> None:
+    def received(self, prometheus: bool, incident_state: IncidentState) -> None:
         with self._changed:
-            self._told[prometheus] = news
+            self._told[prometheus] = incident_state
             self._changed.notify_all()
 
     def known(self) -> bool:
         with self._changed:
             return self._recent(True) or self._recent(False)
 
-    def wait(self, news: News, deadline: float) -> bool:
-        """Returns whether a scraper had `news`, or later news, by `deadline`."""
+    def wait(self, incident_state: IncidentState, deadline: float) -> bool:
+        """Returns whether a scraper had `incident_state`, or later news, by `deadline`."""
 
         def out() -> bool:
             told = self._told.get(self._recent(True))
-            return told is not None and (told == news or told[0] >= max(news[0], 1))
+            return told is not None and (
+                told == incident_state or told[0] >= max(incident_state[0], 1)
+            )
 
         with self._changed:
             return self._changed.wait_for(out, deadline - time.monotonic())

@@ -16,7 +16,7 @@ from prometheus_client.exposition import basic_auth_handler
 
 from ddpwatch.core.text import printable
 from ddpwatch.outputs.metrics.registry import registry_of
-from ddpwatch.outputs.state import State
+from ddpwatch.outputs.state import MonitorState
 
 PUSH_TIMEOUT = 5.0
 
@@ -26,7 +26,7 @@ class Target:
     description: str
     trouble: str
     """What to tell the user when `send` fails."""
-    send: Callable[[State], None]
+    send: Callable[[MonitorState], None]
 
 
 def run_name() -> str:
@@ -50,7 +50,7 @@ def pushgateway(url: str, labels: Mapping[str, str]) -> Target:
         )
     group = {"instance": printable(socket.gethostname()), **labels}
 
-    def send(state: State) -> None:
+    def send(state: MonitorState) -> None:
         registry = registry_of([({}, state)])
         try:
             push_to_gateway(public, "ddpwatch", registry, group, PUSH_TIMEOUT, handler)
