@@ -13,30 +13,33 @@ import torch.distributed as dist
 from torch import nn
 
 from ddpwatch import fingerprints, repair
-from ddpwatch.compat.world import World, current_world
-from ddpwatch.core.diagnostics import Diagnostics, Stage
-from ddpwatch.core.options import UNSET, Options, resolve
+from ddpwatch.compat.devices import devices_of
+from ddpwatch.compat.world import current_world
+from ddpwatch.core import listeners
+from ddpwatch.core.diagnostics import Diagnostics
+from ddpwatch.core.options import UNSET
 from ddpwatch.core.report import DivergenceError, Report, Status
+from ddpwatch.core.task_thread import TaskThread
 from ddpwatch.exchange.thread import ExchangeThread
+from ddpwatch.exchange.timing import Timing
 from ddpwatch.layout import (
     Declared,
-    LayoutOverrides,
     LayoutTracker,
-    checked_group,
-    declarations,
-    require_module,
 )
 from ddpwatch.outputs.attach_line import attach_line
 from ddpwatch.outputs.metrics import flat
 from ddpwatch.outputs.reporter import Reporter
-from ddpwatch.runtime import hooks
-from ddpwatch.runtime.blocking import check_together
+from ddpwatch.runtime.attach_spec import AttachSpec
+from ddpwatch.runtime.blocking import BlockingCheck
 from ddpwatch.runtime.lifetime import Lifetime
+from ddpwatch.runtime.outstanding import OutstandingChecks
+from ddpwatch.runtime.policy import Policy
 from ddpwatch.runtime.stepper import Stepper
 from ddpwatch.sampling.record_builder import CheckRecords, RecordBuilder
 from ddpwatch.sampling.sampler import Sampler
-from ddpwatch.transport.collectives import devices_of, open_transport
+from ddpwatch.transport.collectives import open_transport
 from ddpwatch.verdict.analyzer import Analyzer
+from ddpwatch.verdict.results import Verdict
 
 
 def attach(
@@ -64,59 +67,69 @@ def attach(
     `optimizer=None`, steps are counted by `Monitor.step`. An option that is left out is taken
     from its DDPWATCH_* environment variable. docs/api.md describes them all.
     """
-    arguments = dict(locals())
-    require_module(model)
-    options, world = resolve(arguments), current_world()
-    overrides = LayoutOverrides(checked_group(group), declarations(replicas, world), options.ignore)
-    hooked = None if optimizer is None else hooks.hookable(optimizer)
-    return Monitor(model, hooked, options, world, overrides)
+    return Monitor(AttachSpec.from_arguments(locals()))
 
 
 class Monitor:
     """Made by `attach`. Watching goes on for as long as this or the optimizer lives."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Any,
-        options: Options,
-        world: World,
-        overrides: LayoutOverrides,
-    ) -> None:
-        self._world, self._diagnostics = world, Diagnostics(world.rank)
-        self._optimizer = _nothing if optimizer is None else weakref.ref(optimizer)
-        self._builder = RecordBuilder(world.host, options.every)
-        self._analyzer = Analyzer(options.tolerance)
-        sampler = Sampler(LayoutTracker(model, world, overrides), self._optimizer, options)
-        kernel = fingerprints.prepare(devices_of(model))
+    def __init__(self, spec: AttachSpec) -> None:
+        launched, options = spec.mid_step is not None, spec.options
+        for listener in listeners.on_attach:
+            listener(launched)
+        self._world = world = current_world()
+        self._optimizer = (lambda: None) if spec.optimizer is None else weakref.ref(spec.optimizer)
+        sampler = Sampler(
+            LayoutTracker(spec.model, world, spec.overrides), self._optimizer, options
+        )
+        kernel, counter = fingerprints.prepare(devices_of(spec.model)), sampler.counter
         callback = options.on_divergence if callable(options.on_divergence) else None
-        if callback:  # It may hold the whole trainer, which the background thread must not.
+        if callback:  # It may hold the whole trainer, which the background threads must not.
             options = dataclasses.replace(options, on_divergence="warn")
+
+        thread = TaskThread()
+        self._diagnostics = diagnostics = Diagnostics(world.rank, thread)
+        self._analyzer = Analyzer(options.tolerance)
         self._reporter = reporter = Reporter(
-            world, options, sampler.counter, kernel, self._diagnostics
+            world, options, counter, kernel, diagnostics, thread, launched=launched
         )
-        self._exchange = ExchangeThread(
-            world, options, sampler.counter, self._analyzer, reporter, self._diagnostics
+
+        timing = Timing(options.timeout, world.size, options.raises, options.scrape_wait)
+        self._exchange = exchange = ExchangeThread(
+            world, options.every, counter, timing, self._analyzer, reporter, diagnostics
         )
-        self._stepper = stepper = Stepper(
-            sampler, self._exchange, reporter, self._diagnostics, callback
+
+        self._builder = RecordBuilder(world.host, options.every)
+        checks = OutstandingChecks(
+            world.rank,
+            exchange.loop.queues,
+            counter,
+            Policy(raises=options.raises),
+            options.timeout,
+            diagnostics,
+            lambda step: reporter.on_timeout(step, exchange.timeout_reason(step)),
         )
+        self._stepper = stepper = Stepper(sampler, checks, reporter, diagnostics, callback)
+
         layout = stepper.check_at_attach()
+        if layout and spec.mid_step:
+            sampler.backdate(spec.mid_step)
         if layout and reporter.exporter:
-            line = attach_line(world, layout, options.every, kernel, hooked=optimizer is not None)
+            line = attach_line(
+                world, layout, options.every, kernel, hooked=spec.optimizer is not None
+            )
             topic = "greeting" if layout.entries else "alone"
-            self._diagnostics.once(topic, f"{line}; {reporter.exporter.describe()}", logging.INFO)
+            diagnostics.once(topic, f"{line}; {reporter.exporter.describe()}", logging.INFO)
             for warning in layout.warnings:
                 reporter.job_log.warn(warning)
-        self._lifetime = _launch(world, self._exchange, reporter, stepper, self._diagnostics)
-        if optimizer is not None:
-            stepper.follow(optimizer, model)
-        weakref.finalize(stepper, self._exchange.stop).atexit = False
+        self._lifetime = Lifetime(world, exchange, reporter, stepper, diagnostics)
+        if spec.optimizer is not None:
+            stepper.follow(spec.optimizer, spec.model)
 
     @property
     def reports(self) -> list[Report]:
         """The most recent reports, oldest first."""
-        return self._reporter.history.reports()
+        return list(self._reporter.history.reports)
 
     @property
     def first_divergence(self) -> Report | None:
@@ -164,9 +177,10 @@ class Monitor:
             raise ValueError(f"ddpwatch: source must be a rank from 0 to {size - 1}; got {source}")
         fingerprints.wait_for_devices(devices_of(sampler.tracker.model))
         self._stepper.flush()
-        repair.resync(self._world, int(source), sampler.live(), self._optimizer(), self._analyzer)
+        rank_local = self._reporter.thread.call(self._analyzer.rank_local)
+        repair.resync(self._world, int(source), sampler.live(), self._optimizer(), rank_local)
         report = self._check(raising=False)
-        self._reporter.policy.disarm()
+        self._stepper.policy.reset()
         if report.status is Status.DIVERGED:
             raise DivergenceError(report)
         return report
@@ -193,7 +207,7 @@ class Monitor:
         return sampler
 
     def _check(self, *, raising: bool) -> Report:
-        sampler = self._sampler()
+        sampler, reporter = self._sampler(), self._reporter
         devices = devices_of(sampler.tracker.model)
         # A GPU that has failed delivers no earlier check either. `read` then raises its error.
         with contextlib.suppress(fingerprints.DeviceError):
@@ -201,46 +215,22 @@ class Monitor:
             self._stepper.flush()  # Verdicts build on each other, so the earlier ones come first.
 
         def read() -> CheckRecords:
+            auto_ignored = self._exchange.loop.worker.auto_ignored
             with fingerprints.blaming(devices):
-                return self._builder.read(sampler.on_demand(), self._exchange.auto_ignored)
+                return self._builder.read(sampler.on_demand(), auto_ignored)
 
-        verdict = check_together(
-            open_transport(self._world, None, devices),
-            read,
-            self._analyzer,
-            self._diagnostics,
-            lambda verdict: self._reporter.publish(verdict, raising=raising),
+        def publish(verdict: Verdict) -> Verdict:
+            verdict = reporter.publish(verdict)
+            if raising and verdict.report.status is Status.DIVERGED:
+                reporter.wait_for_alert()
+            return verdict
+
+        transport = open_transport(self._world, None, devices)
+        check = BlockingCheck(
+            transport, self._analyzer, self._diagnostics, reporter.thread, publish
         )
-        self._reporter.on_blocking_verdict(verdict)
+        verdict = check.run(read)
+        reporter.on_verdict(verdict)
+        self._stepper.checks.apply_events()
+        self._stepper.policy.on_blocking_verdict(verdict)
         return verdict.report
-
-
-def _nothing() -> None:
-    return None
-
-
-def _launch(
-    world: World,
-    exchange: ExchangeThread,
-    reporter: Reporter,
-    stepper: Stepper,
-    diagnostics: Diagnostics,
-) -> Lifetime:
-    """Nothing that is registered here may keep the model or the monitor alive."""
-    weak_stepper = weakref.ref(stepper)
-
-    def end() -> None:
-        with diagnostics.guard(Stage.EXCHANGE):
-            if (alive := weak_stepper()) is not None:
-                alive.close()
-            exchange.join()
-        reporter.close()
-
-    def afterwards() -> None:
-        reporter.close()
-        lifetime.forget()
-
-    lifetime = Lifetime(world, end)
-    with diagnostics.guard(Stage.EXCHANGE, "cannot start the background thread"):
-        exchange.start(afterwards)
-    return lifetime

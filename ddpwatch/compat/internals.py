@@ -257,6 +257,12 @@ def fsdp2_group(module: nn.Module) -> dist.ProcessGroup | None:
 # Optimizers
 
 
+def held_by(optimizer: Any) -> dict[int, int]:
+    """The position of each of the optimizer's parameters, by its id."""
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    return {id(parameter): position for position, parameter in enumerate(parameters)}
+
+
 def runs_step_hooks(optimizer: object) -> bool:
     """Wrappers that derive from `Optimizer` without initialising it take no hooks."""
     return isinstance(optimizer, Optimizer) and "_optimizer_step_pre_hooks" in vars(optimizer)

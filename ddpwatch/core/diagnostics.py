@@ -3,10 +3,10 @@
 import contextlib
 import logging
 import sys
-import threading
 from collections.abc import Iterator
 
 from ddpwatch.core.report import StrEnum
+from ddpwatch.core.task_thread import TaskThread
 from ddpwatch.core.text import first_line, printable
 
 log = logging.getLogger("ddpwatch")
@@ -33,6 +33,8 @@ if log.level == logging.NOTSET:
 
 
 class Stage(StrEnum):
+    """The part of ddpwatch in which a fault happened: the `stage` label of the metrics."""
+
     LAYOUT = "layout"
     FINGERPRINT = "fingerprint"
     EXCHANGE = "exchange"
@@ -41,33 +43,37 @@ class Stage(StrEnum):
 
 
 class Diagnostics:
-    """One monitor's record of itself. Safe to use from any thread."""
+    """One monitor's own faults and costs. Any thread may call its methods.
 
-    def __init__(self, rank: int = 0) -> None:
+    `thread` does the counting and logging, so a slow log handler does not hold up the caller.
+    """
+
+    def __init__(self, rank: int = 0, thread: TaskThread | None = None) -> None:
         self.errors = dict.fromkeys(Stage, 0)
         self.dropped_checks = 0
         self.training_seconds = 0.0
-        self.background_seconds = 0.0
-        self._rank = rank
-        self._said: set[str] = set()
-        self._lock = threading.RLock()
+        """The training thread writes this and `dropped_checks`."""
+        self.exchange_seconds = 0.0
+        """The exchange thread writes this."""
+        self._rank, self._submit = rank, (thread or TaskThread()).submit
+        self._logged: set[str] = set()
 
     def once(self, topic: str, text: str, level: int = logging.WARNING) -> None:
         """Logs one line, the first time that `topic` comes up."""
-        with self._lock:
-            if topic in self._said or len(self._said) >= _MAX_TOPICS:
-                return
-            self._said.add(topic)
-        log.log(level, "ddpwatch: %s", text)
+
+        def log_if_new() -> None:
+            if topic not in self._logged and len(self._logged) < _MAX_TOPICS:
+                self._logged.add(topic)
+                log.log(level, "ddpwatch: %s", text)
+
+        self._submit(log_if_new)
 
     def forget(self, topic: str) -> None:
-        """The trouble is over, so its return is news."""
-        with self._lock:
-            self._said.discard(topic)
+        """The trouble is over, so it is logged again if it returns."""
+        self._submit(lambda: self._logged.discard(topic))
 
     def count(self, stage: Stage, errors: int = 1) -> None:
-        with self._lock:
-            self.errors[stage] += errors
+        self._submit(lambda: self.errors.update({stage: self.errors[stage] + errors}))
 
     def fault(self, stage: Stage, error: BaseException, what: str | None = None) -> None:
         """Counts every fault and logs the first of each sort. `what` says what failed."""
@@ -76,7 +82,9 @@ class Diagnostics:
         sort = type(error).__name__
         reason = printable(first_line(error), 300)
         self.once(f"{what}/{sort}", f"{what} ({sort}: {reason}); training goes on")
-        log.debug("ddpwatch: traceback of the %s fault", stage, exc_info=error)
+        if log.isEnabledFor(logging.DEBUG):
+            text = f"ddpwatch: traceback of the {stage} fault"
+            self._submit(lambda: log.debug(text, exc_info=error))
 
     @contextlib.contextmanager
     def guard(self, stage: Stage, what: str | None = None) -> Iterator[None]:

@@ -1,81 +1,95 @@
-"""The coordinator's end of the store: it reads the workers' messages and writes its own."""
+"""The coordinator's end of the store."""
 
 import dataclasses
-import secrets
 from collections import deque
 from collections.abc import Iterator
 
 from ddpwatch.core import codec
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.records import Detail
+from ddpwatch.core.report import Status
 from ddpwatch.exchange import commit, keys, wire
-from ddpwatch.exchange.coordinator.membership import Membership
-from ddpwatch.exchange.keys import RunKeys
-from ddpwatch.exchange.messages import CoordinatorMessage, DetailMessage, JoinRequest, WorkerMessage
-from ddpwatch.exchange.worker_endpoint import MALFORMED
+from ddpwatch.exchange.coordinator.coordinator import Input
+from ddpwatch.exchange.coordinator.details import ReceivedDetail
+from ddpwatch.exchange.messages import (
+    MALFORMED,
+    Activity,
+    CoordinatorMessage,
+    DetailMessage,
+    DetailRequest,
+    PositionMessage,
+)
+from ddpwatch.transport.rendezvous import RendezvousHost
 from ddpwatch.transport.store import StoreClient
 
 
 class CoordinatorEndpoint:
+    """Hosts the rendezvous, reads the workers' messages and writes the coordinator's."""
+
     def __init__(
-        self, store: StoreClient, ordinal: int, membership: Membership, diagnostics: Diagnostics
+        self, store: StoreClient, ordinal: int, world_size: int, diagnostics: Diagnostics
     ) -> None:
-        self._store, self._ordinal, self._membership = store, ordinal, membership
-        self._diagnostics = diagnostics
-        self._keys = RunKeys(secrets.token_hex(4))
-        self._firsts = range(0, len(membership.states), keys.RANKS_PER_INBOX)
-        self._lobbies = list(self._firsts)
+        self._store, self._ordinal, self._diagnostics = store, ordinal, diagnostics
+        self._host = RendezvousHost(store, random_bytes=4)
+        self._keys = keys.RunKeys(self._host.prefix)
+        self._ranks = range(world_size)
+        size = keys.RANKS_PER_INBOX
+        self._inboxes = self._joining = [self._ranks[r : r + size] for r in self._ranks[::size]]
+        self._joined: set[int] = set()
+        self._exited = {0}
         self._number = 0
         self._unsent: deque[tuple[int, bytes]] = deque(maxlen=keys.KEPT_MESSAGES)
-        self._standing: CoordinatorMessage | None = None
+        self._recap = self._stored_recap = CoordinatorMessage()
 
-    def admit(self) -> bool:
-        """Answers knocks until every rank has been heard from. Returns whether there were any."""
-        states, any_knock = self._membership.states, False
-        self._lobbies = [
-            first
-            for first in self._lobbies
-            if not all(state.present for state in states[first : first + keys.RANKS_PER_INBOX])
-        ]
-        for first in self._lobbies:
-            for request in self._drain(keys.lobby(self._ordinal, first)):
-                # A rank that is in already knocks for a later process group's judge.
-                if isinstance(request, JoinRequest) and not states[request.rank].present:
-                    self._store.put(keys.reply(request.nonce), self._keys.run.encode())
-                    any_knock = True
-        return any_knock
+    @property
+    def all_exited(self) -> bool:
+        """Whether every other rank that joined has said that it polls no more."""
+        return self._joined <= self._exited
 
-    def messages(self) -> Iterator[WorkerMessage]:
-        for first in self._firsts:
-            yield from self._drain(self._keys.inbox(first))
+    def answer_join_requests(self) -> bool:
+        """Returns whether there were any."""
+        self._joining = [ranks for ranks in self._joining if not self._joined.issuperset(ranks)]
+        # A rank that has joined and asks again means the coordinator of a later process group.
+        lobbies = (keys.lobby(self._ordinal, ranks[0]) for ranks in self._joining)
+        return sum(self._host.answer(lobby, skipped=self._joined) for lobby in lobbies) > 0
 
-    def detail(self, sent: DetailMessage) -> Detail | None:
-        key = self._keys.detail(sent.rank, sent.step, sent.key)
-        try:
-            data = self._store.take_parts(key, sent.parts)
-            return codec.decode(Detail, data) if sent.parts else None
-        except ValueError as error:
-            self._diagnostics.fault(Stage.EXCHANGE, error, MALFORMED)
-            return None
+    def receive(self) -> Iterator[Input]:
+        for ranks in self._inboxes:
+            for message in wire.unframe(self._store.drain(self._keys.inbox(ranks[0]))):
+                if isinstance(message, ValueError):
+                    self._diagnostics.fault(Stage.EXCHANGE, message, MALFORMED)
+                elif message.rank not in self._ranks:
+                    self._diagnostics.fault(Stage.EXCHANGE, ValueError("no such rank"), MALFORMED)
+                elif isinstance(message, DetailMessage):
+                    yield self._read_detail(message)
+                else:
+                    self._joined.add(message.rank)
+                    if isinstance(message, PositionMessage) and message.activity is Activity.EXITED:
+                        self._exited.add(message.rank)
+                    yield message
 
-    def commit(self, first_step: int, last_step: int) -> bool:
-        return commit.commit(self._store, self._keys.gate, first_step, last_step)
+    def commit(self, steps: range) -> bool:
+        return commit.commit(self._store, self._keys.commit, steps[0], steps[-1])
 
-    def announce(self, message: CoordinatorMessage) -> None:
+    def send(self, message: CoordinatorMessage) -> None:
+        """Queues it for `flush`, so that it is not lost while the store is down."""
         self._number += 1
         numbered = dataclasses.replace(message, number=self._number)
         self._unsent.append((self._number, codec.encode(numbered)))
+        if message.auto_ignored:
+            self._recap = dataclasses.replace(self._recap, auto_ignored=message.auto_ignored)
+        if message.verdict and (report := message.verdict.report).status is Status.DIVERGED:
+            first = self._recap.first_divergence
+            if first is None or report.step < first.step:
+                self._recap = dataclasses.replace(self._recap, first_divergence=report)
 
-    def stand(self, message: CoordinatorMessage) -> None:
-        self._standing = message
-
-    def send(self) -> bool:
-        """Returns whether there was anything to send."""
-        if self._standing:
-            self._store.put(self._keys.standing, codec.encode(self._standing))
-            self._standing = None
+    def flush(self) -> bool:
+        """Returns whether there was anything to write."""
         if not self._unsent:
             return False
+        if self._recap is not self._stored_recap:
+            self._store.put(self._keys.recap, codec.encode(self._recap))
+            self._stored_recap = self._recap
         for number, data in self._unsent:
             self._store.put(self._keys.message(number), data)
         self._store.put(self._keys.latest, self._unsent[-1][1])
@@ -86,14 +100,15 @@ class CoordinatorEndpoint:
         """Leaves only the closing message. Call when no rank will read the others."""
         for number in range(min(self._number + 1, keys.KEPT_MESSAGES)):
             self._store.delete(self._keys.message(number))
-        for key in (self._keys.standing, self._keys.gate):
+        for key in (self._keys.recap, self._keys.commit):
             self._store.delete(key)
 
-    def _drain(self, key: str) -> Iterator[WorkerMessage]:
-        for message in wire.unframe(self._store.drain(key)):
-            if isinstance(message, ValueError):
-                self._diagnostics.fault(Stage.EXCHANGE, message, MALFORMED)
-            elif 0 <= message.rank < len(self._membership.states):
-                yield message
-            else:
-                self._diagnostics.fault(Stage.EXCHANGE, ValueError("no such rank"), MALFORMED)
+    def _read_detail(self, message: DetailMessage) -> ReceivedDetail:
+        request, detail = DetailRequest(message.rank, message.step, message.key), None
+        key = self._keys.detail(message.rank, message.step, message.key)
+        try:
+            data = self._store.take_parts(key, message.parts)
+            detail = codec.decode(Detail, data) if message.parts else None
+        except ValueError as error:
+            self._diagnostics.fault(Stage.EXCHANGE, error, MALFORMED)
+        return ReceivedDetail(request, detail)

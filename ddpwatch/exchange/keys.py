@@ -1,4 +1,4 @@
-"""Where things lie in the store. Keys are short, since every rank sends one at each poll."""
+"""The keys in the store. They are short, since every rank sends one at each poll."""
 
 from dataclasses import dataclass
 
@@ -8,35 +8,33 @@ KEPT_MESSAGES = 256
 
 
 def lobby(ordinal: int, rank: int) -> str:
-    """`ordinal` tells apart the monitors of one job."""
+    """For the rendezvous. `ordinal` tells apart the monitors of one job."""
     return f"dw/lobby/{ordinal}/{rank // RANKS_PER_INBOX}"
-
-
-def reply(nonce: int) -> str:
-    return f"dw/reply/{nonce:x}"
 
 
 @dataclass(frozen=True)
 class RunKeys:
-    run: str
+    """The keys of one monitor, under the prefix from its rendezvous."""
+
+    prefix: str
 
     def inbox(self, rank: int) -> str:
-        return f"dw/{self.run}/i{rank // RANKS_PER_INBOX}"
+        return f"{self.prefix}/i{rank // RANKS_PER_INBOX}"
 
     def detail(self, rank: int, step: int, key: int) -> str:
-        return f"dw/{self.run}/d{rank}/{step}/{key:x}"
+        return f"{self.prefix}/d{rank}/{step}/{key:x}"
 
     def message(self, number: int) -> str:
-        return f"dw/{self.run}/b{number % KEPT_MESSAGES}"
+        return f"{self.prefix}/b{number % KEPT_MESSAGES}"
 
     @property
     def latest(self) -> str:
-        return f"dw/{self.run}/l"
+        return f"{self.prefix}/l"
 
     @property
-    def standing(self) -> str:
-        return f"dw/{self.run}/s"
+    def recap(self) -> str:
+        return f"{self.prefix}/s"
 
     @property
-    def gate(self) -> str:
-        return f"dw/{self.run}/g"
+    def commit(self) -> str:
+        return f"{self.prefix}/g"

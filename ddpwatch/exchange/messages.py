@@ -8,19 +8,15 @@ from ddpwatch.core.records import CheckSummary, RankInfo
 from ddpwatch.core.report import Report, StrEnum
 from ddpwatch.verdict.results import Verdict
 
-# From each rank to the coordinator
+MALFORMED = "passing over a malformed record in the store"
 
-
-@dataclass(frozen=True)
-class JoinRequest:
-    """Asks for the run's id. Keys outlive a restart, so only a reply to a fresh nonce counts."""
-
-    rank: int
-    nonce: int
+# From each worker to the coordinator
 
 
 @dataclass(frozen=True)
 class RankInfoMessage:
+    """Sent before a rank's first digests, and again whenever the info changes."""
+
     rank: int
     version: int
     info: RankInfo
@@ -32,24 +28,26 @@ class DigestMessage:
 
     rank: int
     version: int
-    """That of the profile which says what the digests stand for."""
+    """That of the RankInfo which says what the digests stand for."""
     summary: CheckSummary
     after_gap: bool = False
-    """The rank had to drop a check since its last post."""
+    """The rank had to drop a check since it last sent digests."""
     waiting: bool = False
     """The rank's training thread waits for the verdict."""
 
 
 class Activity(StrEnum):
+    """Whether more checks are to be expected of a rank."""
+
     ACTIVE = "active"
-    FLUSHED = "resting"
-    """It has flushed, and not stepped since."""
-    EXITED = "gone"
+    FLUSHED = "flushed"
+    """It has called `flush`, and not stepped since."""
+    EXITED = "exited"
 
 
 @dataclass(frozen=True)
 class PositionMessage:
-    """A rank has posted every check that it made up to here, so nobody need wait for one."""
+    """A rank has sent every check that it made up to these counts, so nobody need wait for one."""
 
     rank: int
     activity: Activity
@@ -59,7 +57,7 @@ class PositionMessage:
 
 @dataclass(frozen=True)
 class DetailMessage:
-    """The detail that was asked for lies in the store; in no parts if the rank has none."""
+    """The detail that was requested lies in the store, in so many parts. 0 if the rank has none."""
 
     rank: int
     step: int
@@ -69,16 +67,16 @@ class DetailMessage:
 
 @dataclass(frozen=True)
 class ErrorCount:
+    """New faults of ddpwatch on this rank, for rank 0's metrics."""
+
     rank: int
     stage: Stage
     errors: int
 
 
-WorkerMessage = (
-    JoinRequest | RankInfoMessage | DigestMessage | PositionMessage | DetailMessage | ErrorCount
-)
+WorkerMessage = RankInfoMessage | DigestMessage | PositionMessage | DetailMessage | ErrorCount
 
-# From the coordinator to all
+# From the coordinator to all workers
 
 
 @dataclass(frozen=True)
@@ -91,6 +89,8 @@ class FinishedCheck:
 
 @dataclass(frozen=True)
 class DetailRequest:
+    """Asks a rank for its per-tensor records of one check and one replica group."""
+
     rank: int
     step: int
     key: int
@@ -107,18 +107,17 @@ class ScheduleUpdate:
 
 @dataclass(frozen=True)
 class CoordinatorMessage:
+    """Every worker reads every one, and acts on the parts that name its rank."""
+
     number: int = 0
     verdict: Verdict | None = None
-    committed: bool = False
-    """The ranks wait for this verdict, so all of them can raise at its step."""
-    settled: tuple[FinishedCheck, ...] = ()
-    requests: tuple[DetailRequest, ...] = ()
+    finished: tuple[FinishedCheck, ...] = ()
+    detail_requests: tuple[DetailRequest, ...] = ()
     schedule_updates: tuple[ScheduleUpdate, ...] = ()
     position_requests: Ranks = NOBODY
-    """These are asked for their position."""
-    unknown: Ranks = NOBODY
-    """These must send their profile again."""
+    info_requests: Ranks = NOBODY
     auto_ignored: tuple[str, ...] = ()
+    """The tensors that were found to be rank-local, and are no longer compared."""
     first_divergence: Report | None = None
-    """Only in the standing message, which is read by a rank that has missed others."""
+    """Only in the recap, which is read by a rank that has missed messages."""
     closing: bool = False

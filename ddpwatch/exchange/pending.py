@@ -1,11 +1,9 @@
-"""The checks that await a verdict: all that the training and background threads share."""
+"""The worker's checks, from the training thread's handover until the coordinator is done."""
 
 import math
-import threading
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
+from ddpwatch.exchange.queues import NewCheck
 from ddpwatch.sampling.record_builder import CheckRecords
 from ddpwatch.sampling.snapshot import Snapshot
 
@@ -14,84 +12,43 @@ _FINGERPRINT_BUDGET = 60_000
 _FEWEST, _MOST = 4, 512
 
 
+def capacity(snapshot: Snapshot) -> int:
+    """How many checks of this size may be kept."""
+    return min(max(_FINGERPRINT_BUDGET // max(snapshot.size(), 1), _FEWEST), _MOST)
+
+
 @dataclass(eq=False)
 class PendingCheck:
-    snapshot: Snapshot
+    """One of this rank's checks, and how far it has come."""
+
+    step: int
+    started: NewCheck
     deadline: float
-    after_gap: bool
-    waiting: bool
     records: CheckRecords | None = None
-    """Set once it is posted."""
-    expired: bool = False
-    """It has timed out. It is kept while there is room, in case the coordinator asks."""
+    """Set once its digests are sent."""
+    timed_out: bool = False
+    """It is then kept while there is room, in case the coordinator asks for its details."""
     extended: bool = False
 
 
-class PendingChecks:
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self._checks: dict[int, PendingCheck] = {}
-        self._gap = False
-        self._changed = threading.Condition()
+class PendingChecks(dict[int, PendingCheck]):
+    """By step, oldest first."""
 
-    def add(self, snapshot: Snapshot, *, waiting: bool) -> bool:
-        """False if there is no room, and the check is dropped."""
-        capacity = min(max(_FINGERPRINT_BUDGET // max(snapshot.size(), 1), _FEWEST), _MOST)
-        with self._changed:
-            if len(self._checks) >= capacity:
-                oldest = next(iter(self._checks.values()))
-                if not oldest.expired:
-                    self._gap = True
-                    return False
-                del self._checks[oldest.snapshot.step]
-            deadline = time.monotonic() + self._timeout
-            self._checks[snapshot.step] = PendingCheck(snapshot, deadline, self._gap, waiting)
-            self._gap = False
-            return True
-
-    def get(self, step: int) -> PendingCheck | None:
-        return self._checks.get(step)
-
-    def checks(self) -> list[PendingCheck]:
-        with self._changed:
-            return list(self._checks.values())
+    def add(self, new: NewCheck) -> None:
+        if len(self) >= capacity(new.snapshot):
+            oldest = next((step for step, check in self.items() if check.timed_out), None)
+            if oldest is not None:
+                del self[oldest]
+        self[new.snapshot.step] = PendingCheck(new.snapshot.step, new, new.deadline)
 
     def awaited(self) -> list[PendingCheck]:
-        return [check for check in self.checks() if not check.expired]
+        return [check for check in self.values() if not check.timed_out]
 
-    def next_deadline(self) -> float:
-        with self._changed:
-            return next((c.deadline for c in self._checks.values() if not c.expired), math.inf)
+    def unsent(self) -> list[PendingCheck]:
+        return [check for check in self.values() if check.records is None]
 
     def overdue(self, now: float) -> list[PendingCheck]:
-        with self._changed:
-            due = []
-            for check in self._checks.values():
-                if check.deadline > now and not check.extended:
-                    break
-                if check.deadline <= now and not check.expired:
-                    due.append(check)
-            return due
+        return [check for check in self.awaited() if check.deadline <= now]
 
-    def settle(self, step: int) -> None:
-        with self._changed:
-            self._checks.pop(step, None)
-            self._changed.notify_all()
-
-    def expire(self, check: PendingCheck, announce: Callable[[int], None]) -> None:
-        """`announce` runs once for a check, before anyone who waits for it goes on."""
-        with self._changed:
-            if not check.expired and self._checks.get(check.snapshot.step) is check:
-                check.expired = True
-                announce(check.snapshot.step)
-                self._changed.notify_all()
-
-    def extend(self, check: PendingCheck, seconds: float) -> None:
-        check.deadline, check.extended = time.monotonic() + seconds, True
-
-    def wait(self, check: PendingCheck, until: Callable[[], float]) -> None:
-        with self._changed:
-            while not check.expired and self._checks.get(check.snapshot.step) is check:
-                if (left := until() - time.monotonic()) <= 0:
-                    return
-                self._changed.wait(left)
+    def next_deadline(self) -> float:
+        return min((check.deadline for check in self.awaited()), default=math.inf)

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from ddpwatch.core.records import RankInfo
 
+GRACE = 0.5
+"""After a check's deadline, the time in which the worker can still ask whether it was committed."""
+
 _POLLS_PER_SECOND = 16_384
 """What the whole job may ask of the store."""
 _SMALL_JOB = 256
@@ -14,9 +17,13 @@ _LONGEST_QUIET_PAUSE = 7.5
 
 @dataclass(frozen=True)
 class Timing:
+    """In seconds: how long the coordinator waits (`for_*`), and how long between polls."""
+
     timeout: float
     world_size: int
-    raises: bool = False
+    steps_wait: bool = False
+    """Training steps wait for their verdicts, as under "raise"."""
+    scrape_wait: float = 0.0
 
     @property
     def margin(self) -> float:
@@ -41,9 +48,14 @@ class Timing:
         """A rank that has flushed may be about to step again."""
         return min(self.timeout / 4, 2.0)
 
+    @property
+    def for_committed(self) -> float:
+        """A rank waits this much longer for a committed verdict, which is held for the alert."""
+        return self.scrape_wait + 2 * self.longest_pause + self.margin
+
     def listens(self, info: RankInfo | None) -> bool:
-        """Whether a rank polls between its own checks, and so can answer a roll call."""
-        return self.raises or self.world_size <= _SMALL_JOB or bool(info and info.joined)
+        """Whether a rank polls between its own checks, and so can be asked for its position."""
+        return self.steps_wait or self.world_size <= _SMALL_JOB or bool(info and info.joined)
 
     @property
     def shortest_pause(self) -> float:

@@ -10,7 +10,6 @@ from ddpwatch.exchange.messages import (
     DetailMessage,
     DigestMessage,
     ErrorCount,
-    JoinRequest,
     PositionMessage,
     RankInfoMessage,
     WorkerMessage,
@@ -23,7 +22,6 @@ _POST = struct.Struct("<IHBQiqI")
 _DIGEST = struct.Struct("<IQQI")
 _KINDS: tuple[type[WorkerMessage], ...] = (
     DigestMessage,
-    JoinRequest,
     RankInfoMessage,
     PositionMessage,
     DetailMessage,
@@ -69,12 +67,14 @@ def _read_frame(data: bytes, start: int) -> tuple[WorkerMessage, int]:
         raise ValueError("a record is cut short") from error
 
 
-def _pack(post: DigestMessage) -> bytes:
-    summary = post.summary
+def _pack(message: DigestMessage) -> bytes:
+    summary = message.summary
     flags = _HAS_LABEL * (summary.label is not None)
-    flags |= _REGULAR * summary.regular | _AFTER_GAP * post.after_gap | _WAITING * post.waiting
+    flags |= (
+        _REGULAR * summary.regular | _AFTER_GAP * message.after_gap | _WAITING * message.waiting
+    )
     label = summary.label or (0, 0)
-    head = _POST.pack(post.rank, post.version, flags, summary.step, summary.offset, *label)
+    head = _POST.pack(message.rank, message.version, flags, summary.step, summary.offset, *label)
     return head + b"".join(_DIGEST.pack(*digest) for digest in summary.digests)
 
 

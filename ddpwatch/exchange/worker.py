@@ -1,11 +1,10 @@
-"""One rank's errands: posts its samples, and does what the coordinator's messages say."""
+"""One rank's side of the periodic checks."""
 
-import time
-from typing import Protocol
+import math
+from collections.abc import Callable
 
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.ranks import includes
-from ddpwatch.core.report import Report
 from ddpwatch.exchange.messages import (
     Activity,
     CoordinatorMessage,
@@ -14,175 +13,193 @@ from ddpwatch.exchange.messages import (
     PositionMessage,
 )
 from ddpwatch.exchange.pending import PendingCheck, PendingChecks
+from ddpwatch.exchange.queues import CheckEnded, DeadlineExtended, Outputs, Queues
 from ddpwatch.exchange.timing import Timing
 from ddpwatch.exchange.worker_endpoint import WorkerEndpoint
 from ddpwatch.sampling.record_builder import RecordBuilder
 from ddpwatch.sampling.schedule import StepCounter
 from ddpwatch.verdict.results import Verdict
 
-_WINDOW = 128
-"""Posts without a word from the coordinator, after which a rank stops filling the store."""
-_POSTS_PER_TURN = 32
-
-
-class Recipient(Protocol):
-    def publish(self, verdict: Verdict, *, raising: bool) -> Verdict:
-        """On rank 0, before any rank hears of it."""
-
-    def on_verdict(self, verdict: Verdict, *, committed: bool) -> None: ...
-    def recall(self, first_divergence: Report) -> None: ...
-    def cut_off(self, reason: str) -> None: ...
-    def unanswered(self, step: int, reason: str) -> None: ...
+_MAX_UNANSWERED = 128
+"""Messages without a word from the coordinator, after which a rank stops filling the store."""
+_CHECKS_PER_SEND = 32
+_EVENTS_WITH_REPEATS = 256
 
 
 class Worker:
+    """Sends this rank's digests, acts on the coordinator's messages, and times checks out."""
+
     def __init__(
         self,
         rank: int,
         endpoint: WorkerEndpoint,
-        pending: PendingChecks,
+        queues: Queues,
         builder: RecordBuilder,
         counter: StepCounter,
         timing: Timing,
-        recipient: Recipient,
+        outputs: Outputs,
         diagnostics: Diagnostics,
     ) -> None:
+        self.endpoint = endpoint
+        self.pending = PendingChecks()
         self.auto_ignored: frozenset[str] = frozenset()
-        self.activity = Activity.ACTIVE
-        """Set by the training thread."""
-        self.dismissed = False
-        """The coordinator has closed."""
-        self._rank, self._endpoint, self._pending, self._builder = rank, endpoint, pending, builder
-        self._counter, self._timing, self._recipient = counter, timing, recipient
-        self._diagnostics = diagnostics
-        self._unheard_posts = 0
-        self._told = Activity.ACTIVE
-        self._position_requests = False
-        self._requests = 0
-        self._reported = dict.fromkeys(Stage, 0)
-
-    @property
-    def joined(self) -> bool:
-        return self._endpoint.joined
-
-    @property
-    def listens(self) -> bool:
-        return self._timing.listens(self._endpoint.info)
-
-    @property
-    def has_knocked(self) -> bool:
-        return self._endpoint.requests > 0
-
-    def send(self) -> bool:
-        """Posts the samples whose fingerprints have arrived. Returns whether there were any."""
-        if self.dismissed or not (self.joined or self._endpoint.join(time.monotonic())):
-            return False
-        posted = 0
-        for check in self._unposted()[:_POSTS_PER_TURN]:
-            if self._unheard_posts >= _WINDOW or not self._post(check):
-                break
-            posted += 1
-        if self._position_requests or self.activity is not self._told:
-            self._tell_position()
-        if self._rank:
-            self._tell_troubles()
-        return posted > 0
-
-    def listen(self) -> bool:
-        """Returns whether there was news."""
-        heard, self._requests = False, 0
-        for message in self._endpoint.messages() if self.joined and not self.dismissed else ():
-            heard, self._requests = True, len(message.requests)
-            self._obey(message)
-        if heard:
-            self._unheard_posts = sum(bool(check.records) for check in self._pending.awaited())
-        return heard
+        self.coordinator_closed = False
+        self._rank, self._queues, self._builder, self._counter = rank, queues, builder, counter
+        self._timing, self._outputs, self._diagnostics = timing, outputs, diagnostics
+        self._unanswered = 0
+        self._sent_activity = Activity.ACTIVE
+        self._sent_errors = dict.fromkeys(Stage, 0)
+        self._position_requested = False
+        self._detail_requests = 0
+        self._last_queued: object = None
 
     @property
     def quiet(self) -> bool:
-        """Whether nothing is expected. Under "raise", steps wait for a joined rank's answer."""
-        info = self._endpoint.info
-        return not (self._pending.awaited() or (self._timing.raises and info and info.joined))
+        """Whether no message is expected. Steps that wait need a joined rank to answer soon."""
+        info = self.endpoint.info
+        return not (self.pending.awaited() or (self._timing.steps_wait and info and info.joined))
 
     def pause(self, idle: float) -> float:
-        """Until it should listen again."""
+        """Until it should call `receive` again."""
         if self.quiet:
             return self._timing.quiet_pause(idle)
-        return max(self._timing.pause(idle), self._timing.pause_for_details(self._requests))
+        return max(self._timing.pause(idle), self._timing.pause_for_details(self._detail_requests))
 
-    def may_give_up(self, check: PendingCheck) -> bool:
-        gated = check.waiting and check.records and not check.extended
-        return not gated or self._endpoint.give_up(check.snapshot.step)
+    def take_new_checks(self) -> None:
+        while self._queues.checks:
+            self.pending.add(self._queues.checks.popleft())
 
-    def leave(self) -> None:
-        if self.joined and self._told is not Activity.EXITED:
-            self._told = Activity.EXITED
-            self._endpoint.tell(PositionMessage(self._rank, Activity.EXITED))
+    def send(self, now: float, *, stopping: bool = False) -> bool:
+        """Sends the checks whose fingerprints have arrived. Returns whether there were any."""
+        # Read first: every check from before this position is then in the queue.
+        position, flushed = self._counter.position(), self._counter.flushed or stopping
+        self.take_new_checks()
+        if self.coordinator_closed or not (self.endpoint.joined or self.endpoint.join(now)):
+            return False
+        sent = 0
+        for check in self.pending.unsent()[:_CHECKS_PER_SEND]:
+            if self._unanswered >= _MAX_UNANSWERED or not self._send_check(check):
+                break
+            sent += 1
+        activity = Activity.FLUSHED if flushed else Activity.ACTIVE
+        due = self._position_requested or activity is not self._sent_activity
+        if due and not self.pending.unsent():
+            self.endpoint.send(PositionMessage(self._rank, activity, *position or ()))
+            self._sent_activity, self._position_requested = activity, False
+        if self._rank:
+            self._send_error_counts()
+        return sent > 0
 
-    def _unposted(self) -> list[PendingCheck]:
-        return [check for check in self._pending.checks() if check.records is None]
+    def receive(self) -> bool:
+        """Returns whether there were new messages."""
+        received, self._detail_requests = False, 0
+        if self.endpoint.joined and not self.coordinator_closed:
+            for message in self.endpoint.receive():
+                received, self._detail_requests = True, len(message.detail_requests)
+                self._act_on(message)
+        if received:
+            self._unanswered = sum(bool(check.records) for check in self.pending.awaited())
+        return received
 
-    def _post(self, check: PendingCheck) -> bool:
+    def time_out(self, now: float, reason: Callable[[int], str]) -> None:
+        """Gives up the overdue checks, except those at which the ranks are committed to raise."""
+        for check in self.pending.overdue(math.inf if self.coordinator_closed else now):
+            contested = check.started.waiting and check.records and not check.extended
+            if contested and not (self.coordinator_closed or self.endpoint.give_up(check.step)):
+                self._extend(check, now)
+            else:
+                self._give_up(check, reason(check.step))
+
+    def abandon(self, deadline: float, reason: Callable[[int], str]) -> None:
+        """Gives up the checks that were due by `deadline`, without asking the store."""
+        self.take_new_checks()
+        for check in self.pending.overdue(deadline):
+            self._give_up(check, reason(check.step))
+
+    def extend_deadlines(self, now: float) -> None:
+        for check in self.pending.awaited():
+            self._extend(check, now)
+
+    def say_exited(self) -> None:
+        if self.endpoint.joined and self._sent_activity is not Activity.EXITED:
+            self._sent_activity = Activity.EXITED
+            self.endpoint.send(PositionMessage(self._rank, Activity.EXITED))
+
+    def _send_check(self, check: PendingCheck) -> bool:
+        """False if its fingerprints have yet to arrive."""
+        started = check.started
         try:
-            if not all(part.done() for part in check.snapshot.parts()):
+            if not started.snapshot.done():
                 return False
-            records = self._builder.read(check.snapshot, self.auto_ignored)
+            records = self._builder.read(started.snapshot, self.auto_ignored)
         except Exception as error:
             self._diagnostics.fault(Stage.FINGERPRINT, error)
-            self._pending.settle(check.snapshot.step)
+            self._finish(check.step)
             return True
-        waiting = check.waiting and not check.expired
-        self._endpoint.post(
-            records.info, records.summary, after_gap=check.after_gap, waiting=waiting
+        waiting = started.waiting and not check.timed_out
+        self.endpoint.send_digests(
+            records.info, records.summary, after_gap=started.after_gap, waiting=waiting
         )
-        check.records, self._told = records, Activity.ACTIVE
-        self._unheard_posts += 1
+        check.records, self._sent_activity = records, Activity.ACTIVE
+        self._unanswered += 1
         return True
 
-    def _tell_position(self) -> None:
-        activity, position = self.activity, self._counter.position()
-        # In this order: a check that was made before the position was read is in the backlog.
-        if self._unposted():
-            return
-        self._endpoint.tell(PositionMessage(self._rank, activity, *position or ()))
-        self._told, self._position_requests = activity, False
-
-    def _tell_troubles(self) -> None:
+    def _send_error_counts(self) -> None:
         for stage, errors in tuple(self._diagnostics.errors.items()):
-            if errors > self._reported[stage] and self._unheard_posts < _WINDOW:
-                self._endpoint.tell(ErrorCount(self._rank, stage, errors - self._reported[stage]))
-                self._reported[stage] = errors
-                self._unheard_posts += 1
+            if errors > self._sent_errors[stage] and self._unanswered < _MAX_UNANSWERED:
+                self.endpoint.send(ErrorCount(self._rank, stage, errors - self._sent_errors[stage]))
+                self._sent_errors[stage] = errors
+                self._unanswered += 1
 
-    def _obey(self, message: CoordinatorMessage) -> None:
+    def _act_on(self, message: CoordinatorMessage) -> None:
         rank = self._rank
         if message.auto_ignored:
             self.auto_ignored = self.auto_ignored.union(message.auto_ignored)
-        if includes(message.unknown, rank):
-            self._endpoint.forget_profile()
-        if includes(message.position_requests, rank):
-            self._position_requests = True
-        for order in message.schedule_updates:
-            if includes(order.ranks, rank) and order.stride is not None:
-                self._counter.schedule.realign(order.stride)
-            if includes(order.ranks, rank) and order.offset is not None:
-                self._counter.schedule.rebase(order.offset)
+        if includes(message.info_requests, rank):
+            self.endpoint.info = None
+        self._position_requested |= includes(message.position_requests, rank)
+        for update in message.schedule_updates:
+            if includes(update.ranks, rank):
+                self._queues.events.put(update)
         if message.first_divergence:
-            self._recipient.recall(message.first_divergence)
+            self._outputs.on_missed_divergence(message.first_divergence)
         if message.verdict:
-            self._recipient.on_verdict(message.verdict, committed=message.committed)
-        for settled in message.settled:
-            if includes(settled.ranks, rank):
-                self._pending.settle(settled.step)
-        for request in message.requests:
+            self._outputs.on_verdict(message.verdict)
+            self._queue_verdict(message.verdict)
+        for finished in message.finished:
+            if includes(finished.ranks, rank):
+                self._finish(finished.step)
+        for request in message.detail_requests:
             if request.rank == rank:
-                self._answer(request)
+                self._send_detail(request)
         if message.closing:
-            self.dismissed = True
-            self.leave()
+            self.coordinator_closed = True
+            self.say_exited()
 
-    def _answer(self, request: DetailRequest) -> None:
-        check, detail = self._pending.get(request.step), None
+    def _queue_verdict(self, verdict: Verdict) -> None:
+        """A rank that is not stepping takes nothing from the queue, so repeats are left out."""
+        report = verdict.report
+        gist = (report.status, report.step > 0, report.unresponsive_ranks, verdict.open)
+        repeat = gist == self._last_queued and not (verdict.new_incident or verdict.committed)
+        if not repeat or self._queues.events.qsize() < _EVENTS_WITH_REPEATS:
+            self._queues.events.put(verdict)
+            self._last_queued = gist
+
+    def _send_detail(self, request: DetailRequest) -> None:
+        check, detail = self.pending.get(request.step), None
         with self._diagnostics.guard(Stage.FINGERPRINT):
             detail = check.records.detail(request.key) if check and check.records else None
-        self._endpoint.answer(request, detail)
+        self.endpoint.send_detail(request, detail)
+
+    def _finish(self, step: int) -> None:
+        if self.pending.pop(step, None):
+            self._queues.events.put(CheckEnded(step))
+
+    def _extend(self, check: PendingCheck, now: float) -> None:
+        check.deadline, check.extended = now + self._timing.for_committed, True
+        self._queues.events.put(DeadlineExtended(check.step, check.deadline))
+
+    def _give_up(self, check: PendingCheck, reason: str) -> None:
+        check.timed_out, self._last_queued = True, None
+        self._outputs.on_timeout(check.step, reason)
+        self._queues.events.put(CheckEnded(check.step, timed_out=True))

@@ -15,12 +15,14 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ddpwatch import fingerprints
+from ddpwatch.compat import internals
+from ddpwatch.compat.internals import held_by
 from ddpwatch.compat.world import current_world
-from ddpwatch.core import options
 from ddpwatch.core.diagnostics import Diagnostics, Stage, log
-from ddpwatch.launch import BY_HAND, backdating, drivers, models
-from ddpwatch.layout.shares import held_by
-from ddpwatch.monitor import Monitor, attach
+from ddpwatch.launch import BY_HAND, drivers, models
+from ddpwatch.monitor import Monitor
+from ddpwatch.runtime.attach_spec import AttachSpec
+from ddpwatch.sampling.sampler import MidStep
 
 _MAX_AT_ONCE = 16
 """More are one for each parameter, and each monitor costs a thread and a connection."""
@@ -39,8 +41,9 @@ class _OptimizerInfo:
 
 
 class Attacher:
+    """Sees every optimizer's steps through a global hook, and attaches at the first."""
+
     def __init__(self, diagnostics: Diagnostics) -> None:
-        self.attaching = False
         self.obstacle: str | None = None
         """Why the last optimizer that stepped got no monitor."""
         self._diagnostics = diagnostics
@@ -54,7 +57,7 @@ class Attacher:
 
     def note(self, optimizer: Optimizer) -> None:
         """Call as it is made. That order is the same on all ranks, even if one skips a step."""
-        self._records.setdefault(optimizer, _OptimizerInfo(backdating.collectives_so_far()))
+        self._records.setdefault(optimizer, _OptimizerInfo(_collectives_so_far()))
 
     def withdraw(self) -> None:
         self._active = False
@@ -68,7 +71,7 @@ class Attacher:
             # A copy of an optimizer was never initialised, and so has no record.
             if not self._active or self._records.setdefault(optimizer, _OptimizerInfo()).stepped:
                 return
-            if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+            if not current_world().initialized:
                 self.obstacle = "there was no process group when the optimizer stepped"
             elif fingerprints.capturing():
                 self.obstacle = f"steps that are replayed from a CUDA graph run no hooks; {BY_HAND}"
@@ -114,30 +117,29 @@ class Attacher:
                 )
             # A wrapped model is ready, unless optimizers share it and only one may be in use.
             elif choice and (each is stepping or (choice.wrapped and others.isdisjoint(held))):
-                monitor = self._attach(choice, heap.outermost(each))
-                monitor._reporter.job_log.launched = True
+                mid_step = MidStep(record.collectives, not closure, first=self._searches == 1)
+                monitor = _attach(choice, heap.outermost(each), mid_step)
                 # The optimizer owns it: from here, a model that holds both would never be freed.
                 vars(each)["_ddpwatch_monitor"], record.monitor = monitor, weakref.ref(monitor)
-                if record.collectives is not None:
-                    backdating.restart_clock(monitor, record.collectives)
-                if not closure:
-                    backdating.rewind_reducers(monitor, first=self._searches == 1)
-
-    def _attach(self, choice: models.ModelChoice, optimizer: Any) -> Monitor:
-        if current_world().rank == 0:
-            kind = type(optimizer).__name__
-            log.info("ddpwatch: run: found %s, trained by %s", choice.title, kind)
-        ignore = (*options.resolve({}).ignore, *choice.ignore)
-        self.attaching = True
-        try:
-            return attach(choice.model, optimizer, ignore=ignore)
-        finally:
-            self.attaching = False
 
     def _decline(self, reason: str) -> None:
         self.obstacle = reason
         if current_world().rank == 0:
             self._diagnostics.once(reason, f"run: {reason}")
+
+
+def _collectives_so_far() -> int | None:
+    initialized = current_world().initialized
+    return internals.sequence_number(internals.default_group()) if initialized else None
+
+
+def _attach(choice: models.ModelChoice, optimizer: Any, mid_step: MidStep) -> Monitor:
+    if current_world().rank == 0:
+        log.info("ddpwatch: run: found %s, trained by %s", choice.title, type(optimizer).__name__)
+    arguments = {"model": choice.model, "optimizer": optimizer}
+    return Monitor(
+        AttachSpec.from_arguments(arguments, excluded=choice.excluded, mid_step=mid_step)
+    )
 
 
 def _detach(record: _OptimizerInfo) -> None:

@@ -8,7 +8,7 @@ from types import FrameType
 from torch.optim import Optimizer
 
 from ddpwatch.compat import internals
-from ddpwatch.layout.shares import held_by
+from ddpwatch.compat.internals import held_by
 
 _ENGINES = {"deepspeed": "DeepSpeed's optimizer", "megatron": "Megatron's optimizer"}
 

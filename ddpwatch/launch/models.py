@@ -16,8 +16,7 @@ from ddpwatch.compat import internals
 from ddpwatch.compat.heap import instances
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import listed
-from ddpwatch.layout import shares
-from ddpwatch.layout.tensors import TensorRef, walk
+from ddpwatch.layout.tensors import TensorRef, names_of, walk
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class ModelChoice:
     model: nn.Module
     title: str
     wrapped: bool
-    ignore: tuple[str, ...]
+    excluded: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class LiveModels:
             model,
             listed([_title(part.module) for part in parts]),
             all(_wrapped(part.found) for part in parts),
-            shares.patterns(found, unwatched),
+            names_of(found, unwatched),
         )
 
 

@@ -4,6 +4,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+from ddpwatch.core import listeners
 from ddpwatch.core.diagnostics import Diagnostics, Stage, log
 from ddpwatch.launch import BY_HAND, children
 from ddpwatch.launch.interception import after_import, before_init
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class _Watcher:
+    """Whether this process has attached a monitor and, if not, why."""
+
     def __init__(self, marker: children.AttachMarker) -> None:
         self.attached = False
         self._marker = marker
@@ -31,11 +34,11 @@ class _Watcher:
                 self._attacher = Attacher(self._diagnostics)
             self._attacher.note(optimizer)
 
-    def note_monitor(self, _: object) -> None:
+    def note_monitor(self, launched: bool) -> None:
         """A script that attaches by itself knows best what to watch."""
         self.attached = True
         self._marker.create()
-        if self._attacher is None or not self._attacher.attaching:
+        if not launched:
             self._superseded = True
             if self._attacher:
                 with self._diagnostics.guard(Stage.EXCHANGE):
@@ -66,7 +69,7 @@ def arm(marker: children.AttachMarker) -> None:
         return
     _watcher = watcher = _Watcher(marker)
     after_import("torch.optim", lambda m: before_init(m.Optimizer, watcher.note_optimizer))
-    after_import("ddpwatch.monitor", lambda m: before_init(m.Monitor, watcher.note_monitor))
+    listeners.on_attach.append(watcher.note_monitor)
     children.pass_to_children(marker)
 
 

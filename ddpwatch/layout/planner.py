@@ -30,6 +30,8 @@ class LayoutOverrides:
     group: dist.ProcessGroup | None = None
     replicas: tuple[tuple[str, ReplicaGroup], ...] = ()
     ignore: tuple[str, ...] = ()
+    excluded: frozenset[str] = frozenset()
+    """The exact names of tensors that the launcher or a callback leaves to another monitor."""
 
 
 @dataclass(frozen=True)
@@ -179,7 +181,10 @@ class LayoutPlanner:
 
     def _links(self, candidate: _Tensor, resolver: GroupResolver, trained: bool) -> Replications:
         path, kind, *_ = candidate.found
-        if any(map(candidate.matches, self._overrides.ignore)):
+        if (
+            any(map(candidate.matches, self._overrides.ignore))
+            or bare_name(path) in self._overrides.excluded
+        ):
             return "matched by ignore="
         if kind is Kind.BUFFER and path.rpartition(".")[2] in _RUNNING_STATISTICS:
             return "running statistics"

@@ -3,7 +3,7 @@
 This runs at every check, since storage moves, objects are replaced and layers are added.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ddpwatch.compat import internals
 from ddpwatch.compat.internals import Wrapper
 from ddpwatch.core.report import Kind
+from ddpwatch.core.text import bare_name
 
 _PARAMETER = Kind.PARAMETER  # An enum's member is slow to look up.
 
@@ -100,3 +101,7 @@ class _Walker:
                 )
             )
         return scope
+
+
+def names_of(found: Iterable[TensorRef], ids: Container[int]) -> frozenset[str]:
+    return frozenset(bare_name(item[0]) for item in found if id(item[2]) in ids)

@@ -1,7 +1,7 @@
 """The reports that a monitor remembers."""
 
-import threading
-from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from ddpwatch.core.report import Report, Status
 from ddpwatch.verdict.results import Verdict
@@ -9,34 +9,34 @@ from ddpwatch.verdict.results import Verdict
 _KEPT = 64
 
 
+@dataclass(frozen=True)
 class History:
-    def __init__(self) -> None:
-        self.latest: Report | None = None
-        self.incident: Report | None = None
-        self.first_divergence: Report | None = None
-        self.checks = dict.fromkeys(Status, 0)
-        self.incidents = 0
-        self._reports: deque[Report] = deque(maxlen=_KEPT)
-        self.lock = threading.RLock()
+    """The verdicts so far. It is immutable, so any thread can read it without a lock."""
 
-    def reports(self) -> list[Report]:
-        with self.lock:
-            return list(self._reports)
+    reports: tuple[Report, ...] = ()
+    incident: Report | None = None
+    first_divergence: Report | None = None
+    checks: Mapping[Status, int] = field(default_factory=lambda: dict.fromkeys(Status, 0))
+    incidents: int = 0
 
-    def record(self, verdict: Verdict) -> None:
+    @property
+    def latest(self) -> Report | None:
+        return self.reports[-1] if self.reports else None
+
+    def with_verdict(self, verdict: Verdict) -> "History":
         report = verdict.report
-        with self.lock:
-            self._reports.append(report)
-            self.latest = report
-            self.checks[report.status] += 1
-            self.incidents += verdict.new_incident
-            if report.status is Status.DIVERGED:
-                self.incident = report
-                self.recall(report)
-            elif not verdict.open:
-                self.incident = None
+        diverged = report.status is Status.DIVERGED
+        history = History(
+            (*self.reports[1 - _KEPT :], report),
+            report if diverged else self.incident if verdict.open else None,
+            self.first_divergence,
+            {**self.checks, report.status: self.checks[report.status] + 1},
+            self.incidents + verdict.new_incident,
+        )
+        return history.with_divergence(report) if diverged else history
 
-    def recall(self, divergence: Report) -> None:
-        with self.lock:
-            if self.first_divergence is None or divergence.step < self.first_divergence.step:
-                self.first_divergence = divergence
+    def with_divergence(self, report: Report) -> "History":
+        first = self.first_divergence
+        return (
+            self if first and first.step <= report.step else replace(self, first_divergence=report)
+        )

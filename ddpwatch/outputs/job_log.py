@@ -36,10 +36,12 @@ def log_unless_in_sync(report: Report) -> None:
 
 
 class JobLog:
-    def __init__(self, diagnostics: Diagnostics, timeout: float) -> None:
+    """Decides which verdicts and warnings are worth a line in the log."""
+
+    def __init__(self, diagnostics: Diagnostics, timeout: float, *, launched: bool = False) -> None:
         self._diagnostics, self._timeout = diagnostics, timeout
-        self.launched = False
-        """By `ddpwatch run`, which follows new optimizers, and whose user wants a last word."""
+        self._launched = launched
+        """By `ddpwatch run`, which follows new optimizers and always logs the last verdict."""
         self._logged = self._unlogged = 0
         self._quiet_until = 0.0
         self._open = False
@@ -70,7 +72,7 @@ class JobLog:
         self._diagnostics.once(warning.partition(ON_RANKS)[0], printable(warning, 2000))
 
     def replaced(self) -> None:
-        if not self.launched:
+        if not self._launched:
             self._diagnostics.once("unseen", _REPLACED)
 
     def conclude(self, state: MonitorState) -> None:
@@ -82,7 +84,7 @@ class JobLog:
             self._diagnostics.once("unseen", _NO_STEP)
         elif latest and latest.status is Status.IN_SYNC and not incident:
             unchecked = state.steps - latest.step
-            if self.launched or (latest.step <= 1 and unchecked > 0):
+            if self._launched or (latest.step <= 1 and unchecked > 0):
                 text = f"in sync at step {latest.step}, the last check"
                 if unchecked > 0:
                     text += (

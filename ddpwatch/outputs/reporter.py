@@ -1,28 +1,41 @@
-"""Takes each verdict to the history, the log, the files, the metrics and the policy."""
+"""Takes each verdict to the history, the log, the report files and the metrics."""
 
-import dataclasses
 import os
 import threading
 import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
 
 from ddpwatch.compat.world import World
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.options import Options
 from ddpwatch.core.ranks import ranks_of
 from ddpwatch.core.report import Report, Status
+from ddpwatch.core.task_thread import TaskThread
 from ddpwatch.core.text import printable
 from ddpwatch.outputs.files import ReportFiles
 from ddpwatch.outputs.history import History
 from ddpwatch.outputs.job_log import JobLog
 from ddpwatch.outputs.metrics import Exporter
 from ddpwatch.outputs.state import MonitorState
-from ddpwatch.runtime.policy import Policy
 from ddpwatch.sampling.schedule import StepCounter
 from ddpwatch.verdict.results import Verdict
 
+_CLOSE_SECONDS = 3.0
+_REMEMBERED_TIMEOUTS = 1024
+
+
+def timestamped(verdict: Verdict) -> Verdict:
+    return replace(verdict, report=replace(verdict.report, time=time.time()))
+
 
 class Reporter:
-    """Only rank 0 logs verdicts, writes files and exports metrics."""
+    """A monitor's outputs. Any thread may call it, and `thread` does the work.
+
+    Every rank keeps a history. Only rank 0 logs verdicts, writes files and exports metrics.
+    """
 
     def __init__(
         self,
@@ -31,109 +44,135 @@ class Reporter:
         counter: StepCounter,
         kernel: str,
         diagnostics: Diagnostics,
+        thread: TaskThread,
+        *,
+        launched: bool = False,
     ) -> None:
+        self.thread = thread
         self.history = History()
-        self.policy = Policy(raises=options.raises)
-        self.job_log = JobLog(diagnostics, options.timeout)
+        self.job_log = JobLog(diagnostics, options.timeout, launched=launched)
         self._world, self._options, self._counter = world, options, counter
         self._kernel, self._diagnostics = kernel, diagnostics
         self._files = ReportFiles(options.report_dir) if options.report_dir else None
-        self._path: str | None = None
-        self._delivered = False
+        self._incident_path: str | None = None
+        self._alert: Future[None] | None = None
+        self._timed_out: deque[int] = deque(maxlen=_REMEMBERED_TIMEOUTS)
         self._attach_time = time.time()
         self._running = True
-        self._proclaiming = threading.RLock()
         # Without a process group, every process of a launch takes itself for rank 0.
         first = world.rank == 0 and (world.initialized or os.environ.get("RANK", "0") == "0")
         self.exporter = Exporter(options, self.state, diagnostics) if first else None
 
     def state(self) -> MonitorState:
         history, diagnostics = self.history, self._diagnostics
-        with history.lock:
-            return MonitorState(
-                self._running,
-                self._kernel,
-                self._world.size,
-                self._options.every,
-                self._counter.steps,
-                self._attach_time,
-                history.latest,
-                history.incident,
-                dict(history.checks),
-                history.incidents,
-                dict(diagnostics.errors),
-                diagnostics.dropped_checks,
-                diagnostics.training_seconds,
-                diagnostics.background_seconds,
-            )
+        return MonitorState(
+            self._running,
+            self._kernel,
+            self._world.size,
+            self._options.every,
+            self._counter.steps,
+            self._attach_time,
+            history.latest,
+            history.incident,
+            history.checks,
+            history.incidents,
+            dict(diagnostics.errors),
+            diagnostics.dropped_checks,
+            diagnostics.training_seconds,
+            diagnostics.exchange_seconds + self.thread.cpu_seconds,
+        )
 
-    def publish(self, verdict: Verdict, *, raising: bool) -> Verdict:
-        """On rank 0. If the verdict may end the job, it first gives the alert time to get out."""
-        with self._proclaiming:
-            diverged = verdict.report.status is Status.DIVERGED
-            if verdict.new_incident:
-                self._delivered, self._path = False, self._write(verdict.report)
-            if diverged:
-                report = dataclasses.replace(verdict.report, path=self._path)
-                verdict = dataclasses.replace(verdict, report=report)
-            with self._diagnostics.guard(Stage.OUTPUT):
-                self.job_log.announce(verdict)
-            self._record(verdict)
-            if self.exporter and diverged and raising and not self._delivered:
-                self._delivered = True
-                self.exporter.deliver(self._options.scrape_wait * self._running)
-            return verdict
+    def publish(self, verdict: Verdict) -> Verdict:
+        """On rank 0, before any rank is told. Returns the verdict with its time and file."""
+        return self.thread.call(lambda: self._publish(timestamped(verdict)))
 
-    def on_verdict(self, verdict: Verdict, *, committed: bool) -> None:
-        """On every rank, the verdict on a periodic check."""
+    def deliver_alert(self, then: Callable[[], None] = lambda: None) -> threading.Event:
+        """Returns at once. Sets the event and calls `then` when the incident has been exported."""
+        alerted = threading.Event()
+
+        def done(_: object) -> None:
+            alerted.set()
+            then()
+
+        def start() -> None:
+            if self.exporter is None:
+                return done(None)
+            seconds = self._options.scrape_wait * self._running
+            self._alert = self._alert or self.exporter.start_delivery(seconds)
+            self._alert.add_done_callback(done)
+
+        self.thread.submit(start)
+        return alerted
+
+    def wait_for_alert(self) -> None:
+        if self.exporter:
+            self.deliver_alert().wait(self._options.scrape_wait + 1)
+
+    def on_verdict(self, verdict: Verdict) -> None:
+        """On every rank, when the verdict arrives. Returns once it is in the history."""
         if self._world.rank:
-            self._record(verdict)
-        self._diagnostics.forget("unanswered")
-        self.policy.on_verdict(verdict, self._counter.steps, committed=committed)
+            self.thread.call(lambda: self._record(verdict))
+        self._diagnostics.forget("no verdict")
 
-    def on_blocking_verdict(self, verdict: Verdict) -> None:
-        """On every rank, the verdict on a blocking check."""
-        if self._world.rank:
-            self._record(verdict)
-        self.policy.note(verdict)
+    def on_missed_divergence(self, report: Report) -> None:
+        self.thread.call(lambda: setattr(self, "history", self.history.with_divergence(report)))
 
-    def recall(self, first_divergence: Report) -> None:
-        self.history.recall(first_divergence)
+    def on_store_lost(self, reason: str) -> None:
+        self._warn_of_no_verdict(f"rank {self._world.rank} cannot reach the job's store ({reason})")
 
-    def cut_off(self, reason: str) -> None:
-        text = f"rank {self._world.rank} cannot reach the job's store ({reason})"
-        self._diagnostics.once("unanswered", f"{text}. Checks are inconclusive; training goes on")
+    def on_timeout(self, step: int, reason: str) -> None:
+        """Records an inconclusive check. It does not wait, since a step may be the caller."""
+        self.thread.submit(lambda: self._record_timeout(step, reason))
 
-    def unanswered(self, step: int, reason: str) -> None:
-        world = self._world
+    def on_optimizer_replaced(self) -> None:
+        self.job_log.replaced()
+
+    def close(self) -> None:
+        self.thread.submit(self._close)
+        self.thread.stop(_CLOSE_SECONDS)
+
+    def _publish(self, verdict: Verdict) -> Verdict:
+        if verdict.new_incident:
+            self._alert, self._incident_path = None, self._write(verdict.report)
+        if verdict.report.status is Status.DIVERGED:
+            verdict = replace(verdict, report=replace(verdict.report, path=self._incident_path))
+        with self._diagnostics.guard(Stage.OUTPUT):
+            self.job_log.announce(verdict)
+        self._record(verdict)
+        return verdict
+
+    def _record(self, verdict: Verdict) -> None:
+        self.history = self.history.with_verdict(verdict)
+        if self.exporter:
+            self.exporter.changed()
+
+    def _record_timeout(self, step: int, reason: str) -> None:
+        if step in self._timed_out:  # The training and the exchange thread both keep the time.
+            return
+        self._timed_out.append(step)
+        world, history = self._world, self.history
         warning = f"rank {world.rank} has no verdict on step {step}: {reason}"
         silent = ranks_of([0] if world.rank else range(1, world.size))
         report = Report(
             Status.INCONCLUSIVE,
             step,
-            last_good_step=self.history.latest.last_good_step if self.history.latest else None,
+            last_good_step=history.latest.last_good_step if history.latest else None,
             ranks=ranks_of([world.rank]),
             missing_ranks=silent,
             unresponsive_ranks=silent,
             warnings=(warning,),
-            time=time.time(),
         )
-        self._diagnostics.once(
-            "unanswered", f"{warning}. Checks are inconclusive; training goes on"
-        )
-        self.policy.unanswered()
-        self._record(Verdict(report, open=self.history.incident is not None))
+        self._warn_of_no_verdict(warning)
+        self._record(timestamped(Verdict(report, open=history.incident is not None)))
 
-    def close(self) -> None:
+    def _warn_of_no_verdict(self, why: str) -> None:
+        self._diagnostics.once("no verdict", f"{why}. Checks are inconclusive; training goes on")
+
+    def _close(self) -> None:
         running, self._running = self._running, False
         if running and self.exporter:
             self.job_log.conclude(self.state())
             self.exporter.close()
-
-    def _record(self, verdict: Verdict) -> None:
-        self.history.record(verdict)
-        if self.exporter:
-            self.exporter.changed()
 
     def _write(self, report: Report) -> str | None:
         if self._files:

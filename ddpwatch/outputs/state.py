@@ -29,4 +29,4 @@ class MonitorState:
     training_seconds: float
     """Wall time that this rank's training thread has spent in ddpwatch."""
     background_seconds: float
-    """CPU time of this rank's background thread."""
+    """CPU time of this rank's exchange and verdict threads."""

@@ -6,64 +6,63 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddpwatch.compat import subclasses
+from ddpwatch.compat import internals, subclasses
 from ddpwatch.compat.world import World
 from ddpwatch.core import codec
 from ddpwatch.core.ranks import Ranks
-from ddpwatch.core.report import Kind
 from ddpwatch.layout import LiveTensors
 from ddpwatch.repair.nested_values import broadcast_values, is_copyable
 from ddpwatch.sampling.selection import ComparedTensors, GroupTensors
 from ddpwatch.sampling.snapshot import NOT_HYPERPARAMETERS
 from ddpwatch.transport.broadcast import GroupBroadcast
-from ddpwatch.transport.collectives import open_transport
-from ddpwatch.verdict.analyzer import Analyzer
+from ddpwatch.transport.collectives import device_for, open_transport
+from ddpwatch.verdict.results import RankLocal
 
 
 @dataclass(frozen=True)
-class _Exemptions:
-    """What earlier checks found to be rank-local. Only rank 0 knows."""
+class _SourceGroups:
+    """The replica groups of the source rank."""
 
-    weights: tuple[str, ...]
-    settings: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class _Sets:
     ranks: tuple[Ranks, ...]
 
 
 def resync(
-    world: World, source: int, live: LiveTensors, optimizer: Any, analyzer: Analyzer
+    world: World, source: int, live: LiveTensors, optimizer: Any, rank_local: RankLocal
 ) -> None:
     devices = list(dict.fromkeys(tensor.device for tensor in live.tensors))
     transport = open_transport(world, None, devices)
-    settings = (name for kind, name in analyzer.by_design() if kind is not Kind.GRADIENT)
-    exempt = _Exemptions(tuple(analyzer.auto_ignored), tuple(settings))
-    exempt = codec.decode(_Exemptions, transport.broadcast(codec.encode(exempt), 0))
+    exempt = codec.decode(RankLocal, transport.broadcast(codec.encode(rank_local), 0))
     parts = ComparedTensors(live.layout, frozenset(exempt.weights)).parts
-    sets = _Sets(tuple(part.group_info.ranks for part in parts))
-    sets = codec.decode(_Sets, transport.broadcast(codec.encode(sets), source))
-    # One axis after the other, so that a tensor in two sets ends with the source's values.
+    groups = _SourceGroups(tuple(part.group_info.ranks for part in parts))
+    groups = codec.decode(_SourceGroups, transport.broadcast(codec.encode(groups), source))
+    # One axis after the other, so that a tensor in two groups ends with the source's values.
     parts.sort(key=lambda part: (_pattern(part.group_info.ranks), part.group_info.ranks))
     local = frozenset(exempt.settings)
     with torch.no_grad():
         for part in parts:
             ranks = part.group_info.ranks
-            broadcast = GroupBroadcast(
-                world.rank, ranks, _source_within(ranks, source, sets), devices
-            )
+            broadcast = _broadcast(world, ranks, _source_within(ranks, source, groups), devices)
             _copy_weights(broadcast, part, live)
             _copy_state(broadcast, part, live, optimizer, local)
             _copy_hyperparameters(broadcast, part, live, optimizer, local)
+
+
+def _broadcast(
+    world: World, ranks: Ranks, source: int, devices: list[torch.device]
+) -> GroupBroadcast:
+    # Making a group would take every rank of the job, and outlast the repair.
+    group = internals.existing_group(ranks)
+    if (device := device_for(group or internals.default_group(), devices)) is None:
+        raise RuntimeError("ddpwatch: resync() needs the model on a device that the group serves")
+    return GroupBroadcast(world.rank, ranks, source, device, group)
 
 
 def _pattern(ranks: Ranks) -> list[int]:
     return [rank - ranks[0] for rank in ranks]
 
 
-def _source_within(ranks: Ranks, source: int, of_source: _Sets) -> int:
-    """In a set without the source, the rank that has the source's place in its own set."""
+def _source_within(ranks: Ranks, source: int, of_source: _SourceGroups) -> int:
+    """In a group without the source, the rank that has the source's place in its own group."""
     if source in ranks:
         return source
     alike = (own for own in of_source.ranks if _pattern(own) == _pattern(ranks))

@@ -1,14 +1,14 @@
 """A check that all ranks make together. A fault on one of them leaves none of them waiting."""
 
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ddpwatch.core import codec
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.ranks import Ranks, ReplicaGroup, ranks_of, spell
 from ddpwatch.core.records import Detail, Digest, GroupInfo, RankInfo
 from ddpwatch.core.report import Report, Status
+from ddpwatch.core.task_thread import TaskThread
 from ddpwatch.exchange import wire
 from ddpwatch.exchange.messages import (
     CoordinatorMessage,
@@ -26,90 +26,93 @@ from ddpwatch.verdict.results import GroupCheck, Verdict
 
 @dataclass(frozen=True)
 class _Gathered:
+    """The digests of all ranks, by replica group."""
+
     checks: list[GroupCheck]
     participants: Participants
 
 
-def check_together(
-    transport: CollectiveTransport,
-    read: Callable[[], CheckRecords | None],
-    analyzer: Analyzer,
-    diagnostics: Diagnostics,
-    publish: Callable[[Verdict], Verdict],
-    *,
-    trained: bool = False,
-) -> Verdict:
-    """`analyzer` and `publish` are used on the channel's root only.
+@dataclass(frozen=True)
+class BlockingCheck:
+    """One check over collectives. `analyzer` and `publish` are used on the root rank only."""
 
-    `read` returns None on a rank that takes part only so that the others need not wait. If it
-    raises DeviceError, so does this, once the others have their verdict.
-    """
-    records, failure = None, None
-    try:
-        records = read()
-    except DeviceError as error:
-        failure = error
-    except Exception as error:
-        diagnostics.fault(Stage.FINGERPRINT, error)
-    try:
-        return _exchange_results(transport, records, analyzer, diagnostics, publish, trained)
-    finally:
-        if failure:
-            raise failure
+    transport: CollectiveTransport
+    analyzer: Analyzer
+    diagnostics: Diagnostics
+    thread: TaskThread = field(default_factory=TaskThread)
+    """The one that owns `analyzer`."""
+    publish: Callable[[Verdict], Verdict] = lambda verdict: verdict
+    trained: bool = False
 
+    def run(self, read: Callable[[], CheckRecords | None]) -> Verdict:
+        """`read` returns None on a rank that takes part only so that the others need not wait.
 
-def _exchange_results(
-    transport: CollectiveTransport,
-    records: CheckRecords | None,
-    analyzer: Analyzer,
-    diagnostics: Diagnostics,
-    publish: Callable[[Verdict], Verdict],
-    trained: bool,
-) -> Verdict:
-    frames = b""
-    with diagnostics.guard(Stage.FINGERPRINT):
-        if records:
-            frames = wire.frame(RankInfoMessage(transport.rank, 0, records.info))
-            frames += wire.frame(DigestMessage(transport.rank, 0, records.summary))
-    gathered = transport.gather(frames)
+        If it raises DeviceError, so does this, once the others have their verdict.
+        """
+        records, failure = None, None
+        try:
+            records = read()
+        except DeviceError as error:
+            failure = error
+        except Exception as error:
+            self.diagnostics.fault(Stage.FINGERPRINT, error)
+        try:
+            return self._compare(records)
+        finally:
+            if failure:
+                raise failure
 
-    gathered_checks = None
-    requests: tuple[DetailRequest, ...] = ()
-    if transport.rank == transport.root:
-        with diagnostics.guard(Stage.VERDICT):
-            gathered_checks = _match_digests(gathered, trained)
-            requests = _requests(gathered_checks, analyzer)
-    details = {}
-    for request in _announce(transport, CoordinatorMessage(requests=requests)).requests:
-        data = b""
-        if request.rank == transport.rank and records:
-            with diagnostics.guard(Stage.FINGERPRINT):
-                data = codec.encode(records.detail(request.key))
-        data = transport.broadcast(data, request.rank)
-        if gathered_checks and data:
-            details[request] = data
+    def _compare(self, records: CheckRecords | None) -> Verdict:
+        transport, guard, frames = self.transport, self.diagnostics.guard, b""
+        with guard(Stage.FINGERPRINT):
+            if records:
+                frames = wire.frame(RankInfoMessage(transport.rank, 0, records.info))
+                frames += wire.frame(DigestMessage(transport.rank, 0, records.summary))
+        everyone = transport.gather(frames)
+        if transport.rank != transport.root:
+            self._fetch_details((), records)
+            return self._broadcast_verdict(None)
 
-    verdict = None
-    if transport.rank == transport.root:
-        step = records.summary.step if records else 0
+        gathered = None
+        requests: tuple[DetailRequest, ...] = ()
+        with guard(Stage.VERDICT):
+            gathered = matched = _match_digests(everyone, self.trained)
+            requests = self.thread.call(lambda: _requests(matched, self.analyzer))
+        details = self._fetch_details(requests, records)
         warning = f"an internal error on rank {transport.root} spoilt this check; see its log"
-        verdict = Verdict(Report(Status.INCONCLUSIVE, step, warnings=(warning,), time=time.time()))
-        with diagnostics.guard(Stage.VERDICT):
-            if gathered_checks:
-                verdict = _qualified(
-                    _rule(gathered_checks, details, analyzer), gathered_checks, transport.ranks
-                )
-        with diagnostics.guard(Stage.OUTPUT):
-            verdict = publish(verdict)
-    verdict = _announce(transport, CoordinatorMessage(verdict=verdict)).verdict
-    assert verdict is not None
-    return verdict
+        step = records.summary.step if records else 0
+        verdict = Verdict(Report(Status.INCONCLUSIVE, step, warnings=(warning,)))
+        with guard(Stage.VERDICT):
+            if gathered:
+                found = self.thread.call(lambda: _conclude(gathered, details, self.analyzer))
+                verdict = _qualified(found, gathered, transport.ranks)
+        with guard(Stage.OUTPUT):
+            verdict = self.publish(verdict)
+        return self._broadcast_verdict(verdict)
 
+    def _fetch_details(
+        self, requests: tuple[DetailRequest, ...], records: CheckRecords | None
+    ) -> dict[DetailRequest, bytes]:
+        transport, details = self.transport, {}
+        for request in self._broadcast(
+            CoordinatorMessage(detail_requests=requests)
+        ).detail_requests:
+            data = b""
+            if request.rank == transport.rank and records:
+                with self.diagnostics.guard(Stage.FINGERPRINT):
+                    data = codec.encode(records.detail(request.key))
+            if (data := transport.broadcast(data, request.rank)) and requests:
+                details[request] = data
+        return details
 
-def _announce(transport: CollectiveTransport, message: CoordinatorMessage) -> CoordinatorMessage:
-    return codec.decode(
-        CoordinatorMessage, transport.broadcast(codec.encode(message), transport.root)
-    )
+    def _broadcast_verdict(self, verdict: Verdict | None) -> Verdict:
+        verdict = self._broadcast(CoordinatorMessage(verdict=verdict)).verdict
+        assert verdict is not None
+        return verdict
+
+    def _broadcast(self, message: CoordinatorMessage) -> CoordinatorMessage:
+        data = self.transport.broadcast(codec.encode(message), self.transport.root)
+        return codec.decode(CoordinatorMessage, data)
 
 
 def _match_digests(gathered: list[bytes], trained: bool) -> _Gathered:
@@ -136,36 +139,36 @@ def _match_digests(gathered: list[bytes], trained: bool) -> _Gathered:
         )
         for group_info, digests in replica_groups.values()
     ]
-    # Sets whose weights differ have the first claim to details.
+    # Groups whose weights differ are the first to be asked for details.
     checks.sort(key=lambda check: len({d.weights for d in check.digests.values()}) == 1)
     hosts = {rank: info.host for rank, info in infos.items()}
     return _Gathered(checks, Participants(max(steps.values(), default=0), infos, hosts))
 
 
-def _requests(gathered_checks: _Gathered, analyzer: Analyzer) -> tuple[DetailRequest, ...]:
+def _requests(gathered: _Gathered, analyzer: Analyzer) -> tuple[DetailRequest, ...]:
     requests: list[DetailRequest] = []
-    for check in gathered_checks.checks:
+    for check in gathered.checks:
         ranks = analyzer.wanted(check, DETAILS_PER_CHECK - len(requests))
         requests += [DetailRequest(rank, check.steps[rank], check.replicas.key) for rank in ranks]
     return tuple(requests)
 
 
-def _rule(
-    gathered_checks: _Gathered, details: dict[DetailRequest, bytes], analyzer: Analyzer
+def _conclude(
+    gathered: _Gathered, details: dict[DetailRequest, bytes], analyzer: Analyzer
 ) -> Verdict:
     results = []
-    for check in gathered_checks.checks:
+    for check in gathered.checks:
         own = (request for request in details if request.key == check.replicas.key)
         decoded = {request.rank: codec.decode(Detail, details[request]) for request in own}
-        results.append(analyzer.compare_group(check, decoded, gathered_checks.participants.hosts))
-    return analyzer.conclude(results, gathered_checks.participants)
+        results.append(analyzer.compare_group(check, decoded, gathered.participants.hosts))
+    return analyzer.conclude(results, gathered.participants)
 
 
-def _qualified(verdict: Verdict, gathered_checks: _Gathered, position_requests: Ranks) -> Verdict:
-    """Whoever asks outright asks about every rank, so the agreement of some is no answer."""
-    report, infos = verdict.report, gathered_checks.participants.infos
-    failed = [rank for rank in position_requests if rank not in infos]
-    expected = {rank for check in gathered_checks.checks for rank in check.replicas.ranks}
+def _qualified(verdict: Verdict, gathered: _Gathered, callers: Ranks) -> Verdict:
+    """The caller asks about every rank, so agreement among some of them is inconclusive."""
+    report, infos = verdict.report, gathered.participants.infos
+    failed = [rank for rank in callers if rank not in infos]
+    expected = {rank for check in gathered.checks for rank in check.replicas.ranks}
     idle = [rank for rank, info in infos.items() if rank in expected and not info.replica_groups]
     warnings = []
     if failed:

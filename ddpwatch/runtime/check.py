@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ddpwatch import fingerprints
 from ddpwatch.compat import internals
+from ddpwatch.compat.devices import devices_of
 from ddpwatch.compat.world import current_world
 from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.core.options import UNSET, Options, resolve
@@ -22,10 +23,11 @@ from ddpwatch.layout import (
     declarations,
 )
 from ddpwatch.outputs.job_log import log_unless_in_sync
-from ddpwatch.runtime.blocking import check_together
+from ddpwatch.outputs.reporter import timestamped
+from ddpwatch.runtime.blocking import BlockingCheck
 from ddpwatch.sampling.record_builder import CheckRecords, RecordBuilder
 from ddpwatch.sampling.sampler import Sampler
-from ddpwatch.transport.collectives import devices_of, open_transport
+from ddpwatch.transport.collectives import open_transport
 from ddpwatch.verdict.analyzer import Analyzer
 from ddpwatch.verdict.results import GroupState
 
@@ -59,7 +61,7 @@ def check(
     except (TypeError, ValueError):
         # The other ranks may have been given good arguments, and would wait for this one.
         transport = open_transport(world, group, devices_of(model_or_named_tensors))
-        check_together(transport, lambda: None, Analyzer(0.0), Diagnostics(world.rank), lambda r: r)
+        BlockingCheck(transport, Analyzer(0.0), Diagnostics(world.rank)).run(lambda: None)
         raise
 
     devices = devices_of(subject)
@@ -72,17 +74,13 @@ def check(
             return RecordBuilder(world.host, 1).read(snapshot, frozenset())
 
     is_model = isinstance(subject, nn.Module)
-    # Whoever asks outright wants to hear of every difference, so none is excused as rank-local.
+    # The caller wants to hear of every difference, so no tensor is taken to be rank-local.
     prior = GroupState(compared=True, same_model=not is_model)
     transport = open_transport(world, group, devices)
-    report = check_together(
-        transport,
-        read,
-        Analyzer(options.tolerance, prior),
-        Diagnostics(world.rank),
-        lambda verdict: verdict,
-        trained=not isinstance(subject, nn.Module) or _has_trained(subject),
-    ).report
+    analyzer, diagnostics = Analyzer(options.tolerance, prior), Diagnostics(world.rank)
+    trained = not isinstance(subject, nn.Module) or _has_trained(subject)
+    blocking = BlockingCheck(transport, analyzer, diagnostics, publish=timestamped, trained=trained)
+    report = blocking.run(read).report
     # With no earlier check to go by, only these two causes can be told.
     told = (Cause.INITIAL_STATE, Cause.SINGLE_ELEMENT) if is_model else ()
     if report.status is Status.DIVERGED and report.cause not in told:

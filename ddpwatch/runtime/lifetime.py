@@ -1,21 +1,34 @@
-"""Ends a monitor's background work before the process or its process group does."""
+"""Starts a monitor's threads, and ends them before the process or its process group ends."""
 
 import atexit
+import math
 import multiprocessing.util
 import os
 import weakref
-from collections.abc import Callable
 
 from ddpwatch.compat import internals
 from ddpwatch.compat.world import World
+from ddpwatch.core.diagnostics import Diagnostics, Stage
+from ddpwatch.exchange.thread import ExchangeThread
+from ddpwatch.outputs.reporter import Reporter
+from ddpwatch.runtime.stepper import Stepper
 
 _BEFORE_QUEUES_CLOSE = 100
 
 
 class Lifetime:
-    def __init__(self, world: World, end: Callable[[], None]) -> None:
-        self._pid = os.getpid()
-        self._end: Callable[[], None] | None = end
+    """The exit hooks of one monitor. They keep neither the model nor the monitor alive."""
+
+    def __init__(
+        self,
+        world: World,
+        exchange: ExchangeThread,
+        reporter: Reporter,
+        stepper: Stepper,
+        diagnostics: Diagnostics,
+    ) -> None:
+        self._exchange, self._reporter, self._diagnostics = exchange, reporter, diagnostics
+        self._stepper, self._pid, self._ended = weakref.ref(stepper), os.getpid(), False
         atexit.register(self.end)
         # A forked multiprocessing worker, as a rank may be, leaves without running atexit.
         self._at_worker_exit = multiprocessing.util.Finalize(
@@ -25,19 +38,29 @@ class Lifetime:
         if world.initialized:
             self._at_destroy = weakref.finalize(internals.default_store(), self.end)
             self._at_destroy.atexit = False
+        weakref.finalize(stepper, exchange.stop).atexit = False
+        with diagnostics.guard(Stage.EXCHANGE, "cannot start the background thread"):
+            reporter.thread.start("ddpwatch-verdict")
+            exchange.start(afterwards=self._close)
 
     def is_ours(self) -> bool:
-        """False in a forked child, which has neither the thread nor the right to the store."""
+        """False in a forked child, which has neither the threads nor the right to the store."""
         return os.getpid() == self._pid
 
     def end(self) -> None:
-        if (end := self._end) and self.is_ours():
-            end()
-            self.forget()
+        if self._ended or not self.is_ours():
+            return
+        with self._diagnostics.guard(Stage.EXCHANGE):
+            if stepper := self._stepper():
+                stepper.close()
+            self._exchange.join()
+            if stepper:
+                stepper.checks.give_up(math.inf)
+        self._close()
 
-    def forget(self) -> None:
-        """The work is over. Lets go of all that the hooks hold."""
-        self._end = None
+    def _close(self) -> None:
+        self._reporter.close()
+        self._ended = True
         atexit.unregister(self.end)
         self._at_worker_exit.cancel()
         if self._at_destroy:

@@ -11,61 +11,63 @@ _MAX_FORCED_CHECKS = 16
 
 
 class Policy:
-    """The background thread arms it, and the training thread acts.
+    """The `on_divergence` option, as a state machine over the verdicts.
 
     Ranks that raised at different steps would leave the others inside a collective. So they raise
-    at a check at which all of them wait. If the one that found the divergence was not such a
-    check, they check at every step until one is.
+    at a committed verdict, for which all of them wait. If the verdict that found the divergence
+    was not committed, they check at every step until one is.
     """
 
     def __init__(self, *, raises: bool) -> None:
         self._raises = raises
         self._everyone_answers = True
-        self._due: Report | None = None
-        self._pending: tuple[Report, int] | None = None
+        self._due: Verdict | None = None
+        """To be raised at the end of this step."""
+        self._uncommitted: Verdict | None = None
+        self._last_forced_step = 0
         self._incidents: deque[Report] = deque(maxlen=_MAX_INCIDENTS)
 
     @property
     def force_check(self) -> bool:
         """Whether this step must be checked."""
-        return self._pending is not None
+        return self._uncommitted is not None
 
     @property
     def waits(self) -> bool:
         """A rank that stays silent must not cost a whole timeout at every check."""
         return self._raises and self._due is None and (self._everyone_answers or self.force_check)
 
-    def on_verdict(self, verdict: Verdict, steps: int, *, committed: bool) -> None:
+    def on_verdict(self, verdict: Verdict, steps: int) -> None:
         """`steps` are those that this rank has completed."""
         report = verdict.report
         self._everyone_answers = not report.unresponsive_ranks
-        if committed:
-            self._due = report
         # Nothing raises from attach: the check after the first step will find the same.
-        elif self._raises and report.status is Status.DIVERGED and report.step:
-            self._pending = self._pending or (report, steps + _MAX_FORCED_CHECKS)
-        self.note(verdict)
+        diverged = report.status is Status.DIVERGED and report.step > 0
+        if verdict.committed:
+            self._due = verdict
+        elif self._raises and diverged and self._uncommitted is None:
+            self._uncommitted, self._last_forced_step = verdict, steps + _MAX_FORCED_CHECKS
+        self.on_blocking_verdict(verdict)
 
-    def note(self, verdict: Verdict) -> None:
+    def on_blocking_verdict(self, verdict: Verdict) -> None:
+        """The caller of a blocking check has its result, so no later step raises for it."""
         if verdict.new_incident and not self._raises:
             self._incidents.append(verdict.report)
         if not verdict.open:
-            self._pending = None
+            self._uncommitted = None
 
-    def unanswered(self) -> None:
-        """Without a judge, a rank that knows of a divergence raises on its own."""
+    def on_timeout(self) -> None:
+        """Without a coordinator, a rank that knows of a divergence raises on its own."""
         self._everyone_answers = False
-        if pending := self._pending:
-            self._due = pending[0]
+        self._due = self._uncommitted or self._due
 
-    def disarm(self) -> None:
-        self._due = self._pending = None
+    def reset(self) -> None:
+        self._due = self._uncommitted = None
 
-    def to_raise(self, steps: int) -> Report | None:
-        due, pending = self._due, self._pending
-        if report := due or (pending[0] if pending and steps >= pending[1] else None):
-            self.disarm()
-        return report
+    def to_raise(self, steps: int) -> Verdict | None:
+        if verdict := self._due or (self._uncommitted if steps >= self._last_forced_step else None):
+            self.reset()
+        return verdict
 
     def to_call_back(self) -> Iterator[Report]:
         while self._incidents:

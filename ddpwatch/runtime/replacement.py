@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ddpwatch.compat.heap import instances
-from ddpwatch.layout.shares import held_by
+from ddpwatch.compat.internals import held_by
 
 
 def when_replaced(

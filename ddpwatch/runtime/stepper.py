@@ -2,7 +2,6 @@
 
 import os
 import time
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -11,41 +10,43 @@ from torch import nn
 from ddpwatch import fingerprints
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.report import DivergenceError, Report
-from ddpwatch.exchange.thread import ExchangeThread
 from ddpwatch.layout import Layout
 from ddpwatch.outputs.reporter import Reporter
 from ddpwatch.runtime import hooks
+from ddpwatch.runtime.outstanding import OutstandingChecks
 from ddpwatch.runtime.replacement import when_replaced
-from ddpwatch.sampling.sampler import Sampler
+from ddpwatch.sampling.sampler import LayoutError, Sampler
 
 _REPLAYED = "steps that are replayed from a CUDA graph run no hooks; call monitor.step() after each"
 
 
 class Stepper:
+    """The optimizer's hooks call `begin` and `end`, which take snapshots and apply the policy."""
+
     def __init__(
         self,
         sampler: Sampler,
-        exchange: ExchangeThread,
+        checks: OutstandingChecks,
         reporter: Reporter,
         diagnostics: Diagnostics,
         callback: Callable[[Report], object] | None,
     ) -> None:
         self.sampler: Sampler | None = sampler
         """None once detached, which lets go of the model and its process groups."""
+        self.checks, self.policy = checks, checks.policy
+        self.calling_back = False
         self._counter = sampler.counter
-        self._exchange, self._reporter, self._diagnostics = exchange, reporter, diagnostics
-        self._callback = callback
+        self._reporter, self._diagnostics, self._callback = reporter, diagnostics, callback
         self._pid = os.getpid()
         self._begun = False
         self._undo: list[Callable[[], object]] = []
-        self.calling_back = False
 
     def check_at_attach(self) -> Layout | None:
         started = time.perf_counter()
         try:
             assert self.sampler
             snapshot = self.sampler.at_attach()
-            self._exchange.submit(snapshot)
+            self.checks.submit(snapshot)
             return snapshot.layout
         except Exception as error:
             self._fault(error)
@@ -57,7 +58,7 @@ class Stepper:
         """The optimizer then keeps this object alive."""
         self._undo = [hooks.install(optimizer, self)]
         if self._reporter.exporter:
-            self._undo.append(when_replaced(optimizer, model, self._reporter.job_log.replaced))
+            self._undo.append(when_replaced(optimizer, model, self._reporter.on_optimizer_replaced))
 
     def begin(self, *, closure: bool, inputs: bool = True) -> None:
         self._begun = False
@@ -69,8 +70,8 @@ class Stepper:
                 self._diagnostics.once("unseen", _REPLAYED)
                 return
             self._begun = self._counter.stepping = True
-            self._exchange.resume()
-            if sampler.begin(force_check=self._reporter.policy.force_check):
+            self.checks.resume()
+            if sampler.begin(force_check=self.policy.force_check):
                 if os.getpid() != self._pid:  # A forked child has no thread to take its checks.
                     self.sampler = None
                 elif inputs:
@@ -82,20 +83,24 @@ class Stepper:
     def end(self, *, comparable: bool = True) -> None:
         if (sampler := self.sampler) is None or not self._begun:
             return
-        started, policy, counter = time.perf_counter(), self._reporter.policy, self._counter
+        started, checks, counter = time.perf_counter(), self.checks, self._counter
         try:
-            if snapshot := sampler.end(comparable=comparable):
-                self._exchange.submit(snapshot, waiting=(waits := policy.waits))
+            snapshot = sampler.end(comparable=comparable)
+            checks.apply_events()
+            if snapshot:
+                checks.submit(snapshot, waiting=(waits := self.policy.waits))
                 counter.stepping = False
                 if waits:
-                    self._exchange.await_verdict(snapshot.step)
+                    checks.wait(snapshot.step)
         except Exception as error:
             self._fault(error)
         finally:
             counter.stepping = False
             self._diagnostics.training_seconds += time.perf_counter() - started
-        if report := policy.to_raise(counter.steps):
-            raise DivergenceError(report)
+        if verdict := self.policy.to_raise(counter.steps):
+            if not verdict.committed:  # A committed one was sent only after its alert.
+                self._reporter.wait_for_alert()
+            raise DivergenceError(verdict.report)
         if self._callback:
             self.call_back()
 
@@ -106,11 +111,13 @@ class Stepper:
     def flush(self) -> None:
         if self.sampler and os.getpid() == self._pid:
             with self._diagnostics.guard(Stage.EXCHANGE):
-                self._exchange.flush()
+                self.checks.flush()
+            self._reporter.thread.catch_up(1.0)
 
     def call_back(self) -> None:
         if self._callback and os.getpid() == self._pid:
-            for report in self._reporter.policy.to_call_back():
+            self.checks.apply_events()
+            for report in self.policy.to_call_back():
                 self.calling_back = True
                 try:
                     self._callback(report)
@@ -123,8 +130,7 @@ class Stepper:
             call()
 
     def _fault(self, error: Exception) -> None:
-        modules = (
-            frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(error.__traceback__)
-        )
-        in_layout = any(name.startswith("ddpwatch.layout") for name in modules)
-        self._diagnostics.fault(Stage.LAYOUT if in_layout else Stage.FINGERPRINT, error)
+        if isinstance(error, LayoutError):
+            self._diagnostics.fault(Stage.LAYOUT, error.__cause__ or error)
+        else:
+            self._diagnostics.fault(Stage.FINGERPRINT, error)

@@ -19,7 +19,24 @@ from ddpwatch.sampling.snapshot import (
 )
 
 
+class LayoutError(Exception):
+    """Finding the model's tensors failed in a step or at attach. Its cause says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class MidStep:
+    """What has already happened when a monitor is attached from inside an optimizer's step."""
+
+    collectives: int | None
+    """How many had run on the default group when the optimizer was made."""
+    after_backward: bool
+    first: bool
+    """This is the first step of the job."""
+
+
 class Sampler:
+    """Counts the steps, and starts the fingerprints of those that are checked."""
+
     def __init__(
         self, tracker: LayoutTracker, optimizer: Callable[[], Any], options: Options
     ) -> None:
@@ -42,20 +59,26 @@ class Sampler:
         return live
 
     def at_attach(self) -> Snapshot:
-        self.tracker.find_enclosure()
-        snapshot = self._snapshot(self.live(), Inputs())
+        snapshot = self._snapshot(self._guarded_live(search=True), Inputs())
         self._last_checked, self._traces = 0, self._trace()
         return snapshot
 
-    def attached_after_backward(self, *, first: bool) -> None:
-        """Whether a reducer ran shows against a trace from before backward.
-
-        A trace starts as zeros. After the `first` step of the job, the earlier one is lost.
-        """
-        self._traces = [
-            [0] * len(trace) if isinstance(trace, list) and (first or not any(trace)) else None
-            for trace in self._traces or ()
-        ]
+    def backdate(self, mid_step: MidStep) -> None:
+        """Call after `at_attach`, to count as if the monitor had been there before this step."""
+        # From a point that all ranks passed: a rank that skips its first step attaches later.
+        if (
+            mid_step.collectives is not None
+            and self.tracker.gradient_group is internals.default_group()
+        ):
+            self.counter.collectives_counter.backdate(mid_step.collectives)
+        if mid_step.after_backward:
+            # A trace starts as zeros. After the job's first step, the one before backward is lost.
+            self._traces = [
+                [0] * len(trace)
+                if isinstance(trace, list) and (mid_step.first or not any(trace))
+                else None
+                for trace in self._traces or ()
+            ]
 
     def on_demand(self) -> Snapshot:
         """The weights, optimizer state and hyperparameters as they are now."""
@@ -72,12 +95,12 @@ class Sampler:
             self._regular = force_check or schedule.regular(step) or (self._due and self._regular)
             self._due = True
         if self.counter.steps == 0:
-            self.tracker.find_enclosure()  # The model may have been wrapped since attach.
+            self._guarded_live(search=True)  # The model may have been wrapped since attach.
         return self._due
 
     def read_inputs(self, *, closure: bool) -> None:
         """Call before the optimizer runs, which may overwrite the gradients."""
-        live = self.live()
+        live = self._guarded_live()
         inputs = self._settings(live, with_state=not self._few)
         # The entering weights tell something only if they were compared after the last step.
         if self._last_checked == self.counter.steps and not self._few:
@@ -99,14 +122,22 @@ class Sampler:
         )
         return snapshot
 
+    def _guarded_live(self, *, search: bool = False) -> LiveTensors:
+        try:
+            if search:
+                self.tracker.find_enclosure()
+            return self.live()
+        except Exception as error:
+            raise LayoutError from error
+
     def _result(self) -> tuple[LiveTensors, Inputs]:
         begun, self._begun = self._begun, None
         if begun is None:
-            return self.live(), Inputs()
+            return self._guarded_live(), Inputs()
         before, inputs = begun
         if not inputs.closure:
             return before, inputs
-        live = self.live()  # A forward pass has run since, and may have replaced tensors.
+        live = self._guarded_live()  # A forward pass has run since, and may have replaced tensors.
         same = live.layout.entries == before.layout.entries
         return live, self._with_gradients(live, inputs if same else Inputs(closure=True))
 

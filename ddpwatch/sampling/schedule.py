@@ -84,12 +84,14 @@ class Schedule:
 
 
 class StepCounter:
-    """Written by the training thread and read by the other. It does not keep the model alive."""
+    """Where this rank is in the job. The training thread writes it, and the others read it."""
 
     def __init__(self, every: int) -> None:
         self.steps = 0
         self.stepping = False
         """From the start of a step until its check, if it has one, is handed over."""
+        self.flushed = False
+        """From a call of `flush` until the next step."""
         self.collectives_counter = CollectiveCounter()
         self.schedule = Schedule(every)
 

@@ -68,6 +68,10 @@ class Snapshot:
             if part is not None:
                 yield part.tensors
 
+    def done(self) -> bool:
+        """Whether the device has delivered all of its fingerprints."""
+        return all(part.done() for part in self.parts())
+
     def size(self) -> int:
         """The number of fingerprints that it holds, roughly."""
         state = self.inputs.state

@@ -9,19 +9,23 @@ from typing import Any
 
 from torch import nn
 
+from ddpwatch.compat.internals import held_by
 from ddpwatch.compat.world import World, current_world
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.options import Options, resolve
 from ddpwatch.core.report import DivergenceError, Report, Status
-from ddpwatch.layout import checked_group, declarations, shares
-from ddpwatch.layout.tensors import walk
+from ddpwatch.layout import checked_group, declarations
+from ddpwatch.layout.tensors import names_of, walk
 from ddpwatch.monitor import Monitor, attach
 from ddpwatch.runtime import hooks
+from ddpwatch.runtime.attach_spec import AttachSpec
 from ddpwatch.transport.barrier import SaveBarrier
 
 
 @dataclass
 class _Fit:
+    """What lasts from the start of one fit to its end."""
+
     options: Options
     diagnostics: Diagnostics
     barrier: SaveBarrier
@@ -33,6 +37,8 @@ class _Fit:
 
 
 class TrainerSession:
+    """Attaches when a fit starts, checks before each checkpoint, and detaches at the end."""
+
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         """Raises for bad options now, before a job has queued for its GPUs."""
         self.monitors: list[Monitor] = []
@@ -64,14 +70,15 @@ class TrainerSession:
             )
             if world.rank == 0:
                 diagnostics.once("unhooked", text, logging.INFO)
-        devices = dict.fromkeys(parameter.device for parameter in model.parameters())
-        barrier = SaveBarrier(world, devices, options.timeout)
+        barrier = SaveBarrier(world, options.timeout)
         self._fit = fit = _Fit(options, diagnostics, barrier, bool(hookable), step)
-        arguments = dict(self._arguments)
+        arguments = self._arguments | {"model": model}
         if callable(options.on_divergence):
             arguments["on_divergence"] = _noting_errors(options.on_divergence, fit)
         self.monitors = [
-            attach(model, optimizer, **{**arguments, "ignore": (*options.ignore, *others)})
+            Monitor(
+                AttachSpec.from_arguments(arguments | {"optimizer": optimizer}, excluded=others)
+            )
             for optimizer, others in _shares(model, hookable)
         ]
 
@@ -119,14 +126,14 @@ def _validated(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: options.ignore if name == "ignore" else v for name, v in arguments.items()}
 
 
-def _shares(model: nn.Module, optimizers: Sequence[Any]) -> Iterator[tuple[Any, tuple[str, ...]]]:
-    """Each optimizer, with the patterns of the parameters that only the others train."""
+def _shares(model: nn.Module, optimizers: Sequence[Any]) -> Iterator[tuple[Any, frozenset[str]]]:
+    """Each optimizer, with the names of the parameters that only the others train."""
     if len(optimizers) < 2:
-        yield next(iter(optimizers), None), ()
+        yield next(iter(optimizers), None), frozenset()
         return
-    found, held = walk(model), [shares.held_by(each).keys() for each in optimizers]
+    found, held = walk(model), [held_by(each).keys() for each in optimizers]
     for optimizer, own in zip(optimizers, held, strict=True):
-        yield optimizer, shares.patterns(found, set[int]().union(*held) - own)
+        yield optimizer, names_of(found, set[int]().union(*held) - own)
 
 
 def _check(monitor: Monitor, *, raises: bool) -> None:

@@ -4,25 +4,26 @@ A trainer can be made to save on some ranks only. A collective there would hang 
 paired with another rank's all-reduce.
 """
 
-import secrets
 import time
-from collections.abc import Iterable
-
-import torch
 
 from ddpwatch.compat import internals
 from ddpwatch.compat.world import World
-from ddpwatch.transport.collectives import open_transport
+from ddpwatch.core.ranks import ranks_of
+from ddpwatch.transport.rendezvous import agree_on_prefix
 
 _ALL, _SOME = b"all", b"some"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
 
 
 class SaveBarrier:
-    def __init__(self, world: World, devices: Iterable[torch.device], timeout: float) -> None:
-        """Collective: keys outlive a restart, so the ranks agree on a fresh prefix."""
-        token = open_transport(world, None, devices).broadcast(secrets.token_hex(8).encode(), 0)
-        self._prefix = f"dw/save/{token.decode()}"
+    """A barrier with a timeout, after which all ranks agree on whether everyone arrived."""
+
+    def __init__(self, world: World, timeout: float) -> None:
+        """Every rank must make one."""
+        self._prefix = ""
+        if world.size > 1:
+            everyone = ranks_of(range(world.size))
+            self._prefix = agree_on_prefix(internals.default_store(), "save", world.rank, everyone)
         self._world, self._timeout = world, timeout
         self._step, self._number = -1, 0
 
@@ -47,5 +48,5 @@ class SaveBarrier:
                 internals.default_store().delete_key(key)
 
     def _keys(self) -> tuple[str, str]:
-        meeting = f"{self._prefix}/{self._step}/{self._number}"
-        return f"{meeting}/count", f"{meeting}/answer"
+        key = f"{self._prefix}/{self._step}/{self._number}"
+        return f"{key}/count", f"{key}/answer"

@@ -1,39 +1,48 @@
-"""Sends tensors from one rank of a replica group to the rest."""
-
-from collections.abc import Iterable
+"""Sends bytes or tensors from one rank of a group to the rest."""
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ddpwatch.compat import internals
 from ddpwatch.core.ranks import Ranks
-from ddpwatch.transport.collectives import as_bytes, as_tensor, device_for
 
 _CHUNK = 64 << 20
 
 
+def as_tensor(data: bytes, size: int, device: torch.device) -> Tensor:
+    padded = bytearray(data.ljust(max(size, 1), b"\0"))
+    return torch.frombuffer(padded, dtype=torch.uint8).to(device)
+
+
+def as_bytes(tensor: Tensor) -> bytes:
+    buffer = bytearray(tensor.numel())
+    torch.frombuffer(buffer, dtype=torch.uint8).copy_(tensor)
+    return bytes(buffer)
+
+
 class GroupBroadcast:
+    """Sends bytes and tensors from `source` to the other `ranks`, all of which make each call.
+
+    Without a process group of exactly these ranks it uses `send` and `recv`.
+    """
+
     def __init__(
-        self, rank: int, ranks: Ranks, source: int, devices: Iterable[torch.device]
+        self,
+        rank: int,
+        ranks: Ranks,
+        source: int,
+        device: torch.device,
+        group: dist.ProcessGroup | None,
     ) -> None:
         self.sending = rank == source
-        self._rank, self._source = rank, source
-        self._order = [source, *(other for other in ranks if other != source)]
-        # Making a group would take every rank of the job, and outlast the repair.
-        self._group = internals.existing_group(ranks)
-        device = device_for(self._group or internals.default_group(), devices)
-        if device is None:
-            raise RuntimeError(
-                "ddpwatch: resync() needs the model on a device that the group serves"
-            )
-        self._device = device
+        self._rank, self._ranks, self._source = rank, ranks, source
+        self._device, self._group = device, group
 
     def data(self, data: bytes) -> bytes:
         size = torch.tensor([len(data)], device=self._device)
-        self._mesh_placement(size)
+        self._send(size)
         tensor = as_tensor(data if self.sending else b"", int(size), self._device)
-        self._mesh_placement(tensor)
+        self._send(tensor)
         return as_bytes(tensor)[: int(size)]
 
     def tensor(self, tensor: Tensor) -> None:
@@ -44,7 +53,7 @@ class GroupBroadcast:
         for start in range(0, len(flat), _CHUNK):
             chunk = flat[start : start + _CHUNK]
             staged = chunk.to(self._device)
-            self._mesh_placement(staged)
+            self._send(staged)
             if staged is not chunk and not self.sending:
                 chunk.copy_(staged)
         if dense is not target and not self.sending:
@@ -53,12 +62,13 @@ class GroupBroadcast:
                     target, dense = target.narrow(axis, 0, 1), dense.narrow(axis, 0, 1)
             target.copy_(dense)
 
-    def _mesh_placement(self, tensor: Tensor) -> None:
+    def _send(self, tensor: Tensor) -> None:
         if self._group is not None:
             dist.broadcast(tensor, self._source, self._group)
             return
-        place = self._order.index(self._rank)  # Down a binary tree.
+        order = [self._source, *(rank for rank in self._ranks if rank != self._source)]
+        place = order.index(self._rank)  # Down a binary tree.
         if place:
-            dist.recv(tensor, self._order[(place - 1) // 2])
-        for child in self._order[2 * place + 1 : 2 * place + 3]:
+            dist.recv(tensor, order[(place - 1) // 2])
+        for child in order[2 * place + 1 : 2 * place + 3]:
             dist.send(tensor, child)

@@ -1,25 +1,22 @@
 """Bytes between the ranks of a group, for calls that all of them make at one place."""
 
 import os
-import secrets
-import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Protocol
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from ddpwatch import fingerprints
 from ddpwatch.compat import internals
 from ddpwatch.compat.world import World
 from ddpwatch.core.ranks import Ranks, ranks_of
-from ddpwatch.exchange import keys, wire
-from ddpwatch.exchange.messages import JoinRequest
+from ddpwatch.transport.broadcast import GroupBroadcast, as_bytes, as_tensor
+from ddpwatch.transport.rendezvous import agree_on_prefix
 from ddpwatch.transport.store import StoreClient
 
 _CPU = torch.device("cpu")
-_POLL_SECONDS = 0.005
 
 
 class CollectiveTransport(Protocol):
@@ -55,14 +52,6 @@ def open_transport(
     return store
 
 
-def devices_of(subject: object) -> list[torch.device]:
-    """Of a module's or a mapping's tensors. It takes anything, since a bad argument must too."""
-    values: Iterable[object] = subject.values() if isinstance(subject, Mapping) else ()
-    if isinstance(subject, nn.Module):
-        values = (*subject.parameters(), *subject.buffers())
-    return list(dict.fromkeys(value.device for value in values if isinstance(value, Tensor)))
-
-
 def device_for(group: dist.ProcessGroup, devices: Iterable[torch.device]) -> torch.device | None:
     """Never the current CUDA device: many scripts do not set it, and NCCL would hang."""
     backends = _backends(group)
@@ -91,17 +80,6 @@ def _device_name(world: World, device: torch.device) -> str:
     return f"{world.host}/{device}"
 
 
-def as_tensor(data: bytes, size: int, device: torch.device) -> Tensor:
-    padded = bytearray(data.ljust(max(size, 1), b"\0"))
-    return torch.frombuffer(padded, dtype=torch.uint8).to(device)
-
-
-def as_bytes(tensor: Tensor) -> bytes:
-    buffer = bytearray(tensor.numel())
-    torch.frombuffer(buffer, dtype=torch.uint8).copy_(tensor)
-    return bytes(buffer)
-
-
 class _SingleRank:
     rank = root = 0
     ranks = ranks_of([0])
@@ -125,11 +103,8 @@ class _OverGroup:
         return [as_bytes(row)[:size] for row, size in zip(rows, sizes, strict=True)]
 
     def broadcast(self, data: bytes, source: int) -> bytes:
-        size = torch.tensor([len(data)], device=self._device)
-        dist.broadcast(size, source, self._group)
-        tensor = as_tensor(data if self.rank == source else b"", int(size), self._device)
-        dist.broadcast(tensor, source, self._group)
-        return as_bytes(tensor)[: int(size)]
+        broadcast = GroupBroadcast(self.rank, self.ranks, source, self._device, self._group)
+        return broadcast.data(data)
 
     def _all_gather(self, tensor: Tensor) -> Tensor:
         rows = tensor.new_empty(self._group.size(), len(tensor))
@@ -146,8 +121,7 @@ class _OverStore:
         self._store = internals.default_store()
         self._client = StoreClient(lambda: self._store)
         self._calls = 0
-        lobby = f"dw/meet/{group.group_name}/{self.root}"
-        self._prefix = self._host(lobby) if self.rank == self.root else self._visit(lobby)
+        self._prefix = agree_on_prefix(self._store, group.group_name, self.rank, self.ranks)
 
     def gather(self, data: bytes) -> list[bytes]:
         self._calls += 1
@@ -159,29 +133,6 @@ class _OverStore:
         if self.rank == source:
             self._put(source, data)
         return self._get(source, len(self.ranks))
-
-    def _host(self, lobby: str) -> str:
-        """Keys outlive a restart, so each call gets a fresh prefix, in reply to a fresh nonce."""
-        prefix = f"dw/{secrets.token_hex(8)}"
-        patience = self._store.timeout  # type: ignore[attr-defined]
-        deadline = time.monotonic() + patience.total_seconds()
-        while self._store.add(prefix, 0) < len(self.ranks) - 1:
-            if time.monotonic() > deadline:
-                raise TimeoutError("ddpwatch: every rank must make this call, and some have not")
-            for request in wire.unframe(self._client.drain(lobby)):
-                if isinstance(request, JoinRequest):
-                    self._client.put(keys.reply(request.nonce), prefix.encode())
-            time.sleep(_POLL_SECONDS)
-        self._client.delete(prefix)
-        return prefix
-
-    def _visit(self, lobby: str) -> str:
-        nonce = secrets.randbits(64)
-        self._client.append(lobby, wire.frame(JoinRequest(self.rank, nonce)))
-        prefix = self._store.get(keys.reply(nonce)).decode()
-        self._client.delete(keys.reply(nonce))
-        self._store.add(prefix, 1)
-        return prefix
 
     def _put(self, rank: int, data: bytes) -> None:
         key = f"{self._prefix}/{self._calls}/{rank}"

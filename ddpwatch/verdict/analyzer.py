@@ -1,6 +1,5 @@
-"""Keeps the memory of a job's verdicts, for the pure functions that make them."""
+"""The state around the pure functions that make a verdict."""
 
-import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -10,14 +9,14 @@ from ddpwatch.core.report import Kind
 from ddpwatch.verdict import cohorts, groups
 from ddpwatch.verdict.incidents import Incidents
 from ddpwatch.verdict.report_builder import Participants, merge
-from ddpwatch.verdict.results import GroupCheck, GroupResult, GroupState, Verdict
+from ddpwatch.verdict.results import GroupCheck, GroupResult, GroupState, RankLocal, Verdict
 
 DETAILS_PER_CHECK = 64
 _EVIDENCE_REPRESENTATIVES = 8
 
 
 class Analyzer:
-    """The background thread and a blocking check may use it at the same time."""
+    """Turns the ranks' records into verdicts, and remembers what earlier checks showed."""
 
     def __init__(self, tolerance: float, prior: GroupState | None = None) -> None:
         self.auto_ignored: frozenset[str] = frozenset()
@@ -26,43 +25,38 @@ class Analyzer:
         self._states: dict[ReplicaGroup, GroupState] = {}
         self._evidence_mismatches: Counter[ReplicaGroup] = Counter()
         self._incidents = Incidents()
-        self._lock = threading.Lock()
 
     def wanted(self, check: GroupCheck, allowance: int) -> list[int]:
         """The ranks whose details the verdict needs; no more than `allowance`."""
         if allowance < 2 or not check.aligned or len(set(check.digests.values())) < 2:
             return []
-        with self._lock:
-            if groups.known_other_models(check, self._states.get(check.replicas, self._prior)):
-                return []
-            if check.explicit or groups.weights_differ(check):
-                return cohorts.representatives(check, allowance)
-            # Only the evidence differs. Learning which is worth a look ever more rarely, and
-            # never at the expense of a set that has diverged.
-            if allowance <= DETAILS_PER_CHECK // 2:
-                return []
-            self._evidence_mismatches[check.replicas] += 1
-            if self._evidence_mismatches[check.replicas].bit_count() > 1:
-                return []
-            return cohorts.representatives(check, _EVIDENCE_REPRESENTATIVES)
+        if groups.known_other_models(check, self._states.get(check.replicas, self._prior)):
+            return []
+        if check.explicit or groups.weights_differ(check):
+            return cohorts.representatives(check, allowance)
+        # Only the evidence differs. Learning which is worth a look ever more rarely, and
+        # never at the expense of a set that has diverged.
+        if allowance <= DETAILS_PER_CHECK // 2:
+            return []
+        self._evidence_mismatches[check.replicas] += 1
+        if self._evidence_mismatches[check.replicas].bit_count() > 1:
+            return []
+        return cohorts.representatives(check, _EVIDENCE_REPRESENTATIVES)
 
     def compare_group(
         self, check: GroupCheck, details: Mapping[int, Detail], hosts: Mapping[int, str]
     ) -> GroupResult:
-        with self._lock:
-            options = groups.CompareOptions(self._tolerance, self.auto_ignored, hosts)
-            state = self._states.get(check.replicas, self._prior)
-            result, self._states[check.replicas] = groups.compare_group(
-                check, details, state, options
-            )
-            if result.auto_ignored:
-                self.auto_ignored |= result.auto_ignored
-            return result
+        options = groups.CompareOptions(self._tolerance, self.auto_ignored, hosts)
+        state = self._states.get(check.replicas, self._prior)
+        result, self._states[check.replicas] = groups.compare_group(check, details, state, options)
+        if result.auto_ignored:
+            self.auto_ignored |= result.auto_ignored
+        return result
 
     def conclude(self, results: Sequence[GroupResult], participants: Participants) -> Verdict:
-        with self._lock:
-            return self._incidents.conclude(merge(results, participants), results)
+        return self._incidents.conclude(merge(results, participants), results)
 
-    def by_design(self) -> frozenset[tuple[Kind, str]]:
-        with self._lock:
-            return frozenset().union(*(state.by_design for state in self._states.values()))
+    def rank_local(self) -> RankLocal:
+        by_design = frozenset().union(*(state.by_design for state in self._states.values()))
+        settings = (name for kind, name in by_design if kind is not Kind.GRADIENT)
+        return RankLocal(tuple(self.auto_ignored), tuple(settings))

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -87,7 +86,6 @@ def merge(results: Sequence[GroupResult], participants: Participants) -> Report:
         non_finite_tensors=max((p.non_finite_tensors for p in infos.values()), default=0),
         non_finite=tuple(non_finite)[:_MAX_NON_FINITE],
         warnings=_warnings(results, participants),
-        time=time.time(),
     )
 
 

@@ -82,8 +82,21 @@ class GroupResult:
 
 @dataclass(frozen=True)
 class Verdict:
+    """A report, with what the ranks must know to act on it."""
+
     report: Report
     new_incident: bool = False
     """An incident begins with this report."""
     open: bool = False
     """Some replica group is still diverged, though perhaps not one in this report."""
+    committed: bool = False
+    """Every rank waits for this verdict and raises DivergenceError when it arrives."""
+
+
+@dataclass(frozen=True)
+class RankLocal:
+    """The names that checks have shown to differ between ranks on purpose."""
+
+    weights: tuple[str, ...]
+    settings: tuple[str, ...]
+    """Optimizer state and hyperparameters."""

@@ -9,6 +9,7 @@ from torch import nn
 
 from ddpwatch.checkpoints.checkpoint import Source
 from ddpwatch.checkpoints.errors import CheckpointError
+from ddpwatch.compat.devices import devices_of
 from ddpwatch.compat.world import current_world
 from ddpwatch.core import codec
 from ddpwatch.core.diagnostics import log
@@ -18,7 +19,7 @@ from ddpwatch.core.text import first_line, printable
 from ddpwatch.fingerprints import DeviceError, blaming
 from ddpwatch.layout import checked_group, require_module
 from ddpwatch.outputs.job_log import log_unless_in_sync
-from ddpwatch.transport.collectives import CollectiveTransport, devices_of, open_transport
+from ddpwatch.transport.collectives import CollectiveTransport, open_transport
 from ddpwatch.verification.local import compare_rank
 from ddpwatch.verification.records import JobAnswer, RankAnswer
 from ddpwatch.verification.verdict import answer

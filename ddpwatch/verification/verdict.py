@@ -1,6 +1,7 @@
 """Makes one answer of all the ranks' testimonies."""
 
 import dataclasses
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ddpwatch.core.ranks import ranks_of, replicas_of, spell
@@ -44,6 +45,7 @@ def _report(rank_answers: Sequence[RankAnswer]) -> Report:
     return dataclasses.replace(
         report,
         status=status,
+        time=time.time(),
         checkpoint=labels[0] if len(labels) == 1 else f"its own of {listed(labels, 2)}",
         diverged_tensors=max([report.diverged_tensors, *outliers.values()]),
         warnings=(*_failures(rank_answers), *report.warnings, *_notes(results)),

@@ -6,11 +6,10 @@ import torch.distributed as dist
 
 from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.exchange import commit, keys
-from ddpwatch.exchange.coordinator.membership import Membership
 from ddpwatch.exchange.coordinator_endpoint import CoordinatorEndpoint
 from ddpwatch.exchange.messages import CoordinatorMessage
-from ddpwatch.exchange.timing import Timing
 from ddpwatch.exchange.worker_endpoint import WorkerEndpoint
+from ddpwatch.transport.rendezvous import RendezvousGuest, RendezvousHost
 from ddpwatch.transport.store import StoreClient
 from tests import network
 
@@ -59,25 +58,39 @@ def test_values_beyond_the_stores_limit_go_in_parts(connect):
     assert store.take_parts("key", parts) == b""
 
 
-def test_first_at_the_gate_decides(connect):
-    judge, rank = connect(), connect()
-    assert commit.abort(rank, "gate", 10) and commit.abort(rank, "gate", 10)
-    assert not commit.commit(judge, "gate", 10, 10)
-    assert commit.commit(judge, "gate", 20, 20)
-    assert not commit.abort(rank, "gate", 20)
-    assert commit.abort(rank, "gate", 30)
+def test_the_first_of_a_commit_and_a_timeout_decides(connect):
+    coordinator, rank = connect(), connect()
+    assert commit.abort(rank, "key", 10) and commit.abort(rank, "key", 10)
+    assert not commit.commit(coordinator, "key", 10, 10)
+    assert commit.commit(coordinator, "key", 20, 20)
+    assert not commit.abort(rank, "key", 20)
+    assert commit.abort(rank, "key", 30)
 
 
-def test_a_rank_that_missed_bulletins_reads_the_standing_one(connect):
-    coordinator = CoordinatorEndpoint(connect(), 0, Membership(Timing(60, 2), 0), Diagnostics())
-    endpoint = WorkerEndpoint(connect(), 0, 1, Diagnostics())
-    while not endpoint.join(0):
-        coordinator.admit()
-    coordinator.stand(CoordinatorMessage(auto_ignored=("standing",)))
-    for _ in range(keys.KEPT_MESSAGES + 10):
-        coordinator.announce(CoordinatorMessage())
-    coordinator.send()
-    heard = network.until(lambda: list(endpoint.messages()), "the store to take them")
-    assert [b.number for b in heard if b.number] == list(range(11, keys.KEPT_MESSAGES + 11))
-    assert [b.auto_ignored for b in heard if not b.number] == [("standing",)]
-    assert list(endpoint.messages()) == []
+def test_a_rank_that_missed_messages_reads_the_recap(connect):
+    coordinator = CoordinatorEndpoint(connect(), 0, 2, Diagnostics())
+    worker = WorkerEndpoint(connect(), 0, 1, Diagnostics())
+    while not worker.join(0):
+        coordinator.answer_join_requests()
+    coordinator.send(CoordinatorMessage(auto_ignored=("cache",)))
+    for _ in range(keys.KEPT_MESSAGES + 9):
+        coordinator.send(CoordinatorMessage())
+    coordinator.flush()
+    heard = network.until(lambda: list(worker.receive()), "the store to take them")
+    assert [m.number for m in heard if m.number] == list(range(11, keys.KEPT_MESSAGES + 11))
+    assert [m.auto_ignored for m in heard if not m.number] == [("cache",)]
+    assert list(worker.receive()) == []
+
+
+def test_a_guest_trusts_only_the_reply_to_its_own_request(connect):
+    store = connect()
+    earlier, guest = (RendezvousGuest(store, "lobby", 1) for _ in range(2))
+    earlier.ask()
+    assert RendezvousHost(store).answer("lobby")
+    store.append("lobby", b"<1:damaged")
+    guest.ask()
+    assert guest.take_reply() is None
+    host = RendezvousHost(store)
+    assert host.answer("lobby") and guest.take_reply() == host.prefix
+    guest.ask()
+    assert not host.answer("lobby", skipped={1})

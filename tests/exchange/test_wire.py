@@ -10,8 +10,8 @@ from ddpwatch.exchange import wire
 from ddpwatch.exchange.messages import (
     Activity,
     CoordinatorMessage,
+    DetailMessage,
     DigestMessage,
-    JoinRequest,
     PositionMessage,
     RankInfoMessage,
 )
@@ -28,7 +28,7 @@ PROFILE = RankInfo(
 )
 MESSAGES = [
     POST,
-    JoinRequest(1, 2**63),
+    DetailMessage(1, 2, 2**63, 1),
     RankInfoMessage(3, 1, PROFILE),
     PositionMessage(2, Activity.EXITED),
     POST,

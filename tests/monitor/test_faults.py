@@ -13,7 +13,7 @@ import torch.distributed as dist
 import ddpwatch
 from ddpwatch.core.records import CheckSummary
 from ddpwatch.exchange import keys, wire
-from ddpwatch.exchange.messages import DetailMessage, DigestMessage, JoinRequest
+from ddpwatch.exchange.messages import DetailMessage, DigestMessage
 from tests.network import until
 from tests.ranks import run_ranks
 from tests.training import flip, network, sgd, train, weights, wrapped
@@ -75,8 +75,10 @@ def _losing(rank, victim, number, policy):
     monitor.flush()
     train(model, optimizer, range(2, 3), stream=0)
     monitor.flush()
-    monitor._exchange.resume()  # As its next step would.
-    until(lambda: monitor._exchange._worker._told == "active", "the rank to be at work")
+    monitor._stepper.checks.resume()  # As its next step would.
+    until(
+        lambda: monitor._exchange.loop.worker._sent_activity == "active", "the rank to be at work"
+    )
     dist.barrier()
     if rank == victim:
         os.kill(os.getpid(), number)
@@ -179,14 +181,13 @@ def test_report_folder_unwritable():
 def _littered(rank):
     model, optimizer, monitor = _in_step(1, timeout=60)
     monitor.flush()
-    run = monitor._exchange._worker._endpoint._keys
+    run = monitor._exchange.loop.worker.endpoint._keys
     store, chance = dist.distributed_c10d._get_default_store(), random.Random(rank)
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     nonsense = [
         DigestMessage(99, 0, CheckSummary(1, None, ())),
         DigestMessage(0, 0, CheckSummary(0, None, ())),
-        JoinRequest(1, 1),
     ]
     for step in range(1, 6):
         dist.barrier()
@@ -197,7 +198,7 @@ def _littered(rank):
             store.append(
                 key, b"".join(map(wire.frame, [*nonsense, DetailMessage(1, 2, 3, 10**12)]))
             )
-        for key in (run.latest, run.gate, run.standing):
+        for key in (run.latest, run.commit, run.recap):
             store.set(key, chance.randbytes(40))
         dist.barrier()
         train(model, optimizer, range(step, step + 1), stream=0)

@@ -100,10 +100,10 @@ def _slow_judge(rank):
     if rank == 0:
         send = worker.Worker.send
 
-        def stall_at_the_fault(self):
+        def stall_at_the_fault(*arguments, **options):
             if Path("fault").exists():
                 until(Path("gave-up").exists, "rank 1 to go on")
-            return send(self)
+            return send(*arguments, **options)
 
         worker.Worker.send = stall_at_the_fault
     monitor = ddpwatch.attach(model, optimizer, every=4, on_divergence="raise", timeout=3)
@@ -114,7 +114,7 @@ def _slow_judge(rank):
             Path("fault").touch()
         if step == 9:
             Path("gave-up").touch()
-            until(lambda: monitor._reporter.policy.force_check, "the late verdict")
+            until(lambda: any(r.status == "diverged" for r in monitor.reports), "the late verdict")
 
     step, error = _until_raised(rank, model, optimizer, interfere)
     return step, error.report.incident_step

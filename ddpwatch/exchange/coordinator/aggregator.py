@@ -1,4 +1,4 @@
-"""Collects the outcomes of all replica groups at one step, so that they make one report."""
+"""Collects the results of all replica groups at one step, so that they make one report."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -14,11 +14,13 @@ from ddpwatch.verdict.results import GroupResult
 
 @dataclass(eq=False)
 class StepResults:
+    """The results of the replica groups that have finished their check at one step."""
+
     step: int
     opened: float
     results: dict[int, GroupResult] = field(default_factory=dict)
     checks: list[ReceivedCheck] = field(default_factory=list)
-    """Each once for every set in which it was judged."""
+    """A rank's check is listed once for each of its groups."""
     covered: set[int] = field(default_factory=set)
     unresponsive: set[int] = field(default_factory=set)
     regular: bool = False
@@ -27,6 +29,8 @@ class StepResults:
 
 
 class StepAggregator:
+    """Holds each step's results until all groups are done, or are no longer waited for."""
+
     def __init__(self, membership: Membership, timing: Timing) -> None:
         self._membership, self._timing = membership, timing
         self._open: list[StepResults] = []
@@ -47,7 +51,7 @@ class StepAggregator:
             self._undecided.setdefault(step, Counter())[group_info.key] += 1
 
     def cancel(self, matched: MatchedCheck) -> None:
-        """No outcome, or no further one, is to be expected of these posts."""
+        """Stops expecting a result for these checks."""
         for step, count in Counter(check.summary.step for check in matched.checks).items():
             groups = self._undecided[step]
             groups[matched.key] -= count
@@ -77,7 +81,7 @@ class StepAggregator:
                     pending.unresponsive.add(rank)
             infos = {check.rank: check.info for check in pending.checks}
             silent = ranks_of(pending.unresponsive)
-            if closing:  # Whoever is at work was not given the time to answer.
+            if closing:  # Ranks that are known to be alive were not given the time to answer.
                 silent = ranks_of(
                     rank for rank in silent if not self._membership.states[rank].present
                 )

@@ -1,7 +1,7 @@
 """Keeps the ranks of one replica group checking at the same points, and knows when they do.
 
-Posts are paired by the count of collectives, which a skipped step or `Join` does not disturb.
-Where that count proves useless, as when gloo counts one rank's sends, they are paired by step.
+Checks are matched by the count of collectives, which a skipped step or `Join` does not disturb.
+Where that count proves useless, as when gloo counts one rank's sends, they are matched by step.
 """
 
 from collections import Counter
@@ -16,21 +16,25 @@ from ddpwatch.exchange.messages import ScheduleUpdate
 _MAX_UNCONFIRMED = 3
 _EXTRAS_PER_INTERVAL = 8
 _IN_FLIGHT = 3.0
-"""Posts that arrive within these seconds of an order may have been made before it came."""
+"""A check that arrives within these seconds of a schedule update may be older than the update."""
 
 
 @dataclass(frozen=True, slots=True)
 class ReceivedDigest:
+    """One rank's digest of one replica group."""
+
     check: ReceivedCheck
     digest: Digest
     moved: bool
-    """Its weights have changed since its last post."""
+    """Its weights have changed since its last check."""
 
 
 DigestsByRank = Mapping[int, ReceivedDigest]
 
 
 class Alignment:
+    """Whether one group's ranks check at the same points, and the updates that make them."""
+
     def __init__(self, ranks: Ranks) -> None:
         self.by_collectives = True
         self.schedule_updates: list[ScheduleUpdate] = []
@@ -61,7 +65,7 @@ class Alignment:
         return len(by_rank) < len(self._ranks) or _counts_agree(by_rank)
 
     def disproved_by(self, received: ReceivedDigest, others: Iterable[ReceivedDigest]) -> bool:
-        """`others` have other labels. One that is plainly the same step disproves the clock."""
+        """Whether one of `others`, which have other labels, is plainly from the same step."""
         count = received.check.summary.count
         return received.moved and any(
             other.digest == received.digest and other.check.summary.count == count
@@ -69,13 +73,13 @@ class Alignment:
         )
 
     def learn(self, by_rank: DigestsByRank) -> None:
-        """Call for each round after the first step, as it closes."""
+        """Call for each matched check, except the one at attach."""
         if not self.by_collectives:
             return
         if len(by_rank) < len(self._ranks):
             self._partly_matched(by_rank)
         elif self.confirms(by_rank) or _same_new_weights(by_rank):
-            self._matched(by_rank)
+            self._all_matched(by_rank)
         elif len({received.digest.weights for received in by_rank.values()}) > 1:
             self._unconfirmed += 1
             if self._unconfirmed >= _MAX_UNCONFIRMED:
@@ -85,7 +89,7 @@ class Alignment:
         summary = received.check.summary
         return summary.regular and summary.offset >= self._offsets.get(received.check.rank, 0)
 
-    def _matched(self, by_rank: DigestsByRank) -> None:
+    def _all_matched(self, by_rank: DigestsByRank) -> None:
         if self._realigning or not _counts_agree(by_rank):
             count = max(received.check.summary.count for received in by_rank.values())
             self._offsets = {rank: count - e.check.summary.step for rank, e in by_rank.items()}

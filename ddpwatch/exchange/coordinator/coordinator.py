@@ -1,21 +1,20 @@
-"""Rank 0's part: turns the posts of all ranks into verdicts. No call here waits for a rank."""
+"""Turns the digests of all ranks into verdicts."""
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from ddpwatch.core.diagnostics import Diagnostics, Stage
-from ddpwatch.core.ranks import Ranks, ranks_of
+from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.ranks import NOBODY, Ranks, ranks_of
 from ddpwatch.core.report import Status
 from ddpwatch.exchange.coordinator.aggregator import StepAggregator, StepResults
-from ddpwatch.exchange.coordinator.details import DetailFetcher
+from ddpwatch.exchange.coordinator.commands import Command, Fault, Publish, faults_into
+from ddpwatch.exchange.coordinator.details import DetailFetcher, ReceivedDetail
 from ddpwatch.exchange.coordinator.matcher import StepMatcher
 from ddpwatch.exchange.coordinator.membership import Membership, ReceivedCheck
-from ddpwatch.exchange.coordinator_endpoint import CoordinatorEndpoint
 from ddpwatch.exchange.messages import (
+    MALFORMED,
     Activity,
     CoordinatorMessage,
-    DetailMessage,
     DetailRequest,
     DigestMessage,
     ErrorCount,
@@ -23,214 +22,154 @@ from ddpwatch.exchange.messages import (
     PositionMessage,
     RankInfoMessage,
     ScheduleUpdate,
-    WorkerMessage,
 )
 from ddpwatch.exchange.timing import Timing
-from ddpwatch.exchange.worker_endpoint import MALFORMED
-from ddpwatch.transport.store import StoreClient, StoreUnreachable
 from ddpwatch.verdict.analyzer import Analyzer
 from ddpwatch.verdict.report_builder import Participants
-from ddpwatch.verdict.results import Verdict
+
+Input = RankInfoMessage | DigestMessage | PositionMessage | ReceivedDetail | ErrorCount
 
 _FIRST_POSITION_REQUEST = 0.1
 _MAX_POSTPONEMENTS = 3
 
-Proclaim = Callable[[Verdict, bool], Verdict]
-"""Sees each verdict before any rank does, and whether all ranks wait to raise at it."""
-
 
 class Coordinator:
-    def __init__(
-        self,
-        store: StoreClient,
-        ordinal: int,
-        timing: Timing,
-        analyzer: Analyzer,
-        diagnostics: Diagnostics,
-        publish: Proclaim,
-        now: float,
-    ) -> None:
-        self._timing, self._analyzer, self._diagnostics, self._publish = (
-            timing,
-            analyzer,
-            diagnostics,
-            publish,
-        )
+    """Decides which checks belong together, how long to wait, and what to tell the ranks."""
+
+    def __init__(self, timing: Timing, analyzer: Analyzer, now: float) -> None:
+        self._timing, self._analyzer = timing, analyzer
+        self._commands: list[Command] = []
         self._membership = Membership(timing, now)
-        self._endpoint = CoordinatorEndpoint(store, ordinal, self._membership, diagnostics)
-        self._details = DetailFetcher(analyzer, self._membership, diagnostics)
-        self._aggregator = StepAggregator(self._membership, timing)
         self._matchers: dict[int, StepMatcher] = {}
-        self._busy: dict[int, StepMatcher] = {}
-        self._dismissed: list[tuple[int, int]] = []
-        self._unknown: set[int] = set()
-        self._standing = CoordinatorMessage()
+        self._busy_matchers: dict[int, StepMatcher] = {}
+        self._details = DetailFetcher(analyzer, self._membership, self._commands)
+        self._aggregator = StepAggregator(self._membership, timing)
+        self._finished: list[tuple[int, int]] = []
+        """The rank and step of checks that end without a verdict."""
+        self._without_info: set[int] = set()
+        self._sent_auto_ignored = 0
         self._postponed = 0
-        self._position_requests = now
-        self._call_after = _FIRST_POSITION_REQUEST
+        self._asked_positions = now
+        self._position_pause = _FIRST_POSITION_REQUEST
 
     @property
     def idle(self) -> bool:
-        return not self._busy and self._details.idle and self._aggregator.idle
+        """Whether `step` would do nothing until another message arrives."""
+        unsent = self._finished or len(self._analyzer.auto_ignored) > self._sent_auto_ignored
+        return not (unsent or self._busy_matchers) and self._details.idle and self._aggregator.idle
 
-    @property
-    def all_exited(self) -> bool:
-        """Every other rank that came has said goodbye."""
-        return all(s.activity is Activity.EXITED for s in self._membership.states[1:] if s.present)
-
-    def work(self, now: float, *, closing: bool = False) -> bool:
-        """Returns whether anything happened. In a `closing` it waits for no more posts."""
-        active = self._endpoint.admit()
-        for message in self._endpoint.messages():
-            active = True
+    def step(self, inputs: Iterable[Input], now: float, *, closing: bool = False) -> list[Command]:
+        """With `closing`, the job is ending, and no rank's digests are waited for any more."""
+        for message in inputs:
             try:
-                self._take(message, now)
+                self._receive(message, now)
             except ValueError as error:
-                self._diagnostics.fault(Stage.EXCHANGE, error, MALFORMED)
-        untold = self._dismissed or len(self._analyzer.auto_ignored) > len(
-            self._standing.auto_ignored
-        )
-        if self.idle and not (active or untold):
-            return self._endpoint.send()  # Most polls of a long job end here.
-        schedule_updates = self._close_rounds(now, 0 if closing else self._timing.for_ranks)
-        requests: list[DetailRequest] = []
-        while True:
-            requests += self._details.requests(now)
-            results = list(self._details.results(now, self._timing.for_details))
-            for matched, result in results:
-                self._aggregator.add(matched, result)
-            if not results:
-                break
-        self._instruct(schedule_updates, requests, self._ask_for_positions(now))
-        for step_results, participants in self._aggregator.complete(
-            now, closing=closing and self._details.idle
-        ):
-            self._rule(step_results, participants)
-        return self._endpoint.send() or active
+                self._commands.append(Fault(Stage.EXCHANGE, error, MALFORMED))
+        updates = self._match(now, 0 if closing else self._timing.for_ranks)
+        self._instruct(updates, self._compare(now), self._ask_for_positions(now))
+        for complete in self._aggregator.complete(now, closing=closing and self._details.idle):
+            self._conclude(*complete)
+        commands = self._commands.copy()
+        self._commands.clear()
+        return commands
 
-    def close(self) -> None:
-        self._endpoint.announce(CoordinatorMessage(closing=True))
-        self._endpoint.send()
-
-    def note_exits(self, now: float) -> None:
-        for message in self._endpoint.messages():
-            if isinstance(message, PositionMessage):
-                self._membership.on_position(message, now)
-
-    def clear(self) -> None:
-        self._endpoint.clear()
-
-    def _take(self, message: WorkerMessage, now: float) -> None:
+    def _receive(self, message: Input, now: float) -> None:
         match message:
             case DigestMessage():
-                self._take_post(message, now)
+                self._on_digests(message, now)
             case RankInfoMessage():
                 self._membership.on_info(message, now)
             case PositionMessage():
                 self._membership.on_position(message, now)
-            case DetailMessage(rank, step, key):
-                self._details.receive(
-                    DetailRequest(rank, step, key), self._endpoint.detail(message)
-                )
-            case ErrorCount(_, stage, errors):
-                self._diagnostics.count(stage, max(errors, 0))
+            case ReceivedDetail():
+                self._details.receive(message)
+            case ErrorCount() if message.errors > 0:
+                self._commands.append(message)
 
-    def _take_post(self, post: DigestMessage, now: float) -> None:
-        check = self._membership.on_digest(post, now)
+    def _on_digests(self, message: DigestMessage, now: float) -> None:
+        check = self._membership.on_digest(message, now)
         if check is None:
-            self._unknown.add(post.rank)
-        if check is None or not (check.info.replica_groups or post.summary.regular):
-            self._dismissed.append((post.rank, post.summary.step))
+            self._without_info.add(message.rank)
+        if check is None or not (check.info.replica_groups or check.summary.regular):
+            self._finished.append((message.rank, message.summary.step))
             return
         self._aggregator.expect(check)
-        for group_info, digest in zip(check.info.replica_groups, post.summary.digests, strict=True):
-            if group_info.key not in self._matchers:
-                self._matchers[group_info.key] = StepMatcher(group_info, self._membership)
-            matcher = self._busy[group_info.key] = self._matchers[group_info.key]
-            matcher.enter(check, group_info, digest)
+        for group, digest in zip(check.info.replica_groups, check.summary.digests, strict=True):
+            if group.key not in self._matchers:
+                self._matchers[group.key] = StepMatcher(group, self._membership)
+            matcher = self._busy_matchers[group.key] = self._matchers[group.key]
+            matcher.add(check, group, digest)
 
-    def _close_rounds(self, now: float, patience: float) -> list[ScheduleUpdate]:
-        schedule_updates: list[ScheduleUpdate] = []
-        for key, matcher in list(self._busy.items()):
+    def _match(self, now: float, patience: float) -> list[ScheduleUpdate]:
+        """Passes on each group's checks that wait for no further rank."""
+        updates: list[ScheduleUpdate] = []
+        for key, matcher in list(self._busy_matchers.items()):
             for matched in matcher.close(now, patience):
-                self._call_after = _FIRST_POSITION_REQUEST
+                self._position_pause = _FIRST_POSITION_REQUEST
                 if matched.group_check:
                     self._details.add(matched, matched.group_check)
                 else:
                     self._aggregator.cancel(matched)
-                    self._dismissed += _decided(matched.checks)
-            schedule_updates += matcher.alignment.schedule_updates
+                    self._finished += _count_group_done(matched.checks)
+            updates += matcher.alignment.schedule_updates
             matcher.alignment.schedule_updates.clear()
             if matcher.idle:
-                del self._busy[key]
-        return schedule_updates
+                del self._busy_matchers[key]
+        return updates
+
+    def _compare(self, now: float) -> list[DetailRequest]:
+        """Passes on the results of the groups that need no more details."""
+        requests: list[DetailRequest] = []
+        while True:
+            requests += self._details.requests(now)
+            if not (results := list(self._details.results(now, self._timing.for_details))):
+                return requests
+            for matched, result in results:
+                self._aggregator.add(matched, result)
 
     def _ask_for_positions(self, now: float) -> Ranks:
-        """A rank that skipped a step or has joined will not post, but it can say so."""
-        wait = max(self._call_after, 2 * self._timing.shortest_pause)
-        if now - self._position_requests < wait:
-            return ranks_of(())
-        awaited = itertools.chain(*(matcher.awaited(now, wait) for matcher in self._busy.values()))
+        """A rank that skipped a step or has joined will send no digest, but it can say so."""
+        pause = max(self._position_pause, 2 * self._timing.shortest_pause)
+        if now - self._asked_positions < pause:
+            return NOBODY
+        awaited = itertools.chain(*(m.awaited(now, pause) for m in self._busy_matchers.values()))
         infos = ((rank, self._membership.states[rank].info) for rank in awaited)
-        if position_requests := ranks_of(
-            rank for rank, p in infos if p and self._timing.listens(p)
-        ):
-            self._position_requests, self._call_after = now, min(2 * wait, self._timing.timeout / 8)
-        return position_requests
+        if asked := ranks_of(rank for rank, info in infos if info and self._timing.listens(info)):
+            self._asked_positions = now
+            self._position_pause = min(2 * pause, self._timing.timeout / 8)
+        return asked
 
     def _instruct(
-        self,
-        schedule_updates: list[ScheduleUpdate],
-        requests: list[DetailRequest],
-        position_requests: Ranks,
+        self, updates: list[ScheduleUpdate], requests: list[DetailRequest], asked: Ranks
     ) -> None:
-        auto_ignored: tuple[str, ...] = ()
-        if len(self._analyzer.auto_ignored) > len(self._standing.auto_ignored):
-            auto_ignored = tuple(self._analyzer.auto_ignored)
-            self._stand(
-                CoordinatorMessage(
-                    auto_ignored=auto_ignored, first_divergence=self._standing.first_divergence
-                )
-            )
+        ignored = self._analyzer.auto_ignored
         message = CoordinatorMessage(
-            settled=_by_step(self._dismissed),
-            requests=tuple(requests),
-            schedule_updates=tuple(schedule_updates),
-            position_requests=position_requests,
-            unknown=ranks_of(self._unknown),
-            auto_ignored=auto_ignored,
+            finished=_by_step(self._finished),
+            detail_requests=tuple(requests),
+            schedule_updates=tuple(updates),
+            position_requests=asked,
+            info_requests=ranks_of(self._without_info),
+            auto_ignored=tuple(ignored) if len(ignored) > self._sent_auto_ignored else (),
         )
-        self._dismissed, self._unknown = [], set()
+        self._finished, self._without_info, self._sent_auto_ignored = [], set(), len(ignored)
         if message != CoordinatorMessage():
-            self._endpoint.announce(message)
+            self._commands.append(message)
 
-    def _rule(self, step_results: StepResults, participants: Participants) -> None:
-        verdict, committed = None, False
-        with self._diagnostics.guard(Stage.VERDICT):
-            verdict = self._analyzer.conclude(list(step_results.results.values()), participants)
-        if verdict and verdict.report.status is Status.DIVERGED:
-            with contextlib.suppress(
-                StoreUnreachable
-            ):  # The verdict must not be lost with the store.
-                self._endpoint.send()  # Proclaiming may take a while.
-                committed = self._commit(step_results, participants)
-            verdict = self._publish(verdict, committed)
-            first = self._standing.first_divergence
-            if first is None or verdict.report.step < first.step:
-                auto_ignored = self._standing.auto_ignored
-                self._stand(
-                    CoordinatorMessage(auto_ignored=auto_ignored, first_divergence=verdict.report)
-                )
-        elif verdict:
-            verdict = self._publish(verdict, False)
-        settled = _by_step(_decided(step_results.checks))
-        self._endpoint.announce(
-            CoordinatorMessage(verdict=verdict, committed=committed, settled=settled)
-        )
+    def _conclude(self, step: StepResults, participants: Participants) -> None:
+        finished, verdict = _by_step(_count_group_done(step.checks)), None
+        with faults_into(self._commands, Stage.VERDICT):
+            verdict = self._analyzer.conclude(list(step.results.values()), participants)
+        if verdict is None:
+            self._commands.append(CoordinatorMessage(finished=finished))
+        elif verdict.report.status is Status.DIVERGED and self._may_commit(step, participants):
+            steps = [check.summary.step for check in step.checks]
+            self._commands.append(Publish(verdict, finished, range(min(steps), max(steps) + 1)))
+        else:
+            self._commands.append(Publish(verdict, finished))
 
-    def _commit(self, step_results: StepResults, participants: Participants) -> bool:
-        """Whether the ranks can raise at this check together."""
-        if not all(check.waiting for check in step_results.checks):
+    def _may_commit(self, step: StepResults, participants: Participants) -> bool:
+        """Whether the ranks can raise at this check without leaving one inside a collective."""
+        if not all(check.waiting for check in step.checks):
             return False
         # A late rank will get here and raise. One that skipped this step is in the next one's
         # collectives and needs the others there, but one that has joined may never step again.
@@ -241,22 +180,17 @@ class Coordinator:
             if self._postponed <= _MAX_POSTPONEMENTS:
                 return False
         self._postponed = 0
-        steps = [check.summary.step for check in step_results.checks]
-        return self._endpoint.commit(min(steps), max(steps))
-
-    def _stand(self, message: CoordinatorMessage) -> None:
-        self._standing = message
-        self._endpoint.stand(message)
+        return True
 
 
-def _decided(checks: Iterable[ReceivedCheck]) -> list[tuple[int, int]]:
-    """Counts one verdict for each, and gives the rank and step of those that expect no more."""
-    done = []
+def _count_group_done(checks: Iterable[ReceivedCheck]) -> list[tuple[int, int]]:
+    """Counts one replica group as done for each. Returns the rank and step of those that end."""
+    ended = []
     for check in checks:
-        check.undecided -= 1
-        if check.undecided <= 0:
-            done.append((check.rank, check.summary.step))
-    return done
+        check.open_groups -= 1
+        if check.open_groups <= 0:
+            ended.append((check.rank, check.summary.step))
+    return ended
 
 
 def _by_step(checks: Iterable[tuple[int, int]]) -> tuple[FinishedCheck, ...]:

@@ -1,12 +1,13 @@
-"""Fetches the details that each round's verdict needs, a bounded number at a time."""
+"""Fetches the details that a group's result needs, a bounded number at a time."""
 
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ddpwatch.core.diagnostics import Diagnostics, Stage
+from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.records import Detail
 from ddpwatch.core.report import Status
+from ddpwatch.exchange.coordinator.commands import Command, faults_into
 from ddpwatch.exchange.coordinator.matcher import MatchedCheck
 from ddpwatch.exchange.coordinator.membership import Membership
 from ddpwatch.exchange.messages import Activity, DetailRequest
@@ -14,12 +15,22 @@ from ddpwatch.verdict.analyzer import DETAILS_PER_CHECK, Analyzer
 from ddpwatch.verdict.results import GroupCheck, GroupResult
 
 _MAX_OUTSTANDING = DETAILS_PER_CHECK // 2
-"""No further round asks while this many details are on their way or held."""
+"""No further group is asked while this many details are on their way or held."""
 _REMEMBERED_STEPS = 16
+
+
+@dataclass(frozen=True)
+class ReceivedDetail:
+    """A rank's answer to a request. `detail` is None if the rank no longer has it."""
+
+    request: DetailRequest
+    detail: Detail | None
 
 
 @dataclass
 class _Fetch:
+    """One group's check, and the details that it waits for."""
+
     matched: MatchedCheck
     check: GroupCheck
     asked: float = 0.0
@@ -28,12 +39,10 @@ class _Fetch:
 
 
 class DetailFetcher:
-    """Rounds are judged in the order in which they closed, since each builds on the last."""
+    """Requests details where digests differ. Results keep their order: each builds on the last."""
 
-    def __init__(
-        self, analyzer: Analyzer, membership: Membership, diagnostics: Diagnostics
-    ) -> None:
-        self._analyzer, self._membership, self._diagnostics = analyzer, membership, diagnostics
+    def __init__(self, analyzer: Analyzer, membership: Membership, commands: list[Command]) -> None:
+        self._analyzer, self._membership, self._commands = analyzer, membership, commands
         self._waiting: deque[_Fetch] = deque()
         self._begun: deque[_Fetch] = deque()
         self._awaited: dict[DetailRequest, _Fetch] = {}
@@ -60,11 +69,11 @@ class DetailFetcher:
             outstanding += len(fetch.awaited)
             yield from fetch.awaited
 
-    def receive(self, request: DetailRequest, detail: Detail | None) -> None:
-        if fetch := self._awaited.pop(request, None):
-            fetch.awaited.discard(request)
-            if detail:
-                fetch.details[request.rank] = detail
+    def receive(self, answer: ReceivedDetail) -> None:
+        if fetch := self._awaited.pop(answer.request, None):
+            fetch.awaited.discard(answer.request)
+            if answer.detail:
+                fetch.details[answer.request.rank] = answer.detail
 
     def results(self, now: float, patience: float) -> Iterator[tuple[MatchedCheck, GroupResult]]:
         while self._begun:
@@ -76,7 +85,7 @@ class DetailFetcher:
             for request in fetch.awaited:
                 del self._awaited[request]
             result = GroupResult(fetch.check, Status.INCONCLUSIVE)
-            with self._diagnostics.guard(Stage.VERDICT):
+            with faults_into(self._commands, Stage.VERDICT):
                 result = self._analyzer.compare_group(
                     fetch.check, fetch.details, self._membership.hosts
                 )
@@ -84,7 +93,7 @@ class DetailFetcher:
 
     def _wanted(self, check: GroupCheck) -> list[int]:
         step, ranks = check.step, []
-        with self._diagnostics.guard(Stage.VERDICT):
+        with faults_into(self._commands, Stage.VERDICT):
             ranks = self._analyzer.wanted(check, DETAILS_PER_CHECK - self._spent[step])
         self._spent[step] += len(ranks)
         if len(self._spent) > _REMEMBERED_STEPS:

@@ -1,4 +1,4 @@
-"""Pairs the posts of one replica group into rounds, and decides when to stop waiting for each."""
+"""Finds the digests of one replica group that belong to the same check."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ _NONE_CLOSED: Label = (-2, 0)
 
 @dataclass(frozen=True)
 class MatchedCheck:
-    """The posts of a round that has closed. Without a round they are settled in silence."""
+    """The ranks' checks that were matched. Without a `group_check` they end with no verdict."""
 
     key: int
     checks: list[ReceivedCheck]
@@ -26,12 +26,16 @@ class MatchedCheck:
 
 @dataclass
 class _OpenCheck:
+    """The digests under one label so far, and the ranks that have yet to send theirs."""
+
     opened: float
     awaited: set[int]
     by_rank: dict[int, ReceivedDigest] = field(default_factory=dict)
 
 
 class StepMatcher:
+    """Collects one group's digests by label, and decides when to stop waiting for more."""
+
     def __init__(self, group_info: GroupInfo, membership: Membership) -> None:
         self.alignment = Alignment(group_info.ranks)
         self._replicas = ReplicaGroup(group_info.key, group_info.ranks)
@@ -47,7 +51,7 @@ class StepMatcher:
     def idle(self) -> bool:
         return not (self._open or self._late)
 
-    def enter(self, check: ReceivedCheck, group_info: GroupInfo, digest: Digest) -> None:
+    def add(self, check: ReceivedCheck, group_info: GroupInfo, digest: Digest) -> None:
         moved = self._weights.get(check.rank, digest.weights) != digest.weights
         self._weights[check.rank] = digest.weights
         self._tensors = max(self._tensors, group_info.tensors)
@@ -63,7 +67,7 @@ class StepMatcher:
         self._place(received)
 
     def close(self, now: float, patience: float) -> Iterator[MatchedCheck]:
-        """The rounds that wait no longer, in order."""
+        """The checks that wait for no further rank, in order."""
         while self._open:
             label = min(self._open)
             open_check = self._open[label]
@@ -79,7 +83,7 @@ class StepMatcher:
             yield MatchedCheck(self._replicas.key, late)
 
     def awaited(self, now: float, longer_than: float) -> Iterator[int]:
-        """The ranks that have kept the oldest round waiting for so long."""
+        """The ranks that have kept the oldest check waiting for so long."""
         if self._open and now - self._open[label := min(self._open)].opened > longer_than:
             yield from self._silent(label, now)
 

@@ -10,7 +10,7 @@ from ddpwatch.exchange.timing import Timing
 
 @dataclass(eq=False, slots=True)
 class ReceivedCheck:
-    """One rank's check, from its post to the last verdict on its replica groups."""
+    """One rank's check, from the arrival of its digests until all its replica groups are done."""
 
     rank: int
     summary: CheckSummary
@@ -18,21 +18,24 @@ class ReceivedCheck:
     arrived: float
     after_gap: bool
     waiting: bool
-    undecided: int
+    open_groups: int
 
 
 @dataclass(slots=True)
 class RankState:
+    """The latest that the coordinator has heard from one rank."""
+
     last_message: float
     present: bool = False
+    """It has sent anything at all."""
     info: RankInfo | None = None
     version: int = -1
     activity: Activity = Activity.ACTIVE
     step: int = -1
-    """Of its last post."""
+    """Of its last digests."""
     count: int = -1
     label: StepLabel | None = None
-    """It will post nothing more at or before this count and this moment."""
+    """It will send no more checks from at or before this count and this label."""
     last_digest: float = 0.0
     interval: float = 0.0
     """The seconds that it is expected to take from one check to the next."""
@@ -41,6 +44,8 @@ class RankState:
 
 
 class Membership:
+    """Every rank's state, and whether a check should still wait for it."""
+
     def __init__(self, timing: Timing, now: float) -> None:
         self.states = [RankState(now) for _ in range(timing.world_size)]
         self.hosts: dict[int, str] = {}
@@ -54,17 +59,17 @@ class Membership:
     def on_info(self, message: RankInfoMessage, now: float) -> None:
         for group_info in message.info.replica_groups:
             if not includes(group_info.ranks, message.rank):
-                raise ValueError("a rank is not in its own replica set")
+                raise ValueError("a rank is not in its own replica group")
             self.state(group_info.ranks[-1])
         state = self._touch(message.rank, now)
         state.info, state.version = message.info, message.version
         self.hosts[message.rank] = message.info.host
 
     def on_digest(self, message: DigestMessage, now: float) -> ReceivedCheck | None:
-        """None if the profile that explains this post was lost."""
+        """None if the RankInfo that explains these digests was lost."""
         state, summary = self._touch(message.rank, now), message.summary
         if summary.step <= state.step:
-            raise ValueError("a rank has posted the same step twice")
+            raise ValueError("a rank has sent the same step twice")
         info = state.info
         if info and state.step >= 0:
             state.interval = (now - state.last_digest) / (summary.step - state.step) * info.every

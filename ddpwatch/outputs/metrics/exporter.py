@@ -6,9 +6,11 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.options import Options
+from ddpwatch.core.task_thread import TaskThread
 from ddpwatch.core.text import printable
 from ddpwatch.outputs.metrics import endpoints, targets
 from ddpwatch.outputs.metrics.publisher import ROUTINE_SECONDS, URGENT_SECONDS, Publisher
@@ -21,7 +23,7 @@ CLOSE_SECONDS = 1.7
 
 
 class Exporter:
-    """No method raises: faults go to the journal. In a forked child, every method does nothing."""
+    """Serves, pushes and writes the metrics. It never raises, and does nothing after a fork."""
 
     def __init__(
         self, options: Options, read: Callable[[], MonitorState], diagnostics: Diagnostics
@@ -68,6 +70,15 @@ class Exporter:
             self._incident_state = incident_state
             for publisher in self._publishers:
                 publisher.request(pause)
+
+    def start_delivery(self, seconds: float) -> Future[None]:
+        """Runs `deliver` on a thread of its own."""
+        thread = TaskThread()
+        with self._diagnostics.guard(Stage.OUTPUT):
+            thread.start("ddpwatch-alert")
+        delivery = thread.submit(lambda: self.deliver(seconds))
+        thread.stop(0)
+        return delivery
 
     def deliver(self, seconds: float) -> None:
         """Gives the present state at most `seconds` to get out, before a raise ends the job."""

@@ -32,7 +32,7 @@ class _Handler(MetricsHandler):
         prometheus = "X-Prometheus-Scrape-Timeout-Seconds" in self.headers
         try:
             self.registry, received = self.server.scrape(prometheus)
-        except Exception:  # Already in the journal. An empty 200 would pass for health.
+        except Exception:  # Already logged. An empty 200 would pass for health.
             self.send_error(500, "ddpwatch could not read its state; see the job's log")
             return
         super().do_GET()

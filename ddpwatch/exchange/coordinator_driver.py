@@ -1,0 +1,99 @@
+"""Does the coordinator's I/O on rank 0."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+
+from ddpwatch.core.diagnostics import Diagnostics
+from ddpwatch.exchange.coordinator.commands import Command, Fault, Publish
+from ddpwatch.exchange.coordinator.coordinator import Coordinator, Input
+from ddpwatch.exchange.coordinator_endpoint import CoordinatorEndpoint
+from ddpwatch.exchange.messages import CoordinatorMessage, ErrorCount
+from ddpwatch.exchange.queues import Outputs
+from ddpwatch.transport.store import StoreUnreachable
+
+_EXIT_POLL_SECONDS = 0.005
+
+
+class CoordinatorDriver:
+    """Gives the coordinator the messages from the store, and carries out its commands."""
+
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        endpoint: CoordinatorEndpoint,
+        outputs: Outputs,
+        diagnostics: Diagnostics,
+        on_commit: Callable[[], None],
+        wake: Callable[[], None],
+    ) -> None:
+        self._coordinator, self._endpoint = coordinator, endpoint
+        self._outputs, self._diagnostics = outputs, diagnostics
+        self._on_commit, self._wake = on_commit, wake
+        self._received: list[Input] = []
+        self._verdicts: deque[tuple[CoordinatorMessage, threading.Event | None]] = deque()
+        """Those not yet sent, in order. One with an event is held until that is set."""
+
+    @property
+    def idle(self) -> bool:
+        return self._coordinator.idle and not self._verdicts
+
+    def poll(self, now: float, *, closing: bool = False) -> bool:
+        """Returns whether anything happened."""
+        active = self._endpoint.answer_join_requests()
+        self._received += self._endpoint.receive()  # Keeps those read before the store failed.
+        received, self._received = self._received, []
+        if received or not self._coordinator.idle:  # Most polls of a long job skip this.
+            thread, coordinator = self._outputs.thread, self._coordinator
+            for command in thread.call(lambda: coordinator.step(received, now, closing=closing)):
+                self._execute(command)
+        self._release(everything=closing)
+        return self._endpoint.flush() or active or bool(received)
+
+    def close(self, patience: float) -> None:
+        """Waits for the workers to stop polling: a store whose host has exited prints traces."""
+        self._release(everything=True)
+        self._endpoint.send(CoordinatorMessage(closing=True))
+        self._endpoint.flush()
+        deadline = time.monotonic() + patience
+        while not self._endpoint.all_exited and time.monotonic() < deadline:
+            time.sleep(_EXIT_POLL_SECONDS)
+            self._received = list(self._endpoint.receive())
+        if self._endpoint.all_exited:
+            self._endpoint.clear()
+
+    def _execute(self, command: Command) -> None:
+        match command:
+            case CoordinatorMessage():
+                self._endpoint.send(command)
+            case Publish():
+                self._publish(command)
+            case Fault(stage, error, what):
+                self._diagnostics.fault(stage, error, what)
+            case ErrorCount(_, stage, errors):
+                self._diagnostics.count(stage, errors)
+
+    def _publish(self, command: Publish) -> None:
+        committed = False
+        with contextlib.suppress(StoreUnreachable):  # The verdict must not be lost with the store.
+            if command.verdict.new_incident:  # Writing its report may take a while.
+                self._release(everything=False)
+                self._endpoint.flush()
+            if command.commit_steps and (committed := self._endpoint.commit(command.commit_steps)):
+                self._on_commit()
+        verdict = self._outputs.publish(replace(command.verdict, committed=committed))
+        # The ranks raise as soon as they have it, and the metrics end with the job.
+        alerted = self._outputs.deliver_alert(self._wake) if committed else None
+        message = CoordinatorMessage(verdict=verdict, finished=command.finished)
+        self._verdicts.append((message, alerted))
+
+    def _release(self, *, everything: bool) -> None:
+        while self._verdicts:
+            message, alerted = self._verdicts[0]
+            if alerted and not (alerted.is_set() or everything):
+                return
+            self._verdicts.popleft()
+            self._endpoint.send(message)

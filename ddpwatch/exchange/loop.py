@@ -1,0 +1,150 @@
+"""What the exchange thread does each time that it wakes, and how long it then sleeps."""
+
+import math
+import time
+from collections.abc import Callable
+
+from ddpwatch.core.diagnostics import Diagnostics, Stage
+from ddpwatch.core.text import first_line, printable
+from ddpwatch.exchange.coordinator.coordinator import Coordinator
+from ddpwatch.exchange.coordinator_driver import CoordinatorDriver
+from ddpwatch.exchange.coordinator_endpoint import CoordinatorEndpoint
+from ddpwatch.exchange.queues import Outputs, Queues
+from ddpwatch.exchange.timing import GRACE, Timing
+from ddpwatch.exchange.worker import Worker
+from ddpwatch.exchange.worker_endpoint import WorkerEndpoint
+from ddpwatch.sampling.record_builder import RecordBuilder
+from ddpwatch.sampling.schedule import StepCounter
+from ddpwatch.transport.store import StoreClient, StoreUnreachable
+from ddpwatch.verdict.analyzer import Analyzer
+
+# Seconds after `stop` at which rank 0 waits for no more digests, and every rank for no verdict.
+_LAST_DIGESTS, LAST_VERDICTS = 2.0, 3.0
+_PAUSE_AT_EXIT = 0.05
+_LONGEST_RETRY = 30.0
+
+
+class ExchangeLoop:
+    """Runs this rank's worker and, on rank 0, the coordinator's driver. It never raises."""
+
+    def __init__(
+        self,
+        rank: int,
+        store: StoreClient,
+        ordinal: int,
+        builder: RecordBuilder,
+        counter: StepCounter,
+        timing: Timing,
+        analyzer: Analyzer,
+        outputs: Outputs,
+        diagnostics: Diagnostics,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.queues = queues = Queues()
+        endpoint = WorkerEndpoint(store, ordinal, rank, diagnostics)
+        self.worker = worker = Worker(
+            rank, endpoint, queues, builder, counter, timing, outputs, diagnostics
+        )
+        self._driver = None
+        if rank == 0:
+            self._driver = CoordinatorDriver(
+                Coordinator(timing, analyzer, clock()),
+                CoordinatorEndpoint(store, ordinal, timing.world_size, diagnostics),
+                outputs,
+                diagnostics,
+                # A slow report file must not make rank 0 alone miss the verdict.
+                on_commit=lambda: worker.extend_deadlines(clock()),
+                wake=queues.wake,
+            )
+        self._timing, self._outputs, self._diagnostics = timing, outputs, diagnostics
+        self._clock, self._last_active = clock, clock()
+        self._next_receive = self._next_attempt = self._retry_pause = 0.0
+        self._stopped: float | None = None
+
+    def run_once(self, *, woken: bool, receive: bool = False, stopped: float | None = None) -> None:
+        """`receive` reads the store even if that is not due. `stopped` is when the job ended."""
+        self._stopped = stopped
+        if woken:
+            self._last_active = self._clock()
+        self._attempt(lambda: self._exchange(receive=receive))
+        self.worker.abandon(self._clock() - (0 if stopped else GRACE), self.timeout_reason)
+
+    def pause(self) -> float:
+        now, timing = self._clock(), self._timing
+        idle = now - self._last_active
+        if self.worker.quiet and (self._driver is None or self._driver.idle):
+            pause = timing.quiet_pause(idle)
+        else:
+            pause = timing.coordinator_pause(idle) if self._driver else timing.pause(idle)
+        if self._stopped:
+            pause = min(pause, _PAUSE_AT_EXIT)
+        for moment in (self._next_receive, self.worker.pending.next_deadline()):
+            pause = min(pause, moment - now) if now < moment else pause
+        return pause
+
+    def is_done(self) -> bool:
+        if self._stopped is None:
+            return False
+        idle = not self.worker.pending.awaited() and (self._driver is None or self._driver.idle)
+        return idle or bool(self._retry_pause) or self._clock() - self._stopped > LAST_VERDICTS
+
+    def close(self) -> None:
+        self.worker.abandon(math.inf, self.timeout_reason)
+        self._attempt(self._say_exited)
+
+    def timeout_reason(self, step: int, *, stuck: bool = False) -> str:
+        """Only reads, so the training thread may call it when the exchange thread is `stuck`."""
+        endpoint, check = self.worker.endpoint, self.worker.pending.get(step)
+        if endpoint.join_requests and not (endpoint.joined or self._driver):
+            return "rank 0 has not called attach(), which every rank must"
+        if self._retry_pause:
+            return "the job's store cannot be reached"
+        if self.worker.coordinator_closed:
+            return "rank 0, which judges, has detached or exited"
+        if check and not check.started.snapshot.done():
+            return "the GPU has not delivered the fingerprints"
+        if self._driver or stuck:
+            return "the job's store, or another rank, does not answer"
+        return "rank 0, which judges, does not answer"
+
+    def _exchange(self, *, receive: bool) -> None:
+        worker, timing = self.worker, self._timing
+        active = worker.send(self._clock(), stopping=self._stopped is not None)
+        now = self._clock()
+        if active or (self._next_receive == math.inf and worker.pending.awaited()):
+            # No verdict can be there yet, and in a large job each poll counts.
+            self._next_receive = min(self._next_receive, now + timing.shortest_pause)
+        closing = self._stopped is not None and now - self._stopped > _LAST_DIGESTS
+        if self._driver and self._driver.poll(now, closing=closing):
+            active = receive = True
+        if receive or now >= self._next_receive:
+            active |= worker.receive()
+            listens = self._driver is None and timing.listens(worker.endpoint.info)
+            pause = worker.pause(0 if active else now - self._last_active)
+            self._next_receive = now + pause if listens or worker.pending.awaited() else math.inf
+        if active:
+            self._last_active = self._clock()
+        worker.time_out(self._clock(), self.timeout_reason)
+
+    def _say_exited(self) -> None:
+        if self._driver:
+            self._driver.close(self._timing.for_exits)
+        else:
+            self.worker.send(self._clock(), stopping=True)
+            self.worker.say_exited()
+
+    def _attempt(self, action: Callable[[], None]) -> None:
+        """Runs it, unless the store failed a short while ago."""
+        if self._clock() < self._next_attempt:
+            return
+        try:
+            action()
+            self._retry_pause = 0.0
+        except StoreUnreachable as error:
+            self._retry_pause = min(2 * self._retry_pause or 0.5, _LONGEST_RETRY)
+            self._next_attempt = self._clock() + self._retry_pause
+            if self.worker.pending.awaited() and not self._stopped:
+                self._diagnostics.count(Stage.EXCHANGE)
+                self._outputs.on_store_lost(printable(first_line(error)))
+        except Exception as error:
+            self._diagnostics.fault(Stage.EXCHANGE, error)

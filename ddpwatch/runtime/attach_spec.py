@@ -1,0 +1,42 @@
+"""What a monitor is made from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ddpwatch.compat.world import current_world
+from ddpwatch.core.options import Options, resolve
+from ddpwatch.layout import LayoutOverrides, checked_group, declarations, require_module
+from ddpwatch.runtime import hooks
+from ddpwatch.sampling.sampler import MidStep
+
+
+@dataclass(frozen=True)
+class AttachSpec:
+    """The validated arguments of `attach`, and what only the launcher and the callbacks set."""
+
+    model: nn.Module
+    optimizer: Any
+    options: Options
+    overrides: LayoutOverrides
+    mid_step: MidStep | None = None
+    """Set by `ddpwatch run`, which attaches from inside the first step."""
+
+    @classmethod
+    def from_arguments(
+        cls,
+        arguments: Mapping[str, Any],
+        *,
+        excluded: frozenset[str] = frozenset(),
+        mid_step: MidStep | None = None,
+    ) -> "AttachSpec":
+        """`excluded` are the exact names of tensors that this monitor leaves out."""
+        require_module(model := arguments["model"])
+        options, group = resolve(arguments), checked_group(arguments.get("group"))
+        replicas = declarations(arguments.get("replicas"), current_world())
+        optimizer = arguments["optimizer"]
+        hooked = None if optimizer is None else hooks.hookable(optimizer)
+        overrides = LayoutOverrides(group, replicas, options.ignore, excluded)
+        return cls(model, hooked, options, overrides, mid_step)

@@ -1,0 +1,127 @@
+"""The training thread's end of the queues to the exchange thread."""
+
+import contextlib
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from ddpwatch.core.diagnostics import Diagnostics
+from ddpwatch.exchange.messages import ScheduleUpdate
+from ddpwatch.exchange.pending import capacity
+from ddpwatch.exchange.queues import CheckEnded, DeadlineExtended, Event, NewCheck, Queues
+from ddpwatch.exchange.timing import GRACE
+from ddpwatch.runtime.policy import Policy
+from ddpwatch.sampling.schedule import StepCounter
+from ddpwatch.sampling.snapshot import Snapshot
+from ddpwatch.verdict.results import Verdict
+
+_LONGEST_WAIT = 0.25
+"""For one event. A `flush` on another of the user's threads may take it from the queue."""
+
+
+class OutstandingChecks:
+    """Hands checks over, and applies the events that come back to the schedule and the policy.
+
+    It keeps each check's deadline too, since a frozen store can block the exchange thread for good.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        queues: Queues,
+        counter: StepCounter,
+        policy: Policy,
+        timeout: float,
+        diagnostics: Diagnostics,
+        report_timeout: Callable[[int], None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.policy = policy
+        self.deadlines: dict[int, float] = {}
+        """By step, of the checks that have not ended."""
+        self._rank, self._queues, self._counter, self._timeout = rank, queues, counter, timeout
+        self._diagnostics, self._report_timeout, self._clock = diagnostics, report_timeout, clock
+        self._after_gap = False
+
+    def submit(self, snapshot: Snapshot, *, waiting: bool = False) -> None:
+        self.give_up(self._clock() - GRACE)
+        room, unread = capacity(snapshot), self._queues.checks
+        # Checks that were given up stay in the queue while the exchange thread is stuck.
+        with contextlib.suppress(IndexError):
+            while len(unread) >= room > len(self.deadlines):
+                unread.popleft()
+        if dropped := len(self.deadlines) >= room:
+            self._diagnostics.dropped_checks += 1
+            self._diagnostics.once(
+                "dropped",
+                f"rank {self._rank} drops checks, since earlier ones still await their verdict; "
+                "if all ranks are at work, raise every=",
+            )
+        else:
+            deadline = self.deadlines[snapshot.step] = self._clock() + self._timeout
+            unread.append(NewCheck(snapshot, deadline, self._after_gap, waiting))
+        self._after_gap = dropped
+        self._queues.wake()
+
+    def resume(self) -> None:
+        """Call as each step begins."""
+        if self._counter.flushed:
+            self._counter.flushed = False
+            self._queues.wake()
+        self.apply_events()
+
+    def apply_events(self) -> None:
+        while not self._queues.events.empty():
+            self._apply_next(0.0)
+
+    def wait(self, step: int, until: float = math.inf) -> None:
+        """Until the check has ended. If it has not by its deadline or `until`, it is given up."""
+        while (deadline := self.deadlines.get(step)) is not None:
+            left = min(deadline + GRACE, until) - self._clock()
+            if not self._apply_next(min(max(left, 0.0), _LONGEST_WAIT)) and left <= 0:
+                self._give_up(step)
+
+    def flush(self) -> None:
+        until = self._clock() + self._timeout
+        self._counter.flushed = True
+        self._queues.wake()
+        for step in list(self.deadlines):
+            self.wait(step, until)
+        polled = threading.Event()  # For verdicts on checks that this rank had no part in.
+        self._queues.wake(polled)
+        polled.wait(min(until - self._clock(), 1.0))
+        self.apply_events()
+
+    def give_up(self, due_by: float) -> None:
+        self.apply_events()
+        for step in [
+            step for step, deadline in self.deadlines.copy().items() if deadline <= due_by
+        ]:
+            self._give_up(step)
+
+    def _give_up(self, step: int) -> None:
+        self._report_timeout(step)
+        self._apply(CheckEnded(step, timed_out=True))
+
+    def _apply_next(self, patience: float) -> bool:
+        try:
+            self._apply(self._queues.events.get(timeout=patience))
+        except queue.Empty:
+            return False
+        return True
+
+    def _apply(self, event: Event) -> None:
+        match event:
+            case Verdict():
+                self.policy.on_verdict(event, self._counter.steps)
+            case CheckEnded(step, timed_out):
+                if self.deadlines.pop(step, None) is not None and timed_out:
+                    self.policy.on_timeout()
+            case DeadlineExtended(step, deadline) if step in self.deadlines:
+                self.deadlines[step] = deadline
+            case ScheduleUpdate(stride=int(stride)):
+                self._counter.schedule.realign(stride)
+            case ScheduleUpdate(offset=int(offset)):
+                self._counter.schedule.rebase(offset)
