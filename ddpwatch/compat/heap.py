@@ -1,6 +1,7 @@
 """Finds live objects by their class. The time grows with the heap and with the subclasses."""
 
 import gc
+import weakref
 from typing import Any
 
 
@@ -16,4 +17,7 @@ def instances(*bases: type) -> list[Any]:
         if id(kind := pending.pop()) not in kinds:
             kinds[id(kind)] = kind
             pending += type.__subclasses__(kind)
-    return [each for each in gc.get_referrers(*kinds.values()) if id(type(each)) in kinds]
+    found = [weakref.ref(o) for o in gc.get_referrers(*kinds.values()) if id(type(o)) in kinds]
+    if found:  # Some may be garbage that awaits collection, and which those are differs by rank.
+        gc.collect()
+    return [alive for ref in found if (alive := ref()) is not None]

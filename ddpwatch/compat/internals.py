@@ -1,6 +1,8 @@
-"""Every private attribute of torch that ddpwatch reads. Each reader degrades when it is absent."""
+"""The private attributes of torch that ddpwatch reads. A wrapper's are in its adapter.
 
-import enum
+Each reader degrades when its attribute is absent.
+"""
+
 import functools
 import sys
 import weakref
@@ -18,7 +20,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _or_none(builder: Callable[P, T]) -> Callable[P, T | None]:
+def or_none(builder: Callable[P, T]) -> Callable[P, T | None]:
+    """For a reader of private attributes: it returns None where this torch lacks them."""
+
     @functools.wraps(builder)
     def degrading(*args: P.args, **kwargs: P.kwargs) -> T | None:
         try:
@@ -56,7 +60,7 @@ def sequence_number(group: Any) -> int | None:
     return count
 
 
-@_or_none
+@or_none
 def existing_group(ranks: Iterable[int]) -> dist.ProcessGroup | None:
     """The oldest group of exactly these ranks, which is the same one on each of them."""
     wanted = set(ranks)
@@ -72,7 +76,7 @@ def weak_group(group: dist.ProcessGroup | None) -> Callable[[], dist.ProcessGrou
         return lambda: group
 
 
-# Modules and their wrappers
+# Modules
 
 
 def registries(
@@ -86,73 +90,8 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in getattr(module, "_non_persistent_buffers_set", ())
 
 
-class Wrapper(enum.Enum):
-    DDP = enum.auto()
-    REPLICATE = enum.auto()
-    FSDP1 = enum.auto()
-    FSDP2 = enum.auto()
-
-
-_WRAPPERS = {
-    Wrapper.DDP: ("torch.nn.parallel", "DistributedDataParallel"),
-    Wrapper.REPLICATE: ("torch.distributed._composable.replicate", "DDP"),
-    Wrapper.FSDP1: ("torch.distributed.fsdp", "FullyShardedDataParallel"),
-    Wrapper.FSDP2: ("torch.distributed.fsdp", "FSDPModule"),
-}
-
-
-def wrapper_of(kind: type) -> Wrapper | None:
-    return next((w for w, path in _WRAPPERS.items() if issubclass(kind, loaded_class(*path))), None)
-
-
-def enclosing_classes() -> tuple[type, ...]:
-    """The wrappers that hold a model without leaving a trace on it."""
-    return loaded_class(*_WRAPPERS[Wrapper.DDP]) + loaded_class(*_WRAPPERS[Wrapper.FSDP1])
-
-
-def is_under_fsdp(module: nn.Module) -> bool:
-    """FSDP marks the modules that it manages, for the compiler's sake."""
-    return bool(vars(module).get("_is_fsdp_managed_module"))
-
-
 def pipeline_stage_class() -> tuple[type, ...]:
     return loaded_class("torch.distributed.pipelining.stage", "_PipelineStageBase")
-
-
-@_or_none
-def ddp_of_replicate(module: nn.Module) -> Any:
-    """The DDP that `replicate()` builds in its first forward pass."""
-    replicate = sys.modules["torch.distributed._composable.replicate"].replicate
-    return replicate.state(module)._ddp
-
-
-def ddp_ignored(ddp: Any) -> set[int]:
-    """The ids of the parameters and buffers that DDP was told to leave alone."""
-    names = getattr(ddp, "parameters_to_ignore", ())
-    if not names:
-        return set()
-    inner: nn.Module = ddp.module
-    named = [*inner.named_parameters(remove_duplicate=False), *inner.named_buffers()]
-    # DDP writes the name of a parameter of the root module with a leading dot in one place.
-    ignored = {id(tensor) for name, tensor in named if name in names or f".{name}" in names}
-    return ignored - set(map(id, getattr(ddp, "_delay_all_reduce_params", ())))
-
-
-def rebroadcasts_buffers(ddp: Any) -> bool:
-    """The DDP inside `replicate()` never does, since it holds parameters only."""
-    return bool(ddp.broadcast_buffers and getattr(ddp, "named_module_buffers", True))
-
-
-@_or_none
-def ddp_parameters(ddp: Any) -> list[Tensor]:
-    """The parameters whose gradients DDP averages: those that were trainable when it was built."""
-    held = list(ddp._module_parameters)
-    hooked = len(ddp.reducer.get_backward_stats())
-    if hooked < len(held):
-        held = [parameter for parameter in held if parameter.requires_grad]
-    if hooked < len(held):
-        held = list(filter(may_be_reduced, held))
-    return [*held, *getattr(ddp, "_delay_all_reduce_params", ())]
 
 
 def may_be_reduced(parameter: Tensor) -> bool:
@@ -162,96 +101,6 @@ def may_be_reduced(parameter: Tensor) -> bool:
         metadata["ddpwatch"] = True
         metadata = torch.autograd.graph.get_gradient_edge(parameter).node.metadata
         return bool(metadata.pop("ddpwatch", False))
-
-
-@_or_none
-def reducer_trace(ddp: Any) -> list[int] | None:
-    """Timings that change whenever the reducer runs."""
-    if getattr(ddp, "_use_python_reducer", False):
-        return None
-    return list(ddp.reducer.get_backward_stats())
-
-
-@_or_none
-def has_joined(ddp: Any) -> bool:
-    return bool(ddp._join_config.enable)
-
-
-@dataclass(frozen=True)
-class FlatPiece:
-    """The part of an original parameter that lies in this rank's shard of an FSDP1 unit."""
-
-    name: str
-    """Relative to the unit."""
-    owner: Tensor
-    """What the optimizer holds: the original parameter, or the flat one."""
-    data: Tensor
-    shape: tuple[int, ...]
-    start: int
-    """Where `data` begins in the flattened original."""
-
-
-@dataclass(frozen=True)
-class FlatUnit:
-    pieces: list[FlatPiece]
-    hidden: set[tuple[int, str]]
-    """The (id of module, attribute) under which views of the flat parameter may be registered."""
-
-
-@_or_none
-def flat_unit(fsdp: Any) -> FlatUnit:
-    if fsdp._handle is None:
-        return FlatUnit([], set())
-    flat = fsdp._handle.flat_param
-    # After a forward pass without a backward one, `data` is still the gathered whole.
-    shard = getattr(flat, "_local_shard", flat).detach()
-    owners = flat._params or [flat] * len(flat._fqns)
-    pieces = []
-    for name, owner, shape, part in zip(
-        flat._fqns, owners, flat._shapes, flat._shard_param_infos, strict=True
-    ):
-        offset, numel = (part.offset_in_shard, part.numel_in_shard) if part.in_shard else (0, 0)
-        data = shard[offset : offset + numel]
-        pieces.append(FlatPiece(name, owner, data, tuple(shape), part.intra_param_start_idx or 0))
-    hidden = {(id(i.module), i.param_name) for i in (*flat._param_infos, *flat._shared_param_infos)}
-    return FlatUnit(pieces, hidden | {(id(fsdp.module), "_flat_param")})
-
-
-def fsdp1_groups(fsdp: Any) -> tuple[dist.ProcessGroup | None, dist.ProcessGroup | None]:
-    """The groups across which the unit is sharded and replicated."""
-    if fsdp.sharding_strategy.name == "NO_SHARD":
-        return None, fsdp.process_group
-    return fsdp.process_group, getattr(fsdp, "_inter_node_pg", None)
-
-
-def _fsdp2_parameter_groups(module: Any) -> list[Any]:
-    state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None)
-    return [g for g in ([state._fsdp_param_group] if groups is None else groups) if g is not None]
-
-
-@_or_none
-def fsdp2_shards(module: nn.Module) -> dict[tuple[int, str], Tensor]:
-    """Sharded parameters by (id of module, attribute), under which a gathered copy may stand."""
-    shards = {}
-    for group in _fsdp2_parameter_groups(module):
-        for parameter in group.fsdp_params:
-            info = parameter._module_info
-            holders = [info.module, *info.shared_modules]
-            for holder, name in zip(
-                holders, [info.param_name, *info.shared_param_names], strict=True
-            ):
-                shards[id(holder), name] = parameter.sharded_param
-    return shards
-
-
-@_or_none
-def fsdp2_group(module: nn.Module) -> dist.ProcessGroup | None:
-    """The group that averages gradients last: the replicas', if there are any."""
-    for group in _fsdp2_parameter_groups(module):
-        found: dist.ProcessGroup | None = getattr(group.mesh_info, "replicate_process_group", None)
-        return found or group.mesh_info.shard_process_group
-    return None
 
 
 # Optimizers
@@ -320,10 +169,11 @@ class MeshPlacement:
 def mesh_placement(tensor: Tensor) -> MeshPlacement | None:
     """Also for the plain parameters that stand in for DTensors under DDP."""
     spec = tensor if isinstance(tensor, dtensor_class()) else getattr(tensor, "_st_info", None)
-    return _mesh_placement(spec)
+    return placement_of_spec(spec)
 
 
-def _mesh_placement(spec: Any) -> MeshPlacement | None:
+def placement_of_spec(spec: Any) -> MeshPlacement | None:
+    """`spec` is a DTensor, or the record that a wrapper keeps of one."""
     if not hasattr(spec, "placements"):
         return None
     return MeshPlacement(spec.device_mesh, tuple(spec.placements), tuple(spec.shape))
@@ -334,27 +184,3 @@ def sharding_of(placement: Any) -> tuple[int, int] | None:
     if not {"Shard", "_StridedShard"} & {base.__name__ for base in type(placement).__mro__}:
         return None
     return int(placement.dim), int(getattr(placement, "split_factor", 1))
-
-
-@dataclass(frozen=True)
-class FlatOrigin:
-    """What a parameter was before FSDP1 flattened it."""
-
-    aliases: tuple[str, ...] = ()
-    """The other names under which it was tied, relative to the unit."""
-    spread: MeshPlacement | None = None
-    """For a DTensor, of which the unit holds the local part."""
-
-
-@_or_none
-def flat_origins(fsdp: Any) -> dict[str, FlatOrigin]:
-    """By the name of each piece of the unit."""
-    flat = fsdp._handle.flat_param
-    aliases: dict[str, list[str]] = {}
-    for info in flat._shared_param_infos:
-        first = f"{info.prim_module_name}.{info.prim_param_name}".lstrip(".")
-        aliases.setdefault(first, []).append(f"{info.module_name}.{info.param_name}".lstrip("."))
-    return {
-        name: FlatOrigin(tuple(aliases.get(name, ())), _mesh_placement(extension))
-        for name, extension in zip(flat._fqns, flat._param_extensions, strict=True)
-    }

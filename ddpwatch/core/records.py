@@ -16,12 +16,25 @@ class SyncMechanism(StrEnum):
     """The model has no wrapper."""
     UNMANAGED = "unmanaged"
     """It has one, which does not know this tensor."""
-    DDP = "DDP"
-    FSDP = "FSDP"
+    WRAPPER = "wrapper"
+    """A wrapper such as DDP or FSDP averages its gradient."""
     MESH = "mesh"
     """Tensor parallelism, in which each rank computes the same gradient for itself."""
     USER = "user"
     """The replicas were declared."""
+
+
+@dataclass(frozen=True)
+class Reducer:
+    """The part of a wrapper that averages gradients, in the words that a message needs."""
+
+    name: str
+    fix: str
+    """For a checked step in which it did not run."""
+    fix_between_checks: str = ""
+    """If set, a step without it is also suspected when the cause is unknown."""
+    ran: bool | None = None
+    """In the checked step. None if that is not known."""
 
 
 @dataclass(frozen=True)
@@ -122,8 +135,8 @@ class WeightRecord:
     gradient: int | None = None
     """0 if it had none."""
     state: tuple[NamedValue, ...] | None = None
-    reduced: bool | None = None
-    """Whether its wrapper's reducer ran in this step."""
+    reducer: int | None = None
+    """Its wrapper's position in `Detail.reducers`."""
     packing: Packing | None = None
 
 
@@ -132,6 +145,7 @@ class Detail:
     weights: tuple[WeightRecord, ...]
     hyperparameters: tuple[NamedValue, ...] = ()
     closure: bool = False
+    reducers: tuple[Reducer, ...] = ()
 
 
 def is_auto_ignored(name: str, kind: Kind, inferred: bool, auto_ignored: frozenset[str]) -> bool:

@@ -19,5 +19,5 @@ def missing_extension() -> str | None:
     """What to do, if these are sources that were never built for this Python."""
     if importlib.util.find_spec("ddpwatch._native"):
         return None
-    clone = shlex.quote(str(Path(__file__).parents[1]))
+    clone = shlex.quote(str(Path(__file__).parents[2]))
     return f"ddpwatch: its kernels are not built for this Python; run: pip install {clone}"

@@ -16,11 +16,14 @@ from ddpwatch.compat import internals
 from ddpwatch.compat.heap import instances
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import listed
-from ddpwatch.layout.tensors import TensorRef, names_of, walk
+from ddpwatch.layout.adapters import adapter_for
+from ddpwatch.layout.tensors import TensorRef, names_of, tensor_refs
 
 
 @dataclass(frozen=True)
 class ModelChoice:
+    """The module to watch for one optimizer, and the tensors in it to leave out."""
+
     model: nn.Module
     title: str
     wrapped: bool
@@ -29,6 +32,8 @@ class ModelChoice:
 
 @dataclass(frozen=True)
 class _Candidate:
+    """A module that holds some of the optimizer's parameters."""
+
     module: nn.Module
     found: list[TensorRef]
     positions: frozenset[int]
@@ -39,7 +44,7 @@ class _Candidate:
 
 
 class LiveModels:
-    """The objects that are alive now. It must not outlive the search."""
+    """The models that are alive now. It must not outlive the search."""
 
     def __init__(self) -> None:
         averaging = internals.loaded_class("torch.distributed.optim", "PostLocalSGDOptimizer")
@@ -54,7 +59,7 @@ class LiveModels:
             if id(module) not in reached:
                 roots.append(module)
                 reached.update(map(id, module.modules()))
-        self._roots = [(root, walk(root)) for root in roots]
+        self._roots = [(root, tensor_refs(root)) for root in roots]
 
     def outermost(self, optimizer: Optimizer) -> Any:
         """Under `PostLocalSGDOptimizer`, replicas agree only after it has averaged them."""
@@ -65,7 +70,7 @@ class LiveModels:
         candidates = [
             part
             for root, found in self._roots
-            if any(id(item[2]) in held for item in found)
+            if any(id(ref.tensor) in held for ref in found)
             for part in _parts(root, found, held)
         ]
         parts: list[_Candidate] = []
@@ -76,7 +81,7 @@ class LiveModels:
             return None
         parts.sort(key=lambda part: min(part.positions))
         model = parts[0].module if len(parts) == 1 else _gather(parts)
-        found = walk(model)
+        found = tensor_refs(model)
         untrained_branches = {i for part in parts for i in _untrained_branches(part.module, held)}
         unwatched = (others | untrained_branches | _caches(found)) - held.keys()
         return ModelChoice(
@@ -97,41 +102,35 @@ def _is_whole(module: nn.Module) -> bool:
 
 
 def _wrapped(found: list[TensorRef]) -> bool:
-    return any(s.ddp is not None or s.fsdp1 is not None or s.fsdp2 is not None for *_, s in found)
+    return any(wrapper.active for ref in found for wrapper in ref.wrappers)
 
 
 def _parts(module: nn.Module, found: list[TensorRef], held: dict[int, int]) -> Iterator[_Candidate]:
     """The modules on the way down to the smallest one, or to the first wrapper."""
-    positions = frozenset(held[id(item[2])] for item in found if id(item[2]) in held)
+    positions = frozenset(held[id(ref.tensor)] for ref in found if id(ref.tensor) in held)
     passed = set()
     while id(module) not in passed:
         passed.add(id(module))
         yield _Candidate(module, found, positions)
-        branches = {path.partition(".")[0] for path, _, tensor, *_ in found if id(tensor) in held}
+        branches = {ref.path.partition(".")[0] for ref in found if id(ref.tensor) in held}
         child = internals.registries(module)[2].get(branches.pop())
-        if branches or child is None or internals.wrapper_of(type(module)):
+        if branches or child is None or adapter_for(type(module)):
             return
-        module, found = child, walk(child)
+        module, found = child, tensor_refs(child)
 
 
 def _untrained_branches(module: nn.Module, held: dict[int, int]) -> Iterator[int]:
     """Outside a wrapper, nothing says that an untrained branch is the same on every rank."""
-    for child in () if internals.wrapper_of(type(module)) else module.children():
-        found = walk(child)
-        ids = [id(item[2]) for item in found]
-        if held.keys().isdisjoint(ids) and any(item[1] is Kind.PARAMETER for item in found):
+    for child in () if adapter_for(type(module)) else module.children():
+        found = tensor_refs(child)
+        ids = [id(ref.tensor) for ref in found]
+        if held.keys().isdisjoint(ids) and any(ref.kind is Kind.PARAMETER for ref in found):
             yield from ids
 
 
 def _caches(found: list[TensorRef]) -> set[int]:
     """A forward pass has run, which may have grown them differently on each rank."""
-    return {
-        id(tensor)
-        for path, kind, tensor, _, module, _ in found
-        if kind is Kind.BUFFER
-        and module is not None
-        and not internals.is_persistent(module, path.rpartition(".")[2])
-    }
+    return {id(ref.tensor) for ref in found if not ref.persistent}
 
 
 def _gather(parts: list[_Candidate]) -> nn.Module:
@@ -147,8 +146,8 @@ def _gather(parts: list[_Candidate]) -> nn.Module:
 
 
 def _bare(module: nn.Module) -> nn.Module:
-    wrapper = internals.wrapper_of(type(module))
-    inner = module.module if wrapper in (internals.Wrapper.DDP, internals.Wrapper.FSDP1) else module
+    wrapper = adapter_for(type(module))
+    inner = module.module if wrapper and wrapper.encloses else module
     return inner if isinstance(inner, nn.Module) else module
 
 

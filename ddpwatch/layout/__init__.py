@@ -1,8 +1,13 @@
 """Which tensors a model has, and which ranks must hold the same values of each."""
 
 from ddpwatch.layout.entries import Layout, Replication, SkippedTensor, TensorInfo
-from ddpwatch.layout.overrides import Declared, checked_group, declarations, require_module
-from ddpwatch.layout.planner import LayoutOverrides
+from ddpwatch.layout.overrides import (
+    Declared,
+    LayoutOverrides,
+    checked_group,
+    declarations,
+    require_module,
+)
 from ddpwatch.layout.tracker import LayoutTracker, LiveTensors, Watchable
 
 __all__ = [

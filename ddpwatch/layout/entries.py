@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from ddpwatch.core.ranks import ReplicaGroup
-from ddpwatch.core.records import Packing, SyncMechanism
+from ddpwatch.core.records import Packing, Reducer, SyncMechanism
 from ddpwatch.core.report import Kind
 
 
@@ -15,26 +15,30 @@ class Replication:
     replicas: ReplicaGroup
     sync: SyncMechanism
     inferred: bool = False
+    reducer: int | None = None
+    """If a wrapper averages the gradient: its position in `Layout.reducers`."""
 
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """A tensor that is compared, or this rank's shard of one."""
+
     name: str
     kind: Kind
     shape: tuple[int, ...]
     dtype: str
     nbytes: int
-    links: tuple[Replication, ...]
+    replications: tuple[Replication, ...]
     persistent: bool
     slot: int | None
     """The position of its parameter among the watched ones that the optimizer holds."""
-    reducer: int | None
-    """Which of the model's DDP wrappers averages its gradient."""
     packing: Packing | None = None
 
 
 @dataclass(frozen=True)
 class SkippedTensor:
+    """A tensor that is not compared, and why."""
+
     name: str
     nbytes: int
     reason: str
@@ -42,19 +46,22 @@ class SkippedTensor:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
+    """This rank's tensors, and the ranks that must hold the same values of each."""
+
     entries: tuple[TensorInfo, ...]
     skipped_tensors: tuple[SkippedTensor, ...]
     by_collectives: frozenset[ReplicaGroup]
-    """The sets that lie within the group whose collectives serve as this rank's clock."""
+    """The groups whose checks can be matched by the gradient group's count of collectives."""
+    reducers: tuple[Reducer, ...]
     warnings: tuple[str, ...]
 
     @functools.cached_property
     def replica_groups(self) -> dict[ReplicaGroup, list[tuple[int, Replication]]]:
-        """The positions of each set's entries, by name, since ranks may differ in their order."""
+        """The positions of each group's entries, by name, since ranks may differ in their order."""
         replica_groups: dict[ReplicaGroup, list[tuple[int, Replication]]] = {}
         for position, entry in sorted(enumerate(self.entries), key=lambda pair: pair[1].name):
-            for link in entry.links:
-                replica_groups.setdefault(link.replicas, []).append((position, link))
+            for replication in entry.replications:
+                replica_groups.setdefault(replication.replicas, []).append((position, replication))
         return replica_groups
 
     @functools.cached_property

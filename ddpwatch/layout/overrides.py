@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 import torch.distributed as dist
 from torch import nn
@@ -10,6 +11,17 @@ from ddpwatch.compat.world import World
 from ddpwatch.core.ranks import ReplicaGroup, replicas_of, spell
 
 Declared = Mapping[str, "dist.ProcessGroup | Iterable[int]"]
+
+
+@dataclass(frozen=True)
+class LayoutOverrides:
+    """The user's `group=`, `replicas=` and `ignore=`."""
+
+    group: dist.ProcessGroup | None = None
+    replicas: tuple[tuple[str, ReplicaGroup], ...] = ()
+    ignore: tuple[str, ...] = ()
+    excluded: frozenset[str] = frozenset()
+    """The exact names of tensors that the launcher or a callback leaves to another monitor."""
 
 
 def replicas_of_group(group: dist.ProcessGroup) -> ReplicaGroup:

@@ -5,179 +5,154 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
 
 from ddpwatch.compat import internals
 from ddpwatch.compat.world import World
 from ddpwatch.core.ranks import ReplicaGroup, replicas_of
 from ddpwatch.core.records import SyncMechanism
-from ddpwatch.core.report import Kind
+from ddpwatch.layout.adapter import Adapter, Claim, Excluded
 from ddpwatch.layout.entries import Replication
 from ddpwatch.layout.meshes import MeshView
 from ddpwatch.layout.overrides import replicas_of_group
-from ddpwatch.layout.tensors import Scope, TensorRef
+from ddpwatch.layout.tensors import TensorRef
 
-Replications = tuple[Replication, ...] | str
-"""A tensor's links, or the reason why it has none."""
-
-ONE_OWNER = "sharded, or on one rank only"
-REBROADCAST = "re-broadcast by DDP"
+Resolution = tuple[Replication, ...] | Excluded
 
 
 class GroupResolver:
-    """Knows the wrappers and meshes of one model at one moment."""
+    """Combines what one model's wrappers, its device meshes and `group=` say about replicas."""
 
     def __init__(
         self,
-        found: Sequence[TensorRef],
+        refs: Sequence[TensorRef],
         world: World,
         group: dist.ProcessGroup | None,
         pipelined: bool,
-        known: dict[Any, set[int] | None],
     ) -> None:
-        """`known` holds, by DDP, the ids of the parameters that it averages; None if unknown."""
-        scopes = list({id(scope): scope for *_, scope in found}.values())
-        self.ddps = list(dict.fromkeys(s.ddp for s in scopes if s.ddp is not None))
-        self._fsdp1 = next((s.fsdp1 for s in scopes if s.fsdp1 is not None), None)
-        self._fsdp2 = [s.fsdp2 for s in scopes if s.fsdp2 is not None]
-        self._world, self._group, self._pipelined, self._known = world, group, pipelined, known
+        wrappers = dict.fromkeys(wrapper for ref in refs for wrapper in ref.wrappers)
+        self.wrappers = sorted((w for w in wrappers if w.active), key=lambda w: w.precedence)
+        self.holders = {i: wrapper for wrapper in self.wrappers[::-1] for i in wrapper.prepare()}
+        """By a tensor's id, the wrapper that claims it wherever it is."""
+        self.reducers: dict[Adapter, int] = {}
+        """The wrappers that average the gradients of replicas, numbered as they come up."""
+        self._world, self._group, self._pipelined = world, group, pipelined
         self._of_group = functools.cache(replicas_of_group)
-        self._ignored = functools.cache(internals.ddp_ignored)
-        self._grids: dict[Any, MeshView] = {}
-        for _, _, tensor, *_ in found:
-            if (placed := internals.mesh_placement(tensor)) and placed.mesh not in self._grids:
-                self._grids[placed.mesh] = MeshView(placed.mesh, world.rank)
-        for ddp in self.ddps:
-            if ddp not in known:
-                parameters = internals.ddp_parameters(ddp)
-                known[ddp] = None if parameters is None else set(map(id, parameters))
-
-    @property
-    def wrapped(self) -> bool:
-        return bool(self.ddps or self._fsdp1 is not None or self._fsdp2)
+        self._meshes: dict[Any, MeshView] = {}
+        for ref in refs:
+            if (placed := internals.mesh_placement(ref.tensor)) and placed.mesh not in self._meshes:
+                self._meshes[placed.mesh] = MeshView(placed.mesh, world.rank)
 
     def gradient_group(self) -> dist.ProcessGroup | None:
         """The group that reduces gradients, whose count of collectives lines the ranks up."""
-        group: dist.ProcessGroup | None
-        if self.ddps:
-            group = self.ddps[0].process_group
-        elif self._fsdp1 is not None:
-            sharded, replicated = internals.fsdp1_groups(self._fsdp1)
-            group = replicated or sharded
-        elif self._fsdp2:
-            group = next(filter(None, map(internals.fsdp2_group, self._fsdp2)), None)
-        elif self._grids or self._pipelined or not self._world.initialized:
-            group = self._group
-        else:
-            group = self._group or dist.group.WORLD
-        return group
+        if self.wrappers:
+            return next(filter(None, (wrapper.gradient_group() for wrapper in self.wrappers)), None)
+        if self._meshes or self._pipelined or not self._world.initialized:
+            return self._group
+        return self._group or dist.group.WORLD
 
-    def reducer(self, tensor: Tensor, scope: Scope) -> int | None:
-        """The position in `ddps` of the one that averages this parameter's gradient."""
-        for position, ddp in enumerate(self.ddps):
-            known = self._known[ddp]
-            if ddp is scope.ddp if known is None else id(tensor) in known:
-                return position
-        return None
+    def resolve(self, ref: TensorRef, *, trained: bool) -> Resolution:
+        placed, holder = internals.mesh_placement(ref.tensor), self.holders.get(id(ref.tensor))
+        for wrapper in (holder, *ref.wrappers) if holder else ref.wrappers:
+            claim = wrapper.claim(ref.tensor, ref.kind, owned=ref.owned is not None)
+            if isinstance(claim, Excluded):
+                return claim
+            if claim and claim.mesh_axis is not None:
+                return self._by_context(placed, trained, wrapper, claim.mesh_axis)
+            if claim:
+                return self._by_claim(placed, wrapper, claim)
+        return self._by_context(placed, trained)
 
-    def links(self, found: TensorRef, trained: bool) -> Replications:
-        _, kind, tensor, _, module, scope = found
-        if module is None and scope.fsdp1 is not None:
-            _, replicated = internals.fsdp1_groups(scope.fsdp1)
-            links = (
-                [Replication(self._of_group(replicated), SyncMechanism.FSDP)] if replicated else []
-            )
-            return _real([*links, *self._implied(tensor, self._ranks_of_fsdp1(scope.fsdp1))])
-        if scope.unbuilt:
-            return "replicate() has not run yet"
-        reducer = self.reducer(tensor, scope)
-        ddp = scope.ddp if reducer is None else self.ddps[reducer]
-        sharded = scope.fsdp2 is not None and isinstance(tensor, internals.dtensor_class())
-        if sharded or ddp is None:
-            return self._without_ddp(tensor, sharded, trained)
-        if id(tensor) in self._ignored(ddp):
-            return "ignored by DDP"
-        if kind is Kind.BUFFER and internals.rebroadcasts_buffers(ddp):
-            return REBROADCAST
-        sync = SyncMechanism.UNMANAGED if reducer is None else SyncMechanism.DDP
-        link = Replication(self._of_group(ddp.process_group), sync)
-        return _real([link, *self._declared_by_mesh(tensor), *self._implied(tensor, link.replicas)])
+    def _by_claim(
+        self, placed: internals.MeshPlacement | None, wrapper: Adapter, claim: Claim
+    ) -> Resolution:
+        found = []
+        if claim.replica_group:
+            replicas = self._of_group(claim.replica_group)
+            unmanaged = Replication(replicas, SyncMechanism.UNMANAGED)
+            found.append(self._reduced_by(wrapper, replicas) if claim.reduced else unmanaged)
+        return _real([*found, *self._on_mesh(placed), *self._inferred(placed, self._span(claim))])
 
-    def _without_ddp(self, tensor: Tensor, sharded: bool, trained: bool) -> Replications:
-        placed = internals.mesh_placement(tensor)
-        links = self._declared_by_mesh(tensor, sharded)
-        sync = SyncMechanism.UNMANAGED if self.wrapped else SyncMechanism.NOBODY
+    def _by_context(
+        self,
+        placed: internals.MeshPlacement | None,
+        trained: bool,
+        sharder: Adapter | None = None,
+        axis: int = 0,
+    ) -> Resolution:
+        """For a tensor without a wrapper's group. `sharder` averages it on the mesh's `axis`."""
+        sync = SyncMechanism.UNMANAGED if self.wrappers else SyncMechanism.NOBODY
+        claims = (wrapper.claim_outside(trained=trained) for wrapper in self.wrappers)
         outer = None
         if self._group is not None:
-            outer = Replication(self._of_group(self._group), sync)
-            own = self._grids[placed.mesh].ranks if placed else frozenset()
-            if len(own.intersection(outer.replicas.ranks)) > 1:
-                outer = None
-        elif self.ddps and placed is None:
-            # Beside a DDP, what this optimizer does not train may be anyone's private tensor.
-            outer = Replication(self._of_group(self.ddps[0].process_group), sync, not trained)
-        elif self._fsdp1 is not None and placed is None:
-            outer = Replication(self._ranks_of_fsdp1(self._fsdp1), sync, inferred=True)
-        elif not self._grids:
+            replicas = self._of_group(self._group)
+            own = self._meshes[placed.mesh].ranks if placed else frozenset()
+            if len(own.intersection(replicas.ranks)) <= 1:
+                outer = Replication(replicas, sync)
+        elif placed is None and (claim := next(filter(None, claims), None)):
+            outer = Replication(self._span(claim), sync, claim.inferred)
+        elif not self._meshes:
             if self._pipelined:
-                return "part of a pipeline stage; pass its replicas as group="
+                return Excluded("part of a pipeline stage; pass its replicas as group=")
             outer = Replication(self._everyone, sync)
-        implied = self._implied(tensor, outer.replicas if outer else None, sharded)
-        return _real([*links, *([outer] if outer else []), *implied])
+        found = self._on_mesh(placed)
+        if sharder and placed and placed.placements[axis].is_replicate():
+            found = [self._reduced_by(sharder, found[0].replicas)]
+        if outer:
+            return _real([*found, outer, *self._inferred(placed, outer.replicas)])
+        left_out = bool(self.wrappers) and sharder is None
+        return _real([*found, *self._inferred(placed, None, left_out=left_out)])
 
     @functools.cached_property
     def _everyone(self) -> ReplicaGroup:
         return replicas_of(range(self._world.size))
 
-    def _declared_by_mesh(self, tensor: Tensor, sharded: bool = False) -> list[Replication]:
-        if (placed := internals.mesh_placement(tensor)) is None:
-            return []
-        axes = [
-            axis for axis, placement in enumerate(placed.placements) if placement.is_replicate()
-        ]
-        sync = SyncMechanism.FSDP if sharded and 0 in axes else SyncMechanism.MESH
-        return [Replication(self._grids[placed.mesh].along(axes), sync)]
+    def _reduced_by(self, wrapper: Adapter, replicas: ReplicaGroup) -> Replication:
+        number = self.reducers.setdefault(wrapper, len(self.reducers))
+        return Replication(replicas, SyncMechanism.WRAPPER, reducer=number)
 
-    def _implied(
-        self, tensor: Tensor, linked: ReplicaGroup | None, sharded: bool = False
+    def _on_mesh(self, placed: internals.MeshPlacement | None) -> list[Replication]:
+        """The ranks along a DTensor's `Replicate` axes."""
+        if placed is None:
+            return []
+        axes = [axis for axis, each in enumerate(placed.placements) if each.is_replicate()]
+        return [Replication(self._meshes[placed.mesh].along(axes), SyncMechanism.MESH)]
+
+    def _inferred(
+        self,
+        placed: internals.MeshPlacement | None,
+        known: ReplicaGroup | None,
+        *,
+        left_out: bool = False,
     ) -> list[Replication]:
-        """The model's other ranks, along the axes about which nothing else has a say."""
-        if not self._grids:
+        """The model's other ranks, along the axes that neither `placed` nor `known` covers."""
+        if not self._meshes:
             return []
-        placed = internals.mesh_placement(tensor)
-        covered = self._grids[placed.mesh].ranks if placed else frozenset()
-        covered = covered.union(linked.ranks) if linked else covered
-        widest = max((g.across(covered) for g in self._grids.values()), key=lambda r: len(r.ranks))
-        left_out = self._fsdp2 and not sharded and linked is None
-        return [
-            Replication(
-                widest, SyncMechanism.UNMANAGED if left_out else SyncMechanism.MESH, inferred=True
-            )
-        ]
+        covered = self._meshes[placed.mesh].ranks if placed else frozenset()
+        covered = covered.union(known.ranks) if known else covered
+        widest = max((m.across(covered) for m in self._meshes.values()), key=lambda r: len(r.ranks))
+        sync = SyncMechanism.UNMANAGED if left_out else SyncMechanism.MESH
+        return [Replication(widest, sync, inferred=True)]
 
-    def _ranks_of_fsdp1(self, fsdp: Any) -> ReplicaGroup:
-        return _product(
-            tuple(self._of_group(g) for g in internals.fsdp1_groups(fsdp) if g), self._world
-        )
+    def _span(self, claim: Claim) -> ReplicaGroup:
+        groups = filter(None, (claim.shard_group, claim.replica_group))
+        return _product(tuple(map(self._of_group, groups)), self._world)
 
 
 @functools.lru_cache(maxsize=8)
-def _product(replica_groups: tuple[ReplicaGroup, ...], world: World) -> ReplicaGroup:
-    """The grid that one or two sets span, on the assumption that it is regular."""
-    if len(replica_groups) == 1:
-        return replica_groups[0]
-    ranks = {a + b - world.rank for a in replica_groups[0].ranks for b in replica_groups[1].ranks}
-    regular = len(ranks) == len(replica_groups[0].ranks) * len(replica_groups[1].ranks)
-    return (
-        replicas_of(ranks)
-        if regular and 0 <= min(ranks) <= max(ranks) < world.size
-        else replica_groups[0]
-    )
+def _product(groups: tuple[ReplicaGroup, ...], world: World) -> ReplicaGroup:
+    """The grid of ranks that up to two groups span, on the assumption that it is regular."""
+    if len(groups) < 2:
+        return groups[0] if groups else replicas_of([world.rank])
+    first, second = groups
+    ranks = {a + b - world.rank for a in first.ranks for b in second.ranks}
+    regular = len(ranks) == len(first.ranks) * len(second.ranks)
+    return replicas_of(ranks) if regular and 0 <= min(ranks) <= max(ranks) < world.size else first
 
 
-def _real(links: Iterable[Replication]) -> Replications:
+def _real(replications: Iterable[Replication]) -> Resolution:
+    """Drops repeats, and groups of one rank."""
     real: dict[ReplicaGroup, Replication] = {}
-    for link in links:
-        if len(link.replicas.ranks) > 1:
-            real.setdefault(link.replicas, link)
-    return tuple(real.values()) or ONE_OWNER
+    for each in replications:
+        if len(each.replicas.ranks) > 1:
+            real.setdefault(each.replicas, each)
+    return tuple(real.values()) or Excluded("sharded, or on one rank only")

@@ -19,36 +19,40 @@ class UnknownShardError(Exception):
 
 @dataclass(frozen=True)
 class ShardSpec:
+    """A shard's place in its whole tensor."""
+
     whole: tuple[int, ...]
     axes: tuple[Ranges, ...]
     """The box that a DTensor's placements select."""
     window: range | None = None
-    """The stretch of the flattened box that lies in an FSDP1 shard."""
+    """The slice of the flattened box that lies in an FSDP1 shard."""
 
     @classmethod
     def all_of(cls, shape: Sequence[int]) -> "ShardSpec":
         return cls(tuple(shape), tuple(_joined([range(size)]) for size in shape))
 
     @classmethod
-    def placed(cls, spread: internals.MeshPlacement, local_shape: Sequence[int]) -> "ShardSpec":
+    def of(cls, placed: internals.MeshPlacement | None, local_shape: Sequence[int]) -> "ShardSpec":
         """Raises UnknownPartError unless the local tensor is a plain piece of the whole."""
-        if (coordinate := spread.mesh.get_coordinate()) is None:
-            return replace(cls.all_of(spread.shape), window=range(0))
-        axes = list(cls.all_of(spread.shape).axes)
-        for mesh_axis, placement in enumerate(spread.placements):
+        if placed is None:
+            return cls.all_of(local_shape)
+        if (coordinate := placed.mesh.get_coordinate()) is None:
+            return replace(cls.all_of(placed.shape), window=range(0))
+        axes = list(cls.all_of(placed.shape).axes)
+        for mesh_axis, placement in enumerate(placed.placements):
             if placement.is_replicate():
                 continue
             if (sharding := internals.sharding_of(placement)) is None:
                 raise UnknownShardError(f"its placement is {placement}, which is not a piece of it")
             axis, stripes = sharding
-            count, own = spread.mesh.size(mesh_axis), coordinate[mesh_axis]
+            count, own = placed.mesh.size(mesh_axis), coordinate[mesh_axis]
             # A strided shard takes its turn in each stripe that a later axis of the mesh gets.
             cut = (_chunk(axes[axis], stripes, stripe) for stripe in range(stripes))
             axes[axis] = _joined([run for runs in cut for run in _chunk(runs, count, own)])
-        part = cls(spread.shape, tuple(axes))
-        if part.box != tuple(local_shape) and (part.size or math.prod(local_shape)):
+        shard = cls(placed.shape, tuple(axes))
+        if shard.box != tuple(local_shape) and (shard.size or math.prod(local_shape)):
             raise UnknownShardError("its local shape is not the one that its placements imply")
-        return part
+        return shard
 
     @property
     def box(self) -> tuple[int, ...]:
@@ -59,7 +63,7 @@ class ShardSpec:
         return math.prod(self.box) if self.window is None else len(self.window)
 
     def cut(self, tensor: Tensor, source: "ShardSpec") -> Tensor | None:
-        """This part of `tensor`, which holds the part `source`; None if some of it is not there."""
+        """This shard, cut from `tensor`, which holds `source`. None if some of it is not there."""
         if source.window is not None:
             return None
         for axis, (wanted, held) in enumerate(zip(self.axes, source.axes, strict=True)):

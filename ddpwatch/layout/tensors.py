@@ -1,107 +1,174 @@
-"""Lists a model's tensors afresh, with the wrappers around each.
+"""The one enumerator of a model's tensors, for checks, `verify` and `ddpwatch run`.
 
-This runs at every check, since storage moves, objects are replaced and layers are added.
+It runs at every check, since storage moves, objects are replaced and layers are added.
 """
 
-from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+import fnmatch
+from collections import Counter
+from collections.abc import Container, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from ddpwatch.compat import internals
-from ddpwatch.compat.internals import Wrapper
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import bare_name
+from ddpwatch.layout.adapter import Adapter, OwnedTensor
+from ddpwatch.layout.adapters import adapter_for
+from ddpwatch.layout.shards import ShardSpec
 
 _PARAMETER = Kind.PARAMETER  # An enum's member is slow to look up.
+_Substitutes = Mapping[tuple[int, str], Tensor | None]
+
+
+@dataclass(slots=True, eq=False)
+class TensorRef:
+    """A tensor under one of its paths. It is not frozen, since thousands are made per check."""
+
+    path: str
+    kind: Kind
+    tensor: Tensor
+    """The object that an optimizer would hold."""
+    data: Tensor
+    module: nn.Module | None = None
+    """The one in which it is registered."""
+    wrappers: tuple[Adapter, ...] = ()
+    """Those around it, innermost first."""
+    owned: OwnedTensor | None = None
+
+    @property
+    def persistent(self) -> bool:
+        return self.module is None or internals.is_persistent(self.module, self.attribute)
+
+    @property
+    def attribute(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    def locate(self) -> ShardSpec:
+        """Which elements of the whole tensor this rank holds. Raises UnknownShardError."""
+        if self.owned:
+            return self.owned.locate()
+        local_shape = shape_of(internals.local_tensor(self.data))
+        return ShardSpec.of(internals.mesh_placement(self.tensor), local_shape)
 
 
 @dataclass(frozen=True)
-class Scope:
-    """The wrappers around a module."""
+class NamedTensor:
+    """One distinct tensor, with every name under which it is tied."""
 
-    ddp: Any = None
-    fsdp1: Any = None
-    fsdp2: Any = None
-    unbuilt: bool = False
-    """A `replicate()` that has yet to make its DDP and broadcast the weights."""
-    stand_ins: Mapping[tuple[int, str], Tensor | None] = field(default_factory=dict)
-    """What to read in place of a registered parameter; None for nothing."""
+    ref: TensorRef
+    """The first, as seen from inside a wrapper if one holds it."""
+    paths: tuple[str, ...]
+    names: tuple[str, ...]
+    """As the bare model has them."""
+    persistent: bool
 
-
-TensorRef = tuple[str, Kind, Tensor, Tensor, nn.Module | None, Scope]
-"""Path, kind, the object that an optimizer would hold, its data, its module, and the scope.
-
-A plain tuple, since thousands are made per check. The pieces of an FSDP1 unit have no module.
-"""
+    def matches(self, pattern: str) -> bool:
+        names = (name for path in self.paths for name in (path, bare_name(path)))
+        return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in names)
 
 
-def walk(model: nn.Module, wrapper: nn.Module | None = None, prefix: str = "") -> list[TensorRef]:
-    """`wrapper` is one that encloses the model, which lies at `prefix` within it."""
-    walker = _Walker()
-    walker.visit(model if wrapper is None else wrapper, "", Scope(), 0)
-    if wrapper is None:
-        return walker.found
+class TensorEnumerator:
+    """Lists a model's tensors afresh at each call. A wrapper keeps its adapter between calls."""
+
+    def __init__(self) -> None:
+        self.adapters: dict[tuple[int, type], Adapter] = {}
+        """Those met in the last call."""
+
+    def refs(self, root: nn.Module, prefix: str = "") -> list[TensorRef]:
+        """With `prefix`, only the tensors of the module at that path, named as within it."""
+        walk = _ModuleWalk(self.adapters)
+        walk.visit(root, "", (), {})
+        self.adapters = walk.adapters
+        return _within(walk.refs, prefix) if prefix else walk.refs
+
+
+class _ModuleWalk:
+    """One pass over a model. Like `state_dict`, it enters a shared module by each of its paths."""
+
+    def __init__(self, known: Mapping[tuple[int, type], Adapter]) -> None:
+        self.refs: list[TensorRef] = []
+        self.adapters: dict[tuple[int, type], Adapter] = {}
+        self._known = known
+        self._types: dict[type, type[Adapter] | None] = {}
+        self._ancestors: set[int] = set()  # Modules may hold each other.
+
+    def visit(
+        self, module: nn.Module, path: str, wrappers: tuple[Adapter, ...], substitutes: _Substitutes
+    ) -> None:
+        refs, kind = self.refs, type(module)
+        if kind not in self._types:
+            self._types[kind] = adapter_for(kind)
+        if adapter_type := self._types[kind]:
+            key = id(module), kind
+            adapter = self.adapters.setdefault(key, self._known.get(key) or adapter_type(module))
+            wrappers, substitutes = (adapter, *wrappers), {**substitutes, **adapter.substitutes()}
+            refs += (
+                TensorRef(path + own, _PARAMETER, t.parameter, t.data, None, wrappers, t)
+                for t in adapter.owned_tensors()
+                for own in t.paths
+            )
+        parameters, buffers, children = internals.registries(module)
+        for name, tensor in parameters.items():
+            if substitutes:
+                tensor = substitutes.get((id(module), name), tensor)
+            if tensor is not None:
+                refs.append(TensorRef(path + name, _PARAMETER, tensor, tensor, module, wrappers))
+        for name, tensor in buffers.items():
+            if tensor is not None:
+                refs.append(TensorRef(path + name, Kind.BUFFER, tensor, tensor, module, wrappers))
+        if children:
+            self._ancestors.add(id(module))
+            for name, child in children.items():
+                if child is not None and id(child) not in self._ancestors:
+                    self.visit(child, f"{path}{name}.", wrappers, substitutes)
+            self._ancestors.remove(id(module))
+
+
+def _within(refs: list[TensorRef], prefix: str) -> list[TensorRef]:
+    inside = []
+    for ref in refs:
+        # A wrapper's own names for its tensors may leave out other wrappers' path components.
+        path, start = (bare_name(ref.path), bare_name(prefix)) if ref.owned else (ref.path, prefix)
+        if path.startswith(start):
+            ref.path = path.removeprefix(start)
+            inside.append(ref)
+    return inside
+
+
+def tensor_refs(model: nn.Module) -> list[TensorRef]:
+    return TensorEnumerator().refs(model)
+
+
+def distinct(refs: Sequence[TensorRef]) -> list[NamedTensor]:
+    """A model's tensors are tied if they are the same object, or a wrapper lists them as one."""
+    # Reached outside its wrapper, a module shows views of what the wrapper has listed already.
+    owned = {id(ref.tensor) for ref in refs if ref.owned}
+    tied: dict[Hashable, list[TensorRef]] = {}
+    for ref in refs:
+        if ref.owned or id(ref.tensor) not in owned:
+            place = ref.owned.paths if ref.owned else ref.path if ref.module is None else None
+            tied.setdefault((id(ref.tensor), place), []).append(ref)
+    bare = {ref: bare_name(ref.path) for ref in refs}
+    # A module of the user's that is called `module` can make two bare names alike.
+    uses = Counter(name for same in tied.values() for name in {bare[ref] for ref in same})
     return [
-        (path.removeprefix(prefix), kind, tensor, data, module, scope)
-        for path, kind, tensor, data, module, scope in walker.found
-        if path.startswith(prefix)
+        NamedTensor(
+            next((ref for ref in same if ref.wrappers), same[0]),
+            tuple(ref.path for ref in same),
+            tuple(dict.fromkeys(bare[r] if uses[bare[r]] == 1 else r.path for r in same)),
+            any(ref.persistent for ref in same),
+        )
+        for same in tied.values()
     ]
 
 
-class _Walker:
-    def __init__(self) -> None:
-        self.found: list[TensorRef] = []
-        self._wrappers: dict[type, Wrapper | None] = {}
-        # A module that can be reached both bare and through its wrapper is listed both ways.
-        self._seen: set[tuple[int, int]] = set()
-
-    def visit(self, module: nn.Module, prefix: str, scope: Scope, around: int) -> None:
-        kind = type(module)
-        if kind not in self._wrappers:
-            self._wrappers[kind] = internals.wrapper_of(kind)
-        if wrapper := self._wrappers[kind]:
-            scope, around = self._enter(wrapper, module, prefix, scope), id(module)
-        parameters, buffers, children = internals.registries(module)
-        for name, tensor in parameters.items():
-            if scope.stand_ins:
-                tensor = scope.stand_ins.get((id(module), name), tensor)
-            if tensor is not None:
-                self.found.append((prefix + name, _PARAMETER, tensor, tensor, module, scope))
-        for name, tensor in buffers.items():
-            if tensor is not None:
-                self.found.append((prefix + name, Kind.BUFFER, tensor, tensor, module, scope))
-        for name, child in children.items():
-            if child is not None and (key := (id(child), around)) not in self._seen:
-                self._seen.add(key)
-                self.visit(child, f"{prefix}{name}.", scope, around)
-
-    def _enter(self, wrapper: Wrapper, module: nn.Module, prefix: str, scope: Scope) -> Scope:
-        if wrapper is Wrapper.DDP:
-            return replace(scope, ddp=module)
-        if wrapper is Wrapper.REPLICATE:
-            ddp = internals.ddp_of_replicate(module)
-            return replace(scope, ddp=ddp, unbuilt=ddp is None)
-        if wrapper is Wrapper.FSDP2:
-            shards = internals.fsdp2_shards(module) or {}
-            return replace(scope, fsdp2=module, stand_ins={**scope.stand_ins, **shards})
-        unit = internals.flat_unit(module)
-        hidden = dict.fromkeys(unit.hidden if unit else ())
-        scope = replace(scope, fsdp1=module, stand_ins={**scope.stand_ins, **hidden})
-        for piece in unit.pieces if unit else ():
-            self.found.append(
-                (
-                    f"{prefix}_fsdp_wrapped_module.{piece.name}",
-                    _PARAMETER,
-                    piece.owner,
-                    piece.data,
-                    None,
-                    scope,
-                )
-            )
-        return scope
+def names_of(refs: Sequence[TensorRef], ids: Container[int]) -> frozenset[str]:
+    return frozenset(t.names[0] for t in distinct(refs) if id(t.ref.tensor) in ids)
 
 
-def names_of(found: Iterable[TensorRef], ids: Container[int]) -> frozenset[str]:
-    return frozenset(bare_name(item[0]) for item in found if id(item[2]) in ids)
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    try:
+        return tensor.shape
+    except RuntimeError:  # It is lazy, or nested.
+        return ()

@@ -4,23 +4,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from ddpwatch.compat import internals
 from ddpwatch.compat.world import World
 from ddpwatch.core.report import Kind
-from ddpwatch.layout.enclosure import Enclosure, enclosure
+from ddpwatch.layout import enclosure
 from ddpwatch.layout.entries import Layout
-from ddpwatch.layout.planner import LayoutOverrides, LayoutPlanner, Plan, shape_of
-from ddpwatch.layout.tensors import Scope, TensorRef, walk
+from ddpwatch.layout.overrides import LayoutOverrides
+from ddpwatch.layout.planner import LayoutPlanner, Plan
+from ddpwatch.layout.tensors import TensorEnumerator, TensorRef, shape_of
 
 Watchable = nn.Module | Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
 class LiveTensors:
-    """Holds the model's tensors, so it must not outlive the call that needs them."""
+    """A layout with the model's present tensors. It must not outlive the call that needs it."""
 
     layout: Layout
     tensors: list[Tensor]
@@ -30,51 +30,44 @@ class LiveTensors:
 
 
 class LayoutTracker:
+    """Keeps one model's layout up to date."""
+
     def __init__(self, model: Watchable, world: World, overrides: LayoutOverrides) -> None:
         self.model = model
+        self.plan: Plan | None = None
         self._world = world
-        self._planner = LayoutPlanner(world, overrides)
-        self._enclosure = Enclosure()
+        self._enumerator, self._planner = TensorEnumerator(), LayoutPlanner(world, overrides)
+        self._enclosure = enclosure.Enclosure(model) if isinstance(model, nn.Module) else None
         self._signature: list[Any] = []
-        self._plan: Plan | None = None
 
-    @property
-    def ddps(self) -> Sequence[Any]:
-        return self._plan.ddps if self._plan else ()
-
-    @property
-    def gradient_group(self) -> dist.ProcessGroup | None:
-        return self._plan.gradient_group() if self._plan else None
-
-    def find_enclosure(self) -> None:
-        """Searches for a wrapper or pipeline stage that holds the model, unless it has its own."""
-        model = self.model
-        if not isinstance(model, nn.Module) or self._world.size == 1:
+    def find_enclosure(self, *, at_attach: bool = True) -> None:
+        if not isinstance(model := self.model, nn.Module) or self._world.size == 1:
             return
-        if not any(s.ddp is not None or s.fsdp1 is not None for *_, s in self._walk()):
-            self._enclosure = enclosure(model)
+        if enclosure.needs_search(model, self._refs(), at_attach=at_attach):
+            self._enclosure = enclosure.search(model)
 
     def live(self, groups: Sequence[Mapping[str, Any]] | None = None) -> LiveTensors:
         """`groups` are the optimizer's parameter groups."""
-        found = self._walk()
+        refs = self._refs()
         held: list[Tensor] = [parameter for group in groups or () for parameter in group["params"]]
         signature: list[Any] = [
-            (path, id(t), shape_of(data), data.dtype, t.requires_grad, scope.ddp)
-            for path, _, t, data, _, scope in found
+            (r.path, id(r.tensor), shape_of(r.data), r.data.dtype, r.tensor.requires_grad)
+            for r in refs
         ]
-        signature.append((list(map(id, held)), self._enclosure))
-        plan = self._plan
-        if plan is None or signature != self._signature:
-            plan = self._plan = self._planner.plan(found, groups, self._enclosure.pipelined)
+        wrappers = [(adapter, adapter.active) for adapter in self._enumerator.adapters.values()]
+        signature.append((list(map(id, held)), wrappers, self._enclosure))
+        if (plan := self.plan) is None or signature != self._signature:
+            pipelined = bool(self._enclosure and self._enclosure.pipelined)
+            plan = self.plan = self._planner.plan(refs, groups, pipelined)
             self._signature = signature
-        data = [item[3] for item in found] + held
+        data = [ref.data for ref in refs] + held
         tensors = [data[position] for position in plan.sources]
         if plan.distributed:
             tensors = list(map(internals.local_tensor, tensors))
         return LiveTensors(plan.layout, tensors, [held[position] for position in plan.slots])
 
-    def _walk(self) -> list[TensorRef]:
-        if isinstance(self.model, nn.Module):
-            return walk(self.model, self._enclosure.wrapper, self._enclosure.prefix)
-        scope = Scope()
-        return [(name, Kind.PARAMETER, t, t, None, scope) for name, t in self.model.items()]
+    def _refs(self) -> list[TensorRef]:
+        if around := self._enclosure:
+            return self._enumerator.refs(around.root, around.prefix)
+        assert isinstance(self.model, Mapping)
+        return [TensorRef(name, Kind.PARAMETER, t, t) for name, t in self.model.items()]

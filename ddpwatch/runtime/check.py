@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ddpwatch import fingerprints
-from ddpwatch.compat import internals
 from ddpwatch.compat.devices import devices_of
 from ddpwatch.compat.world import current_world
 from ddpwatch.core.diagnostics import Diagnostics
@@ -22,6 +21,7 @@ from ddpwatch.layout import (
     checked_group,
     declarations,
 )
+from ddpwatch.layout.tensors import tensor_refs
 from ddpwatch.outputs.job_log import log_unless_in_sync
 from ddpwatch.outputs.reporter import timestamped
 from ddpwatch.runtime.blocking import BlockingCheck
@@ -111,6 +111,7 @@ def _subject(given: object) -> Watchable:
 
 
 def _has_trained(model: nn.Module) -> bool:
-    traces = map(internals.reducer_trace, (m for m in model.modules() if hasattr(m, "reducer")))
-    reduced = any(any(trace or ()) for trace in traces)
+    wrappers = {wrapper for ref in tensor_refs(model) for wrapper in ref.wrappers}
+    traces = (wrapper.trace() for wrapper in wrappers)
+    reduced = any(any(trace) for trace in traces if isinstance(trace, list))
     return reduced or any(p.is_leaf and p.grad is not None for p in model.parameters())

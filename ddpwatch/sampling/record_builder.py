@@ -1,9 +1,10 @@
-"""Makes the records of a sample whose fingerprints have arrived. This needs no torch call."""
+"""Makes the records of a snapshot whose fingerprints have arrived. This needs no torch call."""
 
 import array
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ddpwatch.core.records import (
     CheckSummary,
@@ -11,13 +12,13 @@ from ddpwatch.core.records import (
     Digest,
     NamedValue,
     RankInfo,
-    SyncMechanism,
+    Reducer,
     WeightRecord,
 )
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import listed, printable
 from ddpwatch.fingerprints.plain import LAZY
-from ddpwatch.layout import Replication, TensorInfo
+from ddpwatch.layout import Replication
 from ddpwatch.sampling.selection import ComparedTensors, GroupTensors, token
 from ddpwatch.sampling.snapshot import Snapshot, Values
 
@@ -27,7 +28,7 @@ _MASK = 2**64 - 1
 
 
 class RecordBuilder:
-    """Reads one rank's samples, and keeps what does not change between them."""
+    """Reads one rank's snapshots, and keeps what does not change between them."""
 
     def __init__(self, host: str, every: int) -> None:
         self._host, self._every = host, every
@@ -45,6 +46,8 @@ class RecordBuilder:
 
 
 class CheckRecords:
+    """What one rank has to say about one check: its info, its digests and their details."""
+
     def __init__(
         self, snapshot: Snapshot, selection: ComparedTensors, host: str, every: int
     ) -> None:
@@ -72,13 +75,15 @@ class CheckRecords:
         """Everything about the replica group with this key."""
         part = next(part for part in self._selection.parts if part.group_info.key == key)
         state = defaultdict(list)
-        for slot, named in _evidence_findings(self._snapshot.inputs.state):
+        for slot, named in _named_values(self._snapshot.inputs.state):
             state[slot].append(named)
         weights = tuple(
             self._weight(position, link, name, state)
             for position, link, name in zip(part.positions, part.links, part.keys, strict=True)
         )
-        return Detail(weights, self._hyperparameters, self._snapshot.inputs.closure)
+        return Detail(
+            weights, self._hyperparameters, self._snapshot.inputs.closure, self._reducers()
+        )
 
     def _unreadable(self) -> Iterator[str]:
         """A warning for each reason why parameters that should be compared cannot be read."""
@@ -106,7 +111,7 @@ class CheckRecords:
         )
 
     def _moves(self, part: GroupTensors) -> bool:
-        """Whether any of the set's gradients is not zero."""
+        """Whether any of the group's gradients is not zero."""
         if (gradients := self._snapshot.inputs.gradients) is None:
             return False
         batch, slots = gradients.tensors.result(), set(part.slots)
@@ -134,7 +139,7 @@ class CheckRecords:
     def _hyperparameters(self) -> tuple[NamedValue, ...]:
         return tuple(
             NamedValue(f"param_groups[{group}].{named.name}", token(f"{group}{named}"), named.text)
-            for group, named in _evidence_findings(self._snapshot.inputs.hyperparameters)
+            for group, named in _named_values(self._snapshot.inputs.hyperparameters)
         )
 
     def _weight(
@@ -157,23 +162,24 @@ class CheckRecords:
             entering=inputs.entering.result().hashes[position] if inputs.entering else None,
             gradient=None if slot is None else self._gradients.get(slot),
             state=None if slot is None or inputs.state is None else tuple(state[slot]),
-            reduced=self._reduced(entry, link),
+            reducer=link.reducer,
             packing=entry.packing,
         )
 
-    def _reduced(self, entry: TensorInfo, link: Replication) -> bool | None:
-        if (gradients := self._snapshot.inputs.gradients) is None:
-            return None
-        if link.sync is SyncMechanism.DDP and entry.reducer is not None:
-            return gradients.reduced[entry.reducer]
-        return gradients.reduced[-1] if link.sync is SyncMechanism.FSDP else None
+    def _reducers(self) -> tuple[Reducer, ...]:
+        reducers, gradients = self._snapshot.layout.reducers, self._snapshot.inputs.gradients
+        if gradients is None:
+            return reducers
+        return tuple(
+            replace(r, ran=ran) for r, ran in zip(reducers, gradients.reduced, strict=True)
+        )
 
 
 def _fold(hashes: list[int], size: int = 8) -> int:
     return token(array.array("Q", hashes).tobytes(), size)
 
 
-def _evidence_findings(values: Values | None) -> Iterator[tuple[int, NamedValue]]:
+def _named_values(values: Values | None) -> Iterator[tuple[int, NamedValue]]:
     if values is None:
         return
     batch = values.tensors.result()

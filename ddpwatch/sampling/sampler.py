@@ -1,14 +1,17 @@
-"""Follows the training thread through its steps, and takes a sample where a check is due."""
+"""Follows the training thread through its steps, and takes a snapshot where a check is due."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any
+
+import torch.distributed as dist
 
 from ddpwatch import fingerprints
 from ddpwatch.compat import internals
 from ddpwatch.core.options import Options
 from ddpwatch.core.records import StepLabel
 from ddpwatch.layout import LayoutTracker, LiveTensors
+from ddpwatch.layout.adapter import Adapter
 from ddpwatch.sampling.schedule import StepCounter
 from ddpwatch.sampling.snapshot import (
     Inputs,
@@ -55,7 +58,7 @@ class Sampler:
     def live(self) -> LiveTensors:
         optimizer = self._optimizer()
         live = self.tracker.live(None if optimizer is None else optimizer.param_groups)
-        self.counter.collectives_counter.follow(self.tracker.gradient_group)
+        self.counter.collectives_counter.follow(self._gradient_group())
         return live
 
     def at_attach(self) -> Snapshot:
@@ -66,10 +69,7 @@ class Sampler:
     def backdate(self, mid_step: MidStep) -> None:
         """Call after `at_attach`, to count as if the monitor had been there before this step."""
         # From a point that all ranks passed: a rank that skips its first step attaches later.
-        if (
-            mid_step.collectives is not None
-            and self.tracker.gradient_group is internals.default_group()
-        ):
+        if mid_step.collectives is not None and self._gradient_group() is internals.default_group():
             self.counter.collectives_counter.backdate(mid_step.collectives)
         if mid_step.after_backward:
             # A trace starts as zeros. After the job's first step, the one before backward is lost.
@@ -125,7 +125,7 @@ class Sampler:
     def _guarded_live(self, *, search: bool = False) -> LiveTensors:
         try:
             if search:
-                self.tracker.find_enclosure()
+                self.tracker.find_enclosure(at_attach=self._last_checked < 0)
             return self.live()
         except Exception as error:
             raise LayoutError from error
@@ -142,7 +142,7 @@ class Sampler:
         return live, self._with_gradients(live, inputs if same else Inputs(closure=True))
 
     def _snapshot(self, live: LiveTensors, inputs: Inputs) -> Snapshot:
-        joined = any(map(internals.has_joined, self.tracker.ddps))
+        joined = any(wrapper.under_join() for wrapper in self._reducers())
         weights = fingerprints.start(live.tensors)
         step, offset = self.counter.steps, self.counter.schedule.offset
         return Snapshot(
@@ -167,7 +167,10 @@ class Sampler:
         return dataclasses.replace(inputs, gradients=read_gradients(live, reduced, few=self._few))
 
     def _trace(self) -> list[object]:
-        return [
-            *map(internals.reducer_trace, self.tracker.ddps),
-            self.counter.collectives_counter.collectives(),
-        ]
+        return [wrapper.trace() for wrapper in self._reducers()]
+
+    def _reducers(self) -> list[Adapter]:
+        return self.tracker.plan.reducers if self.tracker.plan else []
+
+    def _gradient_group(self) -> dist.ProcessGroup | None:
+        return self.tracker.plan.gradient_group() if self.tracker.plan else None

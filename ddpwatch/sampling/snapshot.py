@@ -36,7 +36,7 @@ class Gradients:
     present: list[int]
     tensors: Pending
     reduced: tuple[bool | None, ...] = ()
-    """Whether the reducer of each DDP ran since the last step, followed by FSDP's."""
+    """Whether each of the layout's reducers ran since the last step."""
 
 
 @dataclass(frozen=True)

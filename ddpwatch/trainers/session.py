@@ -15,7 +15,7 @@ from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.options import Options, resolve
 from ddpwatch.core.report import DivergenceError, Report, Status
 from ddpwatch.layout import checked_group, declarations
-from ddpwatch.layout.tensors import names_of, walk
+from ddpwatch.layout.tensors import names_of, tensor_refs
 from ddpwatch.monitor import Monitor, attach
 from ddpwatch.runtime import hooks
 from ddpwatch.runtime.attach_spec import AttachSpec
@@ -131,7 +131,7 @@ def _shares(model: nn.Module, optimizers: Sequence[Any]) -> Iterator[tuple[Any, 
     if len(optimizers) < 2:
         yield next(iter(optimizers), None), frozenset()
         return
-    found, held = walk(model), [held_by(each).keys() for each in optimizers]
+    found, held = tensor_refs(model), [held_by(each).keys() for each in optimizers]
     for optimizer, own in zip(optimizers, held, strict=True):
         yield optimizer, names_of(found, set[int]().union(*held) - own)
 

@@ -167,7 +167,7 @@ def _unmanaged_parameter(case: Divergence) -> Match | None:
         f"{listed(unmanaged)}.",
         "Make them part of the model, and add, replace or unfreeze them before wrapping; "
         "otherwise wrap the model again, or all-reduce their gradients yourself.",
-        proven=not (case.explicit or case.with_bad_gradient(SyncMechanism.DDP, SyncMechanism.FSDP)),
+        proven=not (case.explicit or case.with_bad_gradient(SyncMechanism.WRAPPER)),
     )
 
 
@@ -179,23 +179,12 @@ def _redundant_gradients(case: Divergence) -> tuple[list[str], bool]:
 
 
 def _gradients_not_reduced(case: Divergence) -> Match | None:
-    tensors = case.with_bad_gradient(SyncMechanism.DDP, SyncMechanism.FSDP)
-    if suspects := [p for p in tensors if not p.inputs.reduced]:
-        known = any(p.inputs.reduced is False for p in suspects)
+    tensors = case.with_bad_gradient(SyncMechanism.WRAPPER)
+    suspects = [tensor.inputs for tensor in tensors if not tensor.inputs.reduced]
+    if suspects and (reducer := suspects[0].reducer):
+        known = any(inputs.reduced is False for inputs in suspects)
         ran = "did not run in this step" if known else "may not have run"
-        if suspects[0].weight.sync is SyncMechanism.FSDP:
-            return Match(
-                f"Gradients were not averaged: FSDP's all-reduce {ran}.",
-                "Leave no_sync(), or switch gradient sync back on, for the last micro-batch.",
-                known,
-            )
-        return Match(
-            f"Gradients were not averaged: DDP's reducer {ran}.",
-            "Call the wrapper, model(x), not model.module(x) or a method that calls self.forward. "
-            "Leave no_sync() for the last micro-batch. Use loss.backward(), not autograd.grad, "
-            "and have forward return tensors, or tuples or dicts of them.",
-            known,
-        )
+        return Match(f"Gradients were not averaged: {reducer.name} {ran}.", reducer.fix, known)
     names, first = _redundant_gradients(case)
     if not names:
         return _unreduced_earlier(case)
@@ -208,15 +197,12 @@ def _gradients_not_reduced(case: Divergence) -> Match | None:
 
 
 def _unreduced_earlier(case: Divergence) -> Match | None:
-    if case.just_equal or not case.names(
-        lambda p: p.weight.sync is SyncMechanism.DDP and p.weight.trained
-    ):
+    reducers = filter(None, (t.inputs.reducer for t in case.tensors if t.weight.trained))
+    fix = next((r.fix_between_checks for r in reducers if r.fix_between_checks), None)
+    if case.just_equal or fix is None:
         return None
-    return Match(
-        "Gradients may not have been averaged in a step between two checks.",
-        "Look for steps that are unlike the others, such as an epoch's last one under no_sync().",
-        proven=False,
-    )
+    evidence = "Gradients may not have been averaged in a step between two checks."
+    return Match(evidence, fix, proven=False)
 
 
 def _gradients_modified(case: Divergence) -> Match | None:
@@ -225,7 +211,7 @@ def _gradients_modified(case: Divergence) -> Match | None:
         "the same everywhere, draw noise from a shared seed, and keep one loss scale. Check any "
         "communication hook too."
     )
-    tensors = case.with_bad_gradient(SyncMechanism.DDP, SyncMechanism.FSDP)
+    tensors = case.with_bad_gradient(SyncMechanism.WRAPPER)
     if any(tensor.inputs.reduced for tensor in tensors):
         return Match("Gradients differ although the reducer ran in this step.", fix)
     if any(p.inputs.reduced is None for p in tensors) or _redundant_gradients(case)[0]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ddpwatch.core.records import NamedValue, SyncMechanism, WeightRecord
+from ddpwatch.core.records import NamedValue, Reducer, SyncMechanism, WeightRecord
 from ddpwatch.core.report import Finding, Kind
 from ddpwatch.verdict.cohorts import Cohorts, column
 
@@ -19,6 +19,7 @@ class InputDiffs:
     state: bool | None = None
     reduced: bool | None = None
     """Whether the reducer ran on every rank."""
+    reducer: Reducer | None = None
     findings: tuple[Finding, ...] = ()
 
 
@@ -69,12 +70,15 @@ def _inputs(
     if weights[0].sync is not SyncMechanism.UNMANAGED:
         findings = [f for f in findings if (f.kind, f.name) not in by_design]
     kinds = {finding.kind for finding in findings}
-    entering, reduced = {w.entering for w in weights}, {w.reduced for w in weights} - {None}
+    pairs = zip(held, cohorts.details, strict=True)
+    reducers = [detail.reducers[w.reducer] for w, detail in pairs if w and w.reducer is not None]
+    entering, reduced = {w.entering for w in weights}, {r.ran for r in reducers} - {None}
     return InputDiffs(
         None if None in entering else len(entering) > 1,
         None if any(w.gradient is None for w in weights) else Kind.GRADIENT in kinds,
         None if any(w.state is None for w in weights) else Kind.OPTIMIZER_STATE in kinds,
         all(reduced) if reduced else None,
+        reducers[0] if reducers else None,
         tuple(findings),
     )
 

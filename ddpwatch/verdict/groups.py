@@ -37,7 +37,7 @@ def known_other_models(check: GroupCheck, state: GroupState) -> str | None:
 def compare_group(
     check: GroupCheck, details: Mapping[int, Detail], state: GroupState, options: CompareOptions
 ) -> tuple[GroupResult, GroupState]:
-    undecided = GroupResult(check, Status.INCONCLUSIVE, state.last_good)
+    undecided = GroupResult(Status.INCONCLUSIVE, state.last_good, check=check)
     if len(check.digests) < 2:
         return undecided, state
     if not weights_differ(check):

@@ -1,4 +1,4 @@
-"""Makes one report of all the replica groups that were checked at a step."""
+"""Makes one report of several results, such as those of all replica groups at one step."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ from ddpwatch.core.report import (
     Suspect,
     Uncompared,
 )
-from ddpwatch.verdict.results import GroupResult
+from ddpwatch.verdict.results import GroupResult, Result
 
 _MAX_FINDINGS = 512
 _MIN_FINDINGS = 16
@@ -37,6 +37,8 @@ ON_RANKS = " (on rank"
 
 @dataclass(frozen=True)
 class Participants:
+    """The ranks that took part in a check, and those that did not answer."""
+
     step: int
     infos: Mapping[int, RankInfo]
     """By rank, of those that took part."""
@@ -46,7 +48,17 @@ class Participants:
 
 def merge(results: Sequence[GroupResult], participants: Participants) -> Report:
     infos = participants.infos
-    status = _status(results, infos.values())
+    absent = (rank for result in results for rank in _absent(result) if rank not in infos)
+    return build_report(_status(results, infos.values()), results, participants, absent)
+
+
+def build_report(
+    status: Status,
+    results: Sequence[Result],
+    participants: Participants,
+    absent: Iterable[int] = (),
+) -> Report:
+    infos = participants.infos
     diverged = [result for result in results if result.status is Status.DIVERGED]
     sources = diverged or results
     found = [finding for result in sources for finding in result.findings]
@@ -56,7 +68,6 @@ def merge(results: Sequence[GroupResult], participants: Participants) -> Report:
     for result in diverged:
         outliers.update(result.outliers)
     unexamined = ranks_of(itertools.chain(*(result.unexamined for result in results)))
-    absent = (rank for result in results for rank in _absent(result) if rank not in infos)
     missing = ranks_of(itertools.chain(absent, participants.unresponsive))
     good = [result.last_good for result in sources]
     listed = [Outlier(r, participants.hosts.get(r, ""), n) for r, n in _most(outliers)]
@@ -116,7 +127,7 @@ def _worst(found: list[Finding], ranks: int, *, tolerated: bool) -> tuple[Findin
     return (*weights[:limit], *evidence[: min(limit, _MAX_EVIDENCE)])
 
 
-def likeliest(diverged: Sequence[GroupResult]) -> tuple[Suspect, ...]:
+def likeliest(diverged: Sequence[Result]) -> tuple[Suspect, ...]:
     order = list(Cause)
     ranked = sorted(diverged, key=lambda result: order.index(result.suspects[0].cause))
     suspects: dict[Cause, Suspect] = {}
@@ -171,7 +182,7 @@ def _intervals(infos: Mapping[int, RankInfo]) -> Iterable[str]:
         )
 
 
-def _warnings(results: Sequence[GroupResult], participants: Participants) -> tuple[str, ...]:
+def _warnings(results: Sequence[Result], participants: Participants) -> tuple[str, ...]:
     texts = [*_intervals(participants.infos), *(text for o in results for text in o.warnings)]
     ranks: dict[str, list[int]] = {}
     for rank, info in participants.infos.items():

@@ -43,7 +43,7 @@ class GroupCheck:
 
 @dataclass(frozen=True)
 class GroupState:
-    """What earlier rounds showed about one replica group."""
+    """What earlier checks showed about one replica group."""
 
     last_good: int | None = None
     exact: bool = False
@@ -65,10 +65,9 @@ class GroupState:
 
 
 @dataclass(frozen=True)
-class GroupResult:
-    """The verdict on one round."""
+class Result:
+    """What one comparison found, between replicas or against a checkpoint."""
 
-    check: GroupCheck
     status: Status
     last_good: int | None = None
     findings: tuple[Finding, ...] = ()
@@ -77,7 +76,15 @@ class GroupResult:
     """By rank outside the largest cohort, the number of tensors in which it is."""
     unexamined: Ranks = NOBODY
     warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupResult(Result):
+    """The result of one replica group's check."""
+
+    check: GroupCheck
     auto_ignored: frozenset[str] = frozenset()
+    """Tensors that this check found to be rank-local."""
 
 
 @dataclass(frozen=True)

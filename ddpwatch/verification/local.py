@@ -13,6 +13,7 @@ from ddpwatch.core.report import Kind
 from ddpwatch.core.text import counted, listed, printable
 from ddpwatch.fingerprints import Fingerprint
 from ddpwatch.layout import SkippedTensor
+from ddpwatch.layout.shards import UnknownShardError
 from ddpwatch.sampling.selection import by_reason
 from ddpwatch.verification import values
 from ddpwatch.verification.model_tensors import ModelTensor, model_tensors, unwrapped
@@ -138,8 +139,8 @@ class _Comparer:
             return Mismatch(
                 name, kind, MismatchKind.NO_VALUES, "no values: its lazy module has not run"
             )
-        if isinstance(shard, str):
-            return shard
+        if isinstance(shard, UnknownShardError):
+            return str(shard)
         source = self._reference.shard(key)
         if shard.whole != source.whole:
             words = (

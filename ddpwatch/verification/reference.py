@@ -72,7 +72,7 @@ def _recognise(value: object) -> StoredTensor | None:
     if (spread := internals.mesh_placement(value)) is not None:
         data = internals.local_tensor(value)
         try:
-            shard = ShardSpec.placed(spread, data.shape)
+            shard = ShardSpec.of(spread, data.shape)
         except UnknownShardError as error:
             return Unreadable(str(error))
     stored = live_tensor(data)

@@ -1,14 +1,14 @@
-"""Makes one answer of all the ranks' testimonies."""
+"""Makes one answer of the answers of all ranks."""
 
 import dataclasses
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from ddpwatch.core.ranks import ranks_of, replicas_of, spell
+from ddpwatch.core.ranks import ranks_of, spell
 from ddpwatch.core.report import Finding, Report, Status
 from ddpwatch.core.text import counted, listed
-from ddpwatch.verdict.report_builder import Participants, merge
-from ddpwatch.verdict.results import GroupCheck, GroupResult
+from ddpwatch.verdict.report_builder import Participants, build_report
+from ddpwatch.verdict.results import Result
 from ddpwatch.verification.causes import Mismatches, diagnose
 from ddpwatch.verification.records import JobAnswer, Mismatch, RankAnswer, RankResult
 
@@ -31,8 +31,7 @@ def _report(rank_answers: Sequence[RankAnswer]) -> Report:
     outliers = {rank: result.differing for rank, result in results.items() if result.differing}
     certain = all(t.result and t.result.conclusive for t in rank_answers)
     status = Status.DIVERGED if outliers else Status.IN_SYNC if certain else Status.INCONCLUSIVE
-    outcome = GroupResult(
-        GroupCheck(replicas_of(t.rank for t in rank_answers), digests={}, steps={}),
+    found = Result(
         status,
         findings=tuple(_findings(results)),
         suspects=(diagnose(Mismatches(results)),) if outliers else (),
@@ -40,11 +39,11 @@ def _report(rank_answers: Sequence[RankAnswer]) -> Report:
     )
     infos = {rank: result.info for rank, result in results.items()}
     hosts = {rank: info.host for rank, info in infos.items()}
-    report = merge([outcome], Participants(0, infos, hosts))
+    failed = (t.rank for t in rank_answers if t.result is None)
+    report = build_report(status, [found], Participants(0, infos, hosts), failed)
     labels = list(dict.fromkeys(result.label for result in results.values())) or ["the checkpoint"]
     return dataclasses.replace(
         report,
-        status=status,
         time=time.time(),
         checkpoint=labels[0] if len(labels) == 1 else f"its own of {listed(labels, 2)}",
         diverged_tensors=max([report.diverged_tensors, *outliers.values()]),

@@ -62,7 +62,10 @@ def _brief_and_one_sided(rank, watcher):
     model, optimizer = wrapped()
     if rank == watcher:
         ddpwatch.attach(model, optimizer, timeout=3600)
+    Path(f"pid-{rank}").write_text(str(os.getpid()))
     train(model, optimizer, 3)
+    if rank != watcher:  # It may host the store, whose loss would be the last line instead.
+        until(lambda: _is_down(Path(f"pid-{watcher}")), "the other rank to exit")
 
 
 @pytest.mark.parametrize("watcher", [0, 1])
@@ -218,7 +221,7 @@ def test_malformed_records_in_the_store():
 
 
 _STAGES = {
-    "layout.tracker.walk": "layout",
+    "layout.tensors.TensorEnumerator.refs": "layout",
     "fingerprints.start": "fingerprint",
     "sampling.record_builder.CheckRecords": "fingerprint",
     "exchange.wire.frame": "exchange",

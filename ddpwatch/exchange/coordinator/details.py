@@ -84,7 +84,7 @@ class DetailFetcher:
             self._begun.popleft()
             for request in fetch.awaited:
                 del self._awaited[request]
-            result = GroupResult(fetch.check, Status.INCONCLUSIVE)
+            result = GroupResult(Status.INCONCLUSIVE, check=fetch.check)
             with faults_into(self._commands, Stage.VERDICT):
                 result = self._analyzer.compare_group(
                     fetch.check, fetch.details, self._membership.hosts

@@ -1,0 +1,112 @@
+"""What ddpwatch needs to know about a wrapper such as DDP or FSDP.
+
+To support another one, add a file with a subclass of `Adapter` to `adapters/`.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ddpwatch.compat import internals
+from ddpwatch.core.records import Reducer
+from ddpwatch.core.report import Kind
+from ddpwatch.layout.shards import ShardSpec
+
+
+@dataclass(frozen=True)
+class OwnedTensor:
+    """A parameter that a wrapper keeps in storage of its own, such as a flat buffer."""
+
+    paths: tuple[str, ...]
+    """Relative to the wrapper. Several, if it is tied."""
+    parameter: Tensor
+    """The object that an optimizer holds, which may stand for many of these."""
+    data: Tensor
+    """This rank's elements."""
+    locate: Callable[[], ShardSpec]
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Where a wrapper says that a tensor's replicas are."""
+
+    replica_group: dist.ProcessGroup | None = None
+    shard_group: dist.ProcessGroup | None = None
+    reduced: bool = True
+    """False for a tensor whose gradient the wrapper does not average."""
+    inferred: bool = False
+    mesh_axis: int | None = None
+    """In place of the groups: the DTensor's mesh says it, and the wrapper averages on this axis."""
+
+
+@dataclass(frozen=True)
+class Excluded:
+    """A tensor is not compared."""
+
+    reason: str
+    """Worded to follow "not compared:"."""
+    final: bool = False
+    """Even if `replicas=` names it."""
+
+
+class Adapter:
+    """One wrapper module. A subclass sets the class variables, and overrides what applies."""
+
+    wrapper_class: ClassVar[tuple[str, str]]
+    """Its module and name. The module is never imported: a job that uses it has done that."""
+    reducer: ClassVar[Reducer]
+    encloses: ClassVar[bool] = False
+    """It holds the model as `.module`. Otherwise it changes the model's own class."""
+    precedence: ClassVar[int] = 0
+    """Among one model's wrappers, the lowest gives `gradient_group` and `claim_outside`."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    @classmethod
+    def hides_parameters(cls, module: nn.Module) -> bool:
+        """Whether such a wrapper around `module` may have taken its parameters away."""
+        return False
+
+    @property
+    def active(self) -> bool:
+        """False while the wrapper has yet to set itself up."""
+        return True
+
+    # Called at every check
+
+    def owned_tensors(self) -> Iterable[OwnedTensor]:
+        return ()
+
+    def substitutes(self) -> Mapping[tuple[int, str], Tensor | None]:
+        """By (id of module, attribute): what to read in place of a parameter. None for nothing."""
+        return {}
+
+    def trace(self) -> list[int] | int | None:
+        """A value that changes whenever the reducer runs. A list must start as all zeros."""
+        group = self.gradient_group()
+        return None if group is None else internals.sequence_number(group)
+
+    def under_join(self) -> bool:
+        return False
+
+    # Called when the model has changed
+
+    def prepare(self) -> Set[int]:
+        """Runs before the claims. Returns the ids of tensors to claim even outside the wrapper."""
+        return frozenset()
+
+    def claim(self, tensor: Tensor, kind: Kind, *, owned: bool) -> Claim | Excluded | None:
+        """For a tensor inside the wrapper. None leaves it to the next wrapper around it."""
+        raise NotImplementedError
+
+    def claim_outside(self, *, trained: bool) -> Claim | None:
+        """For a plain tensor that no wrapper has claimed."""
+        return None
+
+    def gradient_group(self) -> dist.ProcessGroup | None:
+        """The group that averages the gradients last. Its count of collectives labels checks."""
+        raise NotImplementedError

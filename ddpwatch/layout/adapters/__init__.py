@@ -1,0 +1,24 @@
+"""One file for each kind of wrapper. Every file here is imported, so none has to be registered."""
+
+import importlib
+import pkgutil
+from collections.abc import Iterator
+
+from ddpwatch.compat.internals import loaded_class
+from ddpwatch.layout.adapter import Adapter
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
+
+
+def adapter_types(base: type[Adapter] = Adapter) -> Iterator[type[Adapter]]:
+    for each in base.__subclasses__():
+        yield from adapter_types(each)
+        yield each
+
+
+def adapter_for(module_type: type) -> type[Adapter] | None:
+    fitting = (
+        a for a in adapter_types() if issubclass(module_type, loaded_class(*a.wrapper_class))
+    )
+    return next(fitting, None)

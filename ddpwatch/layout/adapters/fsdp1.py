@@ -1,0 +1,97 @@
+"""`FullyShardedDataParallel`, the first FSDP."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ddpwatch.compat.internals import or_none, placement_of_spec
+from ddpwatch.core.records import Reducer
+from ddpwatch.core.report import Kind
+from ddpwatch.layout.adapter import Adapter, Claim, OwnedTensor
+from ddpwatch.layout.shards import ShardSpec
+
+FSDP_REDUCER = Reducer(
+    "FSDP's all-reduce",
+    "Leave no_sync(), or switch gradient sync back on, for the last micro-batch.",
+)
+
+
+class FSDP1Adapter(Adapter):
+    """One unit, whose parameters lie in a flat buffer of which each rank holds a slice."""
+
+    wrapper_class = ("torch.distributed.fsdp", "FullyShardedDataParallel")
+    encloses = True
+    precedence = 1
+    reducer = FSDP_REDUCER
+
+    @classmethod
+    def hides_parameters(cls, module: nn.Module) -> bool:
+        # FSDP marks the modules that it manages, for the compiler's sake.
+        return bool(vars(module).get("_is_fsdp_managed_module"))
+
+    def owned_tensors(self) -> Iterable[OwnedTensor]:
+        return _slices(self.module) or ()
+
+    def substitutes(self) -> Mapping[tuple[int, str], Tensor | None]:
+        return dict.fromkeys(_views(self.module) or ())
+
+    def claim(self, tensor: Tensor, kind: Kind, *, owned: bool) -> Claim | None:
+        return self._groups() if owned else None
+
+    def claim_outside(self, *, trained: bool) -> Claim:
+        return replace(self._groups(), inferred=True)
+
+    def gradient_group(self) -> dist.ProcessGroup | None:
+        groups = self._groups()
+        return groups.replica_group or groups.shard_group
+
+    def _groups(self) -> Claim:
+        fsdp = self.module
+        if fsdp.sharding_strategy.name == "NO_SHARD":
+            return Claim(fsdp.process_group)
+        return Claim(getattr(fsdp, "_inter_node_pg", None), shard_group=fsdp.process_group)
+
+
+@or_none
+def _slices(fsdp: Any) -> list[OwnedTensor]:
+    """The part of each original parameter that lies in this rank's shard."""
+    flat = fsdp._handle.flat_param  # A unit without parameters has no handle.
+    # After a forward pass without a backward one, `data` is still the gathered whole.
+    shard = getattr(flat, "_local_shard", flat).detach()
+    tied: dict[str, list[str]] = {}
+    for info in flat._shared_param_infos:
+        first = f"{info.prim_module_name}.{info.prim_param_name}".lstrip(".")
+        tied.setdefault(first, []).append(f"{info.module_name}.{info.param_name}".lstrip("."))
+    slices = []
+    for index, (name, part) in enumerate(zip(flat._fqns, flat._shard_param_infos, strict=True)):
+        offset, numel = (part.offset_in_shard, part.numel_in_shard) if part.in_shard else (0, 0)
+        slices.append(
+            OwnedTensor(
+                tuple(f"_fsdp_wrapped_module.{each}" for each in (name, *tied.get(name, ()))),
+                flat._params[index] if flat._params else flat,
+                shard[offset : offset + numel],
+                functools.partial(_locate, flat, index, part.intra_param_start_idx or 0, numel),
+            )
+        )
+    return slices
+
+
+def _locate(flat: Any, index: int, start: int, numel: int) -> ShardSpec:
+    # Under tensor parallelism, what FSDP flattened was itself the local part of a DTensor.
+    placement = placement_of_spec(flat._param_extensions[index])
+    return replace(ShardSpec.of(placement, flat._shapes[index]), window=range(start, start + numel))
+
+
+@or_none
+def _views(fsdp: Any) -> list[tuple[int, str]]:
+    """The places at which views of the flat buffer may be registered as parameters."""
+    flat = fsdp._handle.flat_param
+    infos = (*flat._param_infos, *flat._shared_param_infos)
+    return [
+        *((id(info.module), info.param_name) for info in infos),
+        (id(fsdp.module), "_flat_param"),
+    ]

@@ -1,0 +1,52 @@
+"""`fully_shard`, the second FSDP."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ddpwatch.compat.internals import dtensor_class, or_none
+from ddpwatch.core.report import Kind
+from ddpwatch.layout.adapter import Adapter, Claim
+from ddpwatch.layout.adapters.fsdp1 import FSDP_REDUCER
+
+
+class FSDP2Adapter(Adapter):
+    """One unit, whose parameters are DTensors. Under HSDP, the mesh's first axis replicates."""
+
+    wrapper_class = ("torch.distributed.fsdp", "FSDPModule")
+    precedence = 2
+    reducer = FSDP_REDUCER
+
+    def substitutes(self) -> Mapping[tuple[int, str], Tensor | None]:
+        """While the unit is gathered, the modules hold full copies in place of the shards."""
+        return _shards(self.module) or {}
+
+    def claim(self, tensor: Tensor, kind: Kind, *, owned: bool) -> Claim | None:
+        return Claim(mesh_axis=0) if isinstance(tensor, dtensor_class()) else None
+
+    @or_none
+    def gradient_group(self) -> dist.ProcessGroup | None:
+        for group in _parameter_groups(self.module):
+            replicas = getattr(group.mesh_info, "replicate_process_group", None)
+            return replicas or group.mesh_info.shard_process_group  # type: ignore[no-any-return]
+        return None
+
+
+def _parameter_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return [g for g in ([state._fsdp_param_group] if groups is None else groups) if g is not None]
+
+
+@or_none
+def _shards(module: Any) -> dict[tuple[int, str], Tensor]:
+    shards = {}
+    for group in _parameter_groups(module):
+        for parameter in group.fsdp_params:
+            info = parameter._module_info
+            names = [info.param_name, *info.shared_param_names]
+            for holder, name in zip([info.module, *info.shared_modules], names, strict=True):
+                shards[id(holder), name] = parameter.sharded_param
+    return shards
