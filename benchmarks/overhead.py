@@ -1,6 +1,6 @@
 """Measures what a monitor costs a job: on the host per step and per tensor, and in GPT-2 training.
 
-The cost is the wall time spent in the hooks plus the CPU time of the background thread. In
+The cost is the wall time spent in the hooks plus the CPU time of the background threads. In
 training it is that of the rank which spends more.
 """
 

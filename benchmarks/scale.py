@@ -1,7 +1,7 @@
 """Measures what a check costs the store and rank 0 in a large job.
 
-The store is a real TCPStore in one process, and the judge with its metrics is in another. Each
-simulated rank has its own connection and runs the real courier, in turn, in this process.
+The store is a real TCPStore in one process, and the coordinator and its metrics are in another.
+Each simulated rank has its own connection and runs the real worker, in turn, in this process.
 """
 
 from __future__ import annotations

@@ -6,11 +6,13 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 import multiprocessing
 import os
 import socket
 import struct
 import time
+import typing
 import urllib.request
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
@@ -19,24 +21,25 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from ddpwatch.sampling.snapshotr import Sampler
 from isolation import mebibytes
 from markdown_table import print_table
 
-from ddpwatch.compat.world import World
 from ddpwatch.core import codec
+from ddpwatch.core.context import MonitorContext, World
 from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.core.options import Options
 from ddpwatch.core.records import Detail, StepLabel
 from ddpwatch.core.report import Report
-from ddpwatch.exchange.coordinator.coordinator import Coordinator
-from ddpwatch.exchange.pending import PendingChecks
+from ddpwatch.exchange.coordinator_driver import CoordinatorDriver
+from ddpwatch.exchange.coordinator_endpoint import CoordinatorEndpoint
+from ddpwatch.exchange.queues import NewCheck
 from ddpwatch.exchange.timing import Timing
 from ddpwatch.exchange.worker import Worker
 from ddpwatch.exchange.worker_endpoint import WorkerEndpoint
 from ddpwatch.layout import LayoutOverrides, LayoutTracker
 from ddpwatch.outputs.reporter import Reporter
 from ddpwatch.sampling.record_builder import CheckRecords, RecordBuilder
-from ddpwatch.sampling.sampler import Sampler
 from ddpwatch.sampling.schedule import StepCounter
 from ddpwatch.sampling.snapshot import Snapshot
 from ddpwatch.transport.store import StoreClient
@@ -62,24 +65,29 @@ def serve(pipe: Connection, size: int) -> None:
         pipe.recv()
 
 
-def judge(pipe: Connection, size: int) -> None:
+def context_of(rank: int, size: int, **options: Any) -> MonitorContext:
+    return MonitorContext(
+        World(rank, size, f"node{rank // 8}"), Options(**options), Diagnostics(rank)
+    )
+
+
+def coordinate(pipe: Connection, size: int) -> None:
     logging.disable()
-    options, diagnostics = Options(timeout=TIMEOUT, port=0, report_dir=None), Diagnostics()
-    reporter = Reporter(World(0, size, "node0"), options, StepCounter(100), "cuda", diagnostics)
-    timing, active = Timing(TIMEOUT, size), time.monotonic()
-
-    def publish(verdict: Verdict, committed: bool) -> Verdict:
-        return reporter.publish(verdict, raising=False)
-
-    court = Coordinator(connect(), 0, timing, Analyzer(0), diagnostics, publish, active)
+    context = context_of(0, size, timeout=TIMEOUT, port=0, report_dir=None)
+    reporter = Reporter(context, StepCounter(100), "cuda")
+    context.diagnostics.thread.start("verdict")
+    no_worker: Any = None  # Only a commit needs it, and no rank here waits to raise.
+    endpoint = CoordinatorEndpoint(context, connect(), 0)
+    driver = CoordinatorDriver(context, endpoint, Analyzer(0), reporter, no_worker)
+    timing, active = Timing.of(context), time.monotonic()
     assert reporter.exporter and reporter.exporter.url
     pipe.send(reporter.exporter.url)
     while True:
-        if court.work(time.monotonic()):
+        if driver.poll(time.monotonic()):
             active = time.monotonic()
         if pipe.poll(timing.coordinator_pause(time.monotonic() - active)):
             pipe.recv()
-            pipe.send((time.process_time(), sum(diagnostics.errors.values())))
+            pipe.send((time.process_time(), sum(context.diagnostics.errors.values())))
 
 
 def connect() -> StoreClient:
@@ -87,7 +95,7 @@ def connect() -> StoreClient:
 
 
 class Model:
-    """Real readings of a model under Adam, in mid-step, with its weights shifted as asked."""
+    """Real records of a model under Adam, in mid-step, with its weights shifted as asked."""
 
     def __init__(self, size: int, tensors: int) -> None:
         layers = torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in range(tensors // 2))
@@ -98,22 +106,22 @@ class Model:
             parameter.grad = torch.randn_like(parameter)
         optimizer.step()
         tracker = LayoutTracker(layers, World(0, size, "", initialized=False), LayoutOverrides())
-        self._sampler = Sampler(tracker, lambda: optimizer, Options(every=1))
-        self._reader = RecordBuilder("", 100)
-        self.sample, self.records = self.read(0)
+        self._snapshotr = Sampler(tracker, lambda: optimizer, Options(every=1))
+        self._builder = RecordBuilder("", 100)
+        self.snapshot, self.records = self.read(0)
 
     def read(self, shift: int) -> tuple[Snapshot, CheckRecords]:
         for parameter, values in zip(self._parameters, self._values, strict=True):
             parameter.data = values + shift * 1e-4
-        self._sampler.begin()
-        self._sampler.read_inputs(closure=False)
-        sample = self._sampler.end()
-        assert sample
-        return sample, self._reader.read(sample, frozenset())
+        self._snapshotr.begin()
+        self._snapshotr.read_inputs(closure=False)
+        snapshot = self._snapshotr.end()
+        assert snapshot
+        return snapshot, self._builder.read(snapshot, frozenset())
 
 
 class Rank:
-    """Stands in for the reader and the outputs. Tensors are read only if the coordinator asks."""
+    """Stands in for the record builder and the outputs. It reads tensors only for details."""
 
     def __init__(self, rank: int, size: int, model: Model) -> None:
         self.report: Report | None = None
@@ -123,30 +131,27 @@ class Rank:
         self.info = dataclasses.replace(
             info, host=f"node{rank // 8}", replica_groups=replica_groups
         )
-        self.pending, diagnostics = PendingChecks(TIMEOUT), Diagnostics(rank)
-        endpoint, timing = (
-            WorkerEndpoint(connect(), 0, rank, diagnostics),
-            Timing(Options.timeout, size),
-        )
-        me: Any = self
-        self.worker = Worker(
-            rank, endpoint, self.pending, me, StepCounter(100), timing, me, diagnostics
-        )
+        context, me = context_of(rank, size), typing.cast(Any, self)
+        self.worker = Worker(context, WorkerEndpoint(context, connect(), 0), StepCounter(100), me)
+        self.worker.builder = me
 
     def check(self, step: int, shift: int) -> None:
         summary = self._model.records.summary
         digest = summary.digests[0]._replace(weights=hash((step, shift)) % 2**64)
         label, self._shift = StepLabel(step, 0), shift
         self.summary = dataclasses.replace(summary, step=step, label=label, digests=(digest,))
-        self.pending.add(dataclasses.replace(self._model.sample, step=step), waiting=False)
+        snapshot = dataclasses.replace(self._model.snapshot, step=step)
+        self.worker.queues.checks.append(
+            NewCheck(snapshot, math.inf, after_gap=False, waiting=False)
+        )
 
-    def read(self, sample: Snapshot, auto_ignored: frozenset[str]) -> Rank:
+    def read(self, snapshot: Snapshot, auto_ignored: frozenset[str]) -> Rank:
         return self
 
     def detail(self, key: int) -> Detail:
         return self._model.read(self._shift)[1].detail(key)
 
-    def on_verdict(self, verdict: Verdict, *, committed: bool) -> None:
+    def on_verdict(self, verdict: Verdict) -> None:
         self.report = verdict.report if self.info.host == "node0" else None
 
 
@@ -154,15 +159,15 @@ def run_check(ranks: list[Rank], step: int, case: str) -> int:
     """Returns how often the ranks polled, at the pace that they would keep."""
     for number, rank in enumerate(ranks):
         rank.check(step, CASES[case](number))
-    unposted = ranks
-    while unposted := [rank for rank in unposted if not rank.worker.send()]:
+    unsent = ranks
+    while unsent := [rank for rank in unsent if not rank.worker.send(time.monotonic())]:
         time.sleep(ranks[0].worker.pause(0))
-    polls, posted, waiting = 0, time.monotonic(), ranks
+    polls, sent, waiting = 0, time.monotonic(), ranks
     while waiting:
-        time.sleep(waiting[0].worker.pause(time.monotonic() - posted))
+        time.sleep(waiting[0].worker.pause(time.monotonic() - sent))
         for rank in waiting:
-            rank.worker.listen()
-        polls, waiting = polls + 1, [rank for rank in waiting if rank.pending.awaited()]
+            rank.worker.receive()
+        polls, waiting = polls + 1, [rank for rank in waiting if rank.worker.pending.awaited()]
     return polls
 
 
@@ -200,18 +205,21 @@ def process(target: Callable[[Connection, int], None], size: int) -> Iterator[tu
 
 
 def measure(size: int, tensors: int) -> Iterator[list[object]]:
-    with process(serve, size) as (pid, _, of_store), process(judge, size) as (_, url, of_judge):
+    with (
+        process(serve, size) as (pid, _, of_store),
+        process(coordinate, size) as (_, url, of_rank_0),
+    ):
         model = Model(size, tensors)
         ranks = [Rank(rank, size, model) for rank in range(size)]
         for rank in ranks:
-            rank.worker.send()
+            rank.worker.send(time.monotonic())
         connected = mebibytes("VmRSS", pid)
         Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the peak.
         run_check(ranks, 0, "healthy")
         for number, case in enumerate(CASES, 1):
-            before = bytes_sent(), of_store()[0], of_judge()[0]
+            before = bytes_sent(), of_store()[0], of_rank_0()[0]
             polls = run_check(ranks, 100 * number, case)
-            (store_cpu, keys), (judge_cpu, errors) = of_store(), of_judge()
+            (store_cpu, keys), (coordinator_cpu, errors) = of_store(), of_rank_0()
             sent, report = (bytes_sent() - before[0]) / size, ranks[0].report
             assert report and not errors and len(report.ranks) == size
             assert report.diverged_ranks == sum(CASES[case](rank) > 0 for rank in range(size))
@@ -224,7 +232,7 @@ def measure(size: int, tensors: int) -> Iterator[list[object]]:
                 f"{store_cpu - before[1]:.2f}",
                 f"{mebibytes('VmHWM', pid) - connected:.1f}",
                 keys,
-                f"{judge_cpu - before[2]:.2f}",
+                f"{coordinator_cpu - before[2]:.2f}",
                 series,
             ]
 
@@ -234,4 +242,6 @@ def main(sizes: list[int], tensors: int) -> None:
     codec.decode = functools.lru_cache(maxsize=4)(codec.decode)  # type: ignore[assignment]
     header = ["Ranks", "Bytes sent per rank", "Polls", "Store CPU, s", "Store memory, MiB", "Keys"]
     rows = [row for size in sizes for row in measure(size, tensors)]
-    print_table(f"One check of {tensors:,} tensors", [*header, "Judge CPU, s", "Series"], rows)
+    print_table(
+        f"One check of {tensors:,} tensors", [*header, "Coordinator CPU, s", "Series"], rows
+    )

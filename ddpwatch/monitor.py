@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import numbers
 import os
 import weakref
@@ -13,15 +12,12 @@ import torch.distributed as dist
 from torch import nn
 
 from ddpwatch import fingerprints, repair
-from ddpwatch.compat.devices import devices_of
-from ddpwatch.compat.world import current_world
-from ddpwatch.core import listeners
+from ddpwatch.compat.world import current_world, devices_of
+from ddpwatch.core.context import MonitorContext, attach_listeners
 from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.core.options import UNSET
 from ddpwatch.core.report import DivergenceError, Report, Status
-from ddpwatch.core.task_thread import TaskThread
 from ddpwatch.exchange.thread import ExchangeThread
-from ddpwatch.exchange.timing import Timing
 from ddpwatch.layout import (
     Declared,
     LayoutTracker,
@@ -33,7 +29,6 @@ from ddpwatch.runtime.attach_spec import AttachSpec
 from ddpwatch.runtime.blocking import BlockingCheck
 from ddpwatch.runtime.lifetime import Lifetime
 from ddpwatch.runtime.outstanding import OutstandingChecks
-from ddpwatch.runtime.policy import Policy
 from ddpwatch.runtime.stepper import Stepper
 from ddpwatch.sampling.record_builder import CheckRecords, RecordBuilder
 from ddpwatch.sampling.sampler import Sampler
@@ -74,55 +69,35 @@ class Monitor:
     """Made by `attach`. Watching goes on for as long as this or the optimizer lives."""
 
     def __init__(self, spec: AttachSpec) -> None:
-        launched, options = spec.mid_step is not None, spec.options
-        for listener in listeners.on_attach:
+        launched, options, world = spec.mid_step is not None, spec.options, current_world()
+        for listener in attach_listeners:
             listener(launched)
-        self._world = world = current_world()
+        callback = options.on_divergence if callable(options.on_divergence) else None
+        if callback:  # It may hold the whole trainer, which the background threads must not.
+            options = dataclasses.replace(options, on_divergence="warn")
+        self._context = context = MonitorContext(world, options, Diagnostics(world.rank))
         self._optimizer = (lambda: None) if spec.optimizer is None else weakref.ref(spec.optimizer)
         sampler = Sampler(
             LayoutTracker(spec.model, world, spec.overrides), self._optimizer, options
         )
         kernel, counter = fingerprints.prepare(devices_of(spec.model)), sampler.counter
-        callback = options.on_divergence if callable(options.on_divergence) else None
-        if callback:  # It may hold the whole trainer, which the background threads must not.
-            options = dataclasses.replace(options, on_divergence="warn")
-
-        thread = TaskThread()
-        self._diagnostics = diagnostics = Diagnostics(world.rank, thread)
-        self._analyzer = Analyzer(options.tolerance)
-        self._reporter = reporter = Reporter(
-            world, options, counter, kernel, diagnostics, thread, launched=launched
-        )
-
-        timing = Timing(options.timeout, world.size, options.raises, options.scrape_wait)
-        self._exchange = exchange = ExchangeThread(
-            world, options.every, counter, timing, self._analyzer, reporter, diagnostics
-        )
-
         self._builder = RecordBuilder(world.host, options.every)
-        checks = OutstandingChecks(
-            world.rank,
-            exchange.loop.queues,
-            counter,
-            Policy(raises=options.raises),
-            options.timeout,
-            diagnostics,
-            lambda step: reporter.on_timeout(step, exchange.timeout_reason(step)),
-        )
-        self._stepper = stepper = Stepper(sampler, checks, reporter, diagnostics, callback)
+        self._analyzer = Analyzer(options.tolerance)
+        self._reporter = reporter = Reporter(context, counter, kernel, launched=launched)
+        self._exchange = exchange = ExchangeThread(context, counter, self._analyzer, reporter)
 
+        def report_timeout(step: int) -> None:
+            reporter.on_timeout(step, exchange.timeout_reason(step))
+
+        checks = OutstandingChecks(context, exchange.loop.worker.queues, counter, report_timeout)
+        self._stepper = stepper = Stepper(sampler, checks, reporter, context.diagnostics, callback)
         layout = stepper.check_at_attach()
         if layout and spec.mid_step:
             sampler.backdate(spec.mid_step)
         if layout and reporter.exporter:
-            line = attach_line(
-                world, layout, options.every, kernel, hooked=spec.optimizer is not None
-            )
-            topic = "greeting" if layout.entries else "alone"
-            diagnostics.once(topic, f"{line}; {reporter.exporter.describe()}", logging.INFO)
-            for warning in layout.warnings:
-                reporter.job_log.warn(warning)
-        self._lifetime = Lifetime(world, exchange, reporter, stepper, diagnostics)
+            line = attach_line(world, layout, options.every, kernel, spec.optimizer is not None)
+            reporter.job_log.attached(layout, f"{line}; {reporter.exporter.describe()}")
+        self._lifetime = Lifetime(context, exchange, reporter, stepper)
         if spec.optimizer is not None:
             stepper.follow(spec.optimizer, spec.model)
 
@@ -170,15 +145,17 @@ class Monitor:
 
     def resync(self, source: int = 0) -> Report:
         """Makes the replicas equal to rank `source`, and checks. Every rank must call it."""
-        sampler, size = self._sampler(), self._world.size
+        sampler, size = self._sampler(), self._context.world.size
         if isinstance(source, bool) or not isinstance(source, numbers.Integral):
             raise TypeError(f"ddpwatch: source must be a global rank; got {source!r:.80}")
         if not 0 <= source < size:
             raise ValueError(f"ddpwatch: source must be a rank from 0 to {size - 1}; got {source}")
         fingerprints.wait_for_devices(devices_of(sampler.tracker.model))
         self._stepper.flush()
-        rank_local = self._reporter.thread.call(self._analyzer.rank_local)
-        repair.resync(self._world, int(source), sampler.live(), self._optimizer(), rank_local)
+        rank_local = self._context.diagnostics.thread.call(self._analyzer.rank_local)
+        repair.resync(
+            self._context.world, int(source), sampler.live(), self._optimizer(), rank_local
+        )
         report = self._check(raising=False)
         self._stepper.policy.reset()
         if report.status is Status.DIVERGED:
@@ -225,10 +202,8 @@ class Monitor:
                 reporter.wait_for_alert()
             return verdict
 
-        transport = open_transport(self._world, None, devices)
-        check = BlockingCheck(
-            transport, self._analyzer, self._diagnostics, reporter.thread, publish
-        )
+        transport = open_transport(self._context.world, None, devices)
+        check = BlockingCheck(transport, self._analyzer, self._context.diagnostics, publish)
         verdict = check.run(read)
         reporter.on_verdict(verdict)
         self._stepper.checks.apply_events()

@@ -51,7 +51,7 @@ class DDPWatchCallback(TrainerCallback):
             self._check(state)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._check(state)  # If a later callback asked for the checkpoint, this is the first news.
+        self._check(state)  # If a later callback asked for the checkpoint, no check has run yet.
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.load_best_model_at_end:

@@ -22,6 +22,8 @@ from ddpwatch.checkpoints.torch_save import ZIP_MAGIC, read_zip
 
 @dataclass(frozen=True)
 class _Chunk:
+    """The part of a tensor that one rank saved."""
+
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
     archive: Region
@@ -35,6 +37,8 @@ class _Chunk:
 
 @dataclass(frozen=True)
 class _Chunked(StoredTensor):
+    """A tensor that was saved in chunks."""
+
     description: Spec
     chunks: tuple[_Chunk, ...]
 

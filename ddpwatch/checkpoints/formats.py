@@ -19,6 +19,8 @@ _MAX_INDEX_BYTES = 200_000_000
 
 
 class Format(enum.Enum):
+    """The ways in which a checkpoint can be stored."""
+
     TORCH_ZIP = "torch_zip"
     TORCH_LEGACY = "torch_legacy"
     SAFETENSORS = "safetensors"
@@ -28,6 +30,8 @@ class Format(enum.Enum):
 
 @dataclass(frozen=True)
 class Contents:
+    """The tensors that were found in a file or folder."""
+
     format: Format
     entries: list[KeyedTensor]
 

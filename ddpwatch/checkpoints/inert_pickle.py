@@ -51,6 +51,8 @@ class InertObject:
 
 @dataclass(frozen=True)
 class Parsed:
+    """A pickle's value, as plain data."""
+
     value: Any
     storages: tuple[InertObject, ...]
 
@@ -68,6 +70,8 @@ def parse_pickle(stream: IO[bytes]) -> Parsed:
 # The Python unpickler, since the C one creates instances only of real classes, and sizes its memo
 # by a number that it takes from the file.
 class _Parser(pickle._Unpickler):
+    """An unpickler that imports and calls nothing."""
+
     stack: list[Any]
 
     def __init__(self, stream: IO[bytes]) -> None:

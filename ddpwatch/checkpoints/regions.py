@@ -73,6 +73,8 @@ def _version(status: os.stat_result) -> tuple[int, int]:
 
 
 class _RegionFile(io.RawIOBase):
+    """A region as a read-only file."""
+
     def __init__(self, region: Region) -> None:
         self._region = region
         self._position = 0

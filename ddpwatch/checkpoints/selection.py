@@ -40,6 +40,8 @@ class OtherTensors:
 
 @dataclass(frozen=True)
 class ModelSelection:
+    """The tensors of a checkpoint that make up the model, and what was left out."""
+
     key: str
     tensors: dict[str, StoredTensor]
     beside: tuple[OtherTensors, ...]

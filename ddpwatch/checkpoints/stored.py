@@ -22,6 +22,8 @@ NESTED = "is a nested tensor, which ddpwatch does not read"
 
 @dataclass(frozen=True)
 class Spec:
+    """A tensor's dtype, shape and layout."""
+
     dtype: str
     shape: tuple[int, ...]
     sparse: bool = False
@@ -38,6 +40,8 @@ class Spec:
 
 
 class StoredTensor(ABC):
+    """A tensor of a checkpoint, whose values are read only when asked for."""
+
     @property
     @abstractmethod
     def spec(self) -> Spec: ...

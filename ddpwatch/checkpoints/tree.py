@@ -30,6 +30,8 @@ def find_tensors(
 
 
 class _Walk:
+    """One pass over a checkpoint's nested containers."""
+
     def __init__(self, recognise: Callable[[object], StoredTensor | None]) -> None:
         self.entries: list[KeyedTensor] = []
         self._recognise = recognise

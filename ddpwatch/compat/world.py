@@ -1,20 +1,24 @@
-"""This process's place in the job."""
+"""This process's rank, and the devices that its model is on."""
 
 import socket
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 
+import torch
 import torch.distributed as dist
+from torch import Tensor, nn
 
-
-@dataclass(frozen=True)
-class World:
-    rank: int
-    size: int
-    host: str
-    initialized: bool = True
+from ddpwatch.core.context import World
 
 
 def current_world() -> World:
     if dist.is_available() and dist.is_initialized():
         return World(dist.get_rank(), dist.get_world_size(), socket.gethostname())
     return World(0, 1, socket.gethostname(), initialized=False)
+
+
+def devices_of(subject: object) -> list[torch.device]:
+    """Of a module's or a mapping's tensors. It takes anything, since a bad argument must too."""
+    values: Iterable[object] = subject.values() if isinstance(subject, Mapping) else ()
+    if isinstance(subject, nn.Module):
+        values = (*subject.parameters(), *subject.buffers())
+    return list(dict.fromkeys(value.device for value in values if isinstance(value, Tensor)))

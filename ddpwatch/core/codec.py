@@ -1,7 +1,7 @@
 """Frozen dataclasses to and from JSON values, checked against their annotations.
 
 Reports on disk and messages from peers both come through here, so nothing is ever unpickled and
-a value of the wrong type fails at the door.
+a value of the wrong type is refused. msgspec or pydantic would add a compiled dependency.
 """
 
 import base64

@@ -14,6 +14,8 @@ DEFAULT_PORT = 9437
 
 
 class _Unset:
+    """The default of an argument that is read from the environment if it is left out."""
+
     def __repr__(self) -> str:
         return "<environment or default>"
 
@@ -23,6 +25,8 @@ UNSET: Any = _Unset()
 
 @dataclass(frozen=True)
 class Options:
+    """The validated options of `attach`."""
+
     every: int = 100
     on_divergence: str | Callable[[Report], object] = "warn"
     tolerance: float = 0.0
@@ -89,6 +93,8 @@ def _flag(text: str) -> bool:
 
 @dataclass(frozen=True)
 class _Rule:
+    """How one option is parsed and checked."""
+
     expected: str
     check: Callable[[Any], Any]
     parse: Callable[[str], Any] = str

@@ -5,7 +5,7 @@ import functools
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NewType
+from typing import NewType, TypeVar
 
 Ranks = NewType("Ranks", tuple[int, ...])
 """Global ranks, sorted and distinct."""
@@ -14,6 +14,7 @@ Runs = tuple[tuple[int, int, int], ...]
 """The same as (start, stop, stride) triples, since parallel layouts are regular."""
 
 MAX_RANKS = 1 << 20
+K = TypeVar("K")
 
 
 def ranks_of(ranks: Iterable[int]) -> Ranks:
@@ -21,6 +22,14 @@ def ranks_of(ranks: Iterable[int]) -> Ranks:
 
 
 NOBODY = ranks_of(())
+
+
+def group_ranks(pairs: Iterable[tuple[int, K]]) -> dict[K, Ranks]:
+    """From (rank, value) pairs: the ranks that have each value, in the order of its first pair."""
+    groups: dict[K, list[int]] = {}
+    for rank, value in pairs:
+        groups.setdefault(value, []).append(rank)
+    return {value: ranks_of(ranks) for value, ranks in groups.items()}
 
 
 @functools.lru_cache(maxsize=64)
@@ -67,7 +76,7 @@ def spell(ranks: Iterable[int], limit: int = 8) -> str:
 
 @dataclass(frozen=True)
 class ReplicaGroup:
-    """Ranks that must hold the same values. `key` names the set alike in every process."""
+    """Ranks that must hold the same values. `key` names the group alike in every process."""
 
     key: int
     ranks: Ranks = field(compare=False)

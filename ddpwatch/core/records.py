@@ -57,6 +57,8 @@ class StepLabel(NamedTuple):
 
 
 class Digest(NamedTuple):
+    """Four hashes that stand for all of a rank's tensors in one replica group."""
+
     layout: int
     """The parameters' names, shapes and dtypes."""
     weights: int
@@ -68,9 +70,12 @@ class Digest(NamedTuple):
 
 @dataclass(frozen=True)
 class GroupInfo:
+    """One of a rank's replica groups."""
+
     key: int
     ranks: Ranks
     by_collectives: bool
+    """Its checks can be matched by their StepLabel."""
     tensors: int
 
 
@@ -93,10 +98,12 @@ class RankInfo:
 
 @dataclass(frozen=True)
 class CheckSummary:
+    """Where in the job a rank made a check, and its digests."""
+
     step: int
     label: StepLabel | None
     digests: tuple[Digest, ...]
-    """One for each set of the profile."""
+    """One for each of the rank's replica groups."""
     offset: int = 0
     """How many steps this rank is known to have skipped."""
     regular: bool = True
@@ -109,6 +116,8 @@ class CheckSummary:
 
 @dataclass(frozen=True)
 class NamedValue:
+    """A hyperparameter, or an entry of the optimizer's state."""
+
     name: str
     token: int
     """Equal where the values are."""
@@ -142,6 +151,8 @@ class WeightRecord:
 
 @dataclass(frozen=True)
 class Detail:
+    """The per-tensor records behind a digest. They are sent only if digests differ."""
+
     weights: tuple[WeightRecord, ...]
     hyperparameters: tuple[NamedValue, ...] = ()
     closure: bool = False

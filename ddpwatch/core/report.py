@@ -19,6 +19,8 @@ class StrEnum(str, enum.Enum):
 
 
 class Status(StrEnum):
+    """The result of a check."""
+
     IN_SYNC = "in_sync"
     DIVERGED = "diverged"
     INCONCLUSIVE = "inconclusive"
@@ -26,6 +28,8 @@ class Status(StrEnum):
 
 
 class Kind(StrEnum):
+    """What sort of tensor or value a finding is about."""
+
     PARAMETER = "parameter"
     BUFFER = "buffer"
     GRADIENT = "gradient"
@@ -38,7 +42,7 @@ WEIGHTS = (Kind.PARAMETER, Kind.BUFFER)
 
 
 class Cause(StrEnum):
-    """In order of precedence."""
+    """Why replicas differ, in order of precedence."""
 
     INITIAL_STATE = "initial_state"
     SKIPPED_STEP = "skipped_step"
@@ -63,6 +67,8 @@ RESOLUTION = 1e-6
 
 
 class Trend(StrEnum):
+    """How an incident's drift has changed since its first check."""
+
     GROWING = "growing"
     STEADY = "steady"
     SHRINKING = "shrinking"
@@ -87,6 +93,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Suspect:
+    """A cause that fits, with the evidence for it and the fix."""
+
     cause: Cause
     evidence: str
     fix: str
@@ -103,6 +111,8 @@ class Outlier:
 
 @dataclass(frozen=True)
 class Host:
+    """A machine, and its ranks."""
+
     name: str
     ranks: Ranks
 
@@ -113,6 +123,8 @@ FOUND_LOCAL = "found to be rank-local"
 
 @dataclass(frozen=True)
 class Uncompared:
+    """The tensors that were left out for one reason."""
+
     reason: str
     tensors: int
     nbytes: int
@@ -121,6 +133,8 @@ class Uncompared:
 
 @dataclass(frozen=True)
 class Drift:
+    """An incident's largest drift at one check."""
+
     step: int
     drift: float
 

@@ -17,6 +17,8 @@ _RECORD = struct.Struct(f"<2Q{UNIT_BYTES}s2Q{BUCKETS}d")
 
 
 class Sums(NamedTuple):
+    """What a kernel adds up over a tensor's bytes."""
+
     mixed: int = 0
     moment: int = 0
     parity: int = 0

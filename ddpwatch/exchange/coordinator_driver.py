@@ -4,16 +4,18 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import replace
 
-from ddpwatch.core.diagnostics import Diagnostics
+from ddpwatch.core.context import MonitorContext
 from ddpwatch.exchange.coordinator.commands import Command, Fault, Publish
 from ddpwatch.exchange.coordinator.coordinator import Coordinator, Input
 from ddpwatch.exchange.coordinator_endpoint import CoordinatorEndpoint
 from ddpwatch.exchange.messages import CoordinatorMessage, ErrorCount
 from ddpwatch.exchange.queues import Outputs
+from ddpwatch.exchange.timing import Timing
+from ddpwatch.exchange.worker import Worker
 from ddpwatch.transport.store import StoreUnreachable
+from ddpwatch.verdict.analyzer import Analyzer
 
 _EXIT_POLL_SECONDS = 0.005
 
@@ -23,23 +25,22 @@ class CoordinatorDriver:
 
     def __init__(
         self,
-        coordinator: Coordinator,
+        context: MonitorContext,
         endpoint: CoordinatorEndpoint,
+        analyzer: Analyzer,
         outputs: Outputs,
-        diagnostics: Diagnostics,
-        on_commit: Callable[[], None],
-        wake: Callable[[], None],
+        worker: Worker,
     ) -> None:
-        self._coordinator, self._endpoint = coordinator, endpoint
-        self._outputs, self._diagnostics = outputs, diagnostics
-        self._on_commit, self._wake = on_commit, wake
+        self._coordinator = Coordinator(Timing.of(context), analyzer, context.clock())
+        self._endpoint, self._outputs, self._worker = endpoint, outputs, worker
+        self._diagnostics, self._clock = context.diagnostics, context.clock
         self._received: list[Input] = []
-        self._verdicts: deque[tuple[CoordinatorMessage, threading.Event | None]] = deque()
-        """Those not yet sent, in order. One with an event is held until that is set."""
+        self._in_order: deque[tuple[CoordinatorMessage, threading.Event | None]] = deque()
+        """Unsent messages that end checks. One with an event is held until that is set."""
 
     @property
     def idle(self) -> bool:
-        return self._coordinator.idle and not self._verdicts
+        return self._coordinator.idle and not self._in_order
 
     def poll(self, now: float, *, closing: bool = False) -> bool:
         """Returns whether anything happened."""
@@ -47,7 +48,7 @@ class CoordinatorDriver:
         self._received += self._endpoint.receive()  # Keeps those read before the store failed.
         received, self._received = self._received, []
         if received or not self._coordinator.idle:  # Most polls of a long job skip this.
-            thread, coordinator = self._outputs.thread, self._coordinator
+            thread, coordinator = self._diagnostics.thread, self._coordinator
             for command in thread.call(lambda: coordinator.step(received, now, closing=closing)):
                 self._execute(command)
         self._release(everything=closing)
@@ -67,6 +68,9 @@ class CoordinatorDriver:
 
     def _execute(self, command: Command) -> None:
         match command:
+            case CoordinatorMessage() if command.finished:
+                # A late rank must not go on before it has heard a verdict that is held.
+                self._in_order.append((command, None))
             case CoordinatorMessage():
                 self._endpoint.send(command)
             case Publish():
@@ -83,17 +87,18 @@ class CoordinatorDriver:
                 self._release(everything=False)
                 self._endpoint.flush()
             if command.commit_steps and (committed := self._endpoint.commit(command.commit_steps)):
-                self._on_commit()
+                # A slow report file must not make rank 0 alone miss the verdict.
+                self._worker.extend_deadlines(self._clock())
         verdict = self._outputs.publish(replace(command.verdict, committed=committed))
         # The ranks raise as soon as they have it, and the metrics end with the job.
-        alerted = self._outputs.deliver_alert(self._wake) if committed else None
+        alerted = self._outputs.deliver_alert(self._worker.queues.wake) if committed else None
         message = CoordinatorMessage(verdict=verdict, finished=command.finished)
-        self._verdicts.append((message, alerted))
+        self._in_order.append((message, alerted))
 
     def _release(self, *, everything: bool) -> None:
-        while self._verdicts:
-            message, alerted = self._verdicts[0]
+        while self._in_order:
+            message, alerted = self._in_order[0]
             if alerted and not (alerted.is_set() or everything):
                 return
-            self._verdicts.popleft()
+            self._in_order.popleft()
             self._endpoint.send(message)

@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Iterator
 
 from ddpwatch.core import codec
-from ddpwatch.core.diagnostics import Diagnostics, Stage
+from ddpwatch.core.context import MonitorContext
+from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.records import Detail
 from ddpwatch.core.report import Status
 from ddpwatch.exchange import commit, keys, wire
@@ -26,13 +27,11 @@ from ddpwatch.transport.store import StoreClient
 class CoordinatorEndpoint:
     """Hosts the rendezvous, reads the workers' messages and writes the coordinator's."""
 
-    def __init__(
-        self, store: StoreClient, ordinal: int, world_size: int, diagnostics: Diagnostics
-    ) -> None:
-        self._store, self._ordinal, self._diagnostics = store, ordinal, diagnostics
+    def __init__(self, context: MonitorContext, store: StoreClient, ordinal: int) -> None:
+        self._store, self._ordinal, self._diagnostics = store, ordinal, context.diagnostics
         self._host = RendezvousHost(store, random_bytes=4)
         self._keys = keys.RunKeys(self._host.prefix)
-        self._ranks = range(world_size)
+        self._ranks = range(context.world.size)
         size = keys.RANKS_PER_INBOX
         self._inboxes = self._joining = [self._ranks[r : r + size] for r in self._ranks[::size]]
         self._joined: set[int] = set()

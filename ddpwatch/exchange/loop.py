@@ -1,19 +1,17 @@
 """What the exchange thread does each time that it wakes, and how long it then sleeps."""
 
 import math
-import time
 from collections.abc import Callable
 
-from ddpwatch.core.diagnostics import Diagnostics, Stage
+from ddpwatch.core.context import MonitorContext
+from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.text import first_line, printable
-from ddpwatch.exchange.coordinator.coordinator import Coordinator
 from ddpwatch.exchange.coordinator_driver import CoordinatorDriver
 from ddpwatch.exchange.coordinator_endpoint import CoordinatorEndpoint
-from ddpwatch.exchange.queues import Outputs, Queues
+from ddpwatch.exchange.queues import Outputs
 from ddpwatch.exchange.timing import GRACE, Timing
 from ddpwatch.exchange.worker import Worker
 from ddpwatch.exchange.worker_endpoint import WorkerEndpoint
-from ddpwatch.sampling.record_builder import RecordBuilder
 from ddpwatch.sampling.schedule import StepCounter
 from ddpwatch.transport.store import StoreClient, StoreUnreachable
 from ddpwatch.verdict.analyzer import Analyzer
@@ -29,35 +27,21 @@ class ExchangeLoop:
 
     def __init__(
         self,
-        rank: int,
+        context: MonitorContext,
         store: StoreClient,
         ordinal: int,
-        builder: RecordBuilder,
         counter: StepCounter,
-        timing: Timing,
         analyzer: Analyzer,
         outputs: Outputs,
-        diagnostics: Diagnostics,
-        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.queues = queues = Queues()
-        endpoint = WorkerEndpoint(store, ordinal, rank, diagnostics)
-        self.worker = worker = Worker(
-            rank, endpoint, queues, builder, counter, timing, outputs, diagnostics
-        )
+        self.worker = Worker(context, WorkerEndpoint(context, store, ordinal), counter, outputs)
         self._driver = None
-        if rank == 0:
-            self._driver = CoordinatorDriver(
-                Coordinator(timing, analyzer, clock()),
-                CoordinatorEndpoint(store, ordinal, timing.world_size, diagnostics),
-                outputs,
-                diagnostics,
-                # A slow report file must not make rank 0 alone miss the verdict.
-                on_commit=lambda: worker.extend_deadlines(clock()),
-                wake=queues.wake,
-            )
-        self._timing, self._outputs, self._diagnostics = timing, outputs, diagnostics
-        self._clock, self._last_active = clock, clock()
+        if context.world.rank == 0:
+            endpoint = CoordinatorEndpoint(context, store, ordinal)
+            self._driver = CoordinatorDriver(context, endpoint, analyzer, outputs, self.worker)
+        self._timing, self._outputs = Timing.of(context), outputs
+        self._diagnostics, self._clock = context.diagnostics, context.clock
+        self._last_active = self._clock()
         self._next_receive = self._next_attempt = self._retry_pause = 0.0
         self._stopped: float | None = None
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ddpwatch.core.report import Report
-from ddpwatch.core.task_thread import TaskThread
 from ddpwatch.exchange.messages import ScheduleUpdate
 from ddpwatch.sampling.snapshot import Snapshot
 from ddpwatch.verdict.results import Verdict
@@ -63,8 +62,6 @@ class Queues:
 
 class Outputs(Protocol):
     """What the exchange needs of `outputs.reporter.Reporter`, which describes each method."""
-
-    thread: TaskThread
 
     def publish(self, verdict: Verdict) -> Verdict: ...
     def deliver_alert(self, then: Callable[[], None]) -> threading.Event: ...

@@ -6,12 +6,10 @@ import threading
 import time
 from collections.abc import Callable
 
-from ddpwatch.compat.world import World
-from ddpwatch.core.diagnostics import Diagnostics
+from ddpwatch.core.context import MonitorContext
 from ddpwatch.exchange.loop import LAST_VERDICTS, ExchangeLoop
 from ddpwatch.exchange.queues import Outputs
 from ddpwatch.exchange.timing import GRACE, Timing
-from ddpwatch.sampling.record_builder import RecordBuilder
 from ddpwatch.sampling.schedule import StepCounter
 from ddpwatch.transport.connection import StoreConnector
 from ddpwatch.transport.store import StoreClient
@@ -22,22 +20,14 @@ class ExchangeThread:
     """Runs an ExchangeLoop in the background. A frozen store can block it for good."""
 
     def __init__(
-        self,
-        world: World,
-        every: int,
-        counter: StepCounter,
-        timing: Timing,
-        analyzer: Analyzer,
-        outputs: Outputs,
-        diagnostics: Diagnostics,
+        self, context: MonitorContext, counter: StepCounter, analyzer: Analyzer, outputs: Outputs
     ) -> None:
-        self._connector = StoreConnector(world)
-        self._store = store = StoreClient(self._connector.open)
-        builder, ordinal = RecordBuilder(world.host, every), self._connector.ordinal
+        self._connector = connector = StoreConnector(context.world)
+        self._store = StoreClient(connector.open)
         self.loop = ExchangeLoop(
-            world.rank, store, ordinal, builder, counter, timing, analyzer, outputs, diagnostics
+            context, self._store, connector.ordinal, counter, analyzer, outputs
         )
-        self._timing, self._diagnostics = timing, diagnostics
+        self._timing, self._diagnostics = Timing.of(context), context.diagnostics
         self._thread: threading.Thread | None = None
         self._stopped: float | None = None
         self._busy = False
@@ -51,7 +41,7 @@ class ExchangeThread:
     def stop(self) -> None:
         """The thread finishes the last checks and ends. This does not wait for it."""
         self._stopped = self._stopped or time.monotonic()
-        self.loop.queues.wake()
+        self.loop.worker.queues.wake()
 
     def join(self) -> None:
         """A thread that leaves a store call while the interpreter shuts down aborts it."""
@@ -84,7 +74,7 @@ class ExchangeThread:
             afterwards()
 
     def _sleep(self, seconds: float) -> list[threading.Event | None]:
-        wakeups, source = [], self.loop.queues.wakeups
+        wakeups, source = [], self.loop.worker.queues.wakeups
         with contextlib.suppress(queue.Empty):
             wakeups.append(source.get(timeout=seconds))
             while True:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ddpwatch.core.context import MonitorContext
 from ddpwatch.core.records import RankInfo
 
 GRACE = 0.5
@@ -24,6 +25,11 @@ class Timing:
     steps_wait: bool = False
     """Training steps wait for their verdicts, as under "raise"."""
     scrape_wait: float = 0.0
+
+    @classmethod
+    def of(cls, context: MonitorContext) -> "Timing":
+        options = context.options
+        return cls(options.timeout, context.world.size, options.raises, options.scrape_wait)
 
     @property
     def margin(self) -> float:

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 
-from ddpwatch.core.diagnostics import Diagnostics, Stage
+from ddpwatch.core.context import MonitorContext
+from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.ranks import includes
 from ddpwatch.exchange.messages import (
     Activity,
@@ -31,21 +32,17 @@ class Worker:
 
     def __init__(
         self,
-        rank: int,
+        context: MonitorContext,
         endpoint: WorkerEndpoint,
-        queues: Queues,
-        builder: RecordBuilder,
         counter: StepCounter,
-        timing: Timing,
         outputs: Outputs,
-        diagnostics: Diagnostics,
     ) -> None:
-        self.endpoint = endpoint
-        self.pending = PendingChecks()
+        self.endpoint, self.queues, self.pending = endpoint, Queues(), PendingChecks()
+        self.builder = RecordBuilder(context.world.host, context.options.every)
         self.auto_ignored: frozenset[str] = frozenset()
         self.coordinator_closed = False
-        self._rank, self._queues, self._builder, self._counter = rank, queues, builder, counter
-        self._timing, self._outputs, self._diagnostics = timing, outputs, diagnostics
+        self._rank, self._diagnostics = context.world.rank, context.diagnostics
+        self._timing, self._counter, self._outputs = Timing.of(context), counter, outputs
         self._unanswered = 0
         self._sent_activity = Activity.ACTIVE
         self._sent_errors = dict.fromkeys(Stage, 0)
@@ -66,8 +63,8 @@ class Worker:
         return max(self._timing.pause(idle), self._timing.pause_for_details(self._detail_requests))
 
     def take_new_checks(self) -> None:
-        while self._queues.checks:
-            self.pending.add(self._queues.checks.popleft())
+        while self.queues.checks:
+            self.pending.add(self.queues.checks.popleft())
 
     def send(self, now: float, *, stopping: bool = False) -> bool:
         """Sends the checks whose fingerprints have arrived. Returns whether there were any."""
@@ -131,7 +128,7 @@ class Worker:
         try:
             if not started.snapshot.done():
                 return False
-            records = self._builder.read(started.snapshot, self.auto_ignored)
+            records = self.builder.read(started.snapshot, self.auto_ignored)
         except Exception as error:
             self._diagnostics.fault(Stage.FINGERPRINT, error)
             self._finish(check.step)
@@ -160,7 +157,7 @@ class Worker:
         self._position_requested |= includes(message.position_requests, rank)
         for update in message.schedule_updates:
             if includes(update.ranks, rank):
-                self._queues.events.put(update)
+                self.queues.events.put(update)
         if message.first_divergence:
             self._outputs.on_missed_divergence(message.first_divergence)
         if message.verdict:
@@ -181,8 +178,8 @@ class Worker:
         report = verdict.report
         gist = (report.status, report.step > 0, report.unresponsive_ranks, verdict.open)
         repeat = gist == self._last_queued and not (verdict.new_incident or verdict.committed)
-        if not repeat or self._queues.events.qsize() < _EVENTS_WITH_REPEATS:
-            self._queues.events.put(verdict)
+        if not repeat or self.queues.events.qsize() < _EVENTS_WITH_REPEATS:
+            self.queues.events.put(verdict)
             self._last_queued = gist
 
     def _send_detail(self, request: DetailRequest) -> None:
@@ -193,13 +190,13 @@ class Worker:
 
     def _finish(self, step: int) -> None:
         if self.pending.pop(step, None):
-            self._queues.events.put(CheckEnded(step))
+            self.queues.events.put(CheckEnded(step))
 
     def _extend(self, check: PendingCheck, now: float) -> None:
         check.deadline, check.extended = now + self._timing.for_committed, True
-        self._queues.events.put(DeadlineExtended(check.step, check.deadline))
+        self.queues.events.put(DeadlineExtended(check.step, check.deadline))
 
     def _give_up(self, check: PendingCheck, reason: str) -> None:
         check.timed_out, self._last_queued = True, None
         self._outputs.on_timeout(check.step, reason)
-        self._queues.events.put(CheckEnded(check.step, timed_out=True))
+        self.queues.events.put(CheckEnded(check.step, timed_out=True))

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from ddpwatch.core import codec
-from ddpwatch.core.diagnostics import Diagnostics, Stage
+from ddpwatch.core.context import MonitorContext
+from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.records import CheckSummary, Detail, RankInfo
 from ddpwatch.exchange import commit, keys, wire
 from ddpwatch.exchange.messages import (
@@ -24,15 +25,13 @@ _MAX_JOIN_REQUESTS = 8
 class WorkerEndpoint:
     """Joins the rendezvous, writes one rank's messages and reads the coordinator's."""
 
-    def __init__(
-        self, store: StoreClient, ordinal: int, rank: int, diagnostics: Diagnostics
-    ) -> None:
+    def __init__(self, context: MonitorContext, store: StoreClient, ordinal: int) -> None:
         self.joined = False
         self.join_requests = 0
         self.info: RankInfo | None = None
         """The last that was sent."""
-        self._store, self._rank, self._diagnostics = store, rank, diagnostics
-        self._guest = RendezvousGuest(store, keys.lobby(ordinal, rank), rank)
+        self._store, self._rank, self._diagnostics = store, context.world.rank, context.diagnostics
+        self._guest = RendezvousGuest(store, keys.lobby(ordinal, self._rank), self._rank)
         self._keys = keys.RunKeys("")
         self._next_request = 0.0
         self._version = 0

@@ -27,6 +27,8 @@ _STAGING_COST = (
 
 @dataclass
 class _Choice:
+    """The kernel that is used on one device."""
+
     kernel: Kernel
     untested: tuple[Kernel, ...] = ()
     """Faster kernels whose test ended in an error, which may not come again."""
@@ -38,6 +40,8 @@ _chosen: dict[torch.device, _Choice] = {}
 
 @dataclass(frozen=True)
 class KernelStatus:
+    """One line of `ddpwatch info`."""
+
     name: str
     built: bool
     usable: bool

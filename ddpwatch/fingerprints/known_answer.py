@@ -27,6 +27,8 @@ _DTYPES = (
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a kernel did not pass its self-test."""
+
     reason: str
     transient: bool = False
     """The test ended in an error, such as a lack of memory, and not in a wrong answer."""

@@ -45,6 +45,8 @@ def read(
 
 
 class _Planner:
+    """Sorts tensors into the reads that each device's kernel makes."""
+
     def __init__(self, kernel_for: Callable[[torch.device], Kernel], checksums: bool) -> None:
         self.parts: list[tuple[list[int], Poll]] = []
         self._kernel_for = kernel_for

@@ -53,5 +53,7 @@ class Spans:
 
 @dataclass(frozen=True)
 class Kernel:
+    """One implementation of the fingerprint."""
+
     name: str
     read: Callable[[Spans], Poll]

@@ -18,6 +18,8 @@ _FOLDER = os.path.dirname(__file__)
 
 @dataclass(frozen=True)
 class Start:
+    """How to start one script or module."""
+
     name: str
     """For `sys.argv[0]`."""
     folder: str | None

@@ -4,7 +4,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ddpwatch.core import listeners
+from ddpwatch.core.context import attach_listeners
 from ddpwatch.core.diagnostics import Diagnostics, Stage, log
 from ddpwatch.launch import BY_HAND, children
 from ddpwatch.launch.interception import after_import, before_init
@@ -69,7 +69,7 @@ def arm(marker: children.AttachMarker) -> None:
         return
     _watcher = watcher = _Watcher(marker)
     after_import("torch.optim", lambda m: before_init(m.Optimizer, watcher.note_optimizer))
-    listeners.on_attach.append(watcher.note_monitor)
+    attach_listeners.append(watcher.note_monitor)
     children.pass_to_children(marker)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch.distributed as dist
 from torch import nn
 
-from ddpwatch.compat.world import World
+from ddpwatch.core.context import World
 from ddpwatch.core.ranks import ReplicaGroup, replicas_of, spell
 
 Declared = Mapping[str, "dist.ProcessGroup | Iterable[int]"]

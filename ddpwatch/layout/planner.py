@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ddpwatch.compat import internals, subclasses
-from ddpwatch.compat.world import World
+from ddpwatch.core.context import World
 from ddpwatch.core.records import Packing, SyncMechanism
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import listed, printable

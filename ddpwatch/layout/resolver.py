@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ddpwatch.compat import internals
-from ddpwatch.compat.world import World
+from ddpwatch.core.context import World
 from ddpwatch.core.ranks import ReplicaGroup, replicas_of
 from ddpwatch.core.records import SyncMechanism
 from ddpwatch.layout.adapter import Adapter, Claim, Excluded

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ddpwatch.compat import internals
-from ddpwatch.compat.world import World
+from ddpwatch.core.context import World
 from ddpwatch.core.report import Kind
 from ddpwatch.layout import enclosure
 from ddpwatch.layout.entries import Layout

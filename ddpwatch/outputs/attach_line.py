@@ -1,13 +1,13 @@
 """The line that is logged at attach."""
 
-from ddpwatch.compat.world import World
+from ddpwatch.core.context import World
 from ddpwatch.core.text import counted, spell_bytes
 from ddpwatch.layout import Layout
 from ddpwatch.outputs.job_log import NO_REPLICAS
 from ddpwatch.sampling.selection import by_reason
 
 
-def attach_line(world: World, layout: Layout, every: int, kernel: str, *, hooked: bool) -> str:
+def attach_line(world: World, layout: Layout, every: int, kernel: str, hooked: bool) -> str:
     if not world.initialized:
         return (
             "there is no process group, so there is nothing to compare. In a distributed job, "

@@ -16,6 +16,8 @@ _MAX_IN_FOLDER = 1000
 
 
 class ReportFiles:
+    """One monitor's files in the report folder, of which it keeps a bounded number."""
+
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder)
         self._written: list[Path] = []

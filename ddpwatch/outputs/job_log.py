@@ -8,6 +8,7 @@ from ddpwatch.core.message import message, spell_trend, with_hosts
 from ddpwatch.core.ranks import spell
 from ddpwatch.core.report import Report, Status
 from ddpwatch.core.text import counted, listed, printable
+from ddpwatch.layout import Layout
 from ddpwatch.outputs.state import MonitorState
 from ddpwatch.verdict.report_builder import ON_RANKS
 from ddpwatch.verdict.results import Verdict
@@ -45,6 +46,11 @@ class JobLog:
         self._logged = self._unlogged = 0
         self._quiet_until = 0.0
         self._open = False
+
+    def attached(self, layout: Layout, line: str) -> None:
+        self._diagnostics.once("attached" if layout.entries else "alone", line, logging.INFO)
+        for warning in layout.warnings:
+            self.warn(warning)
 
     def announce(self, verdict: Verdict) -> None:
         report = verdict.report

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ddpwatch.core.message import describe, message, spell_drift
-from ddpwatch.core.ranks import MAX_RANKS, spell
+from ddpwatch.core.ranks import MAX_RANKS, group_ranks, spell
 from ddpwatch.core.report import WEIGHTS, Finding, Report
 from ddpwatch.core.text import counted, listed, printable, spell_bytes
 
@@ -77,9 +77,7 @@ def _by_rank(report: Report) -> Iterator[str]:
     notes |= dict.fromkeys(report.unexamined_ranks, "differs, and was not examined")
     notes |= dict.fromkeys(report.missing_ranks, "did not make this check")
     notes |= dict.fromkeys(report.unresponsive_ranks, "did not answer")
-    groups: dict[tuple[str, str], list[int]] = {}
-    for rank in sorted(notes):
-        groups.setdefault((hosts.get(rank, ""), notes[rank]), []).append(rank)
+    groups = group_ranks((rank, (hosts.get(rank, ""), notes[rank])) for rank in sorted(notes))
     rows = [(spell(ranks), printable(host), note) for (host, note), ranks in groups.items()]
     yield from _table(rows)
 

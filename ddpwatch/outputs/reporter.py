@@ -8,12 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 
-from ddpwatch.compat.world import World
-from ddpwatch.core.diagnostics import Diagnostics, Stage
-from ddpwatch.core.options import Options
+from ddpwatch.core.context import MonitorContext
+from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.ranks import ranks_of
 from ddpwatch.core.report import Report, Status
-from ddpwatch.core.task_thread import TaskThread
 from ddpwatch.core.text import printable
 from ddpwatch.outputs.files import ReportFiles
 from ddpwatch.outputs.history import History
@@ -32,27 +30,19 @@ def timestamped(verdict: Verdict) -> Verdict:
 
 
 class Reporter:
-    """A monitor's outputs. Any thread may call it, and `thread` does the work.
+    """A monitor's outputs. Any thread may call it, and the verdict thread does the work.
 
     Every rank keeps a history. Only rank 0 logs verdicts, writes files and exports metrics.
     """
 
     def __init__(
-        self,
-        world: World,
-        options: Options,
-        counter: StepCounter,
-        kernel: str,
-        diagnostics: Diagnostics,
-        thread: TaskThread,
-        *,
-        launched: bool = False,
+        self, context: MonitorContext, counter: StepCounter, kernel: str, *, launched: bool = False
     ) -> None:
-        self.thread = thread
+        world, options, diagnostics = context.world, context.options, context.diagnostics
         self.history = History()
         self.job_log = JobLog(diagnostics, options.timeout, launched=launched)
         self._world, self._options, self._counter = world, options, counter
-        self._kernel, self._diagnostics = kernel, diagnostics
+        self._kernel, self._diagnostics, self._thread = kernel, diagnostics, diagnostics.thread
         self._files = ReportFiles(options.report_dir) if options.report_dir else None
         self._incident_path: str | None = None
         self._alert: Future[None] | None = None
@@ -79,12 +69,12 @@ class Reporter:
             dict(diagnostics.errors),
             diagnostics.dropped_checks,
             diagnostics.training_seconds,
-            diagnostics.exchange_seconds + self.thread.cpu_seconds,
+            diagnostics.exchange_seconds + self._thread.cpu_seconds,
         )
 
     def publish(self, verdict: Verdict) -> Verdict:
         """On rank 0, before any rank is told. Returns the verdict with its time and file."""
-        return self.thread.call(lambda: self._publish(timestamped(verdict)))
+        return self._thread.call(lambda: self._publish(timestamped(verdict)))
 
     def deliver_alert(self, then: Callable[[], None] = lambda: None) -> threading.Event:
         """Returns at once. Sets the event and calls `then` when the incident has been exported."""
@@ -101,7 +91,7 @@ class Reporter:
             self._alert = self._alert or self.exporter.start_delivery(seconds)
             self._alert.add_done_callback(done)
 
-        self.thread.submit(start)
+        self._thread.submit(start)
         return alerted
 
     def wait_for_alert(self) -> None:
@@ -111,25 +101,22 @@ class Reporter:
     def on_verdict(self, verdict: Verdict) -> None:
         """On every rank, when the verdict arrives. Returns once it is in the history."""
         if self._world.rank:
-            self.thread.call(lambda: self._record(verdict))
+            self._thread.call(lambda: self._record(verdict))
         self._diagnostics.forget("no verdict")
 
     def on_missed_divergence(self, report: Report) -> None:
-        self.thread.call(lambda: setattr(self, "history", self.history.with_divergence(report)))
+        self._thread.call(lambda: setattr(self, "history", self.history.with_divergence(report)))
 
     def on_store_lost(self, reason: str) -> None:
         self._warn_of_no_verdict(f"rank {self._world.rank} cannot reach the job's store ({reason})")
 
     def on_timeout(self, step: int, reason: str) -> None:
         """Records an inconclusive check. It does not wait, since a step may be the caller."""
-        self.thread.submit(lambda: self._record_timeout(step, reason))
-
-    def on_optimizer_replaced(self) -> None:
-        self.job_log.replaced()
+        self._thread.submit(lambda: self._record_timeout(step, reason))
 
     def close(self) -> None:
-        self.thread.submit(self._close)
-        self.thread.stop(_CLOSE_SECONDS)
+        self._thread.submit(self._close)
+        self._thread.stop(_CLOSE_SECONDS)
 
     def _publish(self, verdict: Verdict) -> Verdict:
         if verdict.new_incident:
@@ -169,10 +156,11 @@ class Reporter:
         self._diagnostics.once("no verdict", f"{why}. Checks are inconclusive; training goes on")
 
     def _close(self) -> None:
-        running, self._running = self._running, False
-        if running and self.exporter:
-            self.job_log.conclude(self.state())
-            self.exporter.close()
+        if self._running:
+            self._running = False
+            if self.exporter:
+                self.job_log.conclude(self.state())
+                self.exporter.close()
 
     def _write(self, report: Report) -> str | None:
         if self._files:

@@ -9,6 +9,8 @@ from ddpwatch.core.report import Report, Status
 
 @dataclass(frozen=True)
 class MonitorState:
+    """The values from which the metrics are made."""
+
     running: bool
     """False once the monitor is detached or the process is exiting."""
     kernel: str

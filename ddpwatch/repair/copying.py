@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ddpwatch.compat import internals, subclasses
-from ddpwatch.compat.world import World
 from ddpwatch.core import codec
+from ddpwatch.core.context import World
 from ddpwatch.core.ranks import Ranks
 from ddpwatch.layout import LiveTensors
 from ddpwatch.repair.nested_values import broadcast_values, is_copyable

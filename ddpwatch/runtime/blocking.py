@@ -1,14 +1,13 @@
 """A check that all ranks make together. A fault on one of them leaves none of them waiting."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from ddpwatch.core import codec
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.ranks import Ranks, ReplicaGroup, ranks_of, spell
 from ddpwatch.core.records import Detail, Digest, GroupInfo, RankInfo
 from ddpwatch.core.report import Report, Status
-from ddpwatch.core.task_thread import TaskThread
 from ddpwatch.exchange import wire
 from ddpwatch.exchange.messages import (
     CoordinatorMessage,
@@ -34,13 +33,11 @@ class _Gathered:
 
 @dataclass(frozen=True)
 class BlockingCheck:
-    """One check over collectives. `analyzer` and `publish` are used on the root rank only."""
+    """One check over collectives. Only the root rank uses `analyzer` and `publish`."""
 
     transport: CollectiveTransport
     analyzer: Analyzer
     diagnostics: Diagnostics
-    thread: TaskThread = field(default_factory=TaskThread)
-    """The one that owns `analyzer`."""
     publish: Callable[[Verdict], Verdict] = lambda verdict: verdict
     trained: bool = False
 
@@ -77,14 +74,16 @@ class BlockingCheck:
         requests: tuple[DetailRequest, ...] = ()
         with guard(Stage.VERDICT):
             gathered = matched = _match_digests(everyone, self.trained)
-            requests = self.thread.call(lambda: _requests(matched, self.analyzer))
+            requests = self.diagnostics.thread.call(lambda: _requests(matched, self.analyzer))
         details = self._fetch_details(requests, records)
         warning = f"an internal error on rank {transport.root} spoilt this check; see its log"
         step = records.summary.step if records else 0
         verdict = Verdict(Report(Status.INCONCLUSIVE, step, warnings=(warning,)))
         with guard(Stage.VERDICT):
             if gathered:
-                found = self.thread.call(lambda: _conclude(gathered, details, self.analyzer))
+                found = self.diagnostics.thread.call(
+                    lambda: _conclude(gathered, details, self.analyzer)
+                )
                 verdict = _qualified(found, gathered, transport.ranks)
         with guard(Stage.OUTPUT):
             verdict = self.publish(verdict)

@@ -8,8 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ddpwatch import fingerprints
-from ddpwatch.compat.devices import devices_of
-from ddpwatch.compat.world import current_world
+from ddpwatch.compat.world import current_world, devices_of
 from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.core.options import UNSET, Options, resolve
 from ddpwatch.core.report import Cause, Report, Status, Suspect

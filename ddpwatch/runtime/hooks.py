@@ -20,6 +20,8 @@ _OWN_STEP = "attach with optimizer=None and call monitor.step() after each updat
 
 
 class Listener(Protocol):
+    """What the hooks call as a step begins and ends."""
+
     def begin(self, *, closure: bool, inputs: bool = True) -> None: ...
     def end(self, *, comparable: bool = True) -> None: ...
 

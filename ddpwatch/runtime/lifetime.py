@@ -7,8 +7,8 @@ import os
 import weakref
 
 from ddpwatch.compat import internals
-from ddpwatch.compat.world import World
-from ddpwatch.core.diagnostics import Diagnostics, Stage
+from ddpwatch.core.context import MonitorContext
+from ddpwatch.core.diagnostics import Stage
 from ddpwatch.exchange.thread import ExchangeThread
 from ddpwatch.outputs.reporter import Reporter
 from ddpwatch.runtime.stepper import Stepper
@@ -21,13 +21,12 @@ class Lifetime:
 
     def __init__(
         self,
-        world: World,
+        context: MonitorContext,
         exchange: ExchangeThread,
         reporter: Reporter,
         stepper: Stepper,
-        diagnostics: Diagnostics,
     ) -> None:
-        self._exchange, self._reporter, self._diagnostics = exchange, reporter, diagnostics
+        self._exchange, self._reporter, self._diagnostics = exchange, reporter, context.diagnostics
         self._stepper, self._pid, self._ended = weakref.ref(stepper), os.getpid(), False
         atexit.register(self.end)
         # A forked multiprocessing worker, as a rank may be, leaves without running atexit.
@@ -35,12 +34,12 @@ class Lifetime:
             None, self.end, exitpriority=_BEFORE_QUEUES_CLOSE
         )
         self._at_destroy = None
-        if world.initialized:
+        if context.world.initialized:
             self._at_destroy = weakref.finalize(internals.default_store(), self.end)
             self._at_destroy.atexit = False
         weakref.finalize(stepper, exchange.stop).atexit = False
-        with diagnostics.guard(Stage.EXCHANGE, "cannot start the background thread"):
-            reporter.thread.start("ddpwatch-verdict")
+        with self._diagnostics.guard(Stage.EXCHANGE, "cannot start the background thread"):
+            self._diagnostics.thread.start("ddpwatch-verdict")
             exchange.start(afterwards=self._close)
 
     def is_ours(self) -> bool:

@@ -4,10 +4,9 @@ import contextlib
 import math
 import queue
 import threading
-import time
 from collections.abc import Callable
 
-from ddpwatch.core.diagnostics import Diagnostics
+from ddpwatch.core.context import MonitorContext
 from ddpwatch.exchange.messages import ScheduleUpdate
 from ddpwatch.exchange.pending import capacity
 from ddpwatch.exchange.queues import CheckEnded, DeadlineExtended, Event, NewCheck, Queues
@@ -29,21 +28,19 @@ class OutstandingChecks:
 
     def __init__(
         self,
-        rank: int,
+        context: MonitorContext,
         queues: Queues,
         counter: StepCounter,
-        policy: Policy,
-        timeout: float,
-        diagnostics: Diagnostics,
         report_timeout: Callable[[int], None],
-        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.policy = policy
+        self.policy = Policy(raises=context.options.raises)
         self.deadlines: dict[int, float] = {}
         """By step, of the checks that have not ended."""
-        self._rank, self._queues, self._counter, self._timeout = rank, queues, counter, timeout
-        self._diagnostics, self._report_timeout, self._clock = diagnostics, report_timeout, clock
+        self._queues, self._counter, self._report_timeout = queues, counter, report_timeout
+        self._rank, self._timeout = context.world.rank, context.options.timeout
+        self._diagnostics, self._clock = context.diagnostics, context.clock
         self._after_gap = False
+        self._waited_step: int | None = None
 
     def submit(self, snapshot: Snapshot, *, waiting: bool = False) -> None:
         self.give_up(self._clock() - GRACE)
@@ -62,7 +59,7 @@ class OutstandingChecks:
         else:
             deadline = self.deadlines[snapshot.step] = self._clock() + self._timeout
             unread.append(NewCheck(snapshot, deadline, self._after_gap, waiting))
-        self._after_gap = dropped
+        self._after_gap, self._waited_step = dropped, snapshot.step if waiting else None
         self._queues.wake()
 
     def resume(self) -> None:
@@ -118,7 +115,7 @@ class OutstandingChecks:
                 self.policy.on_verdict(event, self._counter.steps)
             case CheckEnded(step, timed_out):
                 if self.deadlines.pop(step, None) is not None and timed_out:
-                    self.policy.on_timeout()
+                    self.policy.on_timeout(waited=step == self._waited_step)
             case DeadlineExtended(step, deadline) if step in self.deadlines:
                 self.deadlines[step] = deadline
             case ScheduleUpdate(stride=int(stride)):

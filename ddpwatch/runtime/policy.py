@@ -25,6 +25,8 @@ class Policy:
         """To be raised at the end of this step."""
         self._uncommitted: Verdict | None = None
         self._last_forced_step = 0
+        self._waits_in_vain = 0
+        """Since the last verdict."""
         self._incidents: deque[Report] = deque(maxlen=_MAX_INCIDENTS)
 
     @property
@@ -40,7 +42,7 @@ class Policy:
     def on_verdict(self, verdict: Verdict, steps: int) -> None:
         """`steps` are those that this rank has completed."""
         report = verdict.report
-        self._everyone_answers = not report.unresponsive_ranks
+        self._everyone_answers, self._waits_in_vain = not report.unresponsive_ranks, 0
         # Nothing raises from attach: the check after the first step will find the same.
         diverged = report.status is Status.DIVERGED and report.step > 0
         if verdict.committed:
@@ -56,10 +58,15 @@ class Policy:
         if not verdict.open:
             self._uncommitted = None
 
-    def on_timeout(self) -> None:
-        """Without a coordinator, a rank that knows of a divergence raises on its own."""
+    def on_timeout(self, *, waited: bool) -> None:
+        """Without a coordinator, a rank that knows of a divergence raises on its own.
+
+        One timeout does not show that: the verdict may only be late, and others still training.
+        """
         self._everyone_answers = False
-        self._due = self._uncommitted or self._due
+        self._waits_in_vain += waited
+        if self._waits_in_vain > 1:
+            self._due = self._uncommitted or self._due
 
     def reset(self) -> None:
         self._due = self._uncommitted = None

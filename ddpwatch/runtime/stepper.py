@@ -58,7 +58,7 @@ class Stepper:
         """The optimizer then keeps this object alive."""
         self._undo = [hooks.install(optimizer, self)]
         if self._reporter.exporter:
-            self._undo.append(when_replaced(optimizer, model, self._reporter.on_optimizer_replaced))
+            self._undo.append(when_replaced(optimizer, model, self._reporter.job_log.replaced))
 
     def begin(self, *, closure: bool, inputs: bool = True) -> None:
         self._begun = False
@@ -112,7 +112,7 @@ class Stepper:
         if self.sampler and os.getpid() == self._pid:
             with self._diagnostics.guard(Stage.EXCHANGE):
                 self.checks.flush()
-            self._reporter.thread.catch_up(1.0)
+            self._diagnostics.thread.catch_up(1.0)
 
     def call_back(self) -> None:
         if self._callback and os.getpid() == self._pid:

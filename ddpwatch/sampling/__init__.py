@@ -1,1 +1,1 @@
-"""Turns steps into samples, and samples into the plain records that ranks exchange."""
+"""Turns steps into snapshots, and snapshots into the plain records that ranks exchange."""

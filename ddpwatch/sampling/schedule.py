@@ -7,7 +7,7 @@ from ddpwatch.core.records import MAX_EXTRA_CHECKS, StepLabel
 
 
 class CollectiveCounter:
-    """A rank that skips a step, or has joined, still takes part in every collective."""
+    """Counts the gradient group's collectives. Even a skipping or joined rank makes them all."""
 
     def __init__(self) -> None:
         self._group = internals.weak_group(None)

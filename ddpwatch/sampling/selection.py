@@ -1,4 +1,4 @@
-"""The part of a layout that is compared, once the coordinator's excuses are taken off."""
+"""Which of a layout's tensors are compared, and in what order."""
 
 import functools
 import hashlib
@@ -35,6 +35,8 @@ class GroupTensors:
 
 
 class ComparedTensors:
+    """A layout's tensors by replica group, less those that were found to be rank-local."""
+
     def __init__(self, layout: Layout, auto_ignored: frozenset[str]) -> None:
         self.layout, self.auto_ignored = layout, auto_ignored
         self.parts = [

@@ -31,6 +31,8 @@ class Values:
 
 @dataclass(frozen=True)
 class Gradients:
+    """The checksums of a step's gradients."""
+
     slots: Sequence[int]
     """Those that were looked at."""
     present: list[int]
@@ -41,6 +43,8 @@ class Gradients:
 
 @dataclass(frozen=True)
 class Inputs:
+    """What went into a step. It explains a divergence, and never raises the alarm."""
+
     entering: Pending | None = None
     gradients: Gradients | None = None
     state: Values | None = None
@@ -50,6 +54,8 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The fingerprints of one check, which a GPU may still be computing."""
+
     step: int
     label: StepLabel | None
     layout: Layout

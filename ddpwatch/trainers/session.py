@@ -10,7 +10,8 @@ from typing import Any
 from torch import nn
 
 from ddpwatch.compat.internals import held_by
-from ddpwatch.compat.world import World, current_world
+from ddpwatch.compat.world import current_world
+from ddpwatch.core.context import World
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.options import Options, resolve
 from ddpwatch.core.report import DivergenceError, Report, Status

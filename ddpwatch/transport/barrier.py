@@ -7,7 +7,7 @@ paired with another rank's all-reduce.
 import time
 
 from ddpwatch.compat import internals
-from ddpwatch.compat.world import World
+from ddpwatch.core.context import World
 from ddpwatch.core.ranks import ranks_of
 from ddpwatch.transport.rendezvous import agree_on_prefix
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ddpwatch import fingerprints
 from ddpwatch.compat import internals
-from ddpwatch.compat.world import World
+from ddpwatch.core.context import World
 from ddpwatch.core.ranks import Ranks, ranks_of
 from ddpwatch.transport.broadcast import GroupBroadcast, as_bytes, as_tensor
 from ddpwatch.transport.rendezvous import agree_on_prefix
@@ -20,6 +20,8 @@ _CPU = torch.device("cpu")
 
 
 class CollectiveTransport(Protocol):
+    """A gather and a broadcast of bytes."""
+
     rank: int
     """This one's, in the whole job."""
     root: int
@@ -81,6 +83,8 @@ def _device_name(world: World, device: torch.device) -> str:
 
 
 class _SingleRank:
+    """For a job of one process."""
+
     rank = root = 0
     ranks = ranks_of([0])
 
@@ -92,6 +96,8 @@ class _SingleRank:
 
 
 class _OverGroup:
+    """By the process group's own collectives."""
+
     def __init__(self, world: World, group: dist.ProcessGroup, device: torch.device) -> None:
         self.ranks = ranks_of(dist.get_process_group_ranks(group))
         self.rank, self.root = world.rank, self.ranks[0]

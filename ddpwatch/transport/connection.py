@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ddpwatch.compat import internals
-from ddpwatch.compat.world import World
+from ddpwatch.core.context import World
 
 _SPARE_DESCRIPTORS = 256
 _CONNECT_TIMEOUT = datetime.timedelta(seconds=30)

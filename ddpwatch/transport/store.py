@@ -16,6 +16,8 @@ class StoreUnreachable(Exception):
 
 
 class StoreClient:
+    """Reads and writes bytes by key, and connects again after a failure."""
+
     def __init__(self, connect: Callable[[], dist.Store]) -> None:
         self._connect = connect
         self._store: dist.Store | None = None

@@ -1,1 +1,1 @@
-"""Compares the ranks' records and names the cause. No process, store or tensor is involved."""
+"""Compares the ranks' records and names the cause. It does no I/O and imports no torch."""

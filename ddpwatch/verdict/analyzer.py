@@ -35,7 +35,7 @@ class Analyzer:
         if check.explicit or groups.weights_differ(check):
             return cohorts.representatives(check, allowance)
         # Only the evidence differs. Learning which is worth a look ever more rarely, and
-        # never at the expense of a set that has diverged.
+        # never at the expense of a group that has diverged.
         if allowance <= DETAILS_PER_CHECK // 2:
             return []
         self._evidence_mismatches[check.replicas] += 1

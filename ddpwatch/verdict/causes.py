@@ -25,13 +25,15 @@ class DivergedTensor:
 
 @dataclass(frozen=True)
 class Divergence:
+    """All that the rules may go by."""
+
     tensors: tuple[DivergedTensor, ...]
     initial: bool = False
     """They differed before any step that was seen."""
     just_equal: bool = False
     """They were checked equal after the last step that ended before this check began."""
     explicit: bool = False
-    """The check ran between two steps, so it has no gradients, and its state is an outcome."""
+    """The check ran between two steps, so it has no gradients, and its state is a step's result."""
     counts: tuple[tuple[int, Ranks], ...] = ()
     """The steps that the ranks have made, if these differ since they were last in sync."""
     out_of_step: bool = False
@@ -51,6 +53,8 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Match:
+    """A rule's answer, if the evidence fits its cause."""
+
     evidence: str
     fix: str
     proven: bool = True

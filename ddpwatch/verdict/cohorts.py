@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from ddpwatch.core.ranks import Ranks, ranks_of
+from ddpwatch.core.ranks import Ranks, group_ranks, ranks_of
 from ddpwatch.core.records import Detail, Digest
 from ddpwatch.verdict.results import GroupCheck
 
@@ -22,10 +22,8 @@ def weights_of(digest: Digest) -> Hashable:
 
 def grouped(digests: Mapping[int, Digest], key: Callable[[Digest], Hashable]) -> list[Ranks]:
     """The largest first; of equals, the one with the lowest rank."""
-    groups: dict[Hashable, list[int]] = {}
-    for rank, digest in digests.items():
-        groups.setdefault(key(digest), []).append(rank)
-    return sorted(map(ranks_of, groups.values()), key=lambda ranks: (-len(ranks), ranks[0]))
+    groups = group_ranks((rank, key(digest)) for rank, digest in digests.items())
+    return sorted(groups.values(), key=lambda ranks: (-len(ranks), ranks[0]))
 
 
 def representatives(check: GroupCheck, limit: int = MAX_REPRESENTATIVES) -> list[int]:
@@ -52,7 +50,7 @@ class Split(Generic[T]):
     held: tuple[T, ...]
     largest: int
     outlying: tuple[int, ...]
-    """The positions in the panel of the groups outside the largest cohort."""
+    """The positions in `Cohorts.groups` of those outside the largest cohort."""
 
 
 class Cohorts:

@@ -25,6 +25,8 @@ class InputDiffs:
 
 @dataclass(frozen=True)
 class Evidence:
+    """Which inputs of a step differed between the ranks."""
+
     inputs: dict[str, InputDiffs]
     hyperparameters: tuple[Finding, ...]
     closure: bool

@@ -1,10 +1,10 @@
-"""The verdict on one round, as a pure function of its records and of what came before."""
+"""Compares one replica group: a pure function of its records and of its earlier state."""
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ddpwatch.core.ranks import Ranks, ranks_of
+from ddpwatch.core.ranks import Ranks, group_ranks
 from ddpwatch.core.records import Detail
 from ddpwatch.core.report import Finding, Kind, Status
 from ddpwatch.core.text import listed
@@ -18,6 +18,8 @@ _MAX_HOSTS = 4
 
 @dataclass(frozen=True)
 class CompareOptions:
+    """What a comparison needs besides the ranks' records."""
+
     tolerance: float
     auto_ignored: frozenset[str]
     hosts: Mapping[int, str]
@@ -61,8 +63,8 @@ def compare_group(
         warning += ". Build the same model on each, or use group=, replicas= or ignore="
         undecided = replace(undecided, warnings=(*undecided.warnings, warning))
         if not state.same_model:
-            return undecided, _meet(check, comparison, differences, warning, state)
-        differences += [d for d in comparison.other_shape if d.weight.key not in state.odd]
+            return undecided, _classify_models(check, comparison, differences, warning, state)
+        differences += [d for d in comparison.other_shape if d.weight.key not in state.reshaped]
 
     if alarming := [d for d in differences if _alarms(d.finding, options.tolerance)]:
         if check.initial:
@@ -79,7 +81,7 @@ def _alarms(finding: Finding, tolerance: float) -> bool:
     return finding.drift is None or finding.drift >= tolerance
 
 
-def _meet(
+def _classify_models(
     check: GroupCheck,
     comparison: WeightComparison,
     differences: list[WeightDifference],
@@ -89,7 +91,7 @@ def _meet(
     """Ranks with unlike parameters are replicas only if what they have in common is equal."""
     if comparison.equal and not differences:
         return replace(
-            state, same_model=True, odd=frozenset(d.weight.key for d in comparison.other_shape)
+            state, same_model=True, reshaped=frozenset(d.weight.key for d in comparison.other_shape)
         )
     layouts = frozenset(digest.layout for digest in check.digests.values())
     return replace(state, other_models=(layouts, warning))
@@ -158,10 +160,8 @@ def _diverged(
     tensors = tuple(
         causes.DivergedTensor(d.weight, d.finding, found.inputs[d.weight.key]) for d in differences
     )
-    outlying_counts = Counter(group for difference in differences for group in difference.outlying)
-    outliers = {
-        rank: count for group, count in outlying_counts.items() for rank in cohorts.groups[group]
-    }
+    counts = Counter(group for difference in differences for group in difference.outlying)
+    outliers = {rank: count for group, count in counts.items() for rank in cohorts.groups[group]}
     # Without a majority, any of the ranks may be the one at fault.
     suspected = outliers if 2 * len(outliers) < len(check.digests) else check.digests
     unseen = state.last_good is None and check.step == 1
@@ -178,11 +178,11 @@ def _diverged(
         optimized=found.optimized,
         suspect_hosts={rank: options.hosts[rank] for rank in sorted(suspected)[:_MAX_HOSTS]},
     )
-    evidence_findings = (finding for tensor in tensors for finding in tensor.inputs.findings)
+    explaining = (finding for tensor in tensors for finding in tensor.inputs.findings)
     return replace(
         result,
         status=Status.DIVERGED,
-        findings=(*(p.finding for p in tensors), *found.hyperparameters, *evidence_findings),
+        findings=(*(p.finding for p in tensors), *found.hyperparameters, *explaining),
         suspects=causes.diagnose(case),
         outliers=outliers,
     )
@@ -191,7 +191,4 @@ def _diverged(
 def _uneven_counts(check: GroupCheck, state: GroupState) -> tuple[tuple[int, Ranks], ...]:
     if len({steps + state.lags.get(rank, 0) for rank, steps in check.steps.items()}) == 1:
         return ()
-    ranks: dict[int, list[int]] = {}
-    for rank, steps in check.steps.items():
-        ranks.setdefault(steps, []).append(rank)
-    return tuple((steps, ranks_of(ranks[steps])) for steps in sorted(ranks, reverse=True))
+    return tuple(sorted(group_ranks(check.steps.items()).items(), reverse=True))

@@ -15,12 +15,16 @@ _SIGNIFICANT = 1.5
 
 @dataclass(eq=False)
 class _Incident:
+    """One divergence: its first step, its diagnosis, and its drift since."""
+
     step: int
     suspects: tuple[Suspect, ...]
     drifts: list[Drift] = field(default_factory=list)
 
 
 class Incidents:
+    """The open incident of each replica group."""
+
     def __init__(self) -> None:
         self._open: dict[ReplicaGroup, _Incident] = {}
         self._in_parameters: set[ReplicaGroup] = set()
@@ -34,15 +38,15 @@ class Incidents:
             return Verdict(report, open=bool(self._open))
 
         diverged = [result for result in results if result.status is Status.DIVERGED]
-        news = [result for result in diverged if self._is_news(result)]
-        if new_incident := bool(news):
-            incident = _Incident(report.step, likeliest(news))
+        new = [result for result in diverged if self._is_new(result)]
+        if new_incident := bool(new):
+            incident = _Incident(report.step, likeliest(new))
         else:
             incident = max((self._open[o.check.replicas] for o in diverged), key=lambda i: i.step)
-        for result in news:
+        for result in new:
             self._open[result.check.replicas] = incident
         for result in results:
-            # Too many sets differed to look into each. They are not news when their turn comes.
+            # Too many groups differed to examine each. They open no new incident later.
             unexamined = result.unexamined and result.status is Status.INCONCLUSIVE
             if unexamined:
                 self._open.setdefault(result.check.replicas, incident)
@@ -62,7 +66,7 @@ class Incidents:
         )
         return Verdict(report, new_incident, open=True)
 
-    def _is_news(self, result: GroupResult) -> bool:
+    def _is_new(self, result: GroupResult) -> bool:
         """A drifting buffer that the user puts up with must not hide a fault in the parameters."""
         replicas = result.check.replicas
         if replicas not in self._open:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ddpwatch.core.ranks import NOBODY, Ranks, ranks_of, spell
+from ddpwatch.core.ranks import NOBODY, Ranks, group_ranks, ranks_of, spell
 from ddpwatch.core.records import RankInfo
 from ddpwatch.core.report import (
     WEIGHTS,
@@ -143,10 +143,8 @@ def _most(outliers: Counter[int]) -> list[tuple[int, int]]:
 
 def _hosts(first: list[int], then: Iterable[int], hosts: Mapping[int, str]) -> tuple[Host, ...]:
     wanted = dict.fromkeys(rank for rank in itertools.chain(first, sorted(then)) if rank in hosts)
-    ranks: dict[str, list[int]] = {}
-    for rank in sorted(itertools.islice(wanted, _MAX_HOSTED_RANKS)):
-        ranks.setdefault(hosts[rank], []).append(rank)
-    return tuple(Host(name, ranks_of(members)) for name, members in ranks.items())
+    shown = sorted(itertools.islice(wanted, _MAX_HOSTED_RANKS))
+    return tuple(Host(*pair) for pair in group_ranks((r, hosts[r]) for r in shown).items())
 
 
 def _mean(values: Sequence[int]) -> int:
@@ -171,9 +169,7 @@ def _uncompared(infos: Sequence[RankInfo]) -> tuple[Uncompared, ...]:
 
 
 def _intervals(infos: Mapping[int, RankInfo]) -> Iterable[str]:
-    ranks: dict[int, list[int]] = {}
-    for rank, info in sorted(infos.items()):
-        ranks.setdefault(info.every, []).append(rank)
+    ranks = group_ranks(sorted((rank, info.every) for rank, info in infos.items()))
     if len(ranks) > 1:
         given = "; ".join(f"{every} on {spell(ranks[every])}" for every in list(ranks)[:4])
         yield (
@@ -184,12 +180,8 @@ def _intervals(infos: Mapping[int, RankInfo]) -> Iterable[str]:
 
 def _warnings(results: Sequence[Result], participants: Participants) -> tuple[str, ...]:
     texts = [*_intervals(participants.infos), *(text for o in results for text in o.warnings)]
-    ranks: dict[str, list[int]] = {}
-    for rank, info in participants.infos.items():
-        for text in info.warnings:
-            ranks.setdefault(text, []).append(rank)
+    infos = participants.infos
+    ranks = group_ranks((rank, text) for rank, info in infos.items() for text in info.warnings)
     for text, where in itertools.islice(ranks.items(), _MAX_WARNINGS):
-        texts.append(
-            text if len(where) == len(participants.infos) else f"{text} (on {spell(where)})"
-        )
+        texts.append(text if len(where) == len(infos) else f"{text} (on {spell(where)})")
     return tuple(dict.fromkeys(texts))[:_MAX_WARNINGS]

@@ -54,7 +54,7 @@ class GroupState:
     compared: bool = False
     same_model: bool = False
     """The tensors that the ranks have in common were once equal, so they are replicas."""
-    odd: frozenset[str] = frozenset()
+    reshaped: frozenset[str] = frozenset()
     """Parameters whose shape or dtype differed even then."""
     other_models: tuple[frozenset[int], str] | None = None
     """The layouts of ranks that hold different models, and the warning that says so."""

@@ -16,6 +16,8 @@ _ITEM_SIZES = (1, 2, 4, 8, 16)
 
 @dataclass(frozen=True)
 class WeightDifference:
+    """One parameter or buffer on which the cohorts disagree."""
+
     weight: WeightRecord
     """As the largest cohort holds it."""
     finding: Finding
@@ -24,6 +26,8 @@ class WeightDifference:
 
 @dataclass
 class WeightComparison:
+    """The result of comparing the cohorts tensor by tensor."""
+
     differences: list[WeightDifference] = field(default_factory=list)
     """In value, between tensors of one shape and dtype, or between any two buffers."""
     other_shape: list[WeightDifference] = field(default_factory=list)

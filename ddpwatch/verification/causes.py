@@ -11,6 +11,8 @@ from ddpwatch.verification.records import Mismatch, MismatchKind, RankResult
 
 @dataclass(frozen=True)
 class Mismatches:
+    """All ranks' results, for the rules to go by."""
+
     results: Mapping[int, RankResult]
     """By rank. At least one has a mismatch."""
 

@@ -9,8 +9,7 @@ from torch import nn
 
 from ddpwatch.checkpoints.checkpoint import Source
 from ddpwatch.checkpoints.errors import CheckpointError
-from ddpwatch.compat.devices import devices_of
-from ddpwatch.compat.world import current_world
+from ddpwatch.compat.world import current_world, devices_of
 from ddpwatch.core import codec
 from ddpwatch.core.diagnostics import log
 from ddpwatch.core.options import UNSET, resolve

@@ -57,6 +57,8 @@ def compare_rank(
 
 
 class _Comparer:
+    """Compares a rank's tensors with the checkpoint, one at a time."""
+
     def __init__(
         self, reference: Reference, found: list[ModelTensor], ignore: Sequence[str]
     ) -> None:

@@ -61,21 +61,16 @@ def unwrapped(tensor: ModelTensor, *, saved_whole: bool) -> list[ModelTensor]:
         return [replace(tensor, names=tensor.names + aliases, data=values)]
     kind = type(tensor.data).__name__
     if saved_whole:
-        return [
-            replace(
-                tensor,
-                shard=UnknownShardError(f"the model has a {kind}, the checkpoint a plain tensor"),
-            )
-        ]
+        unknown = UnknownShardError(f"the model has a {kind}, the checkpoint a plain tensor")
+        return [replace(tensor, shard=unknown)]
+    unknown = UnknownShardError(f"it is inside a sharded {kind}")
     sharded = tensor.shard != ShardSpec.all_of(tensor.data.shape)
     return [
         replace(
             tensor,
             names=tuple(f"{name}.{path}" for name in tensor.names),
             data=data,
-            shard=UnknownShardError(f"it is inside a sharded {kind}")
-            if sharded
-            else ShardSpec.all_of(data.shape),
+            shard=unknown if sharded else ShardSpec.all_of(data.shape),
         )
         for path, data in inner.items()
     ]

@@ -7,6 +7,8 @@ from ddpwatch.core.report import Kind, Report, StrEnum
 
 
 class MismatchKind(StrEnum):
+    """In what way a tensor departs from the checkpoint."""
+
     SHAPE = "shape"
     NO_VALUES = "no_values"
     ROUNDED = "rounded"
@@ -33,6 +35,8 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class RankResult:
+    """How one rank's model compares with the checkpoint."""
+
     label: str
     info: RankInfo
     conclusive: bool
@@ -46,7 +50,7 @@ class RankResult:
 
 @dataclass(frozen=True)
 class RankAnswer:
-    """Either an audit, or why there is none."""
+    """Either a rank's result, or why there is none."""
 
     rank: int
     result: RankResult | None = None

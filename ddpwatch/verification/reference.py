@@ -40,6 +40,8 @@ class _Live(StoredTensor):
 
 
 class Reference:
+    """A checkpoint, and which shard of each tensor it holds."""
+
     def __init__(self, source: Source) -> None:
         self._live: dict[str, _Live] = {}
         if not isinstance(source, Mapping):

@@ -2,9 +2,9 @@
 
 import dataclasses
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from ddpwatch.core.ranks import ranks_of, spell
+from ddpwatch.core.ranks import group_ranks, spell
 from ddpwatch.core.report import Finding, Report, Status
 from ddpwatch.core.text import counted, listed
 from ddpwatch.verdict.report_builder import Participants, build_report
@@ -16,7 +16,7 @@ _MAX_REASONS = 3
 
 
 def answer(rank_answers: Sequence[RankAnswer]) -> JobAnswer:
-    if unreadable := _by_text((t.rank, t.unreadable) for t in rank_answers):
+    if unreadable := group_ranks((t.rank, t.unreadable) for t in rank_answers if t.unreadable):
         if len(rank_answers) == 1:
             return JobAnswer(unreadable=rank_answers[0].unreadable)
         reasons = [f"{text} (on {spell(ranks)})" for text, ranks in unreadable.items()]
@@ -61,16 +61,14 @@ def _findings(results: Mapping[int, RankResult]) -> Iterator[Finding]:
 
 def _finding(by_rank: Mapping[int, Mismatch]) -> Finding:
     """Its cohorts are the ranks that do not hold the checkpoint's values."""
-    cohorts: dict[tuple[int, str], list[int]] = {}
-    for rank, mismatch in by_rank.items():
-        cohorts.setdefault((mismatch.held, mismatch.words), []).append(rank)
+    cohorts = group_ranks((rank, (m.held, m.words)) for rank, m in by_rank.items())
     first, *_ = mismatches = list(by_rank.values())
     drifts = [m.drift for m in mismatches if m.drift is not None]
     explained = any(m.words for m in mismatches)
     return Finding(
         first.kind,
         first.name,
-        tuple(map(ranks_of, cohorts.values())),
+        tuple(cohorts.values()),
         drift=max(drifts) if len(drifts) == len(mismatches) else None,
         index=first.index if all(m.index == first.index for m in mismatches) else None,
         values=tuple(words or "other values" for _, words in cohorts) if explained else (),
@@ -78,7 +76,7 @@ def _finding(by_rank: Mapping[int, Mismatch]) -> Finding:
 
 
 def _failures(rank_answers: Sequence[RankAnswer]) -> Iterator[str]:
-    failures = _by_text((t.rank, t.failure) for t in rank_answers)
+    failures = group_ranks((t.rank, t.failure) for t in rank_answers if t.failure)
     for text, ranks in list(failures.items())[:_MAX_REASONS]:
         yield f"{spell(ranks)} could not compare: {text}"
 
@@ -97,11 +95,3 @@ def _notes(results: Mapping[int, RankResult]) -> Iterator[str]:
             f"the model has no place for {counted(len(names), 'tensor')} of the checkpoint: "
             f"{listed(names)}"
         )
-
-
-def _by_text(pairs: Iterable[tuple[int, str]]) -> dict[str, list[int]]:
-    ranks: dict[str, list[int]] = {}
-    for rank, text in pairs:
-        if text:
-            ranks.setdefault(text, []).append(rank)
-    return ranks

@@ -140,8 +140,9 @@ class Terminal(io.StringIO):
     ("stream", "tick", "shown"),
     [(Terminal, 1, True), (Terminal, 0, False), (io.StringIO, 1, False)],
 )
-def test_the_bar_shows_only_for_long_work_on_a_terminal(stream, tick, shown):
-    progress = ProgressBar(output := stream(), clock=itertools.count(step=tick).__next__)
+def test_the_bar_shows_only_for_long_work_on_a_terminal(stream, tick, shown, monkeypatch):
+    monkeypatch.setattr("tqdm.std.time", itertools.count(step=tick).__next__)
+    progress = ProgressBar(output := stream())
     compare([open_checkpoint(weights(seed)) for seed in (0, 1)], progress)
     progress.close()
     frames = [frame for frame in output.getvalue().split("\r") if frame]

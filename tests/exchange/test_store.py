@@ -4,7 +4,9 @@ import threading
 import pytest
 import torch.distributed as dist
 
+from ddpwatch.core.context import MonitorContext, World
 from ddpwatch.core.diagnostics import Diagnostics
+from ddpwatch.core.options import Options
 from ddpwatch.exchange import commit, keys
 from ddpwatch.exchange.coordinator_endpoint import CoordinatorEndpoint
 from ddpwatch.exchange.messages import CoordinatorMessage
@@ -26,6 +28,10 @@ def connect(request, tmp_path):
             file = request.param == "file"
             store = dist.FileStore(str(tmp_path / "store")) if file else dist.HashStore()
             yield lambda: StoreClient(lambda: store)
+
+
+def context_of(rank):
+    return MonitorContext(World(rank, 2, "host"), Options(), Diagnostics(rank))
 
 
 def test_peek_neither_waits_nor_creates(connect):
@@ -68,8 +74,8 @@ def test_the_first_of_a_commit_and_a_timeout_decides(connect):
 
 
 def test_a_rank_that_missed_messages_reads_the_recap(connect):
-    coordinator = CoordinatorEndpoint(connect(), 0, 2, Diagnostics())
-    worker = WorkerEndpoint(connect(), 0, 1, Diagnostics())
+    coordinator = CoordinatorEndpoint(context_of(0), connect(), 0)
+    worker = WorkerEndpoint(context_of(1), connect(), 0)
     while not worker.join(0):
         coordinator.answer_join_requests()
     coordinator.send(CoordinatorMessage(auto_ignored=("cache",)))

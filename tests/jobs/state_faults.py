@@ -146,13 +146,20 @@ def optimizer_draws_local_noise(rank, watch):
     train(model, optimizer, STEPS)
 
 
+def _let_the_coordinator_answer(monitor):
+    """These steps are far shorter than real ones, and would outrun its schedule updates."""
+    if monitor:
+        monitor.flush()
+
+
 def _skip(rank, watch, make):
     model, optimizer = wrapped(make)
-    watch(model, optimizer)
-    for step in range(STEPS):
+    monitor = watch(model, optimizer)
+    for step in range(2 * STEPS):
         backward(model, optimizer, step)
         if (rank, step) != (1, 4):
             optimizer.step()
+        _let_the_coordinator_answer(monitor)
 
 
 @faulty("skipped_step", step=None, **SECOND_APART)
@@ -173,7 +180,10 @@ def skip_where_the_step_overwrites_gradients(rank, watch):
 @faulty("skipped_step", "optimizer_state", step=None, **SECOND_APART)
 def join_leaves_moments_behind(rank, watch):
     model, optimizer = wrapped(adam)
-    watch(model, optimizer)
-    for batches in (3 if rank == 1 else 5, 7):
-        with Join([model]):
-            train(model, optimizer, batches)
+    monitor = watch(model, optimizer)
+    with Join([model]):
+        train(model, optimizer, 3 if rank == 1 else 5)
+    with Join([model]):
+        for step in range(2 * STEPS):
+            train(model, optimizer, range(step, step + 1))
+            _let_the_coordinator_answer(monitor)

@@ -43,16 +43,14 @@ def _check_healthy(job, ranks):
 
 def _check_faulty(job, ranks, every):
     firsts = [rank.value[0] for rank in ranks]
-    if every > 1 and job.step is None and not any(firsts):
-        return  # Too short for the ranks to meet again; test_alignment has longer jobs.
-    assert all(first == firsts[0] for first in firsts)
+    assert firsts[0] and all(first == firsts[0] for first in firsts)
     report = firsts[0].to_dict()
-    assert report["cause"] in job.causes + ("unknown",) * (every > 1)
+    assert report["cause"] in job.causes + ("unknown",) * (every > 1 and job.step is not None)
     if job.step is not None:
         assert job.step <= report["step"] < job.step + every
     named = [f for f in report["findings"] if f["name"] == job.tensor and f["kind"] != "gradient"]
     cohorts = job.cohorts
-    if every > 1 and job.step is None:  # A rank may get the order for extra checks a step late.
+    if every > 1 and job.step is None:  # A rank may get the update for extra checks a step late.
         present = ([r for r in cohort if r not in report["missing_ranks"]] for cohort in cohorts)
         cohorts = sorted(filter(None, present))
         assert len(cohorts) > 1

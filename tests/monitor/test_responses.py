@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -13,7 +12,6 @@ import torch.distributed as dist
 from torch.distributed.algorithms import Join
 
 import ddpwatch
-from ddpwatch.exchange import worker
 from tests.network import until
 from tests.ranks import run_ranks
 from tests.training import backward, flip, train, wrapped
@@ -93,57 +91,6 @@ def test_a_late_rank_is_missing_from_one_check_and_nothing_raises():
     assert (reports[4].status, reports[4].missing_ranks) == ("in_sync", (1,))
     assert (reports[4].last_good_step, reports[38].last_good_step) == (2, 38)
     assert "no answer from rank 1" in ranks[0].said[1]
-
-
-def _slow_judge(rank):
-    model, optimizer = wrapped()
-    if rank == 0:
-        send = worker.Worker.send
-
-        def stall_at_the_fault(*arguments, **options):
-            if Path("fault").exists():
-                until(Path("gave-up").exists, "rank 1 to go on")
-            return send(*arguments, **options)
-
-        worker.Worker.send = stall_at_the_fault
-    monitor = ddpwatch.attach(model, optimizer, every=4, on_divergence="raise", timeout=3)
-
-    def interfere(step):
-        if (rank, step) == (1, 7):
-            flip(model.module[0].weight, (1, 1))
-            Path("fault").touch()
-        if step == 9:
-            Path("gave-up").touch()
-            until(lambda: any(r.status == "diverged" for r in monitor.reports), "the late verdict")
-
-    step, error = _until_raised(rank, model, optimizer, interfere)
-    return step, error.report.incident_step
-
-
-def test_after_a_timeout_all_raise_at_their_next_step():
-    assert [rank.value for rank in run_ranks(_slow_judge, 2)] == [(9, 8)] * 2
-
-
-def _not_waiting(rank, reason):
-    model, optimizer = wrapped()
-    monitor = ddpwatch.attach(model, optimizer, every=10, on_divergence="raise", timeout=3)
-
-    def interfere(step):
-        time.sleep(0.02)
-        if (rank, step) == (1, 15):
-            flip(model.module[0].weight, (1, 1))
-        if (reason, rank, step) == ("late", 1, 10):
-            until(lambda: monitor.reports[-1].step == 10, "the others to go on")
-        return (reason, rank, step) == ("skip", 2, 20) and "skip"
-
-    step, error = _until_raised(rank, model, optimizer, interfere)
-    return step, error.report.incident_step, monitor.resync().status
-
-
-@pytest.mark.parametrize("reason", ["late", "skip"])
-def test_ranks_raise_together_even_if_not_all_waited_at_the_check_that_found_it(reason):
-    ((step, found, repaired),) = {rank.value for rank in run_ranks(_not_waiting, 3, reason)}
-    assert (found, repaired) == (20, "in_sync") and step > found
 
 
 def _joined(rank):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from ddpwatch.compat.world import World
+from ddpwatch.core.context import World
 from ddpwatch.core.options import Options
 from ddpwatch.core.ranks import replicas_of
 from ddpwatch.layout import LayoutOverrides, LayoutTracker

@@ -14,6 +14,8 @@ from ddpwatch.checkpoints.stored import Spec
 
 
 class DifferenceKind(enum.Enum):
+    """In what way a tensor differs between two checkpoints."""
+
     ONLY_IN_A = "only_in_a"
     ONLY_IN_B = "only_in_b"
     SHAPE = "shape"
@@ -24,6 +26,8 @@ class DifferenceKind(enum.Enum):
 
 @dataclass(frozen=True)
 class Difference:
+    """One tensor that differs between two checkpoints."""
+
     name: str
     kind: DifferenceKind
     a: Spec | None
@@ -42,6 +46,8 @@ class Comparison:
 
 @dataclass(frozen=True)
 class DiffResult:
+    """All that `ddpwatch diff` found."""
+
     sides: tuple[Checkpoint, ...]
     comparisons: tuple[Comparison, ...]
     # Positions of the checkpoints, grouped by agreement.

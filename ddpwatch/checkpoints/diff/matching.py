@@ -30,6 +30,8 @@ class Tie:
 
 @dataclass(frozen=True)
 class Matching:
+    """Which tensors of two checkpoints correspond."""
+
     pairs: tuple[Pair, ...]
     ties: tuple[Tie, ...]
     prefix_a: str

@@ -70,6 +70,8 @@ def measure(a: Checkpoint, name_a: str, b: Checkpoint, name_b: str, advance: Adv
 
 @dataclass
 class _Tally:
+    """Running totals over the blocks of two tensors."""
+
     seen: int = 0
     differing: int = 0
     non_finite: int = 0

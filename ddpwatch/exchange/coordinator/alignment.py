@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from ddpwatch.core.ranks import Ranks, ranks_of
+from ddpwatch.core.ranks import Ranks, group_ranks
 from ddpwatch.core.records import MAX_EXTRA_CHECKS, Digest
 from ddpwatch.exchange.coordinator.membership import ReceivedCheck
 from ddpwatch.exchange.messages import ScheduleUpdate
@@ -93,12 +93,8 @@ class Alignment:
         if self._realigning or not _counts_agree(by_rank):
             count = max(received.check.summary.count for received in by_rank.values())
             self._offsets = {rank: count - e.check.summary.step for rank, e in by_rank.items()}
-            ranks: dict[int, list[int]] = {}
-            for rank, offset in self._offsets.items():
-                ranks.setdefault(offset, []).append(rank)
-            self.schedule_updates += [
-                ScheduleUpdate(ranks_of(ranks[offset]), offset=offset) for offset in ranks
-            ]
+            for offset, ranks in group_ranks(self._offsets.items()).items():
+                self.schedule_updates.append(ScheduleUpdate(ranks, offset=offset))
         self._unconfirmed, self._realigning = 0, False
         self._unmatched.clear()
 

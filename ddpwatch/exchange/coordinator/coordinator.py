@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable
 
 from ddpwatch.core.diagnostics import Stage
-from ddpwatch.core.ranks import NOBODY, Ranks, ranks_of
+from ddpwatch.core.ranks import NOBODY, Ranks, group_ranks, ranks_of
 from ddpwatch.core.report import Status
 from ddpwatch.exchange.coordinator.aggregator import StepAggregator, StepResults
 from ddpwatch.exchange.coordinator.commands import Command, Fault, Publish, faults_into
@@ -173,9 +173,13 @@ class Coordinator:
             return False
         # A late rank will get here and raise. One that skipped this step is in the next one's
         # collectives and needs the others there, but one that has joined may never step again.
-        here = {*participants.infos, *participants.unresponsive}
-        states = enumerate(self._membership.states)
-        if any(state.activity is Activity.ACTIVE and rank not in here for rank, state in states):
+        # A rank whose digests came after it was given up has already been told to go on.
+        states = self._membership.states
+        late = (
+            rank for rank in participants.unresponsive if states[rank].last_digest < step.opened
+        )
+        here = {*participants.infos, *late}
+        if any(s.activity is Activity.ACTIVE and rank not in here for rank, s in enumerate(states)):
             self._postponed += 1
             if self._postponed <= _MAX_POSTPONEMENTS:
                 return False
@@ -194,7 +198,4 @@ def _count_group_done(checks: Iterable[ReceivedCheck]) -> list[tuple[int, int]]:
 
 
 def _by_step(checks: Iterable[tuple[int, int]]) -> tuple[FinishedCheck, ...]:
-    ranks: dict[int, list[int]] = {}
-    for rank, step in checks:
-        ranks.setdefault(step, []).append(rank)
-    return tuple(FinishedCheck(ranks_of(members), step) for step, members in ranks.items())
+    return tuple(FinishedCheck(ranks, step) for step, ranks in group_ranks(checks).items())

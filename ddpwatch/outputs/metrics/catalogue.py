@@ -21,6 +21,8 @@ _NO_CHECK = Report(Status.INCONCLUSIVE, step=-1)
 
 @dataclass(frozen=True)
 class Family:
+    """One metric, and the function that gives its series."""
+
     name: str
     """Without the prefix. A name that ends in `_total` is a counter."""
     help: str
@@ -189,7 +191,7 @@ FIXED = (
     ),
     _one(
         "background_cpu_seconds_total",
-        "CPU time of rank 0's background thread.",
+        "CPU time of rank 0's background threads.",
         lambda s: s.background_seconds,
     ),
     _each(

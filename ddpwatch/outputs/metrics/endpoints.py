@@ -17,6 +17,8 @@ from ddpwatch.outputs.state import MonitorState
 
 @dataclass(eq=False)
 class ExportedMonitor:
+    """A monitor whose metrics this process exports."""
+
     number: int
     read: Callable[[], MonitorState]
     diagnostics: Diagnostics
@@ -29,6 +31,8 @@ class ExportedMonitor:
 
 
 class Endpoint:
+    """One HTTP server, which several monitors may share."""
+
     def __init__(self, address: str, port: int) -> None:
         self.address = address
         self.server = Server(address, port, self._scrape, self._stalled)

@@ -16,6 +16,8 @@ HEARTBEAT_SECONDS = 30.0
 
 
 class Publisher:
+    """Sends the metrics to one target when asked, and at intervals."""
+
     def __init__(
         self, target: Target, read: Callable[[], MonitorState], diagnostics: Diagnostics
     ) -> None:

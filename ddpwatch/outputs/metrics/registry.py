@@ -15,6 +15,8 @@ Labelled = tuple[Mapping[str, str], MonitorState]
 
 @dataclass(eq=False)
 class _Collected(Collector):
+    """A collector of metrics that were computed beforehand."""
+
     metrics: list[Metric]
 
     def collect(self) -> Iterator[Metric]:

@@ -37,7 +37,7 @@ class ScrapeTracker:
             return self._recent(True) or self._recent(False)
 
     def wait(self, incident_state: IncidentState, deadline: float) -> bool:
-        """Returns whether a scraper had `incident_state`, or later news, by `deadline`."""
+        """Returns whether a scraper had `incident_state`, or a later one, by `deadline`."""
 
         def out() -> bool:
             told = self._told.get(self._recent(True))

@@ -22,6 +22,8 @@ Scrape = Callable[[bool], tuple[CollectorRegistry, Callable[[], None]]]
 
 
 class _Handler(MetricsHandler):
+    """Answers one scrape."""
+
     server: "Server"
     timeout = 10.0
 
@@ -49,6 +51,8 @@ class _Handler(MetricsHandler):
 
 
 class Server(socketserver.ThreadingTCPServer):
+    """Serves /metrics to a bounded number of clients."""
+
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = 64

@@ -23,6 +23,8 @@ PUSH_TIMEOUT = 5.0
 
 @dataclass(frozen=True)
 class Target:
+    """A Pushgateway or a textfile."""
+
     description: str
     trouble: str
     """What to tell the user when `send` fails."""

@@ -1,0 +1,236 @@
+"""The coordinator alone: messages and the time in, commands out."""
+
+import pytest
+
+from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.ranks import replicas_of
+from ddpwatch.exchange.coordinator.commands import Fault, Publish
+from ddpwatch.exchange.coordinator.coordinator import Coordinator
+from ddpwatch.exchange.coordinator.details import ReceivedDetail
+from ddpwatch.exchange.messages import (
+    Activity,
+    CoordinatorMessage,
+    DetailRequest,
+    DigestMessage,
+    ErrorCount,
+    PositionMessage,
+    RankInfoMessage,
+)
+from ddpwatch.exchange.timing import Timing
+from ddpwatch.verdict.analyzer import Analyzer
+from tests.exchange.fakes import detail_of, info_of, summary_of
+
+TIMEOUT = 60
+"""The coordinator waits 55 s for digests, 30 s for details and 10 s for other groups."""
+EVERYONE = (0, 1, 2)
+CLOSING = "closing"
+
+
+def sends(*ranks, step=10, weights=7, waiting=False, version=1, **more):
+    summary = summary_of(step, weights, **more)
+    return [DigestMessage(rank, version, summary, waiting=waiting) for rank in ranks]
+
+
+def detail(rank, weights, step=10):
+    request = DetailRequest(rank, step, replicas_of(EVERYONE).key)
+    return [ReceivedDetail(request, detail_of(weights))]
+
+
+def position(rank, activity=Activity.ACTIVE, count=None):
+    return [PositionMessage(rank, activity, count, count)]
+
+
+def words(command):
+    match command:
+        case Publish(verdict, _, commit):
+            report = verdict.report
+            idle = sorted({*report.missing_ranks} - {*report.unresponsive_ranks})
+            text = f"{report.status} at {report.step}"
+            text += f", silent {list(report.unresponsive_ranks)}" * bool(report.unresponsive_ranks)
+            yield text + f", idle {idle}" * bool(idle) + ", commit" * bool(commit)
+        case CoordinatorMessage():
+            lists = {
+                "details of": sorted(request.rank for request in command.detail_requests),
+                "position of": list(command.position_requests),
+                "info of": list(command.info_requests),
+                "finished": [rank for check in command.finished for rank in check.ranks],
+            }
+            yield from (f"{name} {ranks}" for name, ranks in lists.items() if ranks)
+            for update in command.schedule_updates:
+                change = f"offset {update.offset}" if update.stride is None else "extra checks"
+                yield f"{change} for {list(update.ranks)}"
+        case Fault(stage, error):
+            yield f"{stage} fault: {error}"
+        case ErrorCount(rank, stage, errors):
+            yield f"{errors} {stage} errors on {rank}"
+
+
+def play(script, groups=(EVERYONE,)):
+    """Each line is a time, the messages, and the commands that must come back."""
+    size = sum(map(len, groups))
+    coordinator = Coordinator(Timing(TIMEOUT, size), Analyzer(0), now=0)
+    infos = [RankInfoMessage(r, 1, info_of(r, group, 10)) for group in groups for r in group]
+    (attach,) = coordinator.step([*infos, *sends(*range(size), step=0, weights=1)], 0)
+    assert list(words(attach)) == ["in_sync at 0"]
+    for now, messages, expected in script:
+        closing = messages is CLOSING
+        commands = coordinator.step([] if closing else messages, now, closing=closing)
+        assert [word for command in commands for word in words(command)] == expected, f"at {now}"
+    return coordinator
+
+
+DIFFERING = sends(0, 1) + sends(2, weights=8)
+WAITING = sends(0, 1, waiting=True) + sends(2, weights=8, waiting=True)
+DETAILS = detail(0, 7) + detail(2, 8)
+
+ONE_GROUP = {
+    "equal digests need no details": [
+        (1, sends(0, 1), []),
+        (1.05, sends(2), ["in_sync at 10"]),
+    ],
+    "one rank of each cohort is asked for details": [
+        (1, DIFFERING, ["details of [0, 2]"]),
+        (2, detail(0, 7), []),
+        (3, detail(2, 8), ["diverged at 10"]),
+    ],
+    "details that never come make the check inconclusive": [
+        (1, DIFFERING, ["details of [0, 2]"]),
+        (30.9, detail(0, 7), []),
+        (31, [], ["inconclusive at 10"]),
+    ],
+    "the details of a rank that has exited are not waited for": [
+        (1, DIFFERING, ["details of [0, 2]"]),
+        (2, detail(0, 7) + position(2, Activity.EXITED), ["inconclusive at 10"]),
+    ],
+    "verdicts keep their order while details are fetched": [
+        (1, DIFFERING, ["details of [0, 2]"]),
+        (2, sends(*EVERYONE, step=20), []),
+        (3, DETAILS, ["diverged at 10", "in_sync at 20"]),
+    ],
+    "a silent rank is asked where it is, and given up before the ranks' own timeout": [
+        (1, sends(0, 1), []),
+        (2, [], ["position of [2]"]),
+        (55.9, [], ["position of [2]"]),
+        (56, [], ["in_sync at 10, silent [2]"]),
+        (57, sends(2), ["finished [2]"]),
+    ],
+    "a rank that is past the check is not waited for": [
+        (1, sends(0, 1), []),
+        (1.05, position(2, count=11), ["in_sync at 10, idle [2]"]),
+    ],
+    "a rank that has exited is not waited for": [
+        (1, position(2, Activity.EXITED) + sends(0, 1), ["in_sync at 10, idle [2]"]),
+    ],
+    "a rank that has flushed gets two seconds to step again": [
+        (1, position(2, Activity.FLUSHED) + sends(0, 1), []),
+        (3, [], ["in_sync at 10, idle [2]"]),
+    ],
+    "a rank with nobody to compare with is inconclusive": [
+        (1, sends(0), []),
+        (56, [], ["inconclusive at 10, silent [1, 2]"]),
+    ],
+    "at the end of the job no rank is waited for or blamed": [
+        (1, sends(0, 1), []),
+        (1.05, CLOSING, ["in_sync at 10, idle [2]"]),
+    ],
+    "ranks are matched by collectives, and put back on one schedule": [
+        (
+            1,
+            sends(0, 1, gradients=5) + sends(2, step=8, collectives=10, gradients=5),
+            ["offset 0 for [0, 1]", "offset 2 for [2]", "in_sync at 10"],
+        ),
+    ],
+    "ranks whose checks do not meet are told to make extra ones": [
+        (1, sends(0, 1) + sends(2, collectives=11, weights=8), ["in_sync at 10, idle [2]"]),
+        (
+            1.05,
+            position(0, count=12) + position(1, count=12),
+            ["extra checks for [0, 1, 2]", "inconclusive at 10, idle [0, 1]"],
+        ),
+    ],
+    "weights that differ prove nothing unless steps or gradients agree": [
+        (1, sends(0, 1) + sends(2, step=9, collectives=10, weights=8), ["inconclusive at 10"]),
+    ],
+    "ranks that all wait are committed to raising": [
+        (1, WAITING, ["details of [0, 2]"]),
+        (2, DETAILS, ["diverged at 10, commit"]),
+    ],
+    "one rank that does not wait prevents the commit": [
+        (1, sends(0, 1, waiting=True) + sends(2, weights=8), ["details of [0, 2]"]),
+        (2, DETAILS, ["diverged at 10"]),
+    ],
+    "a rank that skipped the step postpones the commit": [
+        (1, WAITING[::2] + position(1, count=11), ["details of [0, 2]"]),
+        (2, DETAILS, ["diverged at 10, idle [1]"]),
+    ],
+    "a late rank does not, since it will get there": [
+        (1, WAITING[::2], []),
+        (56, [], ["details of [0, 2]"]),
+        (57, DETAILS, ["diverged at 10, silent [1], commit"]),
+    ],
+    "a late rank that has been told to go on does": [
+        (1, WAITING[::2], []),
+        (56, [], ["details of [0, 2]"]),
+        (56.5, WAITING[1:2], ["finished [1]"]),
+        (57, DETAILS, ["diverged at 10, silent [1]"]),
+    ],
+    "a healthy check is never committed": [
+        (1, sends(*EVERYONE, waiting=True), ["in_sync at 10"]),
+    ],
+    "digests whose info was lost end without a verdict": [
+        (1, sends(2, version=9), ["info of [2]", "finished [2]"]),
+    ],
+    "a malformed message costs only itself": [
+        (
+            1,
+            sends(0, 0, 7, 1, 2),
+            [
+                "exchange fault: a rank has sent the same step twice",
+                "exchange fault: the job has no rank 7",
+                "in_sync at 10",
+            ],
+        ),
+    ],
+    "other ranks' faults are counted": [
+        (
+            1,
+            [ErrorCount(1, Stage.LAYOUT, 2), ErrorCount(2, Stage.LAYOUT, -5)],
+            ["2 layout errors on 1"],
+        ),
+    ],
+}
+
+TWO_GROUPS = {
+    "the groups of one step make one report": [
+        (1, sends(0, 1), []),
+        (2, sends(2, 3, weights=8), ["in_sync at 10"]),
+    ],
+    "a group that falls behind is waited for once": [
+        (1, sends(0, 1), []),
+        (11, [], ["in_sync at 10"]),
+        (12, sends(0, 1, step=20), ["in_sync at 20"]),
+        (13, sends(2, 3), ["in_sync at 10"]),
+    ],
+    "a group that stays silent is named": [
+        (100, sends(0, 1), []),
+        (110, [], ["in_sync at 10, silent [2, 3]"]),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", ONE_GROUP)
+def test_one_replica_group(name):
+    assert play(ONE_GROUP[name]).idle
+
+
+@pytest.mark.parametrize("name", TWO_GROUPS)
+def test_two_replica_groups(name):
+    assert play(TWO_GROUPS[name], groups=((0, 1), (2, 3))).idle
+
+
+def test_a_fault_in_the_analyzer_still_ends_the_check(monkeypatch):
+    coordinator = play([])
+    monkeypatch.setattr(Analyzer, "conclude", lambda *_: 1 / 0)
+    commands = coordinator.step(sends(*EVERYONE), 1)
+    said = [word for command in commands for word in words(command)]
+    assert said == ["verdict fault: division by zero", "finished [0, 1, 2]"]

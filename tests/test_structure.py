@@ -1,0 +1,31 @@
+"""What import-linter cannot see."""
+
+import ast
+import collections
+import subprocess
+import sys
+
+from tests.ranks import ROOT
+
+PACKAGE = ROOT / "ddpwatch"
+
+
+def test_the_logic_imports_without_torch():
+    code = """
+import importlib, pkgutil, sys
+sys.modules["torch"] = None
+for name in ("ddpwatch.core", "ddpwatch.verdict", "ddpwatch.exchange.coordinator"):
+    for module in pkgutil.iter_modules(importlib.import_module(name).__path__):
+        importlib.import_module(f"{name}.{module.name}")
+"""
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+def test_each_class_says_what_it_is_and_each_name_has_one_meaning():
+    nodes = (
+        node for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))
+    )
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
+    assert [node.name for node in classes if not ast.get_docstring(node)] == []
+    uses = collections.Counter(node.name.lstrip("_") for node in classes)
+    assert [name for name, count in uses.items() if count > 1] == ["DDPWatchCallback"]
