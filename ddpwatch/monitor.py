@@ -18,10 +18,7 @@ from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.core.options import UNSET
 from ddpwatch.core.report import DivergenceError, Report, Status
 from ddpwatch.exchange.thread import ExchangeThread
-from ddpwatch.layout import (
-    Declared,
-    LayoutTracker,
-)
+from ddpwatch.layout import Declared, LayoutTracker
 from ddpwatch.outputs.attach_line import attach_line
 from ddpwatch.outputs.metrics import flat
 from ddpwatch.outputs.reporter import Reporter
@@ -77,9 +74,8 @@ class Monitor:
             options = dataclasses.replace(options, on_divergence="warn")
         self._context = context = MonitorContext(world, options, Diagnostics(world.rank))
         self._optimizer = (lambda: None) if spec.optimizer is None else weakref.ref(spec.optimizer)
-        sampler = Sampler(
-            LayoutTracker(spec.model, world, spec.overrides), self._optimizer, options
-        )
+        tracker = LayoutTracker(spec.model, world, spec.overrides)
+        sampler = Sampler(tracker, self._optimizer, options)
         kernel, counter = fingerprints.prepare(devices_of(spec.model)), sampler.counter
         self._builder = RecordBuilder(world.host, options.every)
         self._analyzer = Analyzer(options.tolerance)
@@ -145,17 +141,15 @@ class Monitor:
 
     def resync(self, source: int = 0) -> Report:
         """Makes the replicas equal to rank `source`, and checks. Every rank must call it."""
-        sampler, size = self._sampler(), self._context.world.size
+        sampler, world = self._sampler(), self._context.world
         if isinstance(source, bool) or not isinstance(source, numbers.Integral):
             raise TypeError(f"ddpwatch: source must be a global rank; got {source!r:.80}")
-        if not 0 <= source < size:
-            raise ValueError(f"ddpwatch: source must be a rank from 0 to {size - 1}; got {source}")
+        if not 0 <= source <= (last := world.size - 1):
+            raise ValueError(f"ddpwatch: source must be a rank from 0 to {last}; got {source}")
         fingerprints.wait_for_devices(devices_of(sampler.tracker.model))
         self._stepper.flush()
         rank_local = self._context.diagnostics.thread.call(self._analyzer.rank_local)
-        repair.resync(
-            self._context.world, int(source), sampler.live(), self._optimizer(), rank_local
-        )
+        repair.resync(world, int(source), sampler.live(), self._optimizer(), rank_local)
         report = self._check(raising=False)
         self._stepper.policy.reset()
         if report.status is Status.DIVERGED:

@@ -79,9 +79,7 @@ def weak_group(group: dist.ProcessGroup | None) -> Callable[[], dist.ProcessGrou
 # Modules
 
 
-def registries(
-    module: nn.Module,
-) -> tuple[Mapping[str, Any], Mapping[str, Any], Mapping[str, Any]]:
+def registries(module: nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any], Mapping[str, Any]]:
     """A module's own parameters, buffers and children: ten times faster than `named_*`."""
     return module._parameters, module._buffers, module._modules
 

@@ -23,10 +23,8 @@ class ExchangeThread:
         self, context: MonitorContext, counter: StepCounter, analyzer: Analyzer, outputs: Outputs
     ) -> None:
         self._connector = connector = StoreConnector(context.world)
-        self._store = StoreClient(connector.open)
-        self.loop = ExchangeLoop(
-            context, self._store, connector.ordinal, counter, analyzer, outputs
-        )
+        self._store = store = StoreClient(connector.open)
+        self.loop = ExchangeLoop(context, store, connector.ordinal, counter, analyzer, outputs)
         self._timing, self._diagnostics = Timing.of(context), context.diagnostics
         self._thread: threading.Thread | None = None
         self._stopped: float | None = None

@@ -1,32 +1,20 @@
 """Messages as bytes. Nothing is unpickled, and whatever does not fit raises ValueError."""
 
 import struct
+import typing
 import zlib
 from collections.abc import Iterator
 
 from ddpwatch.core import codec
 from ddpwatch.core.records import CheckSummary, Digest, StepLabel
-from ddpwatch.exchange.messages import (
-    DetailMessage,
-    DigestMessage,
-    ErrorCount,
-    PositionMessage,
-    RankInfoMessage,
-    WorkerMessage,
-)
+from ddpwatch.exchange.messages import DigestMessage, WorkerMessage
 
-_MAGIC = b"\xdd\x01"
+_MAGIC = b"\xdd\x02"
 """The second byte is the protocol's version."""
 _FRAME = struct.Struct("<2sBII")
-_POST = struct.Struct("<IHBQiqI")
+_HEAD = struct.Struct("<IHBQiqI")
 _DIGEST = struct.Struct("<IQQI")
-_KINDS: tuple[type[WorkerMessage], ...] = (
-    DigestMessage,
-    RankInfoMessage,
-    PositionMessage,
-    DetailMessage,
-    ErrorCount,
-)
+_KINDS: tuple[type[WorkerMessage], ...] = typing.get_args(WorkerMessage)
 _HAS_LABEL, _REGULAR, _AFTER_GAP, _WAITING = 1, 2, 4, 8
 
 VERSIONS = 1 << 16
@@ -60,27 +48,24 @@ def _read_frame(data: bytes, start: int) -> tuple[WorkerMessage, int]:
         body = data[start : start + size]
         if zlib.crc32(body) != checksum:
             raise ValueError("a record's checksum is wrong")
-        return _unpack(body) if _KINDS[kind] is DigestMessage else codec.decode(
-            _KINDS[kind], body
-        ), start + size
+        packed = _KINDS[kind] is DigestMessage
+        return _unpack(body) if packed else codec.decode(_KINDS[kind], body), start + size
     except struct.error as error:
         raise ValueError("a record is cut short") from error
 
 
 def _pack(message: DigestMessage) -> bytes:
     summary = message.summary
-    flags = _HAS_LABEL * (summary.label is not None)
-    flags |= (
-        _REGULAR * summary.regular | _AFTER_GAP * message.after_gap | _WAITING * message.waiting
-    )
+    flags = _HAS_LABEL * (summary.label is not None) | _REGULAR * summary.regular
+    flags |= _AFTER_GAP * message.after_gap | _WAITING * message.waiting
     label = summary.label or (0, 0)
-    head = _POST.pack(message.rank, message.version, flags, summary.step, summary.offset, *label)
+    head = _HEAD.pack(message.rank, message.version, flags, summary.step, summary.offset, *label)
     return head + b"".join(_DIGEST.pack(*digest) for digest in summary.digests)
 
 
 def _unpack(body: bytes) -> DigestMessage:
-    rank, version, flags, step, offset, collectives, since = _POST.unpack_from(body)
-    digests = tuple(map(Digest._make, _DIGEST.iter_unpack(body[_POST.size :])))
+    rank, version, flags, step, offset, collectives, since = _HEAD.unpack_from(body)
+    digests = tuple(map(Digest._make, _DIGEST.iter_unpack(body[_HEAD.size :])))
     label = StepLabel(collectives, since) if flags & _HAS_LABEL else None
     summary = CheckSummary(step, label, digests, offset, bool(flags & _REGULAR))
     return DigestMessage(rank, version, summary, bool(flags & _AFTER_GAP), bool(flags & _WAITING))

@@ -10,14 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from ddpwatch import _native
-from ddpwatch.core.sums import (
-    BUCKETS,
-    CHECKSUM_ONLY,
-    NON_FINITE,
-    NON_ZERO,
-    UNIT_BYTES,
-    Sums,
-)
+from ddpwatch.core.sums import BUCKETS, CHECKSUM_ONLY, NON_FINITE, NON_ZERO, UNIT_BYTES, Sums
 from ddpwatch.fingerprints.formats import DTYPE_OF_FORMAT, OPAQUE
 from ddpwatch.fingerprints.spans import Kernel, Poll, Spans, bytes_of
 

@@ -6,7 +6,7 @@ wrap the model or load a checkpoint.
 
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,9 +47,7 @@ class Attacher:
         self.obstacle: str | None = None
         """Why the last optimizer that stepped got no monitor."""
         self._diagnostics = diagnostics
-        self._records: weakref.WeakKeyDictionary[Optimizer, _OptimizerInfo] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._records: MutableMapping[Optimizer, _OptimizerInfo] = weakref.WeakKeyDictionary()
         self._searches = 0
         self._active = True
         # Never removed, since torch may be iterating over its hooks.
@@ -79,9 +77,8 @@ class Attacher:
                 closure = args[1] if len(args) > 1 else kwargs.get("closure")
                 self._first_step(optimizer, closure=callable(closure))
         except Exception as error:
-            self._diagnostics.fault(
-                Stage.LAYOUT, error, f"cannot attach to {type(optimizer).__name__}"
-            )
+            what = f"cannot attach to {type(optimizer).__name__}"
+            self._diagnostics.fault(Stage.LAYOUT, error, what)
 
     def _first_step(self, optimizer: Optimizer, *, closure: bool) -> None:
         record = self._records[optimizer]
@@ -137,9 +134,7 @@ def _attach(choice: models.ModelChoice, optimizer: Any, mid_step: MidStep) -> Mo
     if current_world().rank == 0:
         log.info("ddpwatch: run: found %s, trained by %s", choice.title, type(optimizer).__name__)
     arguments = {"model": choice.model, "optimizer": optimizer}
-    return Monitor(
-        AttachSpec.from_arguments(arguments, excluded=choice.excluded, mid_step=mid_step)
-    )
+    return Monitor(AttachSpec.from_arguments(arguments, choice.excluded, mid_step))
 
 
 def _detach(record: _OptimizerInfo) -> None:

@@ -55,9 +55,8 @@ class LayoutPlanner:
         # Such an optimizer trains master copies or partitions, whose replicas are unknown.
         trains_copies = bool(held) and len(outside) == len(held) and not self._last_seen
         tensors = distinct(refs if trains_copies else [*refs, *outside])
-        resolver = GroupResolver(
-            [tensor.ref for tensor in tensors], self._world, self._overrides.group, pipelined
-        )
+        first_refs = [tensor.ref for tensor in tensors]
+        resolver = GroupResolver(first_refs, self._world, self._overrides.group, pipelined)
 
         entries, skipped, sources, unmanaged = [], [], [], []
         slots: dict[int, int] = {}
@@ -93,11 +92,9 @@ class LayoutPlanner:
             tuple(wrapper.reducer for wrapper in resolver.reducers),
             tuple(self._warnings(tensors, unmanaged, trains_copies)),
         )
-        distributed = any(isinstance(t.ref.data, internals.dtensor_class()) for t in tensors)
-        reducers = list(resolver.reducers)
-        return Plan(
-            layout, sources, list(slots), distributed, reducers, internals.weak_group(group)
-        )
+        distributed = any(isinstance(ref.data, internals.dtensor_class()) for ref in first_refs)
+        reducers, weak_group = list(resolver.reducers), internals.weak_group(group)
+        return Plan(layout, sources, list(slots), distributed, reducers, weak_group)
 
     def _held(self, groups: Sequence[Mapping[str, Any]]) -> Iterator[TensorRef]:
         """The optimizer's parameters, named for the case that the model does not hold them."""

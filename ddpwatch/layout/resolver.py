@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ddpwatch.compat import internals
+from ddpwatch.compat.internals import MeshPlacement
 from ddpwatch.core.context import World
 from ddpwatch.core.ranks import ReplicaGroup, replicas_of
 from ddpwatch.core.records import SyncMechanism
@@ -62,9 +63,7 @@ class GroupResolver:
                 return self._by_claim(placed, wrapper, claim)
         return self._by_context(placed, trained)
 
-    def _by_claim(
-        self, placed: internals.MeshPlacement | None, wrapper: Adapter, claim: Claim
-    ) -> Resolution:
+    def _by_claim(self, placed: MeshPlacement | None, wrapper: Adapter, claim: Claim) -> Resolution:
         found = []
         if claim.replica_group:
             replicas = self._of_group(claim.replica_group)
@@ -74,7 +73,7 @@ class GroupResolver:
 
     def _by_context(
         self,
-        placed: internals.MeshPlacement | None,
+        placed: MeshPlacement | None,
         trained: bool,
         sharder: Adapter | None = None,
         axis: int = 0,
@@ -110,7 +109,7 @@ class GroupResolver:
         number = self.reducers.setdefault(wrapper, len(self.reducers))
         return Replication(replicas, SyncMechanism.WRAPPER, reducer=number)
 
-    def _on_mesh(self, placed: internals.MeshPlacement | None) -> list[Replication]:
+    def _on_mesh(self, placed: MeshPlacement | None) -> list[Replication]:
         """The ranks along a DTensor's `Replicate` axes."""
         if placed is None:
             return []
@@ -118,11 +117,7 @@ class GroupResolver:
         return [Replication(self._meshes[placed.mesh].along(axes), SyncMechanism.MESH)]
 
     def _inferred(
-        self,
-        placed: internals.MeshPlacement | None,
-        known: ReplicaGroup | None,
-        *,
-        left_out: bool = False,
+        self, placed: MeshPlacement | None, known: ReplicaGroup | None, *, left_out: bool = False
     ) -> list[Replication]:
         """The model's other ranks, along the axes that neither `placed` nor `known` covers."""
         if not self._meshes:

@@ -37,6 +37,6 @@ class History:
 
     def with_divergence(self, report: Report) -> "History":
         first = self.first_divergence
-        return (
-            self if first and first.step <= report.step else replace(self, first_divergence=report)
+        return replace(
+            self, first_divergence=first if first and first.step <= report.step else report
         )

@@ -1,6 +1,6 @@
 """What a monitor knows at one moment: the one input of every metric."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ddpwatch.core.diagnostics import Stage
@@ -32,3 +32,6 @@ class MonitorState:
     """Wall time that this rank's training thread has spent in ddpwatch."""
     background_seconds: float
     """CPU time of this rank's exchange and verdict threads."""
+
+
+ReadState = Callable[[], MonitorState]

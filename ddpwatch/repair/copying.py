@@ -1,5 +1,6 @@
 """Decides what is copied within each replica group, and from which rank."""
 
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +43,8 @@ def resync(
         for part in parts:
             ranks = part.group_info.ranks
             broadcast = _broadcast(world, ranks, _source_within(ranks, source, groups), devices)
-            _copy_weights(broadcast, part, live)
+            weights = (live.tensors[position] for position in part.positions)
+            _overwrite(broadcast, dict(zip(part.keys, weights, strict=True)))
             _copy_state(broadcast, part, live, optimizer, local)
             _copy_hyperparameters(broadcast, part, live, optimizer, local)
 
@@ -69,11 +71,6 @@ def _source_within(ranks: Ranks, source: int, of_source: _SourceGroups) -> int:
     return next((ranks[own.index(source)] for own in alike), ranks[0])
 
 
-def _copy_weights(broadcast: GroupBroadcast, part: GroupTensors, live: LiveTensors) -> None:
-    tensors = zip(part.keys, (live.tensors[position] for position in part.positions), strict=True)
-    _overwrite(broadcast, dict(tensors))
-
-
 def _overwrite(broadcast: GroupBroadcast, tensors: dict[str, Tensor]) -> None:
     """Copies into the tensors that this rank has; for a wrapper subclass, into those inside it."""
     stored = {
@@ -82,7 +79,7 @@ def _overwrite(broadcast: GroupBroadcast, tensors: dict[str, Tensor]) -> None:
         for path, data in (subclasses.inner_tensors(tensor) or {"": tensor}).items()
     }
     broadcast_values(
-        broadcast, {key: data for key, data in stored.items() if is_copyable(data)}, lambda _: None
+        broadcast, {key: data for key, data in stored.items() if is_copyable(data)}, {}
     )
 
 
@@ -91,7 +88,7 @@ def _copy_state(
     part: GroupTensors,
     live: LiveTensors,
     optimizer: Any,
-    local: frozenset[str],
+    local: Set[str],
 ) -> None:
     trained: dict[str, tuple[str, Tensor]] = {}
     slots = set(part.slots)
@@ -104,9 +101,7 @@ def _copy_state(
         key: _shared(_state_of(optimizer, parameter), f"{name}.", local)
         for key, (name, parameter) in trained.items()
     }
-    theirs = broadcast_values(
-        broadcast, own, lambda key: trained[key][1] if key in trained else None
-    )
+    theirs = broadcast_values(broadcast, own, {key: held for key, (_, held) in trained.items()})
     wrappers = {  # Such as torchao's 8-bit moments. A rank that lacks one cannot be given it.
         f"{key}/{field}": value
         for key, (name, parameter) in trained.items()
@@ -133,7 +128,7 @@ def _copy_hyperparameters(
     part: GroupTensors,
     live: LiveTensors,
     optimizer: Any,
-    local: frozenset[str],
+    local: Set[str],
 ) -> None:
     held = {id(live.parameters[slot]) for slot in part.slots}
     groups = {
@@ -142,14 +137,12 @@ def _copy_hyperparameters(
         if held.intersection(map(id, group["params"]))
     }
     own = {prefix: _shared(group, prefix, local) for prefix, group in groups.items()}
-    theirs = broadcast_values(
-        broadcast, own, lambda key: groups[key]["params"][0] if key in groups else None
-    )
+    theirs = broadcast_values(broadcast, own, {key: g["params"][0] for key, g in groups.items()})
     for prefix in () if broadcast.sending else own.keys() & theirs.keys():
         groups[prefix].update(theirs[prefix])
 
 
-def _shared(values: dict[Any, Any], prefix: str, local: frozenset[str]) -> dict[str, Any]:
+def _shared(values: dict[Any, Any], prefix: str, local: Set[str]) -> dict[str, Any]:
     """The values that replicas have in common and that can be sent."""
     return {
         key: value
@@ -159,7 +152,7 @@ def _shared(values: dict[Any, Any], prefix: str, local: frozenset[str]) -> dict[
     }
 
 
-def _is_local(name: str, value: object, local: frozenset[str]) -> bool:
+def _is_local(name: str, value: object, local: Set[str]) -> bool:
     nested = isinstance(value, dict | list | tuple)
     return name in local or (nested and any(each.startswith(f"{name}.") for each in local))
 

@@ -1,7 +1,7 @@
 """Nested optimizer values as JSON, with their tensors sent alongside. Nothing is pickled."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ def is_copyable(value: object) -> bool:
 
 
 def broadcast_values(
-    broadcast: GroupBroadcast, own: Mapping[str, Any], like: Callable[[str], Tensor | None]
+    broadcast: GroupBroadcast, own: Mapping[str, Any], like: Mapping[str, Tensor]
 ) -> dict[str, Any]:
     """Returns the source's values. Tensors of `own` that fit are overwritten in place.
 
@@ -34,7 +34,7 @@ def broadcast_values(
     """
     manifest = {name: _describe(value) for name, value in own.items()} if broadcast.sending else {}
     manifest = json.loads(broadcast.data(json.dumps(manifest).encode()))
-    values = {name: _build(node, own.get(name), like(name)) for name, node in manifest.items()}
+    values = {name: _build(node, own.get(name), like.get(name)) for name, node in manifest.items()}
     for tensor in _tensors(values):
         broadcast.tensor(internals.local_tensor(tensor))
     return values

@@ -28,7 +28,6 @@ class AttachSpec:
     def from_arguments(
         cls,
         arguments: Mapping[str, Any],
-        *,
         excluded: frozenset[str] = frozenset(),
         mid_step: MidStep | None = None,
     ) -> "AttachSpec":

@@ -70,20 +70,18 @@ class BlockingCheck:
             self._fetch_details((), records)
             return self._broadcast_verdict(None)
 
-        gathered = None
+        gathered, call = None, self.diagnostics.thread.call
         requests: tuple[DetailRequest, ...] = ()
         with guard(Stage.VERDICT):
             gathered = matched = _match_digests(everyone, self.trained)
-            requests = self.diagnostics.thread.call(lambda: _requests(matched, self.analyzer))
+            requests = call(lambda: _requests(matched, self.analyzer))
         details = self._fetch_details(requests, records)
         warning = f"an internal error on rank {transport.root} spoilt this check; see its log"
         step = records.summary.step if records else 0
         verdict = Verdict(Report(Status.INCONCLUSIVE, step, warnings=(warning,)))
         with guard(Stage.VERDICT):
             if gathered:
-                found = self.diagnostics.thread.call(
-                    lambda: _conclude(gathered, details, self.analyzer)
-                )
+                found = call(lambda: _conclude(gathered, details, self.analyzer))
                 verdict = _qualified(found, gathered, transport.ranks)
         with guard(Stage.OUTPUT):
             verdict = self.publish(verdict)
@@ -93,9 +91,8 @@ class BlockingCheck:
         self, requests: tuple[DetailRequest, ...], records: CheckRecords | None
     ) -> dict[DetailRequest, bytes]:
         transport, details = self.transport, {}
-        for request in self._broadcast(
-            CoordinatorMessage(detail_requests=requests)
-        ).detail_requests:
+        message = self._broadcast(CoordinatorMessage(detail_requests=requests))
+        for request in message.detail_requests:
             data = b""
             if request.rank == transport.rank and records:
                 with self.diagnostics.guard(Stage.FINGERPRINT):
@@ -123,9 +120,8 @@ def _match_digests(gathered: list[bytes], trained: bool) -> _Gathered:
             infos[message.rank] = message.info
         elif isinstance(message, DigestMessage):
             steps[message.rank] = message.summary.step
-            for each, digest in zip(
-                infos[message.rank].replica_groups, message.summary.digests, strict=True
-            ):
+            own = infos[message.rank].replica_groups
+            for each, digest in zip(own, message.summary.digests, strict=True):
                 replica_groups.setdefault(each.key, (each, {}))[1][message.rank] = digest
     checks = [
         GroupCheck(

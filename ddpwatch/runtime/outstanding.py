@@ -93,10 +93,9 @@ class OutstandingChecks:
 
     def give_up(self, due_by: float) -> None:
         self.apply_events()
-        for step in [
-            step for step, deadline in self.deadlines.copy().items() if deadline <= due_by
-        ]:
-            self._give_up(step)
+        for step, deadline in self.deadlines.copy().items():
+            if deadline <= due_by:
+                self._give_up(step)
 
     def _give_up(self, step: int) -> None:
         self._report_timeout(step)

@@ -32,26 +32,22 @@ class RecordBuilder:
 
     def __init__(self, host: str, every: int) -> None:
         self._host, self._every = host, every
-        self._selection: ComparedTensors | None = None
+        self._compared: ComparedTensors | None = None
 
     def read(self, snapshot: Snapshot, auto_ignored: frozenset[str]) -> "CheckRecords":
-        selection = self._selection
-        if (
-            not selection
-            or selection.layout is not snapshot.layout
-            or selection.auto_ignored != auto_ignored
-        ):
-            selection = self._selection = ComparedTensors(snapshot.layout, auto_ignored)
-        return CheckRecords(snapshot, selection, self._host, self._every)
+        last = self._compared
+        if not last or last.layout is not snapshot.layout or last.auto_ignored != auto_ignored:
+            last = self._compared = ComparedTensors(snapshot.layout, auto_ignored)
+        return CheckRecords(snapshot, last, self._host, self._every)
 
 
 class CheckRecords:
     """What one rank has to say about one check: its info, its digests and their details."""
 
     def __init__(
-        self, snapshot: Snapshot, selection: ComparedTensors, host: str, every: int
+        self, snapshot: Snapshot, compared: ComparedTensors, host: str, every: int
     ) -> None:
-        self._snapshot, self._selection = snapshot, selection
+        self._snapshot, self._compared = snapshot, compared
         self._weights = snapshot.weights.result()
         entries = snapshot.layout.entries
         # Masks and running minima in buffers hold infinities on purpose.
@@ -60,37 +56,35 @@ class CheckRecords:
             host,
             every,
             snapshot.joined,
-            tuple(part.group_info for part in selection.parts),
-            *selection.coverage(self._weights.unreadable),
+            tuple(part.group_info for part in compared.parts),
+            *compared.coverage(self._weights.unreadable),
             len(broken),
             tuple(entry.name for entry in broken[:_MAX_NON_FINITE]),
             (*self._unreadable(), *snapshot.layout.warnings)[:_MAX_WARNINGS],
         )
-        digests = tuple(map(self._digest, selection.parts))
+        digests = tuple(map(self._digest, compared.parts))
         self.summary = CheckSummary(
             snapshot.step, snapshot.label, digests, snapshot.offset, snapshot.regular
         )
 
     def detail(self, key: int) -> Detail:
         """Everything about the replica group with this key."""
-        part = next(part for part in self._selection.parts if part.group_info.key == key)
-        state = defaultdict(list)
-        for slot, named in _named_values(self._snapshot.inputs.state):
+        part = next(part for part in self._compared.parts if part.group_info.key == key)
+        inputs, state = self._snapshot.inputs, defaultdict(list)
+        for slot, named in _named_values(inputs.state):
             state[slot].append(named)
         weights = tuple(
             self._weight(position, link, name, state)
             for position, link, name in zip(part.positions, part.links, part.keys, strict=True)
         )
-        return Detail(
-            weights, self._hyperparameters, self._snapshot.inputs.closure, self._reducers()
-        )
+        return Detail(weights, self._hyperparameters, inputs.closure, self._reducers())
 
     def _unreadable(self) -> Iterator[str]:
         """A warning for each reason why parameters that should be compared cannot be read."""
         names = defaultdict(list)
         for position, reason in self._weights.unreadable.items():
             entry = self._snapshot.layout.entries[position]
-            wanted = entry.kind is Kind.PARAMETER and position in self._selection.positions
+            wanted = entry.kind is Kind.PARAMETER and position in self._compared.positions
             if wanted and (self._snapshot.step or reason != LAZY):  # The first step fills those.
                 names[reason].append(entry.name)
         for reason, unread in names.items():
@@ -168,11 +162,8 @@ class CheckRecords:
 
     def _reducers(self) -> tuple[Reducer, ...]:
         reducers, gradients = self._snapshot.layout.reducers, self._snapshot.inputs.gradients
-        if gradients is None:
-            return reducers
-        return tuple(
-            replace(r, ran=ran) for r, ran in zip(reducers, gradients.reduced, strict=True)
-        )
+        ran = gradients.reduced if gradients else [None] * len(reducers)
+        return tuple(replace(r, ran=each) for r, each in zip(reducers, ran, strict=True))
 
 
 def _fold(hashes: list[int], size: int = 8) -> int:

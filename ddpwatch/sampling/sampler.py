@@ -74,10 +74,8 @@ class Sampler:
         if mid_step.after_backward:
             # A trace starts as zeros. After the job's first step, the one before backward is lost.
             self._traces = [
-                [0] * len(trace)
-                if isinstance(trace, list) and (mid_step.first or not any(trace))
-                else None
-                for trace in self._traces or ()
+                [0] * len(t) if isinstance(t, list) and (mid_step.first or not any(t)) else None
+                for t in self._traces or ()
             ]
 
     def on_demand(self) -> Snapshot:
@@ -117,9 +115,8 @@ class Sampler:
         if self._due and comparable:
             self._due, self._last_checked = False, self.counter.steps
             snapshot = self._snapshot(*self._result())
-        self._traces = (
-            self._trace() if self.counter.schedule.regular(self.counter.steps + 1) else None
-        )
+        checks_next = self.counter.schedule.regular(self.counter.steps + 1)
+        self._traces = self._trace() if checks_next else None
         return snapshot
 
     def _guarded_live(self, *, search: bool = False) -> LiveTensors:
@@ -144,10 +141,8 @@ class Sampler:
     def _snapshot(self, live: LiveTensors, inputs: Inputs) -> Snapshot:
         joined = any(wrapper.under_join() for wrapper in self._reducers())
         weights = fingerprints.start(live.tensors)
-        step, offset = self.counter.steps, self.counter.schedule.offset
-        return Snapshot(
-            step, self._label, live.layout, weights, inputs, joined, offset, self._regular
-        )
+        step, label, offset = self.counter.steps, self._label, self.counter.schedule.offset
+        return Snapshot(step, label, live.layout, weights, inputs, joined, offset, self._regular)
 
     def _settings(self, live: LiveTensors, *, with_state: bool) -> Inputs:
         if (optimizer := self._optimizer()) is None or not live.parameters:
@@ -161,9 +156,8 @@ class Sampler:
         before, now = self._traces, self._trace()
         if before is None or len(before) != len(now):
             before = [None] * len(now)
-        reduced = tuple(
-            None if None in (a, b) else a != b for a, b in zip(before, now, strict=True)
-        )
+        pairs = zip(before, now, strict=True)
+        reduced = tuple(None if None in (a, b) else a != b for a, b in pairs)
         return dataclasses.replace(inputs, gradients=read_gradients(live, reduced, few=self._few))
 
     def _trace(self) -> list[object]:

@@ -39,9 +39,7 @@ class ComparedTensors:
 
     def __init__(self, layout: Layout, auto_ignored: frozenset[str]) -> None:
         self.layout, self.auto_ignored = layout, auto_ignored
-        self.parts = [
-            self._part(replicas, pairs) for replicas, pairs in layout.replica_groups.items()
-        ]
+        self.parts = list(map(self._part, layout.replica_groups))
         self.positions = frozenset(p for part in self.parts for p in part.positions)
 
     def coverage(self, unreadable: Mapping[int, str]) -> tuple[int, int, tuple[Uncompared, ...]]:
@@ -53,35 +51,29 @@ class ComparedTensors:
         return self._coverage({})
 
     def _coverage(self, unreadable: Mapping[int, str]) -> tuple[int, int, tuple[Uncompared, ...]]:
-        skipped_tensors, compared = list(self.layout.skipped_tensors), []
+        left_out, compared = list(self.layout.skipped_tensors), []
         for position, entry in enumerate(self.layout.entries):
             if position not in self.positions:
-                skipped_tensors.append(SkippedTensor(entry.name, entry.nbytes, FOUND_LOCAL))
+                left_out.append(SkippedTensor(entry.name, entry.nbytes, FOUND_LOCAL))
             elif position in unreadable:
-                skipped_tensors.append(
-                    SkippedTensor(entry.name, entry.nbytes, unreadable[position])
-                )
+                left_out.append(SkippedTensor(entry.name, entry.nbytes, unreadable[position]))
             else:
                 compared.append(entry.nbytes)
-        return len(compared), sum(compared), by_reason(skipped_tensors)
+        return len(compared), sum(compared), by_reason(left_out)
 
-    def _part(self, replicas: ReplicaGroup, pairs: list[tuple[int, Replication]]) -> GroupTensors:
-        entries = self.layout.entries
-        # Declared replicas may go by different names, as an embedding and its tied head do.
-        numbers = itertools.count()
-        keyed = [
-            (f"#{next(numbers)}" if link.sync is SyncMechanism.USER else entries[p].name, p, link)
-            for p, link in pairs
-            if not is_auto_ignored(
-                entries[p].name, entries[p].kind, link.inferred, self.auto_ignored
-            )
-        ]
+    def _part(self, replicas: ReplicaGroup) -> GroupTensors:
+        entries, numbers, keyed = self.layout.entries, itertools.count(), []
+        for position, link in self.layout.replica_groups[replicas]:
+            entry = entries[position]
+            if not is_auto_ignored(entry.name, entry.kind, link.inferred, self.auto_ignored):
+                # Declared replicas may go by different names, as an embedding and its tied head do.
+                key = f"#{next(numbers)}" if link.sync is SyncMechanism.USER else entry.name
+                keyed.append((key, position, link))
         keyed.sort(key=lambda item: item[0])
         chosen = [(key, entries[position]) for key, position, _ in keyed]
+        by_collectives = replicas in self.layout.by_collectives
         return GroupTensors(
-            GroupInfo(
-                replicas.key, replicas.ranks, replicas in self.layout.by_collectives, len(keyed)
-            ),
+            GroupInfo(replicas.key, replicas.ranks, by_collectives, len(keyed)),
             [position for _, position, _ in keyed],
             [link for *_, link in keyed],
             [key for key, *_ in keyed],

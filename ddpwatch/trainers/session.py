@@ -77,9 +77,7 @@ class TrainerSession:
         if callable(options.on_divergence):
             arguments["on_divergence"] = _noting_errors(options.on_divergence, fit)
         self.monitors = [
-            Monitor(
-                AttachSpec.from_arguments(arguments | {"optimizer": optimizer}, excluded=others)
-            )
+            Monitor(AttachSpec.from_arguments(arguments | {"optimizer": optimizer}, others))
             for optimizer, others in _shares(model, hookable)
         ]
 

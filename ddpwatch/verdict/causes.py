@@ -47,8 +47,11 @@ class Divergence:
     def names(self, test: Callable[[DivergedTensor], object]) -> list[str]:
         return [tensor.weight.name for tensor in self.tensors if test(tensor)]
 
+    def trained(self, sync: SyncMechanism) -> list[str]:
+        return self.names(lambda tensor: tensor.weight.sync is sync and tensor.weight.trained)
+
     def with_bad_gradient(self, *mechanisms: SyncMechanism) -> list[DivergedTensor]:
-        return [p for p in self.tensors if p.inputs.gradient and p.weight.sync in mechanisms]
+        return [t for t in self.tensors if t.inputs.gradient and t.weight.sync in mechanisms]
 
 
 @dataclass(frozen=True)
@@ -85,12 +88,12 @@ def _skipped_step(case: Divergence) -> Match | None:
         "out the batches, or call monitor.resync() after each epoch.",
         # Join evens out the weights, so there the counts matter only through what it leaves.
         proven=not case.joined
-        or bool(case.hyperparameters or case.names(lambda p: p.inputs.state)),
+        or bool(case.hyperparameters or case.names(lambda t: t.inputs.state)),
     )
 
 
 def _hyperparameters(case: Divergence) -> Match | None:
-    if not case.hyperparameters or not case.names(lambda p: p.weight.trained):
+    if not case.hyperparameters or not case.names(lambda t: t.weight.trained):
         return None
     first, more = case.hyperparameters[0], len(case.hyperparameters) - 1
     values = f"is {by_rank(first)}" if first.values else "differs between ranks"
@@ -118,8 +121,8 @@ def _single_element(case: Divergence) -> Match | None:
 
 
 def _written_outside_step(case: Divergence) -> Match | None:
-    parameters = [p for p in case.tensors if p.weight.kind is Kind.PARAMETER]
-    written = [p.weight.name for p in parameters if p.inputs.entering or case.explicit]
+    parameters = [t for t in case.tensors if t.weight.kind is Kind.PARAMETER]
+    written = [t.weight.name for t in parameters if t.inputs.entering or case.explicit]
     fix = (
         "Look for code that changes weights between steps on some ranks or from local data: "
         "load_state_dict, .data assignments, Embedding(max_norm=...), or another optimizer "
@@ -127,16 +130,16 @@ def _written_outside_step(case: Divergence) -> Match | None:
     )
     if case.just_equal and written:
         return Match(f"{listed(written)} changed between two optimizer steps.", fix)
-    if untrained := [p.weight.name for p in parameters if not p.weight.trained]:
+    if untrained := [t.weight.name for t in parameters if not t.weight.trained]:
         only = case.optimized and len(untrained) == len(case.tensors)
         return Match(f"No watched optimizer updates {listed(untrained)}.", fix, proven=only)
-    if parameters and not (case.just_equal or any(p.inputs.findings for p in parameters)):
+    if parameters and not (case.just_equal or any(t.inputs.findings for t in parameters)):
         return Match("Something may have changed the weights between steps.", fix, proven=False)
     return None
 
 
 def _buffer_drift(case: Divergence) -> Match | None:
-    if not (buffers := case.names(lambda p: p.weight.kind is Kind.BUFFER)):
+    if not (buffers := case.names(lambda t: t.weight.kind is Kind.BUFFER)):
         return None
     return Match(
         f"Buffers differ, and nothing synchronises them: {listed(buffers)}.",
@@ -146,7 +149,7 @@ def _buffer_drift(case: Divergence) -> Match | None:
 
 
 def _not_wrapped(case: Divergence) -> Match | None:
-    unwrapped = case.names(lambda p: p.weight.sync is SyncMechanism.NOBODY and p.weight.trained)
+    unwrapped = case.trained(SyncMechanism.NOBODY)
     fix = (
         "Wrap the model, model = DistributedDataParallel(model), and call the wrapper. If you "
         "average gradients by hand, all-reduce every one of them before each step."
@@ -159,11 +162,9 @@ def _not_wrapped(case: Divergence) -> Match | None:
 
 
 def _unmanaged_parameter(case: Divergence) -> Match | None:
-    unmanaged = [p.weight.name for p in case.with_bad_gradient(SyncMechanism.UNMANAGED)]
+    unmanaged = [t.weight.name for t in case.with_bad_gradient(SyncMechanism.UNMANAGED)]
     if case.explicit:
-        unmanaged = case.names(
-            lambda p: p.weight.sync is SyncMechanism.UNMANAGED and p.weight.trained
-        )
+        unmanaged = case.trained(SyncMechanism.UNMANAGED)
     if not unmanaged:
         return None
     return Match(
@@ -218,20 +219,20 @@ def _gradients_modified(case: Divergence) -> Match | None:
     tensors = case.with_bad_gradient(SyncMechanism.WRAPPER)
     if any(tensor.inputs.reduced for tensor in tensors):
         return Match("Gradients differ although the reducer ran in this step.", fix)
-    if any(p.inputs.reduced is None for p in tensors) or _redundant_gradients(case)[0]:
+    if any(t.inputs.reduced is None for t in tensors) or _redundant_gradients(case)[0]:
         return Match("Gradients may have been changed on some ranks after backward.", fix, False)
     return None
 
 
 def _optimizer_state(case: Divergence) -> Match | None:
-    tensors = [p for p in case.tensors if p.inputs.state and not p.inputs.gradient]
+    tensors = [t for t in case.tensors if t.inputs.state and not t.inputs.gradient]
     if not tensors:
         return None
-    names = [f.name for p in tensors for f in p.inputs.findings if f.kind is Kind.OPTIMIZER_STATE]
+    names = [f.name for t in tensors for f in t.inputs.findings if f.kind is Kind.OPTIMIZER_STATE]
     return Match(
         f"The optimizer's state differs: {listed(names)}.",
         "Load the optimizer's state_dict on every rank, and reset it on all ranks or on none.",
-        proven=any(p.inputs.entering is False and p.inputs.gradient is False for p in tensors),
+        proven=any(t.inputs.entering is False and t.inputs.gradient is False for t in tensors),
     )
 
 

@@ -58,16 +58,13 @@ def _inputs(
 ) -> InputDiffs:
     weights = [weight for weight in held if weight]
     name = weights[0].name
-    findings = list(
-        _differing(
-            cohorts, Kind.OPTIMIZER_STATE, f"{name}.", [w.state if w else None for w in held]
-        )
-    )
+    findings = []
     if split := cohorts.split([w.gradient if w else None for w in held], int):
         values = tuple("present" if value else "absent" for value in split.held)
-        findings.insert(
-            0, Finding(Kind.GRADIENT, name, split.cohorts, values=values * (0 in split.held))
-        )
+        shown = values if 0 in split.held else ()
+        findings.append(Finding(Kind.GRADIENT, name, split.cohorts, values=shown))
+    states = [w.state if w else None for w in held]
+    findings += _differing(cohorts, Kind.OPTIMIZER_STATE, f"{name}.", states)
     # Adam's first update is the gradient's sign, so replicas can stay equal by luck for a step.
     if weights[0].sync is not SyncMechanism.UNMANAGED:
         findings = [f for f in findings if (f.kind, f.name) not in by_design]
@@ -90,12 +87,10 @@ def _differing(
 ) -> Iterator[Finding]:
     if len(set(lists) - {None}) < 2:
         return
-    for name, held in column(
-        [{named.name: named for named in each or ()} for each in lists]
-    ).items():
-        known = [
-            None if each is None else c or _ABSENT for c, each in zip(held, lists, strict=True)
-        ]
+    tables = [{named.name: named for named in each or ()} for each in lists]
+    for name, held in column(tables).items():
+        pairs = zip(held, lists, strict=True)
+        known = [None if each is None else value or _ABSENT for value, each in pairs]
         if split := cohorts.split(known, lambda named: named.token):
             texts = [named.text for named in split.held]
             values = tuple(text or "present" for text in texts) if any(texts) else ()

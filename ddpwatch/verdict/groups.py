@@ -90,9 +90,8 @@ def _classify_models(
 ) -> GroupState:
     """Ranks with unlike parameters are replicas only if what they have in common is equal."""
     if comparison.equal and not differences:
-        return replace(
-            state, same_model=True, reshaped=frozenset(d.weight.key for d in comparison.other_shape)
-        )
+        reshaped = frozenset(d.weight.key for d in comparison.other_shape)
+        return replace(state, same_model=True, reshaped=reshaped)
     layouts = frozenset(digest.layout for digest in check.digests.values())
     return replace(state, other_models=(layouts, warning))
 

@@ -28,10 +28,8 @@ class Mismatches:
     def right(self) -> Ranks:
         return ranks_of(r for r, a in self.results.items() if a.conclusive and not a.differing)
 
-    def names(self, mismatch_kind: MismatchKind) -> list[str]:
-        return list(
-            dict.fromkeys(m.name for m in self.mismatches if m.mismatch_kind is mismatch_kind)
-        )
+    def names(self, how: MismatchKind) -> list[str]:
+        return list(dict.fromkeys(m.name for m in self.mismatches if m.how is how))
 
 
 def diagnose(case: Mismatches) -> Suspect:
@@ -76,10 +74,8 @@ def _single_element(case: Mismatches) -> Suspect | None:
 
 def _rounded(case: Mismatches) -> Suspect | None:
     # Tiny tensors can be rounded too, with too few changed elements to show it.
-    telling = [
-        m for m in case.mismatches if m.mismatch_kind is MismatchKind.ROUNDED or m.index is None
-    ]
-    if not telling or any(m.mismatch_kind is not MismatchKind.ROUNDED for m in telling):
+    telling = [m for m in case.mismatches if m.how is MismatchKind.ROUNDED or m.index is None]
+    if not telling or any(m.how is not MismatchKind.ROUNDED for m in telling):
         return None
     return Suspect(
         Cause.INITIAL_STATE,

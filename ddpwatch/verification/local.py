@@ -1,5 +1,6 @@
 """One rank's comparison of its model with the checkpoint. It starts no collective."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -41,11 +42,9 @@ def compare_rank(
     info = RankInfo(
         host,
         every=1,
-        joined=False,
-        replica_groups=(),
         compared_tensors=len(comparer.compared),
         compared_bytes=sum(tensor.nbytes for tensor in comparer.compared),
-        uncompared=by_reason(comparer.skipped_tensors),
+        uncompared=by_reason(comparer.skipped),
         non_finite_tensors=len(broken),
         non_finite=tuple(broken[:_MAX_NON_FINITE]),
         warnings=tuple(comparer.warnings()),
@@ -63,7 +62,7 @@ class _Comparer:
         self, reference: Reference, found: list[ModelTensor], ignore: Sequence[str]
     ) -> None:
         self.compared: list[ModelTensor] = []
-        self.skipped_tensors: list[SkippedTensor] = []
+        self.skipped: list[SkippedTensor] = []
         self.mismatches: list[Mismatch] = []
         self._reference, self._checkpoint = reference, reference.checkpoint
         self._found, self._ignore = found, ignore
@@ -74,16 +73,16 @@ class _Comparer:
     def examine(self, tensor: ModelTensor, held: Fingerprint | str) -> None:
         """`held` is the fingerprint of its data, or why there is none."""
         if reason := self._set_aside(tensor) or self._compare(tensor, held):
-            self.skipped_tensors.append(SkippedTensor(tensor.names[0], tensor.nbytes, reason))
+            self.skipped.append(SkippedTensor(tensor.names[0], tensor.nbytes, reason))
         else:
             self.compared.append(tensor)
 
     def obstacles(self) -> dict[str, list[str]]:
         """By reason, the tensors that both sides have and that could not be compared."""
         names: dict[str, list[str]] = {}
-        for skipped in self.skipped_tensors:
-            if skipped.reason not in (_ABSENT, _IGNORED, _TRANSIENT):
-                names.setdefault(skipped.reason, []).append(skipped.name)
+        for each in self.skipped:
+            if each.reason not in (_ABSENT, _IGNORED, _TRANSIENT):
+                names.setdefault(each.reason, []).append(each.name)
         return names
 
     def spare(self) -> tuple[str, ...]:
@@ -93,9 +92,7 @@ class _Comparer:
     def warnings(self) -> Iterator[str]:
         if not self._saved_as:
             yield _nothing_in_common(self._names, self._checkpoint.names)
-        elif absent := [
-            skipped.name for skipped in self.skipped_tensors if skipped.reason == _ABSENT
-        ]:
+        elif absent := [each.name for each in self.skipped if each.reason == _ABSENT]:
             yield (
                 f"the checkpoint LACKS {counted(len(absent), 'tensor')} of the model, which may "
                 f"still hold initial values: {listed(absent)}. If that is meant, use ignore="
@@ -137,24 +134,20 @@ class _Comparer:
         self, key: str, name: str, tensor: ModelTensor, held: Fingerprint | str
     ) -> Mismatch | str | None:
         kind, data, shard = tensor.kind, tensor.data, tensor.shard
+        no_values = functools.partial(Mismatch, name, kind, MismatchKind.NO_VALUES)
         if nn.parameter.is_lazy(data):
-            return Mismatch(
-                name, kind, MismatchKind.NO_VALUES, "no values: its lazy module has not run"
-            )
+            return no_values("no values: its lazy module has not run")
         if isinstance(shard, UnknownShardError):
             return str(shard)
         source = self._reference.shard(key)
         if shard.whole != source.whole:
-            words = (
-                f"shape {list(shard.whole)} in the model, {list(source.whole)} in the checkpoint"
-            )
+            ours, theirs = list(shard.whole), list(source.whole)
+            words = f"shape {ours} in the model, {theirs} in the checkpoint"
             return Mismatch(name, kind, MismatchKind.SHAPE, words)
         if not shard.size:
             return None
         if data.is_meta:
-            return Mismatch(
-                name, kind, MismatchKind.NO_VALUES, "no values: it is on the meta device"
-            )
+            return no_values("no values: it is on the meta device")
         if isinstance(held, str):
             return held
         if (saved := shard.cut(self._checkpoint.load(key), source)) is None:

@@ -22,7 +22,7 @@ class Mismatch:
 
     name: str
     kind: Kind
-    mismatch_kind: MismatchKind
+    how: MismatchKind
     words: str = ""
     held: int = 0
     """Equal on ranks that hold the same values."""

@@ -33,16 +33,14 @@ def compare(
     # A cast gives a NaN other bits on a GPU than on a CPU.
     if change.differing == change.non_finite and _equal(expected, data):
         return None
-    mismatch_kind, words, drift, index = MismatchKind.VALUES, "", _drift(change), None
+    how, words, drift, index = MismatchKind.VALUES, "", _drift(change), None
     if change.differing == 1 and change.first_index is not None:
         index = shard.in_whole(change.first_index)
     if change.non_finite:
         words = f"NaN or Inf in {counted(change.non_finite, 'differing element')}"
     elif change.differing > 1 and change.distance and (words := _rounding(saved, data)):
-        mismatch_kind = MismatchKind.ROUNDED
-    return Mismatch(
-        name, kind, mismatch_kind, words, held.hash, drift, index, math.prod(shard.whole)
-    )
+        how = MismatchKind.ROUNDED
+    return Mismatch(name, kind, how, words, held.hash, drift, index, math.prod(shard.whole))
 
 
 def _measure(expected: Tensor, data: Tensor) -> Change:

@@ -58,19 +58,19 @@ class DiffResult:
         return len(self.cohorts) == 1
 
 
-def compare(sides: Sequence[Checkpoint], progress: ProgressBar) -> DiffResult:
+def compare(sides: Sequence[Checkpoint], bar: ProgressBar) -> DiffResult:
     first = sides[0]
     # All that can fail without reading a value comes first, not after minutes of work.
     for side in sides:
         for name in side.names:
             side.spec(name)
     matchings = [match(first, side) for side in sides[1:]]
-    progress.expect(sum(_work(first, matching) for matching in matchings))
+    bar.expect(sum(_work(first, matching) for matching in matchings))
     comparisons = [
-        Comparison(position, matching, _differences(first, sides[position], matching, progress))
+        Comparison(position, matching, _differences(first, sides[position], matching, bar))
         for position, matching in enumerate(matchings, start=1)
     ]
-    return DiffResult(tuple(sides), tuple(comparisons), _cohorts(sides, comparisons, progress))
+    return DiffResult(tuple(sides), tuple(comparisons), _cohorts(sides, comparisons, bar))
 
 
 def _work(a: Checkpoint, matching: Matching) -> int:
@@ -82,19 +82,17 @@ def _elements(a: Checkpoint, pair: Pair) -> int:
 
 
 def _differences(
-    a: Checkpoint, b: Checkpoint, matching: Matching, progress: ProgressBar
+    a: Checkpoint, b: Checkpoint, matching: Matching, bar: ProgressBar
 ) -> tuple[Difference, ...]:
     found = []
     for pair in matching.pairs:
-        with progress.task(_elements(a, pair)), blaming(f"{a.label} and {b.label}: {pair.name}"):
-            if difference := _difference(a, b, pair, progress):
+        with bar.task(_elements(a, pair)), blaming(f"{a.label} and {b.label}: {pair.name}"):
+            if difference := _difference(a, b, pair, bar):
                 found.append(difference)
     return tuple(sorted(found, key=_rank))
 
 
-def _difference(
-    a: Checkpoint, b: Checkpoint, pair: Pair, progress: ProgressBar
-) -> Difference | None:
+def _difference(a: Checkpoint, b: Checkpoint, pair: Pair, bar: ProgressBar) -> Difference | None:
     spec_a = None if pair.a is None else a.spec(pair.a)
     spec_b = None if pair.b is None else b.spec(pair.b)
     if pair.a is None or spec_a is None:
@@ -104,15 +102,13 @@ def _difference(
     if spec_a.shape != spec_b.shape:
         return Difference(pair.name, DifferenceKind.SHAPE, spec_a, spec_b)
     # Equal bits are the usual case, and far cheaper to find than a distance.
-    if same_bits(a, pair.a, b, pair.b, progress.advance):
+    if same_bits(a, pair.a, b, pair.b, bar.advance):
         return None
     if spec_a.dtype != spec_b.dtype:
         kind = DifferenceKind.DTYPE
     else:
         kind = DifferenceKind.VALUES if spec_a.sparse == spec_b.sparse else DifferenceKind.LAYOUT
-    return Difference(
-        pair.name, kind, spec_a, spec_b, measure(a, pair.a, b, pair.b, progress.advance)
-    )
+    return Difference(pair.name, kind, spec_a, spec_b, measure(a, pair.a, b, pair.b, bar.advance))
 
 
 def _rank(difference: Difference) -> tuple[int, float]:
@@ -130,12 +126,12 @@ def _rank(difference: Difference) -> tuple[int, float]:
 
 
 def _cohorts(
-    sides: Sequence[Checkpoint], comparisons: Sequence[Comparison], progress: ProgressBar
+    sides: Sequence[Checkpoint], comparisons: Sequence[Comparison], bar: ProgressBar
 ) -> tuple[tuple[int, ...], ...]:
     cohorts: list[list[Comparison]] = []
     for comparison in (c for c in comparisons if c.differences):
         for cohort in cohorts:
-            if _agree(sides, cohort[0], comparison, progress):
+            if _agree(sides, cohort[0], comparison, bar):
                 cohort.append(comparison)
                 break
         else:
@@ -145,7 +141,7 @@ def _cohorts(
 
 
 def _agree(
-    sides: Sequence[Checkpoint], one: Comparison, other: Comparison, progress: ProgressBar
+    sides: Sequence[Checkpoint], one: Comparison, other: Comparison, bar: ProgressBar
 ) -> bool:
     """Two equal checkpoints differ from the first in the same places, so only those are read."""
     outline = _outline(one)
@@ -154,8 +150,8 @@ def _agree(
     in_other = {pair.name: pair.b for pair in other.matching.pairs}
     for pair in one.matching.pairs:
         if pair.name in outline and pair.b is not None:
-            progress.expect(elements := _elements(sides[0], pair))
-            with progress.task(elements):
+            bar.expect(elements := _elements(sides[0], pair))
+            with bar.task(elements):
                 twin = in_other[pair.name]
                 if twin is None or not same_bits(sides[one.b], pair.b, sides[other.b], twin):
                     return False

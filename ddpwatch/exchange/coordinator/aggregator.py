@@ -82,13 +82,8 @@ class StepAggregator:
             infos = {check.rank: check.info for check in pending.checks}
             silent = ranks_of(pending.unresponsive)
             if closing:  # Ranks that are known to be alive were not given the time to answer.
-                silent = ranks_of(
-                    rank for rank in silent if not self._membership.states[rank].present
-                )
-            yield (
-                pending,
-                Participants(pending.step, infos, self._membership.hosts, silent),
-            )
+                silent = ranks_of(r for r in silent if not self._membership.states[r].present)
+            yield (pending, Participants(pending.step, infos, self._membership.hosts, silent))
 
     def _results_at(self, step: int, key: int | None, opened: float) -> StepResults:
         for pending in self._open:

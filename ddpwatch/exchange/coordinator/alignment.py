@@ -110,14 +110,13 @@ class Alignment:
         self._unmatched.update(by_rank.keys())
         if len(self._unmatched) < len(self._ranks):
             return
+        tries = MAX_EXTRA_CHECKS // 2 if every > 1 else _MAX_UNCONFIRMED
         if not self._realigning and every > 1 and summary.label:
             per_step = max(1, round(summary.label.collectives / summary.count))
             stride = per_step * max(1, every // _EXTRAS_PER_INTERVAL)
             self.schedule_updates.append(ScheduleUpdate(self._ranks, stride=stride))
             self._realigning, self._requested = True, first.arrived
-        elif min(self._unmatched.values()) >= (
-            MAX_EXTRA_CHECKS // 2 if every > 1 else _MAX_UNCONFIRMED
-        ):
+        elif min(self._unmatched.values()) >= tries:
             self._match_by_step()
 
     def _match_by_step(self) -> None:

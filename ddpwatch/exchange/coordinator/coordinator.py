@@ -175,9 +175,7 @@ class Coordinator:
         # collectives and needs the others there, but one that has joined may never step again.
         # A rank whose digests came after it was given up has already been told to go on.
         states = self._membership.states
-        late = (
-            rank for rank in participants.unresponsive if states[rank].last_digest < step.opened
-        )
+        late = (r for r in participants.unresponsive if states[r].last_digest < step.opened)
         here = {*participants.infos, *late}
         if any(s.activity is Activity.ACTIVE and rank not in here for rank, s in enumerate(states)):
             self._postponed += 1

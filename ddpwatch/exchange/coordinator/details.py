@@ -77,7 +77,7 @@ class DetailFetcher:
 
     def results(self, now: float, patience: float) -> Iterator[tuple[MatchedCheck, GroupResult]]:
         while self._begun:
-            fetch, states = self._begun[0], self._membership.states
+            fetch, states, hosts = self._begun[0], self._membership.states, self._membership.hosts
             coming = any(states[r.rank].activity is not Activity.EXITED for r in fetch.awaited)
             if coming and now - fetch.asked < patience:
                 return
@@ -86,9 +86,7 @@ class DetailFetcher:
                 del self._awaited[request]
             result = GroupResult(Status.INCONCLUSIVE, check=fetch.check)
             with faults_into(self._commands, Stage.VERDICT):
-                result = self._analyzer.compare_group(
-                    fetch.check, fetch.details, self._membership.hosts
-                )
+                result = self._analyzer.compare_group(fetch.check, fetch.details, hosts)
             yield fetch.matched, result
 
     def _wanted(self, check: GroupCheck) -> list[int]:

@@ -90,9 +90,7 @@ class StepMatcher:
     def _label(self, summary: CheckSummary) -> Label:
         if summary.step == 0:
             return _AT_ATTACH
-        return (
-            summary.label if self.alignment.by_collectives and summary.label else (summary.count, 0)
-        )
+        return (self.alignment.by_collectives and summary.label) or (summary.count, 0)
 
     def _place(self, received: ReceivedDigest) -> None:
         check = received.check
@@ -114,12 +112,10 @@ class StepMatcher:
                 self._place(received)
 
     def _silent(self, label: Label, now: float) -> Iterator[int]:
-        open_check, membership = self._open[label], self._membership
-        for rank in open_check.awaited:
+        opened, membership = self._open[label].opened, self._membership
+        for rank in self._open[label].awaited:
             state = membership.states[rank]
-            if not (
-                self._has_passed(state, label) or membership.is_away(state, open_check.opened, now)
-            ):
+            if not (self._has_passed(state, label) or membership.is_away(state, opened, now)):
                 yield rank
 
     def _has_passed(self, state: RankState, label: Label) -> bool:

@@ -81,9 +81,9 @@ class Membership:
             or len(info.replica_groups) != len(summary.digests)
         ):
             return None
-        replica_groups = len(info.replica_groups)
+        groups = len(info.replica_groups)
         return ReceivedCheck(
-            message.rank, summary, info, now, message.after_gap, message.waiting, replica_groups
+            message.rank, summary, info, now, message.after_gap, message.waiting, groups
         )
 
     def on_position(self, position: PositionMessage, now: float) -> None:

@@ -17,8 +17,6 @@ def adapter_types(base: type[Adapter] = Adapter) -> Iterator[type[Adapter]]:
         yield each
 
 
-def adapter_for(module_type: type) -> type[Adapter] | None:
-    fitting = (
-        a for a in adapter_types() if issubclass(module_type, loaded_class(*a.wrapper_class))
-    )
+def adapter_for(kind: type) -> type[Adapter] | None:
+    fitting = (a for a in adapter_types() if issubclass(kind, loaded_class(*a.wrapper_class)))
     return next(fitting, None)

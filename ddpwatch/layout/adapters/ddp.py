@@ -56,9 +56,8 @@ class DDPAdapter(Adapter):
         broadcasts = ddp.broadcast_buffers and getattr(ddp, "named_module_buffers", True)
         if kind is Kind.BUFFER and broadcasts:
             return Excluded("re-broadcast by DDP", final=True)
-        return Claim(
-            ddp.process_group, reduced=self._reduced is None or id(tensor) in self._reduced
-        )
+        reduced = self._reduced is None or id(tensor) in self._reduced
+        return Claim(ddp.process_group, reduced=reduced)
 
     def claim_outside(self, *, trained: bool) -> Claim:
         # What this optimizer does not train may be any rank's private tensor.

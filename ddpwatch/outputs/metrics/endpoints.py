@@ -12,7 +12,7 @@ from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.outputs.metrics.registry import registry_of
 from ddpwatch.outputs.metrics.scrapes import ScrapeTracker, incident_state_of
 from ddpwatch.outputs.metrics.server import Server
-from ddpwatch.outputs.state import MonitorState
+from ddpwatch.outputs.state import ReadState
 
 
 @dataclass(eq=False)
@@ -20,7 +20,7 @@ class ExportedMonitor:
     """A monitor whose metrics this process exports."""
 
     number: int
-    read: Callable[[], MonitorState]
+    read: ReadState
     diagnostics: Diagnostics
     scrapes: ScrapeTracker = field(default_factory=ScrapeTracker)
     endpoint: "Endpoint | None" = None
@@ -76,13 +76,11 @@ def _endpoints() -> list[Endpoint]:
     return [monitor.endpoint for monitor in _monitors if monitor.endpoint]
 
 
-def register(read: Callable[[], MonitorState], diagnostics: Diagnostics) -> ExportedMonitor:
+def register(read: ReadState, diagnostics: Diagnostics) -> ExportedMonitor:
     with _lock:
         taken = {monitor.number for monitor in _monitors}
-        monitor = ExportedMonitor(
-            next(n for n in itertools.count(1) if n not in taken), read, diagnostics
-        )
-        _monitors.append(monitor)
+        number = next(n for n in itertools.count(1) if n not in taken)
+        _monitors.append(monitor := ExportedMonitor(number, read, diagnostics))
         return monitor
 
 

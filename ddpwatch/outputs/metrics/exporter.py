@@ -5,7 +5,6 @@ import errno
 import os
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 
 from ddpwatch.core.diagnostics import Diagnostics, Stage
@@ -15,7 +14,7 @@ from ddpwatch.core.text import printable
 from ddpwatch.outputs.metrics import endpoints, targets
 from ddpwatch.outputs.metrics.publisher import ROUTINE_SECONDS, URGENT_SECONDS, Publisher
 from ddpwatch.outputs.metrics.scrapes import IncidentState, incident_state_of
-from ddpwatch.outputs.state import MonitorState
+from ddpwatch.outputs.state import MonitorState, ReadState
 
 FIRST_SCRAPE_SECONDS = 1.5
 """The wait for a first scrape on loopback, where most users have no Prometheus."""
@@ -25,9 +24,7 @@ CLOSE_SECONDS = 1.7
 class Exporter:
     """Serves, pushes and writes the metrics. It never raises, and does nothing after a fork."""
 
-    def __init__(
-        self, options: Options, read: Callable[[], MonitorState], diagnostics: Diagnostics
-    ) -> None:
+    def __init__(self, options: Options, read: ReadState, diagnostics: Diagnostics) -> None:
         self.url: str | None = None
         self._read = read
         self._diagnostics = diagnostics
@@ -45,9 +42,8 @@ class Exporter:
         ):
             if where is not None:
                 with diagnostics.guard(Stage.OUTPUT, f"cannot start the {make.__name__} output"):
-                    self._publishers.append(
-                        Publisher(make(where, labels), self._state, diagnostics)
-                    )
+                    target = make(where, labels)
+                    self._publishers.append(Publisher(target, self._state, diagnostics))
 
     def describe(self) -> str:
         """The tail of the line that is logged at attach."""

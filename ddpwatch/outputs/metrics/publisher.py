@@ -3,11 +3,10 @@
 import math
 import threading
 import time
-from collections.abc import Callable
 
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.outputs.metrics.targets import Target
-from ddpwatch.outputs.state import MonitorState
+from ddpwatch.outputs.state import ReadState
 
 # The least time from one attempt to the next, for each reason to make one.
 URGENT_SECONDS = 0.1
@@ -18,9 +17,7 @@ HEARTBEAT_SECONDS = 30.0
 class Publisher:
     """Sends the metrics to one target when asked, and at intervals."""
 
-    def __init__(
-        self, target: Target, read: Callable[[], MonitorState], diagnostics: Diagnostics
-    ) -> None:
+    def __init__(self, target: Target, read: ReadState, diagnostics: Diagnostics) -> None:
         self.target = target
         self._read = read
         self._diagnostics = diagnostics

@@ -16,7 +16,7 @@ def incident_state_of(state: MonitorState) -> IncidentState:
 
 
 class ScrapeTracker:
-    """Once a Prometheus has come, others do not count: a probe or a curl raises no alert."""
+    """What scrapers have seen. Once a Prometheus has come, a probe or a curl does not count."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -27,23 +27,21 @@ class ScrapeTracker:
         with self._changed:
             self._visits[prometheus] = time.monotonic()
 
-    def received(self, prometheus: bool, incident_state: IncidentState) -> None:
+    def received(self, prometheus: bool, scraped: IncidentState) -> None:
         with self._changed:
-            self._told[prometheus] = incident_state
+            self._told[prometheus] = scraped
             self._changed.notify_all()
 
     def known(self) -> bool:
         with self._changed:
             return self._recent(True) or self._recent(False)
 
-    def wait(self, incident_state: IncidentState, deadline: float) -> bool:
-        """Returns whether a scraper had `incident_state`, or a later one, by `deadline`."""
+    def wait(self, wanted: IncidentState, deadline: float) -> bool:
+        """Returns whether a scraper had `wanted`, or a later one, by `deadline`."""
 
         def out() -> bool:
             told = self._told.get(self._recent(True))
-            return told is not None and (
-                told == incident_state or told[0] >= max(incident_state[0], 1)
-            )
+            return told is not None and (told == wanted or told[0] >= max(wanted[0], 1))
 
         with self._changed:
             return self._changed.wait_for(out, deadline - time.monotonic())
