@@ -75,7 +75,7 @@ def coordinate(pipe: Connection, size: int) -> None:
     logging.disable()
     context = context_of(0, size, timeout=TIMEOUT, port=0, report_dir=None)
     reporter = Reporter(context, StepCounter(100), "cuda")
-    context.diagnostics.thread.start("verdict")
+    context.diagnostics.verdict_thread.start("verdict")
     no_worker: Any = None  # Only a commit needs it, and no rank here waits to raise.
     endpoint = CoordinatorEndpoint(context, connect(), 0)
     driver = CoordinatorDriver(context, endpoint, Analyzer(0), reporter, no_worker)

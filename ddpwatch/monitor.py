@@ -144,11 +144,12 @@ class Monitor:
         sampler, world = self._sampler(), self._context.world
         if isinstance(source, bool) or not isinstance(source, numbers.Integral):
             raise TypeError(f"ddpwatch: source must be a global rank; got {source!r:.80}")
-        if not 0 <= source <= (last := world.size - 1):
+        if not 0 <= source < world.size:
+            last = world.size - 1
             raise ValueError(f"ddpwatch: source must be a rank from 0 to {last}; got {source}")
         fingerprints.wait_for_devices(devices_of(sampler.tracker.model))
         self._stepper.flush()
-        rank_local = self._context.diagnostics.thread.call(self._analyzer.rank_local)
+        rank_local = self._context.diagnostics.verdict_thread.call(self._analyzer.rank_local)
         repair.resync(world, int(source), sampler.live(), self._optimizer(), rank_local)
         report = self._check(raising=False)
         self._stepper.policy.reset()

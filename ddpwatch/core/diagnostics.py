@@ -45,19 +45,19 @@ class Stage(StrEnum):
 class Diagnostics:
     """One monitor's own faults and costs. Any thread may call its methods.
 
-    Its `thread` does the counting and logging, so a slow log handler does not hold up the caller.
+    The verdict thread does the counting and logging, so a slow log handler holds up no caller.
     """
 
     def __init__(self, rank: int = 0) -> None:
-        self.thread = TaskThread()
-        """The monitor's verdict thread. Until it is started, callers do its work."""
+        self.verdict_thread = TaskThread()
+        """Until it is started, callers do its work."""
         self.errors = dict.fromkeys(Stage, 0)
         self.dropped_checks = 0
         self.training_seconds = 0.0
         """The training thread writes this and `dropped_checks`."""
         self.exchange_seconds = 0.0
         """The exchange thread writes this."""
-        self._rank, self._submit = rank, self.thread.submit
+        self._rank, self._submit = rank, self.verdict_thread.submit
         self._logged: set[str] = set()
 
     def once(self, topic: str, text: str, level: int = logging.WARNING) -> None:

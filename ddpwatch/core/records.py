@@ -64,7 +64,7 @@ class Digest(NamedTuple):
     weights: int
     gradients: int
     """0 if there are none, or all are zero: then their agreement proves nothing."""
-    rest: int
+    optimizer: int
     """Optimizer state and hyperparameters."""
 
 
@@ -111,6 +111,7 @@ class CheckSummary:
 
     @property
     def count(self) -> int:
+        """The step that this rank would be at, had it skipped none."""
         return self.step + self.offset
 
 

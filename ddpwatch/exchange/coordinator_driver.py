@@ -35,31 +35,31 @@ class CoordinatorDriver:
         self._endpoint, self._outputs, self._worker = endpoint, outputs, worker
         self._diagnostics, self._clock = context.diagnostics, context.clock
         self._received: list[Input] = []
-        self._in_order: deque[tuple[CoordinatorMessage, threading.Event | None]] = deque()
+        self._held: deque[tuple[CoordinatorMessage, threading.Event | None]] = deque()
         """Unsent messages that end checks. One with an event is held until that is set."""
 
     @property
     def idle(self) -> bool:
-        return self._coordinator.idle and not self._in_order
+        return self._coordinator.idle and not self._held
 
     def poll(self, now: float, *, closing: bool = False) -> bool:
         """Returns whether anything happened."""
-        active = self._endpoint.answer_join_requests()
+        active = self._endpoint.register_workers()
         self._received += self._endpoint.receive()  # Keeps those read before the store failed.
         received, self._received = self._received, []
         if received or not self._coordinator.idle:  # Most polls of a long job skip this.
-            thread, coordinator = self._diagnostics.thread, self._coordinator
-            for command in thread.call(lambda: coordinator.step(received, now, closing=closing)):
+            thread, coordinator = self._diagnostics.verdict_thread, self._coordinator
+            for command in thread.call(lambda: coordinator.process(received, now, closing=closing)):
                 self._execute(command)
-        self._release(everything=closing)
-        return self._endpoint.flush() or active or bool(received)
+        self._send_ready(everything=closing)
+        return self._endpoint.write_queued() or active or bool(received)
 
-    def close(self, patience: float) -> None:
+    def close(self, timeout: float) -> None:
         """Waits for the workers to stop polling: a store whose host has exited prints traces."""
-        self._release(everything=True)
+        self._send_ready(everything=True)
         self._endpoint.send(CoordinatorMessage(closing=True))
-        self._endpoint.flush()
-        deadline = time.monotonic() + patience
+        self._endpoint.write_queued()
+        deadline = time.monotonic() + timeout
         while not self._endpoint.all_exited and time.monotonic() < deadline:
             time.sleep(_EXIT_POLL_SECONDS)
             self._received = list(self._endpoint.receive())
@@ -70,7 +70,7 @@ class CoordinatorDriver:
         match command:
             case CoordinatorMessage() if command.finished:
                 # A late rank must not go on before it has heard a verdict that is held.
-                self._in_order.append((command, None))
+                self._held.append((command, None))
             case CoordinatorMessage():
                 self._endpoint.send(command)
             case Publish():
@@ -84,8 +84,8 @@ class CoordinatorDriver:
         committed = False
         with contextlib.suppress(StoreUnreachable):  # The verdict must not be lost with the store.
             if command.verdict.new_incident:  # Writing its report may take a while.
-                self._release(everything=False)
-                self._endpoint.flush()
+                self._send_ready(everything=False)
+                self._endpoint.write_queued()
             if command.commit_steps and (committed := self._endpoint.commit(command.commit_steps)):
                 # A slow report file must not make rank 0 alone miss the verdict.
                 self._worker.extend_deadlines(self._clock())
@@ -93,12 +93,12 @@ class CoordinatorDriver:
         # The ranks raise as soon as they have it, and the metrics end with the job.
         alerted = self._outputs.deliver_alert(self._worker.queues.wake) if committed else None
         message = CoordinatorMessage(verdict=verdict, finished=command.finished)
-        self._in_order.append((message, alerted))
+        self._held.append((message, alerted))
 
-    def _release(self, *, everything: bool) -> None:
-        while self._in_order:
-            message, alerted = self._in_order[0]
+    def _send_ready(self, *, everything: bool) -> None:
+        while self._held:
+            message, alerted = self._held[0]
             if alerted and not (alerted.is_set() or everything):
                 return
-            self._in_order.popleft()
+            self._held.popleft()
             self._endpoint.send(message)

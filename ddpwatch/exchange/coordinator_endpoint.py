@@ -33,8 +33,10 @@ class CoordinatorEndpoint:
         self._keys = keys.RunKeys(self._host.prefix)
         self._ranks = range(context.world.size)
         size = keys.RANKS_PER_INBOX
-        self._inboxes = self._joining = [self._ranks[r : r + size] for r in self._ranks[::size]]
-        self._joined: set[int] = set()
+        self._inboxes = self._unregistered = [
+            self._ranks[r : r + size] for r in self._ranks[::size]
+        ]
+        self._registered: set[int] = set()
         self._exited = {0}
         self._number = 0
         self._unsent: deque[tuple[int, bytes]] = deque(maxlen=keys.KEPT_MESSAGES)
@@ -42,15 +44,17 @@ class CoordinatorEndpoint:
 
     @property
     def all_exited(self) -> bool:
-        """Whether every other rank that joined has said that it polls no more."""
-        return self._joined <= self._exited
+        """Whether every other rank that registered has said that it polls no more."""
+        return self._registered <= self._exited
 
-    def answer_join_requests(self) -> bool:
-        """Returns whether there were any."""
-        self._joining = [ranks for ranks in self._joining if not self._joined.issuperset(ranks)]
-        # A rank that has joined and asks again means the coordinator of a later process group.
-        lobbies = (keys.lobby(self._ordinal, ranks[0]) for ranks in self._joining)
-        return sum(self._host.answer(lobby, skipped=self._joined) for lobby in lobbies) > 0
+    def register_workers(self) -> bool:
+        """Answers their rendezvous requests. Returns whether there were any."""
+        self._unregistered = [
+            ranks for ranks in self._unregistered if not self._registered.issuperset(ranks)
+        ]
+        # A rank that has registered and asks again means the coordinator of a later process group.
+        lobbies = (keys.lobby(self._ordinal, ranks[0]) for ranks in self._unregistered)
+        return sum(self._host.answer(lobby, skipped=self._registered) for lobby in lobbies) > 0
 
     def receive(self) -> Iterator[Input]:
         for ranks in self._inboxes:
@@ -62,7 +66,7 @@ class CoordinatorEndpoint:
                 elif isinstance(message, DetailMessage):
                     yield self._read_detail(message)
                 else:
-                    self._joined.add(message.rank)
+                    self._registered.add(message.rank)
                     if isinstance(message, PositionMessage) and message.activity is Activity.EXITED:
                         self._exited.add(message.rank)
                     yield message
@@ -71,7 +75,7 @@ class CoordinatorEndpoint:
         return commit.commit(self._store, self._keys.commit, steps[0], steps[-1])
 
     def send(self, message: CoordinatorMessage) -> None:
-        """Queues it for `flush`, so that it is not lost while the store is down."""
+        """Queues it for `write_queued`, so that it is not lost while the store is down."""
         self._number += 1
         numbered = dataclasses.replace(message, number=self._number)
         self._unsent.append((self._number, codec.encode(numbered)))
@@ -82,7 +86,7 @@ class CoordinatorEndpoint:
             if first is None or report.step < first.step:
                 self._recap = dataclasses.replace(self._recap, first_divergence=report)
 
-    def flush(self) -> bool:
+    def write_queued(self) -> bool:
         """Returns whether there was anything to write."""
         if not self._unsent:
             return False

@@ -79,13 +79,13 @@ class ExchangeLoop:
     def timeout_reason(self, step: int, *, stuck: bool = False) -> str:
         """Only reads, so the training thread may call it when the exchange thread is `stuck`."""
         endpoint, check = self.worker.endpoint, self.worker.pending.get(step)
-        if endpoint.join_requests and not (endpoint.joined or self._driver):
+        if endpoint.register_attempts and not (endpoint.registered or self._driver):
             return "rank 0 has not called attach(), which every rank must"
         if self._retry_pause:
             return "the job's store cannot be reached"
         if self.worker.coordinator_closed:
             return "rank 0, which judges, has detached or exited"
-        if check and not check.started.snapshot.done():
+        if check and not check.submitted.snapshot.done():
             return "the GPU has not delivered the fingerprints"
         if self._driver or stuck:
             return "the job's store, or another rank, does not answer"

@@ -22,7 +22,7 @@ class PendingCheck:
     """One of this rank's checks, and how far it has come."""
 
     step: int
-    started: NewCheck
+    submitted: NewCheck
     deadline: float
     records: CheckRecords | None = None
     """Set once its digests are sent."""

@@ -71,7 +71,7 @@ class Worker:
         # Read first: every check from before this position is then in the queue.
         position, flushed = self._counter.position(), self._counter.flushed or stopping
         self.take_new_checks()
-        if self.coordinator_closed or not (self.endpoint.joined or self.endpoint.join(now)):
+        if self.coordinator_closed or not (self.endpoint.registered or self.endpoint.register(now)):
             return False
         sent = 0
         for check in self.pending.unsent()[:_CHECKS_PER_SEND]:
@@ -90,7 +90,7 @@ class Worker:
     def receive(self) -> bool:
         """Returns whether there were new messages."""
         received, self._detail_requests = False, 0
-        if self.endpoint.joined and not self.coordinator_closed:
+        if self.endpoint.registered and not self.coordinator_closed:
             for message in self.endpoint.receive():
                 received, self._detail_requests = True, len(message.detail_requests)
                 self._act_on(message)
@@ -101,8 +101,10 @@ class Worker:
     def time_out(self, now: float, reason: Callable[[int], str]) -> None:
         """Gives up the overdue checks, except those at which the ranks are committed to raise."""
         for check in self.pending.overdue(math.inf if self.coordinator_closed else now):
-            contested = check.started.waiting and check.records and not check.extended
-            if contested and not (self.coordinator_closed or self.endpoint.give_up(check.step)):
+            may_be_committed = check.submitted.waiting and check.records and not check.extended
+            if may_be_committed and not (
+                self.coordinator_closed or self.endpoint.try_abort(check.step)
+            ):
                 self._extend(check, now)
             else:
                 self._give_up(check, reason(check.step))
@@ -118,24 +120,24 @@ class Worker:
             self._extend(check, now)
 
     def say_exited(self) -> None:
-        if self.endpoint.joined and self._sent_activity is not Activity.EXITED:
+        if self.endpoint.registered and self._sent_activity is not Activity.EXITED:
             self._sent_activity = Activity.EXITED
             self.endpoint.send(PositionMessage(self._rank, Activity.EXITED))
 
     def _send_check(self, check: PendingCheck) -> bool:
         """False if its fingerprints have yet to arrive."""
-        started = check.started
+        submitted = check.submitted
         try:
-            if not started.snapshot.done():
+            if not submitted.snapshot.done():
                 return False
-            records = self.builder.read(started.snapshot, self.auto_ignored)
+            records = self.builder.read(submitted.snapshot, self.auto_ignored)
         except Exception as error:
             self._diagnostics.fault(Stage.FINGERPRINT, error)
             self._finish(check.step)
             return True
-        waiting = started.waiting and not check.timed_out
+        waiting = submitted.waiting and not check.timed_out
         self.endpoint.send_digests(
-            records.info, records.summary, after_gap=started.after_gap, waiting=waiting
+            records.info, records.summary, after_gap=submitted.after_gap, waiting=waiting
         )
         check.records, self._sent_activity = records, Activity.ACTIVE
         self._unanswered += 1
@@ -176,11 +178,11 @@ class Worker:
     def _queue_verdict(self, verdict: Verdict) -> None:
         """A rank that is not stepping takes nothing from the queue, so repeats are left out."""
         report = verdict.report
-        gist = (report.status, report.step > 0, report.unresponsive_ranks, verdict.open)
-        repeat = gist == self._last_queued and not (verdict.new_incident or verdict.committed)
+        key = (report.status, report.step > 0, report.unresponsive_ranks, verdict.incident_open)
+        repeat = key == self._last_queued and not (verdict.new_incident or verdict.committed)
         if not repeat or self.queues.events.qsize() < _EVENTS_WITH_REPEATS:
             self.queues.events.put(verdict)
-            self._last_queued = gist
+            self._last_queued = key
 
     def _send_detail(self, request: DetailRequest) -> None:
         check, detail = self.pending.get(request.step), None

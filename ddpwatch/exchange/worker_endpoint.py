@@ -19,15 +19,15 @@ from ddpwatch.exchange.messages import (
 from ddpwatch.transport.rendezvous import RendezvousGuest
 from ddpwatch.transport.store import StoreClient
 
-_MAX_JOIN_REQUESTS = 8
+_MAX_ATTEMPTS = 8
 
 
 class WorkerEndpoint:
-    """Joins the rendezvous, writes one rank's messages and reads the coordinator's."""
+    """Registers by the rendezvous, writes one rank's messages and reads the coordinator's."""
 
     def __init__(self, context: MonitorContext, store: StoreClient, ordinal: int) -> None:
-        self.joined = False
-        self.join_requests = 0
+        self.registered = False
+        self.register_attempts = 0
         self.info: RankInfo | None = None
         """The last that was sent."""
         self._store, self._rank, self._diagnostics = store, context.world.rank, context.diagnostics
@@ -38,16 +38,16 @@ class WorkerEndpoint:
         self._number = 0
         self._seen = b""
 
-    def join(self, now: float) -> bool:
+    def register(self, now: float) -> bool:
         """Asks for the key prefix, or looks for the answer. Returns whether it has come."""
-        if self.join_requests and (prefix := self._guest.take_reply()):
-            self._keys, self.joined = keys.RunKeys(prefix), True
-        elif self.join_requests < _MAX_JOIN_REQUESTS and now >= self._next_request:
+        if self.register_attempts and (prefix := self._guest.take_reply()):
+            self._keys, self.registered = keys.RunKeys(prefix), True
+        elif self.register_attempts < _MAX_ATTEMPTS and now >= self._next_request:
             # The coordinator of an earlier process group may have taken the last request.
             self._guest.ask()
-            self._next_request = now + 2.0**self.join_requests
-            self.join_requests += 1
-        return self.joined
+            self._next_request = now + 2.0**self.register_attempts
+            self.register_attempts += 1
+        return self.registered
 
     def send_digests(
         self, info: RankInfo, summary: CheckSummary, *, after_gap: bool, waiting: bool
@@ -68,7 +68,7 @@ class WorkerEndpoint:
         parts = self._store.put_parts(key, codec.encode(detail)) if detail else 0
         self.send(DetailMessage(self._rank, request.step, request.key, parts))
 
-    def give_up(self, step: int) -> bool:
+    def try_abort(self, step: int) -> bool:
         """Whether this rank may go on without the verdict on its check."""
         return commit.abort(self._store, self._keys.commit, step)
 

@@ -63,8 +63,8 @@ class Adapter:
     precedence: ClassVar[int] = 0
     """Among one model's wrappers, the lowest gives `gradient_group` and `claim_outside`."""
 
-    def __init__(self, module: Any) -> None:
-        self.module = module
+    def __init__(self, wrapper: Any) -> None:
+        self.wrapper = wrapper
 
     @classmethod
     def hides_parameters(cls, module: nn.Module) -> bool:
@@ -79,18 +79,20 @@ class Adapter:
     # Called at every check
 
     def owned_tensors(self) -> Iterable[OwnedTensor]:
+        """The parameters that a walk over the modules would not find."""
         return ()
 
     def substitutes(self) -> Mapping[tuple[int, str], Tensor | None]:
         """By (id of module, attribute): what to read in place of a parameter. None for nothing."""
         return {}
 
-    def trace(self) -> list[int] | int | None:
+    def reducer_state(self) -> list[int] | int | None:
         """A value that changes whenever the reducer runs. A list must start as all zeros."""
         group = self.gradient_group()
         return None if group is None else internals.sequence_number(group)
 
     def under_join(self) -> bool:
+        """Whether torch's `Join` has been used, under which ranks make unequal steps."""
         return False
 
     # Called when the model has changed

@@ -45,9 +45,12 @@ class LayoutPlanner:
         self._last_seen: dict[int, tuple[str, tuple[Adapter, ...]]] = {}
 
     def plan(
-        self, refs: Sequence[TensorRef], groups: Sequence[Mapping[str, Any]] | None, pipelined: bool
+        self,
+        refs: Sequence[TensorRef],
+        param_groups: Sequence[Mapping[str, Any]] | None,
+        pipelined: bool,
     ) -> Plan:
-        held = list(self._held(groups or ()))
+        held = list(self._held(param_groups or ()))
         position_of = {id(ref.tensor): position for position, ref in enumerate(held)}
         source_of = {ref: source for source, ref in enumerate([*refs, *held])}
         in_model = {id(ref.tensor) for ref in refs}
@@ -79,7 +82,7 @@ class LayoutPlanner:
                 )
             )
             sources.append(source_of[ref])
-            if (position is not None or groups is None) and _is_unmanaged(ref, found):
+            if (position is not None or param_groups is None) and _is_unmanaged(ref, found):
                 unmanaged.append(name)
 
         group = resolver.gradient_group()
@@ -96,9 +99,9 @@ class LayoutPlanner:
         reducers, weak_group = list(resolver.reducers), internals.weak_group(group)
         return Plan(layout, sources, list(slots), distributed, reducers, weak_group)
 
-    def _held(self, groups: Sequence[Mapping[str, Any]]) -> Iterator[TensorRef]:
+    def _held(self, param_groups: Sequence[Mapping[str, Any]]) -> Iterator[TensorRef]:
         """The optimizer's parameters, named for the case that the model does not hold them."""
-        for number, group in enumerate(groups):
+        for number, group in enumerate(param_groups):
             for index, tensor in enumerate(group["params"]):
                 # Tensor parallelism under DDP unregisters parameters in its first forward pass.
                 unnamed = (f"param_groups[{number}].params[{index}]", ())

@@ -46,10 +46,12 @@ class LayoutTracker:
         if enclosure.needs_search(model, self._refs(), at_attach=at_attach):
             self._enclosure = enclosure.search(model)
 
-    def live(self, groups: Sequence[Mapping[str, Any]] | None = None) -> LiveTensors:
-        """`groups` are the optimizer's parameter groups."""
+    def live(self, param_groups: Sequence[Mapping[str, Any]] | None = None) -> LiveTensors:
+        """`param_groups` are the optimizer's parameter groups."""
         refs = self._refs()
-        held: list[Tensor] = [parameter for group in groups or () for parameter in group["params"]]
+        held: list[Tensor] = [
+            parameter for group in param_groups or () for parameter in group["params"]
+        ]
         signature: list[Any] = [
             (r.path, id(r.tensor), shape_of(r.data), r.data.dtype, r.tensor.requires_grad)
             for r in refs
@@ -58,7 +60,7 @@ class LayoutTracker:
         signature.append((list(map(id, held)), wrappers, self._enclosure))
         if (plan := self.plan) is None or signature != self._signature:
             pipelined = bool(self._enclosure and self._enclosure.pipelined)
-            plan = self.plan = self._planner.plan(refs, groups, pipelined)
+            plan = self.plan = self._planner.plan(refs, param_groups, pipelined)
             self._signature = signature
         data = [ref.data for ref in refs] + held
         tensors = [data[position] for position in plan.sources]

@@ -28,7 +28,7 @@ class History:
         diverged = report.status is Status.DIVERGED
         history = History(
             (*self.reports[1 - _KEPT :], report),
-            report if diverged else self.incident if verdict.open else None,
+            report if diverged else self.incident if verdict.incident_open else None,
             self.first_divergence,
             {**self.checks, report.status: self.checks[report.status] + 1},
             self.incidents + verdict.new_incident,

@@ -58,7 +58,7 @@ class JobLog:
             self.warn(warning)
         if verdict.new_incident:
             self._incident(report)
-        elif self._open and not verdict.open:
+        elif self._open and not verdict.incident_open:
             self._open = False
             log.info("ddpwatch: the replicas are in sync again at step %d", report.step)
         if report.status is Status.NOTHING_TO_COMPARE and report.step:  # Lazy modules fill later.
@@ -81,7 +81,7 @@ class JobLog:
         if not self._launched:
             self._diagnostics.once("unseen", _REPLACED)
 
-    def conclude(self, state: MonitorState) -> None:
+    def log_final_status(self, state: MonitorState) -> None:
         """Speaks at the end where silence could be taken for health."""
         incident, latest, text = state.incident, state.latest, ""
         if incident and incident.trend:

@@ -42,7 +42,11 @@ class Reporter:
         self.history = History()
         self.job_log = JobLog(diagnostics, options.timeout, launched=launched)
         self._world, self._options, self._counter = world, options, counter
-        self._kernel, self._diagnostics, self._thread = kernel, diagnostics, diagnostics.thread
+        self._kernel, self._diagnostics, self._thread = (
+            kernel,
+            diagnostics,
+            diagnostics.verdict_thread,
+        )
         self._files = ReportFiles(options.report_dir) if options.report_dir else None
         self._incident_path: str | None = None
         self._alert: Future[None] | None = None
@@ -150,7 +154,7 @@ class Reporter:
             warnings=(warning,),
         )
         self._warn_of_no_verdict(warning)
-        self._record(timestamped(Verdict(report, open=history.incident is not None)))
+        self._record(timestamped(Verdict(report, incident_open=history.incident is not None)))
 
     def _warn_of_no_verdict(self, why: str) -> None:
         self._diagnostics.once("no verdict", f"{why}. Checks are inconclusive; training goes on")
@@ -159,7 +163,7 @@ class Reporter:
         if self._running:
             self._running = False
             if self.exporter:
-                self.job_log.conclude(self.state())
+                self.job_log.log_final_status(self.state())
                 self.exporter.close()
 
     def _write(self, report: Report) -> str | None:

@@ -70,7 +70,7 @@ class BlockingCheck:
             self._fetch_details((), records)
             return self._broadcast_verdict(None)
 
-        gathered, call = None, self.diagnostics.thread.call
+        gathered, call = None, self.diagnostics.verdict_thread.call
         requests: tuple[DetailRequest, ...] = ()
         with guard(Stage.VERDICT):
             gathered = matched = _match_digests(everyone, self.trained)

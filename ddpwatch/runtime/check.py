@@ -111,6 +111,6 @@ def _subject(given: object) -> Watchable:
 
 def _has_trained(model: nn.Module) -> bool:
     wrappers = {wrapper for ref in tensor_refs(model) for wrapper in ref.wrappers}
-    traces = (wrapper.trace() for wrapper in wrappers)
-    reduced = any(any(trace) for trace in traces if isinstance(trace, list))
+    states = (wrapper.reducer_state() for wrapper in wrappers)
+    reduced = any(any(state) for state in states if isinstance(state, list))
     return reduced or any(p.is_leaf and p.grad is not None for p in model.parameters())

@@ -39,7 +39,7 @@ class Lifetime:
             self._at_destroy.atexit = False
         weakref.finalize(stepper, exchange.stop).atexit = False
         with self._diagnostics.guard(Stage.EXCHANGE, "cannot start the background thread"):
-            self._diagnostics.thread.start("ddpwatch-verdict")
+            self._diagnostics.verdict_thread.start("ddpwatch-verdict")
             exchange.start(afterwards=self._close)
 
     def is_ours(self) -> bool:
@@ -54,7 +54,7 @@ class Lifetime:
                 stepper.close()
             self._exchange.join()
             if stepper:
-                stepper.checks.give_up(math.inf)
+                stepper.checks.expire(math.inf)
         self._close()
 
     def _close(self) -> None:

@@ -43,7 +43,7 @@ class OutstandingChecks:
         self._waited_step: int | None = None
 
     def submit(self, snapshot: Snapshot, *, waiting: bool = False) -> None:
-        self.give_up(self._clock() - GRACE)
+        self.expire(self._clock() - GRACE)
         room, unread = capacity(snapshot), self._queues.checks
         # Checks that were given up stay in the queue while the exchange thread is stuck.
         with contextlib.suppress(IndexError):
@@ -91,7 +91,7 @@ class OutstandingChecks:
         polled.wait(min(until - self._clock(), 1.0))
         self.apply_events()
 
-    def give_up(self, due_by: float) -> None:
+    def expire(self, due_by: float) -> None:
         self.apply_events()
         for step, deadline in self.deadlines.copy().items():
             if deadline <= due_by:
@@ -101,9 +101,9 @@ class OutstandingChecks:
         self._report_timeout(step)
         self._apply(CheckEnded(step, timed_out=True))
 
-    def _apply_next(self, patience: float) -> bool:
+    def _apply_next(self, timeout: float) -> bool:
         try:
-            self._apply(self._queues.events.get(timeout=patience))
+            self._apply(self._queues.events.get(timeout=timeout))
         except queue.Empty:
             return False
         return True

@@ -21,11 +21,11 @@ class Policy:
     def __init__(self, *, raises: bool) -> None:
         self._raises = raises
         self._everyone_answers = True
-        self._due: Verdict | None = None
+        self._raise_next: Verdict | None = None
         """To be raised at the end of this step."""
         self._uncommitted: Verdict | None = None
         self._last_forced_step = 0
-        self._waits_in_vain = 0
+        self._timeouts_in_a_row = 0
         """Since the last verdict."""
         self._incidents: deque[Report] = deque(maxlen=_MAX_INCIDENTS)
 
@@ -37,16 +37,20 @@ class Policy:
     @property
     def waits(self) -> bool:
         """A rank that stays silent must not cost a whole timeout at every check."""
-        return self._raises and self._due is None and (self._everyone_answers or self.force_check)
+        return (
+            self._raises
+            and self._raise_next is None
+            and (self._everyone_answers or self.force_check)
+        )
 
     def on_verdict(self, verdict: Verdict, steps: int) -> None:
         """`steps` are those that this rank has completed."""
         report = verdict.report
-        self._everyone_answers, self._waits_in_vain = not report.unresponsive_ranks, 0
+        self._everyone_answers, self._timeouts_in_a_row = not report.unresponsive_ranks, 0
         # Nothing raises from attach: the check after the first step will find the same.
         diverged = report.status is Status.DIVERGED and report.step > 0
         if verdict.committed:
-            self._due = verdict
+            self._raise_next = verdict
         elif self._raises and diverged and self._uncommitted is None:
             self._uncommitted, self._last_forced_step = verdict, steps + _MAX_FORCED_CHECKS
         self.on_blocking_verdict(verdict)
@@ -55,7 +59,7 @@ class Policy:
         """The caller of a blocking check has its result, so no later step raises for it."""
         if verdict.new_incident and not self._raises:
             self._incidents.append(verdict.report)
-        if not verdict.open:
+        if not verdict.incident_open:
             self._uncommitted = None
 
     def on_timeout(self, *, waited: bool) -> None:
@@ -64,15 +68,17 @@ class Policy:
         One timeout does not show that: the verdict may only be late, and others still training.
         """
         self._everyone_answers = False
-        self._waits_in_vain += waited
-        if self._waits_in_vain > 1:
-            self._due = self._uncommitted or self._due
+        self._timeouts_in_a_row += waited
+        if self._timeouts_in_a_row > 1:
+            self._raise_next = self._uncommitted or self._raise_next
 
     def reset(self) -> None:
-        self._due = self._uncommitted = None
+        self._raise_next = self._uncommitted = None
 
     def to_raise(self, steps: int) -> Verdict | None:
-        if verdict := self._due or (self._uncommitted if steps >= self._last_forced_step else None):
+        if verdict := self._raise_next or (
+            self._uncommitted if steps >= self._last_forced_step else None
+        ):
             self.reset()
         return verdict
 

@@ -55,7 +55,7 @@ class Stepper:
             self._diagnostics.training_seconds += time.perf_counter() - started
 
     def follow(self, optimizer: Any, model: nn.Module) -> None:
-        """The optimizer then keeps this object alive."""
+        """Installs the hooks, through which the optimizer keeps this object alive."""
         self._undo = [hooks.install(optimizer, self)]
         if self._reporter.exporter:
             self._undo.append(when_replaced(optimizer, model, self._reporter.job_log.replaced))
@@ -112,7 +112,7 @@ class Stepper:
         if self.sampler and os.getpid() == self._pid:
             with self._diagnostics.guard(Stage.EXCHANGE):
                 self.checks.flush()
-            self._diagnostics.thread.catch_up(1.0)
+            self._diagnostics.verdict_thread.catch_up(1.0)
 
     def call_back(self) -> None:
         if self._callback and os.getpid() == self._pid:

@@ -95,16 +95,18 @@ class CheckRecords:
 
     def _digest(self, part: GroupTensors) -> Digest:
         hashes, gradients, state = self._weights.hashes, self._gradients, self._state_sums
-        rest = [sum(named.token for named in self._hyperparameters) & _MASK]
-        rest += [state.get(slot, 0) & _MASK for slot in part.slots] if state else []
+        optimizer = [sum(named.token for named in self._hyperparameters) & _MASK]
+        optimizer += [state.get(slot, 0) & _MASK for slot in part.slots] if state else []
         return Digest(
             part.parameters_token,
             _fold([part.buffers_token, *map(hashes.__getitem__, part.positions)]),
-            _fold([gradients.get(slot, 0) for slot in part.slots]) if self._moves(part) else 0,
-            _fold(rest, 4),
+            _fold([gradients.get(slot, 0) for slot in part.slots])
+            if self._has_gradient(part)
+            else 0,
+            _fold(optimizer, 4),
         )
 
-    def _moves(self, part: GroupTensors) -> bool:
+    def _has_gradient(self, part: GroupTensors) -> bool:
         """Whether any of the group's gradients is not zero."""
         if (gradients := self._snapshot.inputs.gradients) is None:
             return False

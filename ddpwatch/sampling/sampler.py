@@ -47,12 +47,12 @@ class Sampler:
         self.counter = StepCounter(options.every)
         self.tracker = tracker
         self._optimizer = optimizer
-        self._few = options.parameters_only
+        self._parameters_only = options.parameters_only
         self._due = False
         self._regular = True
         self._label: StepLabel | None = None
         self._last_checked = -1
-        self._traces: list[object] | None = None
+        self._reducer_states: list[object] | None = None
         self._begun: tuple[LiveTensors, Inputs] | None = None
 
     def live(self) -> LiveTensors:
@@ -63,7 +63,7 @@ class Sampler:
 
     def at_attach(self) -> Snapshot:
         snapshot = self._snapshot(self._guarded_live(search=True), Inputs())
-        self._last_checked, self._traces = 0, self._trace()
+        self._last_checked, self._reducer_states = 0, self._read_reducers()
         return snapshot
 
     def backdate(self, mid_step: MidStep) -> None:
@@ -72,16 +72,16 @@ class Sampler:
         if mid_step.collectives is not None and self._gradient_group() is internals.default_group():
             self.counter.collectives_counter.backdate(mid_step.collectives)
         if mid_step.after_backward:
-            # A trace starts as zeros. After the job's first step, the one before backward is lost.
-            self._traces = [
+            # The reducers' state before backward was not seen. It is known only if it was zeros.
+            self._reducer_states = [
                 [0] * len(t) if isinstance(t, list) and (mid_step.first or not any(t)) else None
-                for t in self._traces or ()
+                for t in self._reducer_states or ()
             ]
 
     def on_demand(self) -> Snapshot:
         """The weights, optimizer state and hyperparameters as they are now."""
         live, self._last_checked = self.live(), self.counter.steps
-        return self._snapshot(live, self._settings(live, with_state=True))
+        return self._snapshot(live, self._optimizer_inputs(live, with_state=True))
 
     def begin(self, *, force_check: bool = False) -> bool:
         """Call as a step begins. Returns whether a check is due."""
@@ -99,9 +99,9 @@ class Sampler:
     def read_inputs(self, *, closure: bool) -> None:
         """Call before the optimizer runs, which may overwrite the gradients."""
         live = self._guarded_live()
-        inputs = self._settings(live, with_state=not self._few)
+        inputs = self._optimizer_inputs(live, with_state=not self._parameters_only)
         # The entering weights tell something only if they were compared after the last step.
-        if self._last_checked == self.counter.steps and not self._few:
+        if self._last_checked == self.counter.steps and not self._parameters_only:
             inputs = dataclasses.replace(inputs, entering=fingerprints.start(live.tensors))
         if closure:  # Backward has yet to run.
             self._begun = live, dataclasses.replace(inputs, closure=True)
@@ -116,7 +116,7 @@ class Sampler:
             self._due, self._last_checked = False, self.counter.steps
             snapshot = self._snapshot(*self._result())
         checks_next = self.counter.schedule.regular(self.counter.steps + 1)
-        self._traces = self._trace() if checks_next else None
+        self._reducer_states = self._read_reducers() if checks_next else None
         return snapshot
 
     def _guarded_live(self, *, search: bool = False) -> LiveTensors:
@@ -144,7 +144,7 @@ class Sampler:
         step, label, offset = self.counter.steps, self._label, self.counter.schedule.offset
         return Snapshot(step, label, live.layout, weights, inputs, joined, offset, self._regular)
 
-    def _settings(self, live: LiveTensors, *, with_state: bool) -> Inputs:
+    def _optimizer_inputs(self, live: LiveTensors, *, with_state: bool) -> Inputs:
         if (optimizer := self._optimizer()) is None or not live.parameters:
             return Inputs()
         return Inputs(
@@ -153,15 +153,17 @@ class Sampler:
         )
 
     def _with_gradients(self, live: LiveTensors, inputs: Inputs) -> Inputs:
-        before, now = self._traces, self._trace()
+        before, now = self._reducer_states, self._read_reducers()
         if before is None or len(before) != len(now):
             before = [None] * len(now)
         pairs = zip(before, now, strict=True)
         reduced = tuple(None if None in (a, b) else a != b for a, b in pairs)
-        return dataclasses.replace(inputs, gradients=read_gradients(live, reduced, few=self._few))
+        return dataclasses.replace(
+            inputs, gradients=read_gradients(live, reduced, parameters_only=self._parameters_only)
+        )
 
-    def _trace(self) -> list[object]:
-        return [wrapper.trace() for wrapper in self._reducers()]
+    def _read_reducers(self) -> list[object]:
+        return [wrapper.reducer_state() for wrapper in self._reducers()]
 
     def _reducers(self) -> list[Adapter]:
         return self.tracker.plan.reducers if self.tracker.plan else []

@@ -70,8 +70,8 @@ class Schedule:
         if self._extras > 0 and now // self._stride != previous // self._stride:
             self._extras -= 1
             return True
-        # An interval's usual number of collectives has passed, but not of steps. If this rank
-        # alone skipped one, the others are checking right now.
+        # As many collectives have passed as an interval usually has, but fewer steps. If this
+        # rank alone skipped one, the others are checking right now.
         return now == self._expected
 
     def realign(self, stride: int) -> None:

@@ -84,11 +84,13 @@ class Snapshot:
         return 3 * len(self.layout.entries) + (len(state.names) if state else 0)
 
 
-def read_gradients(live: LiveTensors, reduced: tuple[bool | None, ...], *, few: bool) -> Gradients:
-    """With `few`, only the smallest: enough to tell whether the ranks are in the same step."""
+def read_gradients(
+    live: LiveTensors, reduced: tuple[bool | None, ...], *, parameters_only: bool
+) -> Gradients:
+    """`parameters_only` reads just the smallest: enough to tell whether ranks are in one step."""
     parameters = live.parameters
     slots: Sequence[int] = range(len(parameters))
-    if few:
+    if parameters_only:
         slots = live.layout.slots_by_size[:_FEW_GRADIENTS]
     gradients = [(slot, grad) for slot in slots if (grad := parameters[slot].grad) is not None]
     tensors = _start([gradient for _, gradient in gradients])

@@ -34,8 +34,8 @@ class Analyzer:
             return []
         if check.explicit or groups.weights_differ(check):
             return cohorts.representatives(check, allowance)
-        # Only the evidence differs. Learning which is worth a look ever more rarely, and
-        # never at the expense of a group that has diverged.
+        # Only the inputs differ. Find out which on the 1st, 2nd, 4th... such check, and leave
+        # half of the allowance to groups that have diverged.
         if allowance <= DETAILS_PER_CHECK // 2:
             return []
         self._evidence_mismatches[check.replicas] += 1

@@ -1,6 +1,7 @@
 """Groups ranks by what they hold, from the details of a few that stand for the rest."""
 
 import itertools
+import random
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -34,8 +35,8 @@ def representatives(check: GroupCheck, limit: int = MAX_REPRESENTATIVES) -> list
         max(_MIN_REPRESENTATIVES, _TENSOR_BUDGET // max(check.tensors, 1)),
     )
     first, *others = (ranks[0] for ranks in grouped(check.digests, weights_of))
-    if len(others) >= limit:  # Over several checks, every rank gets its turn.
-        turn = check.step * (limit - 1) % len(others)
+    if len(others) >= limit:  # Each check starts at another rank.
+        turn = random.Random(check.step).randrange(len(others))
         others = others[turn:] + others[:turn]
     finer = (ranks[0] for ranks in grouped(check.digests, tuple))
     return list(dict.fromkeys(itertools.chain([first], others, finer)))[:limit]

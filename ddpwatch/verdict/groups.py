@@ -68,8 +68,8 @@ def compare_group(
 
     if alarming := [d for d in differences if _alarms(d.finding, options.tolerance)]:
         if check.initial:
-            lasting = frozenset(d.weight.name for d in alarming if not d.weight.persistent)
-            state = replace(state, alarmed=state.alarmed | lasting)
+            non_persistent = frozenset(d.weight.name for d in alarming if not d.weight.persistent)
+            state = replace(state, alarmed=state.alarmed | non_persistent)
         return _diverged(undecided, alarming, cohorts, details, state, options), state
     if comparison.mismatches:
         return undecided, state
@@ -100,28 +100,30 @@ def _set_aside(
     comparison: WeightComparison, result: GroupResult, state: GroupState
 ) -> tuple[list[WeightDifference], GroupResult]:
     """Sets aside what is likelier to be rank-local on purpose than to be a fault."""
-    kept, experts, caches = [], [], list(comparison.one_sided_buffers)
+    kept, undeclared, caches = [], [], list(comparison.one_sided_buffers)
     for difference in comparison.differences:
         weight = difference.weight
         if weight.kind is Kind.PARAMETER and weight.inferred and not state.compared:
-            experts.append(weight.name)
+            undeclared.append(weight.name)
         elif not (weight.persistent or result.check.initial or weight.name in state.alarmed):
             caches.append(weight.name)
         else:
             kept.append(difference)
     warnings = []
-    if experts:
+    if undeclared:
         warnings.append(
-            f"not comparing {listed(experts)}: no wrapper declares replicas of these parameters, "
-            "and they differ from the start. If they should be equal, seed the ranks alike; if "
-            "not, name them in ignore="
+            f"not comparing {listed(undeclared)}: no wrapper declares replicas of these "
+            "parameters, and they differ from the start. If they should be equal, seed the ranks "
+            "alike; if not, name them in ignore="
         )
     if caches:
         warnings.append(
             f"no longer comparing {listed(caches)}: these buffers differ between ranks, but are "
             "non-persistent or on some ranks only, as caches are. Name them in ignore= to say so"
         )
-    return kept, replace(result, warnings=tuple(warnings), auto_ignored=frozenset(experts + caches))
+    return kept, replace(
+        result, warnings=tuple(warnings), auto_ignored=frozenset(undeclared + caches)
+    )
 
 
 def _in_sync(

@@ -35,7 +35,7 @@ class Incidents:
                 self._open.pop(result.check.replicas, None)
                 self._in_parameters.discard(result.check.replicas)
         if report.status is not Status.DIVERGED:
-            return Verdict(report, open=bool(self._open))
+            return Verdict(report, incident_open=bool(self._open))
 
         diverged = [result for result in results if result.status is Status.DIVERGED]
         new = [result for result in diverged if self._is_new(result)]
@@ -64,7 +64,7 @@ class Incidents:
             drift_history=tuple(incident.drifts),
             trend=_trend(incident.drifts) if _has_drift(report) else None,
         )
-        return Verdict(report, new_incident, open=True)
+        return Verdict(report, new_incident, incident_open=True)
 
     def _is_new(self, result: GroupResult) -> bool:
         """A drifting buffer that the user puts up with must not hide a fault in the parameters."""

@@ -94,10 +94,10 @@ class Verdict:
     report: Report
     new_incident: bool = False
     """An incident begins with this report."""
-    open: bool = False
+    incident_open: bool = False
     """Some replica group is still diverged, though perhaps not one in this report."""
     committed: bool = False
-    """Every rank waits for this verdict and raises DivergenceError when it arrives."""
+    """The ranks that made this check wait for it, and raise DivergenceError when it arrives."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 
 from ddpwatch.checkpoints import CheckpointError, open_checkpoint
 from ddpwatch.checkpoints import tree as tree_module
-from ddpwatch.checkpoints.inert_pickle import Record, parse_pickle
+from ddpwatch.checkpoints.inert_pickle import InertObject, parse_pickle
 from tests.checkpoints import samples
 from tests.checkpoints.samples import assert_holds, weights
 
@@ -78,7 +78,7 @@ def test_every_opcode_that_calls_makes_only_a_record(program, tmp_path, monkeypa
         record = parse_pickle(io.BytesIO(program)).value
     finally:
         copyreg.remove_extension("os", "mkdir", 0xF0)
-    assert isinstance(record, Record)
+    assert isinstance(record, InertObject)
     assert record.args == ("ran",)
     assert not os.path.exists("ran")
 

@@ -188,7 +188,7 @@ class Rank:
         began = self._simulation.now
         while step in self.checks.deadlines:
             yield self.checks.deadlines[step] + GRACE + 1e-6
-            self.checks.give_up(self._simulation.now - GRACE)
+            self.checks.expire(self._simulation.now - GRACE)
         self.longest_wait = max(self.longest_wait, self._simulation.now - began)
 
     def _sleep(self, seconds):

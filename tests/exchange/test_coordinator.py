@@ -70,11 +70,11 @@ def play(script, groups=(EVERYONE,)):
     size = sum(map(len, groups))
     coordinator = Coordinator(Timing(TIMEOUT, size), Analyzer(0), now=0)
     infos = [RankInfoMessage(r, 1, info_of(r, group, 10)) for group in groups for r in group]
-    (attach,) = coordinator.step([*infos, *sends(*range(size), step=0, weights=1)], 0)
+    (attach,) = coordinator.process([*infos, *sends(*range(size), step=0, weights=1)], 0)
     assert list(words(attach)) == ["in_sync at 0"]
     for now, messages, expected in script:
         closing = messages is CLOSING
-        commands = coordinator.step([] if closing else messages, now, closing=closing)
+        commands = coordinator.process([] if closing else messages, now, closing=closing)
         assert [word for command in commands for word in words(command)] == expected, f"at {now}"
     return coordinator
 
@@ -231,6 +231,6 @@ def test_two_replica_groups(name):
 def test_a_fault_in_the_analyzer_still_ends_the_check(monkeypatch):
     coordinator = play([])
     monkeypatch.setattr(Analyzer, "conclude", lambda *_: 1 / 0)
-    commands = coordinator.step(sends(*EVERYONE), 1)
+    commands = coordinator.process(sends(*EVERYONE), 1)
     said = [word for command in commands for word in words(command)]
     assert said == ["verdict fault: division by zero", "finished [0, 1, 2]"]

@@ -76,12 +76,12 @@ def test_the_first_of_a_commit_and_a_timeout_decides(connect):
 def test_a_rank_that_missed_messages_reads_the_recap(connect):
     coordinator = CoordinatorEndpoint(context_of(0), connect(), 0)
     worker = WorkerEndpoint(context_of(1), connect(), 0)
-    while not worker.join(0):
-        coordinator.answer_join_requests()
+    while not worker.register(0):
+        coordinator.register_workers()
     coordinator.send(CoordinatorMessage(auto_ignored=("cache",)))
     for _ in range(keys.KEPT_MESSAGES + 9):
         coordinator.send(CoordinatorMessage())
-    coordinator.flush()
+    coordinator.write_queued()
     heard = network.until(lambda: list(worker.receive()), "the store to take them")
     assert [m.number for m in heard if m.number] == list(range(11, keys.KEPT_MESSAGES + 11))
     assert [m.auto_ignored for m in heard if not m.number] == [("cache",)]

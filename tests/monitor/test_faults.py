@@ -225,7 +225,7 @@ _STAGES = {
     "fingerprints.start": "fingerprint",
     "sampling.record_builder.CheckRecords": "fingerprint",
     "exchange.wire.frame": "exchange",
-    "exchange.coordinator.matcher.StepMatcher.close": "exchange",
+    "exchange.coordinator.matcher.StepMatcher.pop_ready": "exchange",
     "verdict.groups.compare_group": "verdict",
     "verdict.analyzer.merge": "verdict",
     "outputs.job_log.JobLog.announce": "output",

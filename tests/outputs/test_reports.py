@@ -74,7 +74,7 @@ def test_flapping_replicas_do_not_flood_the_log(caplog):
     job_log = JobLog(Diagnostics(), 60)
     with caplog.at_level(logging.INFO, "ddpwatch"):
         for _ in range(500):
-            job_log.announce(Verdict(REPORT, new_incident=True, open=True))
+            job_log.announce(Verdict(REPORT, new_incident=True, incident_open=True))
             job_log.announce(Verdict(Report(Status.IN_SYNC, 9)))
     assert len(caplog.records) == 20
 

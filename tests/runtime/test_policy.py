@@ -8,7 +8,7 @@ from ddpwatch.verdict.results import Verdict
 
 
 def diverged(step=10, **fields):
-    return Verdict(Report(Status.DIVERGED, step), open=True, **fields)
+    return Verdict(Report(Status.DIVERGED, step), incident_open=True, **fields)
 
 
 IN_SYNC = Verdict(Report(Status.IN_SYNC, 20))

@@ -8,6 +8,7 @@ import torch
 from ddpwatch.core.context import World
 from ddpwatch.core.options import Options
 from ddpwatch.core.ranks import replicas_of
+from ddpwatch.core.records import Digest
 from ddpwatch.layout import LayoutOverrides, LayoutTracker
 from ddpwatch.sampling.record_builder import RecordBuilder
 from ddpwatch.sampling.sampler import Sampler
@@ -83,6 +84,15 @@ def test_when_all_differ_a_bounded_number_is_examined_and_the_rest_is_listed():
     assert report.diverged_ranks == 79
 
 
+def test_later_checks_examine_the_ranks_that_earlier_ones_left_out():
+    digests = {rank: Digest(0, rank, 0, 0) for rank in range(51)}
+    asked = set()
+    for step in range(100, 1100, 100):
+        check = GroupCheck(replicas_of(digests), digests, dict.fromkeys(digests, step))
+        asked.update(Analyzer(0).wanted(check, DETAILS_PER_CHECK))
+    assert asked == digests.keys()
+
+
 def test_an_incident_keeps_its_first_cause_and_follows_the_drift():
     analyzer, models = Analyzer(0), twins(2)
     assert verdict_on(analyzer, models, 100).report.status == "in_sync"
@@ -91,10 +101,10 @@ def test_an_incident_keeps_its_first_cause_and_follows_the_drift():
     assert "after step 100 and by step 200; rerun from there with every=1" in str(first.report)
     models[1][0].weight.data += 0.1
     second = verdict_on(analyzer, models, 300)
-    assert (first.new_incident, second.new_incident, second.open) == (True, False, True)
+    assert (first.new_incident, second.new_incident, second.incident_open) == (True, False, True)
     assert (second.report.cause, second.report.trend) == ("single_element", "growing")
     assert (second.report.incident_step, second.report.last_good_step) == (200, 100)
-    assert not verdict_on(analyzer, twins(2), 400).open
+    assert not verdict_on(analyzer, twins(2), 400).incident_open
     assert verdict_on(analyzer, models, 500).new_incident
 
 

@@ -18,7 +18,7 @@ class StepResults:
 
     step: int
     opened: float
-    results: dict[int, GroupResult] = field(default_factory=dict)
+    by_group: dict[int, GroupResult] = field(default_factory=dict)
     checks: list[ReceivedCheck] = field(default_factory=list)
     """A rank's check is listed once for each of its groups."""
     covered: set[int] = field(default_factory=set)
@@ -50,7 +50,7 @@ class StepAggregator:
         for group_info in check.info.replica_groups:
             self._undecided.setdefault(step, Counter())[group_info.key] += 1
 
-    def cancel(self, matched: MatchedCheck) -> None:
+    def stop_expecting(self, matched: MatchedCheck) -> None:
         """Stops expecting a result for these checks."""
         for step, count in Counter(check.summary.step for check in matched.checks).items():
             groups = self._undecided[step]
@@ -61,10 +61,10 @@ class StepAggregator:
                 del self._undecided[step]
 
     def add(self, matched: MatchedCheck, result: GroupResult) -> None:
-        self.cancel(matched)
+        self.stop_expecting(matched)
         opened = min(check.arrived for check in matched.checks)
         pending = self._results_at(result.check.step, matched.key, opened)
-        pending.results[matched.key] = result
+        pending.by_group[matched.key] = result
         pending.covered.update(result.check.replicas.ranks)
         pending.unresponsive.update(matched.unresponsive)
         self._enter(pending, matched.checks)
@@ -87,7 +87,7 @@ class StepAggregator:
 
     def _results_at(self, step: int, key: int | None, opened: float) -> StepResults:
         for pending in self._open:
-            if pending.step == step and key not in pending.results:
+            if pending.step == step and key not in pending.by_group:
                 pending.opened = min(pending.opened, opened)
                 return pending
         self._open.append(StepResults(step, opened))
@@ -100,7 +100,7 @@ class StepAggregator:
 
     def _is_complete(self, pending: StepResults, now: float) -> bool:
         waited, timing = now - pending.opened, self._timing
-        if any(key not in pending.results for key in self._undecided.get(pending.step, ())):
+        if any(key not in pending.by_group for key in self._undecided.get(pending.step, ())):
             return waited >= timing.timeout - timing.margin / 2
         if pending.regular and waited < timing.for_other_groups:
             for rank in self._ranks_behind(pending, now, pending.first_awaited):

@@ -54,11 +54,13 @@ class Coordinator:
 
     @property
     def idle(self) -> bool:
-        """Whether `step` would do nothing until another message arrives."""
+        """Whether `process` would do nothing until another message arrives."""
         unsent = self._finished or len(self._analyzer.auto_ignored) > self._sent_auto_ignored
         return not (unsent or self._busy_matchers) and self._details.idle and self._aggregator.idle
 
-    def step(self, inputs: Iterable[Input], now: float, *, closing: bool = False) -> list[Command]:
+    def process(
+        self, inputs: Iterable[Input], now: float, *, closing: bool = False
+    ) -> list[Command]:
         """With `closing`, the job is ending, and no rank's digests are waited for any more."""
         for message in inputs:
             try:
@@ -66,7 +68,7 @@ class Coordinator:
             except ValueError as error:
                 self._commands.append(Fault(Stage.EXCHANGE, error, MALFORMED))
         updates = self._match(now, 0 if closing else self._timing.for_ranks)
-        self._instruct(updates, self._compare(now), self._ask_for_positions(now))
+        self._send_requests(updates, self._compare(now), self._ask_for_positions(now))
         for complete in self._aggregator.complete(now, closing=closing and self._details.idle):
             self._conclude(*complete)
         commands = self._commands.copy()
@@ -100,16 +102,16 @@ class Coordinator:
             matcher = self._busy_matchers[group.key] = self._matchers[group.key]
             matcher.add(check, group, digest)
 
-    def _match(self, now: float, patience: float) -> list[ScheduleUpdate]:
+    def _match(self, now: float, timeout: float) -> list[ScheduleUpdate]:
         """Passes on each group's checks that wait for no further rank."""
         updates: list[ScheduleUpdate] = []
         for key, matcher in list(self._busy_matchers.items()):
-            for matched in matcher.close(now, patience):
+            for matched in matcher.pop_ready(now, timeout):
                 self._position_pause = _FIRST_POSITION_REQUEST
                 if matched.group_check:
                     self._details.add(matched, matched.group_check)
                 else:
-                    self._aggregator.cancel(matched)
+                    self._aggregator.stop_expecting(matched)
                     self._finished += _count_group_done(matched.checks)
             updates += matcher.alignment.schedule_updates
             matcher.alignment.schedule_updates.clear()
@@ -139,7 +141,7 @@ class Coordinator:
             self._position_pause = min(2 * pause, self._timing.timeout / 8)
         return asked
 
-    def _instruct(
+    def _send_requests(
         self, updates: list[ScheduleUpdate], requests: list[DetailRequest], asked: Ranks
     ) -> None:
         ignored = self._analyzer.auto_ignored
@@ -155,27 +157,27 @@ class Coordinator:
         if message != CoordinatorMessage():
             self._commands.append(message)
 
-    def _conclude(self, step: StepResults, participants: Participants) -> None:
-        finished, verdict = _by_step(_count_group_done(step.checks)), None
+    def _conclude(self, results: StepResults, participants: Participants) -> None:
+        finished, verdict = _by_step(_count_group_done(results.checks)), None
         with faults_into(self._commands, Stage.VERDICT):
-            verdict = self._analyzer.conclude(list(step.results.values()), participants)
+            verdict = self._analyzer.conclude(list(results.by_group.values()), participants)
         if verdict is None:
             self._commands.append(CoordinatorMessage(finished=finished))
-        elif verdict.report.status is Status.DIVERGED and self._may_commit(step, participants):
-            steps = [check.summary.step for check in step.checks]
+        elif verdict.report.status is Status.DIVERGED and self._may_commit(results, participants):
+            steps = [check.summary.step for check in results.checks]
             self._commands.append(Publish(verdict, finished, range(min(steps), max(steps) + 1)))
         else:
             self._commands.append(Publish(verdict, finished))
 
-    def _may_commit(self, step: StepResults, participants: Participants) -> bool:
+    def _may_commit(self, results: StepResults, participants: Participants) -> bool:
         """Whether the ranks can raise at this check without leaving one inside a collective."""
-        if not all(check.waiting for check in step.checks):
+        if not all(check.waiting for check in results.checks):
             return False
         # A late rank will get here and raise. One that skipped this step is in the next one's
         # collectives and needs the others there, but one that has joined may never step again.
         # A rank whose digests came after it was given up has already been told to go on.
         states = self._membership.states
-        late = (r for r in participants.unresponsive if states[r].last_digest < step.opened)
+        late = (r for r in participants.unresponsive if states[r].last_digest < results.opened)
         here = {*participants.infos, *late}
         if any(s.activity is Activity.ACTIVE and rank not in here for rank, s in enumerate(states)):
             self._postponed += 1

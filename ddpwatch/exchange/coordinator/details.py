@@ -75,11 +75,11 @@ class DetailFetcher:
             if answer.detail:
                 fetch.details[answer.request.rank] = answer.detail
 
-    def results(self, now: float, patience: float) -> Iterator[tuple[MatchedCheck, GroupResult]]:
+    def results(self, now: float, timeout: float) -> Iterator[tuple[MatchedCheck, GroupResult]]:
         while self._begun:
             fetch, states, hosts = self._begun[0], self._membership.states, self._membership.hosts
             coming = any(states[r.rank].activity is not Activity.EXITED for r in fetch.awaited)
-            if coming and now - fetch.asked < patience:
+            if coming and now - fetch.asked < timeout:
                 return
             self._begun.popleft()
             for request in fetch.awaited:

@@ -66,13 +66,13 @@ class StepMatcher:
                 self._relabel()
         self._place(received)
 
-    def close(self, now: float, patience: float) -> Iterator[MatchedCheck]:
+    def pop_ready(self, now: float, timeout: float) -> Iterator[MatchedCheck]:
         """The checks that wait for no further rank, in order."""
         while self._open:
             label = min(self._open)
             open_check = self._open[label]
             silent = self._silent(label, now)
-            if now - open_check.opened < patience and next(silent, None) is not None:
+            if now - open_check.opened < timeout and next(silent, None) is not None:
                 break
             unresponsive = ranks_of(self._silent(label, now))
             del self._open[label]

@@ -31,10 +31,10 @@ class DDPAdapter(Adapter):
 
     @property
     def ddp(self) -> Any:
-        return self.module
+        return self.wrapper
 
     @or_none
-    def trace(self) -> list[int] | None:
+    def reducer_state(self) -> list[int] | None:
         if getattr(self.ddp, "_use_python_reducer", False):
             return None
         return list(self.ddp.reducer.get_backward_stats())

@@ -34,10 +34,10 @@ class FSDP1Adapter(Adapter):
         return bool(vars(module).get("_is_fsdp_managed_module"))
 
     def owned_tensors(self) -> Iterable[OwnedTensor]:
-        return _slices(self.module) or ()
+        return _slices(self.wrapper) or ()
 
     def substitutes(self) -> Mapping[tuple[int, str], Tensor | None]:
-        return dict.fromkeys(_views(self.module) or ())
+        return dict.fromkeys(_views(self.wrapper) or ())
 
     def claim(self, tensor: Tensor, kind: Kind, *, owned: bool) -> Claim | None:
         return self._groups() if owned else None
@@ -50,7 +50,7 @@ class FSDP1Adapter(Adapter):
         return groups.replica_group or groups.shard_group
 
     def _groups(self) -> Claim:
-        fsdp = self.module
+        fsdp = self.wrapper
         if fsdp.sharding_strategy.name == "NO_SHARD":
             return Claim(fsdp.process_group)
         return Claim(getattr(fsdp, "_inter_node_pg", None), shard_group=fsdp.process_group)

@@ -21,14 +21,14 @@ class FSDP2Adapter(Adapter):
 
     def substitutes(self) -> Mapping[tuple[int, str], Tensor | None]:
         """While the unit is gathered, the modules hold full copies in place of the shards."""
-        return _shards(self.module) or {}
+        return _shards(self.wrapper) or {}
 
     def claim(self, tensor: Tensor, kind: Kind, *, owned: bool) -> Claim | None:
         return Claim(mesh_axis=0) if isinstance(tensor, dtensor_class()) else None
 
     @or_none
     def gradient_group(self) -> dist.ProcessGroup | None:
-        for group in _parameter_groups(self.module):
+        for group in _parameter_groups(self.wrapper):
             replicas = getattr(group.mesh_info, "replicate_process_group", None)
             return replicas or group.mesh_info.shard_process_group  # type: ignore[no-any-return]
         return None

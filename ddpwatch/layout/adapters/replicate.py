@@ -19,7 +19,7 @@ class ReplicateAdapter(DDPAdapter):
     @property
     def ddp(self) -> Any:
         replicate = sys.modules[self.wrapper_class[0]].replicate
-        return getattr(replicate.state(self.module), "_ddp", None)
+        return getattr(replicate.state(self.wrapper), "_ddp", None)
 
     @property
     def active(self) -> bool:
