@@ -29,11 +29,16 @@ class TaskThread:
         thread.start()
         self._thread = thread
 
+    def is_current(self) -> bool:
+        return self._thread is threading.current_thread()
+
     def submit(self, call: Callable[[], T]) -> futures.Future[T]:
         future: futures.Future[T] = futures.Future()
         thread = self._thread
-        if thread is None or thread is threading.current_thread() or not thread.is_alive():
+        if thread is None or self.is_current() or not thread.is_alive():
             _run(future, call)
+            if isinstance(interrupt := future.exception(), KeyboardInterrupt):
+                raise interrupt
         else:
             self._tasks.put((future, call))
             if self._stopped:  # The thread may have looked at its queue for the last time.
@@ -50,7 +55,7 @@ class TaskThread:
     def stop(self, seconds: float) -> None:
         """Ends the thread after the calls that were submitted, and waits so long for that."""
         self.submit(lambda: setattr(self, "_stopped", True))
-        if self._thread and self._thread is not threading.current_thread():
+        if self._thread and not self.is_current():
             self._thread.join(seconds)
 
     def _serve(self) -> None:
@@ -68,7 +73,5 @@ class TaskThread:
 def _run(future: futures.Future[T], call: Callable[[], T]) -> None:
     try:
         future.set_result(call())
-    except KeyboardInterrupt:
-        raise
     except BaseException as error:  # A log handler may call sys.exit, and someone awaits this.
         future.set_exception(error)

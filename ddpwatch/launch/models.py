@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 from ddpwatch.compat import internals
 from ddpwatch.compat.heap import instances
 from ddpwatch.core.report import Kind
-from ddpwatch.core.text import listed
+from ddpwatch.core.text import bare_name, listed
 from ddpwatch.layout.adapters import adapter_for
-from ddpwatch.layout.tensors import TensorRef, names_of, tensor_refs
+from ddpwatch.layout.tensors import TensorRef, first_visits, names_of, tensor_refs
 
 
 @dataclass(frozen=True)
@@ -82,13 +82,14 @@ class LiveModels:
         parts.sort(key=lambda part: min(part.positions))
         model = parts[0].module if len(parts) == 1 else _gather(parts)
         found = tensor_refs(model)
-        untrained_branches = {i for part in parts for i in _untrained_branches(part.module, held)}
-        unwatched = (others | untrained_branches | _caches(found)) - held.keys()
+        untrained = {child for part in parts for child in _untrained_branches(part.module, held)}
+        branches = {bare_name(f"{path}.") for path, m in model.named_modules() if m in untrained}
+        ids = {id(ref.tensor) for child in untrained for ref in tensor_refs(child)}
         return ModelChoice(
             model,
             listed([_title(part.module) for part in parts]),
             all(_wrapped(part.found) for part in parts),
-            names_of(found, unwatched),
+            names_of(found, (ids | others) - held.keys()) | branches,
         )
 
 
@@ -112,25 +113,20 @@ def _parts(module: nn.Module, found: list[TensorRef], held: dict[int, int]) -> I
     while id(module) not in passed:
         passed.add(id(module))
         yield _Candidate(module, found, positions)
-        branches = {ref.path.partition(".")[0] for ref in found if id(ref.tensor) in held}
+        branches = {r.path.partition(".")[0] for r in first_visits(found) if id(r.tensor) in held}
         child = internals.registries(module)[2].get(branches.pop())
         if branches or child is None or adapter_for(type(module)):
             return
         module, found = child, tensor_refs(child)
 
 
-def _untrained_branches(module: nn.Module, held: dict[int, int]) -> Iterator[int]:
+def _untrained_branches(module: nn.Module, held: dict[int, int]) -> Iterator[nn.Module]:
     """Outside a wrapper, nothing says that an untrained branch is the same on every rank."""
     for child in () if adapter_for(type(module)) else module.children():
         found = tensor_refs(child)
         ids = [id(ref.tensor) for ref in found]
         if held.keys().isdisjoint(ids) and any(ref.kind is Kind.PARAMETER for ref in found):
-            yield from ids
-
-
-def _caches(found: list[TensorRef]) -> set[int]:
-    """A forward pass has run, which may have grown them differently on each rank."""
-    return {id(ref.tensor) for ref in found if not ref.persistent}
+            yield child
 
 
 def _gather(parts: list[_Candidate]) -> nn.Module:

@@ -31,15 +31,15 @@ def parameters_are_hidden(model: nn.Module) -> bool:
     return not adapter_for(type(model)) and any(a.hides_parameters(model) for a in adapter_types())
 
 
-def needs_search(model: nn.Module, refs: Sequence[TensorRef], *, at_attach: bool) -> bool:
+def needs_search(model: nn.Module, refs: Sequence[TensorRef]) -> bool:
     if not any(isinstance(ref.tensor, internals.dtensor_class()) for ref in refs):
-        return not any(ref.wrappers for ref in refs)
+        return not any(wrapper.active for ref in refs for wrapper in ref.wrappers)
     if any(wrapper.encloses for ref in refs for wrapper in ref.wrappers):
         return False
-    # The meshes give the layout, unless the other parameters show signs of a wrapper. Once a
-    # forward pass has run, its graph gives the same sign as a reducer.
+    # The meshes give the layout, unless the other parameters show signs of a wrapper. The
+    # graph of a forward pass gives the same sign as a reducer, which only costs a search.
     plain = (r.tensor for r in refs if type(r.tensor) is nn.Parameter and r.tensor.requires_grad)
-    return at_attach and (parameters_are_hidden(model) or any(map(internals.may_be_reduced, plain)))
+    return parameters_are_hidden(model) or any(map(internals.may_be_reduced, plain))
 
 
 def search(model: nn.Module) -> Enclosure:

@@ -21,7 +21,14 @@ class LayoutOverrides:
     replicas: tuple[tuple[str, ReplicaGroup], ...] = ()
     ignore: tuple[str, ...] = ()
     excluded: frozenset[str] = frozenset()
-    """The exact names of tensors that the launcher or a callback leaves to another monitor."""
+    """What the launcher or a callback leaves out: names of tensors, and of modules with a dot."""
+    only_persistent: bool = False
+    """For `ddpwatch run`, which attaches after a forward pass has filled each rank's caches."""
+
+    def excludes(self, name: str, *, persistent: bool) -> bool:
+        modules = (name[: end + 1] for end, character in enumerate(name) if character == ".")
+        named = name in self.excluded or not self.excluded.isdisjoint(modules)
+        return named or (self.only_persistent and not persistent)
 
 
 def replicas_of_group(group: dist.ProcessGroup) -> ReplicaGroup:

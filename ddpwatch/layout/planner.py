@@ -112,7 +112,8 @@ class LayoutPlanner:
         self, tensor: NamedTensor, resolver: GroupResolver, *, trained: bool
     ) -> Resolution:
         ref, overrides = tensor.ref, self._overrides
-        if tensor.names[0] in overrides.excluded or any(map(tensor.matches, overrides.ignore)):
+        excluded = overrides.excludes(tensor.names[0], persistent=tensor.persistent)
+        if excluded or any(map(tensor.matches, overrides.ignore)):
             return Excluded("matched by ignore=")
         if ref.kind is Kind.BUFFER and ref.attribute in _RUNNING_STATISTICS:
             return Excluded("running statistics")

@@ -80,7 +80,7 @@ class GroupResolver:
     ) -> Resolution:
         """For a tensor without a wrapper's group. `sharder` averages it on the mesh's `axis`."""
         sync = SyncMechanism.UNMANAGED if self.wrappers else SyncMechanism.NOBODY
-        claims = (wrapper.claim_outside(trained=trained) for wrapper in self.wrappers)
+        claims = [wrapper.claim_outside(trained=trained) for wrapper in self.wrappers]
         outer = None
         if self._group is not None:
             replicas = self._of_group(self._group)
@@ -98,7 +98,8 @@ class GroupResolver:
             found = [self._reduced_by(sharder, found[0].replicas)]
         if outer:
             return _real([*found, outer, *self._inferred(placed, outer.replicas)])
-        left_out = bool(self.wrappers) and sharder is None
+        # A wrapper that claims nothing outside itself works on the mesh, and has passed this by.
+        left_out = sharder is None and None in claims
         return _real([*found, *self._inferred(placed, None, left_out=left_out)])
 
     @functools.cached_property

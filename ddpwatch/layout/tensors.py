@@ -59,6 +59,7 @@ class NamedTensor:
     ref: TensorRef
     """The first, as seen from inside a wrapper if one holds it."""
     paths: tuple[str, ...]
+    """Those that patterns are tried on: one for each place in which it is registered."""
     names: tuple[str, ...]
     """As the bare model has them."""
     persistent: bool
@@ -140,6 +141,15 @@ def tensor_refs(model: nn.Module) -> list[TensorRef]:
     return TensorEnumerator().refs(model)
 
 
+def first_visits(refs: Sequence[TensorRef]) -> list[TensorRef]:
+    """Leaves out the further paths to a shared module, unless they lead through other wrappers."""
+    firsts: dict[Hashable, TensorRef] = {}
+    for ref in refs:
+        place = ref.owned.paths if ref.owned else ref.attribute
+        firsts.setdefault((id(ref.tensor), id(ref.module), place, ref.wrappers), ref)
+    return list(firsts.values())
+
+
 def distinct(refs: Sequence[TensorRef]) -> list[NamedTensor]:
     """A model's tensors are tied if they are the same object, or a wrapper lists them as one."""
     # Reached outside its wrapper, a module shows views of what the wrapper has listed already.
@@ -155,7 +165,7 @@ def distinct(refs: Sequence[TensorRef]) -> list[NamedTensor]:
     return [
         NamedTensor(
             next((ref for ref in same if ref.wrappers), same[0]),
-            tuple(ref.path for ref in same),
+            tuple(ref.path for ref in first_visits(same)),
             tuple(dict.fromkeys(bare[r] if uses[bare[r]] == 1 else r.path for r in same)),
             any(ref.persistent for ref in same),
         )

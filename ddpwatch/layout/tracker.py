@@ -40,10 +40,10 @@ class LayoutTracker:
         self._enclosure = enclosure.Enclosure(model) if isinstance(model, nn.Module) else None
         self._signature: list[Any] = []
 
-    def find_enclosure(self, *, at_attach: bool = True) -> None:
+    def find_enclosure(self) -> None:
         if not isinstance(model := self.model, nn.Module) or self._world.size == 1:
             return
-        if enclosure.needs_search(model, self._refs(), at_attach=at_attach):
+        if enclosure.needs_search(model, self._refs()):
             self._enclosure = enclosure.search(model)
 
     def live(self, param_groups: Sequence[Mapping[str, Any]] | None = None) -> LiveTensors:

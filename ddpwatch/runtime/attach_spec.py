@@ -31,11 +31,10 @@ class AttachSpec:
         excluded: frozenset[str] = frozenset(),
         mid_step: MidStep | None = None,
     ) -> "AttachSpec":
-        """`excluded` are the exact names of tensors that this monitor leaves out."""
         require_module(model := arguments["model"])
         options, group = resolve(arguments), checked_group(arguments.get("group"))
         replicas = declarations(arguments.get("replicas"), current_world())
         optimizer = arguments["optimizer"]
         hooked = None if optimizer is None else hooks.hookable(optimizer)
-        overrides = LayoutOverrides(group, replicas, options.ignore, excluded)
+        overrides = LayoutOverrides(group, replicas, options.ignore, excluded, mid_step is not None)
         return cls(model, hooked, options, overrides, mid_step)

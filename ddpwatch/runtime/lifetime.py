@@ -28,6 +28,7 @@ class Lifetime:
     ) -> None:
         self._exchange, self._reporter, self._diagnostics = exchange, reporter, context.diagnostics
         self._stepper, self._pid, self._ended = weakref.ref(stepper), os.getpid(), False
+        self._checks = stepper.checks
         atexit.register(self.end)
         # A forked multiprocessing worker, as a rank may be, leaves without running atexit.
         self._at_worker_exit = multiprocessing.util.Finalize(
@@ -52,9 +53,11 @@ class Lifetime:
         with self._diagnostics.guard(Stage.EXCHANGE):
             if stepper := self._stepper():
                 stepper.close()
+            if self._diagnostics.verdict_thread.is_current():
+                # In a log handler. The exchange thread is waiting for it, and will do the rest.
+                return self._exchange.stop()
             self._exchange.join()
-            if stepper:
-                stepper.checks.expire(math.inf)
+            self._checks.expire(math.inf)
         self._close()
 
     def _close(self) -> None:

@@ -122,7 +122,7 @@ class Sampler:
     def _guarded_live(self, *, search: bool = False) -> LiveTensors:
         try:
             if search:
-                self.tracker.find_enclosure(at_attach=self._last_checked < 0)
+                self.tracker.find_enclosure()
             return self.live()
         except Exception as error:
             raise LayoutError from error

@@ -4,12 +4,12 @@ A trainer can be made to save on some ranks only. A collective there would hang 
 paired with another rank's all-reduce.
 """
 
+import secrets
 import time
 
 from ddpwatch.compat import internals
 from ddpwatch.core.context import World
-from ddpwatch.core.ranks import ranks_of
-from ddpwatch.transport.rendezvous import agree_on_prefix
+from ddpwatch.transport.collectives import open_transport
 
 _ALL, _SOME = b"all", b"some"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
@@ -19,11 +19,9 @@ class SaveBarrier:
     """A barrier with a timeout, after which all ranks agree on whether everyone arrived."""
 
     def __init__(self, world: World, timeout: float) -> None:
-        """Every rank must make one."""
-        self._prefix = ""
-        if world.size > 1:
-            everyone = ranks_of(range(world.size))
-            self._prefix = agree_on_prefix(internals.default_store(), "save", world.rank, everyone)
+        """Every rank must make one. Keys outlive a restart, so they agree on a fresh prefix."""
+        token = open_transport(world, None, ()).broadcast(secrets.token_hex(8).encode(), 0)
+        self._prefix = f"dw/save/{token.decode()}"
         self._world, self._timeout = world, timeout
         self._step, self._number = -1, 0
 

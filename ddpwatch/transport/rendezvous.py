@@ -55,7 +55,10 @@ class RendezvousGuest:
 
 
 def agree_on_prefix(store: dist.Store, name: str, rank: int, ranks: Ranks) -> str:
-    """The blocking form, which all of `ranks` call. The lowest is the host."""
+    """The blocking form, which all of `ranks` call. The lowest is the host.
+
+    A guest may return before the host does, and must hear from it before it calls this again.
+    """
     client, lobby = StoreClient(lambda: store), f"dw/meet/{name}/{ranks[0]}"
     if rank != ranks[0]:
         guest = RendezvousGuest(client, lobby, rank)

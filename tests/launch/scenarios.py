@@ -247,3 +247,23 @@ def an_optimizer_for_each_parameter(rank):
     model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(10)))
     for optimizer in [torch.optim.SGD([p], lr=0.1) for p in model.parameters()]:
         optimizer.step()
+
+
+def moving_average_that_holds_the_model(rank):
+    model = DDP(network())
+    average = nn.ModuleDict({"online": model, "copy": copy.deepcopy(model.module)})
+    system = nn.ModuleDict({"model": model, "average": average})
+    average["copy"][0].weight.data += rank
+    train(model, optimizer := sgd(model), STEPS)
+    return optimizer, system
+
+
+def caches_and_untrained_branches_that_grow_later(rank):
+    system = nn.ModuleDict({"model": network(), "loss": nn.PReLU(), "probe": network()})
+    optimizer = torch.optim.SGD([*system.model.parameters(), *system.loss.parameters()], lr=0.1)
+    for step in range(STEPS):
+        backward(lambda x: system.loss(system.model(x)), optimizer, step, stream=0)
+        optimizer.step()
+        system.model.register_buffer("cache", torch.tensor(rank), persistent=False)
+        system.probe.register_buffer("mean", torch.tensor(rank))
+    return optimizer, system

@@ -48,6 +48,8 @@ def watched(rank, scenario):
         (scenarios.built_before_wrapping, [4]),
         (scenarios.averaged_by_hand, [5]),
         (scenarios.cache_filled_by_the_first_batch, [2]),
+        (scenarios.moving_average_that_holds_the_model, [4]),
+        (scenarios.caches_and_untrained_branches_that_grow_later, [5]),
         (scenarios.zero, [4]),
         (scenarios.post_local_sgd, [4]),
         (scenarios.fsdp1, [4]),

@@ -6,8 +6,11 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.distributed._composable import replicate
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.pipelining import PipelineStage
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import ddpwatch
@@ -46,11 +49,7 @@ def test_a_module_that_is_called_module_keeps_its_name_where_it_is_needed():
 
 def _tensor_parallel(model):
     mesh = init_device_mesh("cpu", (2,))
-    return parallelize_module(model, mesh, {"0": ColwiseParallel(output_layouts=_replicated())})
-
-
-def _replicated():
-    return torch.distributed.tensor.Replicate()
+    return parallelize_module(model, mesh, {"0": ColwiseParallel(output_layouts=Replicate())})
 
 
 WRAPPERS = {
@@ -114,3 +113,45 @@ def _dropped_wrapper(rank):
 
 def test_a_wrapper_that_is_garbage_is_not_found():
     assert run_ranks(_dropped_wrapper, 2)[0].value == (True, True)
+
+
+def test_a_pattern_that_reaches_a_shared_module_by_a_later_path_does_not_match_it():
+    model = nn.ModuleDict({"student": (shared := linear()), "teacher": shared})
+    (tensor,) = distinct(tensor_refs(model))
+    assert tensor.matches("student.*") and not tensor.matches("teacher.*")
+
+
+class Expert(nn.Linear):
+    def forward(self, x):
+        self.mean += x.mean()
+        return super().forward(x) * self.scale.to_local()
+
+
+def _wrapped_after_attach(rank):
+    model = Expert(6, 2)
+    model.register_buffer("mean", torch.zeros(()))
+    model.scale = nn.Parameter(
+        distribute_tensor(torch.ones(4), init_device_mesh("cpu", (2,)), [Shard(0)])
+    )
+    monitor = ddpwatch.attach(model, optimizer := sgd(model, foreach=False), every=1)
+    DDP._set_params_and_buffers_to_ignore_for_model(model, ["scale", ".scale"])
+    train(DDP(model), optimizer, 3)
+    monitor.flush()
+    return [report.status for report in monitor.reports]
+
+
+def test_ddp_around_a_model_with_dtensors_is_found_even_if_it_comes_after_attach():
+    assert run_ranks(_wrapped_after_attach, 2)[0].value == ["in_sync"] * 4
+
+
+def _stage_with_replicate(rank):
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("stages", "replicas"))
+    torch.manual_seed(rank)
+    model = nn.Sequential(linear().requires_grad_(False), linear())
+    replicate(model[1], device_mesh=mesh["replicas"])
+    stage = PipelineStage(model, rank, 2, torch.device("cpu"), group=mesh["stages"].get_group())
+    return ddpwatch.check(stage.submod).status
+
+
+def test_a_replicate_that_has_not_run_does_not_hide_the_pipeline_stage():
+    assert run_ranks(_stage_with_replicate, 2)[0].value == "nothing_to_compare"

@@ -125,6 +125,22 @@ def test_host_of_the_store_frozen_or_killed(number, policy):
     assert "store" in line
 
 
+def _returning_while_the_store_is_frozen(rank):
+    Path(f"pid-{rank}").write_text(str(os.getpid()))
+    model, optimizer, monitor = _in_step(1, timeout=8)
+    monitor.flush()
+    dist.barrier()
+    if rank == 0:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    until(lambda: _is_down(Path("pid-0")), "rank 0 to freeze")
+    train(model, optimizer, range(1, 2), stream=0)
+
+
+def test_the_last_check_is_logged_as_lost_even_if_the_monitor_was_freed():
+    (line,) = run_ranks(_returning_while_the_store_is_frozen, 2, lost=[0])[1].said
+    assert "has no verdict on step 2" in line
+
+
 def _outliving(rank):
     Path(f"pid-{rank}").write_text(str(os.getpid()))
     model, optimizer, monitor = _in_step(3)

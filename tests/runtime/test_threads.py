@@ -4,6 +4,7 @@ import collections
 import logging
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch.distributed as dist
@@ -93,6 +94,26 @@ def test_a_log_handler_that_blocks_holds_up_no_step_and_loses_no_line():
     assert any("has no verdict" in line for line in lines)
 
 
+def _detached_by_a_log_handler(rank):
+    class Detaching(logging.Handler):
+        def emit(self, record):
+            if record.levelno == logging.ERROR:
+                monitor.detach()
+
+    model, optimizer = wrapped()
+    monitor = ddpwatch.attach(model, optimizer, every=1)
+    logging.getLogger("ddpwatch").addHandler(Detaching())
+    train(model.module, optimizer, 1)
+    until(lambda: monitor.first_divergence, "the verdict")
+    until(lambda: rank or not monitor.metrics()["ddpwatch/running"], "the monitor to stop")
+    return [report.status for report in monitor.reports]
+
+
+def test_a_log_handler_may_detach():
+    for rank in run_ranks(_detached_by_a_log_handler, 2):
+        assert rank.value == ["in_sync", "diverged"]
+
+
 def _waiting_for_a_scrape(rank):
     model, optimizer = wrapped()
     options = {"every": 1, "on_divergence": "raise", "port": 0, "scrape_wait": PATIENCE}
@@ -135,8 +156,9 @@ def test_a_task_thread_runs_calls_in_order_and_the_caller_does_before_and_after(
     thread.start("owner")
     thread.submit(note)
     thread.submit(lambda: thread.call(note))
-    with pytest.raises(ZeroDivisionError):
-        thread.call(lambda: 1 / 0)
+    for error in (ZeroDivisionError, KeyboardInterrupt, SystemExit):
+        with pytest.raises(error):
+            thread.call(Mock(side_effect=error))
     thread.stop(PATIENCE)
     thread.submit(note)
     caller = threading.current_thread().name

@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections import OrderedDict
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ import torch.distributed as dist
 import ddpwatch
 from ddpwatch import fingerprints
 from ddpwatch.compat import internals
+from ddpwatch.compat.world import current_world
 from ddpwatch.trainers import TrainerSession
-from tests import training
+from ddpwatch.transport.barrier import SaveBarrier
+from tests import network, training
 from tests.ranks import run_ranks
 from tests.trainers.outcomes import Unhookable, follow_recipe
 
@@ -158,3 +161,15 @@ def own_steps(rank):
 def test_the_recipe_for_counting_steps_by_hand():
     for rank in run_ranks(own_steps, 2):
         assert rank.value == [(step, "in_sync") for step in (0, 1, 10)]
+
+
+def two_barriers_and_a_late_rank(rank):
+    if rank == 2:
+        network.until(Path("rank-1").exists, "rank 1 to be making its barriers")
+    Path(f"rank-{rank}").touch()
+    barriers = [SaveBarrier(current_world(), timeout=5) for _ in range(2)]
+    return [barrier.all_arrive(0) for barrier in barriers]
+
+
+def test_two_callbacks_each_get_a_barrier_that_all_ranks_share():
+    assert [rank.value for rank in run_ranks(two_barriers_and_a_late_rank, 3)] == [[True, True]] * 3
