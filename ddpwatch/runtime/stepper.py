@@ -85,9 +85,8 @@ class Stepper:
             return
         started, checks, counter = time.perf_counter(), self.checks, self._counter
         try:
-            snapshot = sampler.end(comparable=comparable)
-            checks.apply_events()
-            if snapshot:
+            if snapshot := sampler.end(comparable=comparable):
+                checks.apply_events()
                 checks.submit(snapshot, waiting=(waits := self.policy.waits))
                 counter.stepping = False
                 if waits:
