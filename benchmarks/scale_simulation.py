@@ -21,7 +21,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from ddpwatch.sampling.snapshotr import Sampler
 from isolation import mebibytes
 from markdown_table import print_table
 
@@ -40,6 +39,7 @@ from ddpwatch.exchange.worker_endpoint import WorkerEndpoint
 from ddpwatch.layout import LayoutOverrides, LayoutTracker
 from ddpwatch.outputs.reporter import Reporter
 from ddpwatch.sampling.record_builder import CheckRecords, RecordBuilder
+from ddpwatch.sampling.sampler import Sampler
 from ddpwatch.sampling.schedule import StepCounter
 from ddpwatch.sampling.snapshot import Snapshot
 from ddpwatch.transport.store import StoreClient
@@ -106,16 +106,16 @@ class Model:
             parameter.grad = torch.randn_like(parameter)
         optimizer.step()
         tracker = LayoutTracker(layers, World(0, size, "", initialized=False), LayoutOverrides())
-        self._snapshotr = Sampler(tracker, lambda: optimizer, Options(every=1))
+        self._sampler = Sampler(tracker, lambda: optimizer, Options(every=1))
         self._builder = RecordBuilder("", 100)
         self.snapshot, self.records = self.read(0)
 
     def read(self, shift: int) -> tuple[Snapshot, CheckRecords]:
         for parameter, values in zip(self._parameters, self._values, strict=True):
             parameter.data = values + shift * 1e-4
-        self._snapshotr.begin()
-        self._snapshotr.read_inputs(closure=False)
-        snapshot = self._snapshotr.end()
+        self._sampler.begin()
+        self._sampler.read_inputs(closure=False)
+        snapshot = self._sampler.end()
         assert snapshot
         return snapshot, self._builder.read(snapshot, frozenset())
 

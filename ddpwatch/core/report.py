@@ -188,7 +188,7 @@ class Report:
         return codec.load(cls, dict(data))
 
     def __str__(self) -> str:
-        from ddpwatch.core.message import message  # Outputs depend on this module.
+        from ddpwatch.core.message import message  # It imports this module.
 
         return message(self)
 

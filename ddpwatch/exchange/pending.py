@@ -35,10 +35,9 @@ class PendingChecks(dict[int, PendingCheck]):
     """By step, oldest first."""
 
     def add(self, new: NewCheck) -> None:
-        if len(self) >= capacity(new.snapshot):
-            oldest = next((step for step, check in self.items() if check.timed_out), None)
-            if oldest is not None:
-                del self[oldest]
+        if (excess := len(self) + 1 - capacity(new.snapshot)) > 0:
+            for step in [step for step, check in self.items() if check.timed_out][:excess]:
+                del self[step]
         self[new.snapshot.step] = PendingCheck(new.snapshot.step, new, new.deadline)
 
     def awaited(self) -> list[PendingCheck]:

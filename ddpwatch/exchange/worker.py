@@ -62,15 +62,11 @@ class Worker:
             return self._timing.quiet_pause(idle)
         return max(self._timing.pause(idle), self._timing.pause_for_details(self._detail_requests))
 
-    def take_new_checks(self) -> None:
-        while self.queues.checks:
-            self.pending.add(self.queues.checks.popleft())
-
     def send(self, now: float, *, stopping: bool = False) -> bool:
         """Sends the checks whose fingerprints have arrived. Returns whether there were any."""
         # Read first: every check from before this position is then in the queue.
         position, flushed = self._counter.position(), self._counter.flushed or stopping
-        self.take_new_checks()
+        self._take_new_checks()
         if self.coordinator_closed or not (self.endpoint.registered or self.endpoint.register(now)):
             return False
         sent = 0
@@ -100,18 +96,18 @@ class Worker:
 
     def time_out(self, now: float, reason: Callable[[int], str]) -> None:
         """Gives up the overdue checks, except those at which the ranks are committed to raise."""
-        for check in self.pending.overdue(math.inf if self.coordinator_closed else now):
+        if self.coordinator_closed:
+            return self.abandon(math.inf, reason)
+        for check in self.pending.overdue(now):
             may_be_committed = check.submitted.waiting and check.records and not check.extended
-            if may_be_committed and not (
-                self.coordinator_closed or self.endpoint.try_abort(check.step)
-            ):
+            if may_be_committed and not self.endpoint.try_abort(check.step):
                 self._extend(check, now)
             else:
                 self._give_up(check, reason(check.step))
 
     def abandon(self, deadline: float, reason: Callable[[int], str]) -> None:
         """Gives up the checks that were due by `deadline`, without asking the store."""
-        self.take_new_checks()
+        self._take_new_checks()
         for check in self.pending.overdue(deadline):
             self._give_up(check, reason(check.step))
 
@@ -123,6 +119,10 @@ class Worker:
         if self.endpoint.registered and self._sent_activity is not Activity.EXITED:
             self._sent_activity = Activity.EXITED
             self.endpoint.send(PositionMessage(self._rank, Activity.EXITED))
+
+    def _take_new_checks(self) -> None:
+        while self.queues.checks:
+            self.pending.add(self.queues.checks.popleft())
 
     def _send_check(self, check: PendingCheck) -> bool:
         """False if its fingerprints have yet to arrive."""

@@ -37,11 +37,8 @@ class Policy:
     @property
     def waits(self) -> bool:
         """A rank that stays silent must not cost a whole timeout at every check."""
-        return (
-            self._raises
-            and self._raise_next is None
-            and (self._everyone_answers or self.force_check)
-        )
+        worth_it = self._everyone_answers or self.force_check
+        return self._raises and worth_it and self._raise_next is None
 
     def on_verdict(self, verdict: Verdict, steps: int) -> None:
         """`steps` are those that this rank has completed."""
@@ -76,9 +73,8 @@ class Policy:
         self._raise_next = self._uncommitted = None
 
     def to_raise(self, steps: int) -> Verdict | None:
-        if verdict := self._raise_next or (
-            self._uncommitted if steps >= self._last_forced_step else None
-        ):
+        overdue = self._uncommitted if steps >= self._last_forced_step else None
+        if verdict := self._raise_next or overdue:
             self.reset()
         return verdict
 

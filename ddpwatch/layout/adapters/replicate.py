@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ddpwatch.compat.internals import or_none
 from ddpwatch.core.report import Kind
 from ddpwatch.layout.adapter import Claim, Excluded
 from ddpwatch.layout.adapters.ddp import DDPAdapter
@@ -17,6 +18,7 @@ class ReplicateAdapter(DDPAdapter):
     encloses = False
 
     @property
+    @or_none
     def ddp(self) -> Any:
         replicate = sys.modules[self.wrapper_class[0]].replicate
         return getattr(replicate.state(self.wrapper), "_ddp", None)
