@@ -168,7 +168,9 @@ def two_barriers_and_a_late_rank(rank):
         network.until(Path("rank-1").exists, "rank 1 to be making its barriers")
     Path(f"rank-{rank}").touch()
     barriers = [SaveBarrier(current_world(), timeout=5) for _ in range(2)]
-    return [barrier.all_arrive(0) for barrier in barriers]
+    answers = [barrier.all_arrive(0) for barrier in barriers]
+    dist.barrier()  # Rank 0 hosts the store.
+    return answers
 
 
 def test_two_callbacks_each_get_a_barrier_that_all_ranks_share():
