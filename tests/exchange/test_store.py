@@ -18,7 +18,7 @@ from tests import network
 
 @pytest.fixture(params=["tcp", "tcp without libuv", "file", "memory"])
 def connect(request, tmp_path):
-    """Makes one more mailbox on the same store."""
+    """Makes one more client of the same store."""
     with network.private():
         if request.param.startswith("tcp"):
             libuv = request.param == "tcp"
