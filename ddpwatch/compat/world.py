@@ -10,8 +10,12 @@ from torch import Tensor, nn
 from ddpwatch.core.context import World
 
 
+def has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def current_world() -> World:
-    if dist.is_available() and dist.is_initialized():
+    if has_process_group():
         return World(dist.get_rank(), dist.get_world_size(), socket.gethostname())
     return World(0, 1, socket.gethostname(), initialized=False)
 

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ddpwatch import fingerprints
 from ddpwatch.compat import internals
 from ddpwatch.compat.internals import held_by
-from ddpwatch.compat.world import current_world
+from ddpwatch.compat.world import current_world, has_process_group
 from ddpwatch.core.diagnostics import Diagnostics, Stage, log
 from ddpwatch.launch import BY_HAND, drivers, models
 from ddpwatch.monitor import Monitor
@@ -69,7 +69,7 @@ class Attacher:
             # A copy of an optimizer was never initialised, and so has no record.
             if not self._active or self._records.setdefault(optimizer, _OptimizerInfo()).stepped:
                 return
-            if not current_world().initialized:
+            if not has_process_group():
                 self.obstacle = "there was no process group when the optimizer stepped"
             elif fingerprints.capturing():
                 self.obstacle = f"steps that are replayed from a CUDA graph run no hooks; {BY_HAND}"
@@ -126,8 +126,7 @@ class Attacher:
 
 
 def _collectives_so_far() -> int | None:
-    initialized = current_world().initialized
-    return internals.sequence_number(internals.default_group()) if initialized else None
+    return internals.sequence_number(internals.default_group()) if has_process_group() else None
 
 
 def _attach(choice: models.ModelChoice, optimizer: Any, mid_step: MidStep) -> Monitor:

@@ -28,9 +28,6 @@ class MeshView:
             self._spans[axes] = replicas_of(ranks)
         return self._spans[axes]
 
-    def whole(self) -> ReplicaGroup:
-        return self.along(range(self._table.ndim))
-
     def across(self, covered: frozenset[int]) -> ReplicaGroup:
         """The ranks along every axis on which no other rank of `covered` lies."""
         if covered not in self._across:

@@ -37,6 +37,10 @@ class GroupResolver:
         self.reducers: dict[Adapter, int] = {}
         """The wrappers that average the gradients of replicas, numbered as they come up."""
         self._world, self._group, self._pipelined = world, group, pipelined
+        self._outside_claims = {
+            trained: [wrapper.claim_outside(trained=trained) for wrapper in self.wrappers]
+            for trained in (False, True)
+        }
         self._of_group = functools.cache(replicas_of_group)
         self._meshes: dict[Any, MeshView] = {}
         for ref in refs:
@@ -80,7 +84,7 @@ class GroupResolver:
     ) -> Resolution:
         """For a tensor without a wrapper's group. `sharder` averages it on the mesh's `axis`."""
         sync = SyncMechanism.UNMANAGED if self.wrappers else SyncMechanism.NOBODY
-        claims = [wrapper.claim_outside(trained=trained) for wrapper in self.wrappers]
+        claims = self._outside_claims[trained]
         outer = None
         if self._group is not None:
             replicas = self._of_group(self._group)

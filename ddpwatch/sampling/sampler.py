@@ -62,7 +62,8 @@ class Sampler:
         return live
 
     def at_attach(self) -> Snapshot:
-        snapshot = self._snapshot(self._guarded_live(search=True), Inputs())
+        self._find_enclosure()
+        snapshot = self._snapshot(self._guarded_live(), Inputs())
         self._last_checked, self._reducer_states = 0, self._read_reducers()
         return snapshot
 
@@ -93,7 +94,7 @@ class Sampler:
             self._regular = force_check or schedule.regular(step) or (self._due and self._regular)
             self._due = True
         if self.counter.steps == 0:
-            self._guarded_live(search=True)  # The model may have been wrapped since attach.
+            self._find_enclosure()  # The model may have been wrapped since attach.
         return self._due
 
     def read_inputs(self, *, closure: bool) -> None:
@@ -119,10 +120,14 @@ class Sampler:
         self._reducer_states = self._read_reducers() if checks_next else None
         return snapshot
 
-    def _guarded_live(self, *, search: bool = False) -> LiveTensors:
+    def _find_enclosure(self) -> None:
         try:
-            if search:
-                self.tracker.find_enclosure()
+            self.tracker.find_enclosure()
+        except Exception as error:
+            raise LayoutError from error
+
+    def _guarded_live(self) -> LiveTensors:
+        try:
             return self.live()
         except Exception as error:
             raise LayoutError from error
