@@ -20,13 +20,13 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def or_none(builder: Callable[P, T]) -> Callable[P, T | None]:
+def or_none(reader: Callable[P, T]) -> Callable[P, T | None]:
     """For a reader of private attributes: it returns None where this torch lacks them."""
 
-    @functools.wraps(builder)
+    @functools.wraps(reader)
     def degrading(*args: P.args, **kwargs: P.kwargs) -> T | None:
         try:
-            return builder(*args, **kwargs)
+            return reader(*args, **kwargs)
         except (AttributeError, RuntimeError):
             return None
 

@@ -52,7 +52,7 @@ class Queues:
         """To the exchange thread."""
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         """To the training thread."""
-        # Unlike an Event, this may be signalled by a finalizer that interrupts its own thread.
+        # Unlike threading.Event, this is safe in a finalizer that interrupts its own thread.
         self.wakeups: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()
 
     def wake(self, polled: threading.Event | None = None) -> None:

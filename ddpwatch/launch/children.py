@@ -38,7 +38,7 @@ class AttachMarker:
                 pass
 
     def remove(self) -> bool:
-        """Returns whether it was up."""
+        """Returns whether the file existed."""
         try:
             os.unlink(self.path)
         except OSError:

@@ -47,17 +47,16 @@ class _Watcher:
     def why_not(self) -> str:
         if self._attacher:
             unseen = f"no optimizer made a step. If the weights were trained, {BY_HAND}"
-            return self._attacher.obstacle or self._journal_or(unseen)
+            return self._attacher.obstacle or self._internal_error_or(unseen)
         if "torch" not in sys.modules:
             return "the script did not import torch. Name the training script, not its launcher"
-        return self._journal_or(
+        return self._internal_error_or(
             f"the script made no torch.optim.Optimizer. If it trains in another way, {BY_HAND}"
         )
 
-    def _journal_or(self, reason: str) -> str:
-        return (
-            "an internal error, logged above" if any(self._diagnostics.errors.values()) else reason
-        )
+    def _internal_error_or(self, reason: str) -> str:
+        failed = any(self._diagnostics.errors.values())
+        return "an internal error, logged above" if failed else reason
 
 
 _watcher: _Watcher | None = None

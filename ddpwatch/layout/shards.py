@@ -33,7 +33,7 @@ class ShardSpec:
 
     @classmethod
     def of(cls, placed: internals.MeshPlacement | None, local_shape: Sequence[int]) -> "ShardSpec":
-        """Raises UnknownPartError unless the local tensor is a plain piece of the whole."""
+        """Raises UnknownShardError unless the local tensor is a plain piece of the whole."""
         if placed is None:
             return cls.all_of(local_shape)
         if (coordinate := placed.mesh.get_coordinate()) is None:

@@ -42,11 +42,8 @@ class Reporter:
         self.history = History()
         self.job_log = JobLog(diagnostics, options.timeout, launched=launched)
         self._world, self._options, self._counter = world, options, counter
-        self._kernel, self._diagnostics, self._thread = (
-            kernel,
-            diagnostics,
-            diagnostics.verdict_thread,
-        )
+        self._kernel, self._diagnostics = kernel, diagnostics
+        self._thread = diagnostics.verdict_thread
         self._files = ReportFiles(options.report_dir) if options.report_dir else None
         self._incident_path: str | None = None
         self._alert: Future[None] | None = None

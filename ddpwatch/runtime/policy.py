@@ -37,8 +37,8 @@ class Policy:
     @property
     def waits(self) -> bool:
         """A rank that stays silent must not cost a whole timeout at every check."""
-        worth_it = self._everyone_answers or self.force_check
-        return self._raises and worth_it and self._raise_next is None
+        should_wait = self._everyone_answers or self.force_check
+        return self._raises and should_wait and self._raise_next is None
 
     def on_verdict(self, verdict: Verdict, steps: int) -> None:
         """`steps` are those that this rank has completed."""

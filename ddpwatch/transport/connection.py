@@ -19,7 +19,10 @@ _monitors: "weakref.WeakKeyDictionary[dist.Store, int]" = weakref.WeakKeyDiction
 
 
 class StoreConnector:
-    """Make it on the training thread. `open` may block, and belongs on the background one."""
+    """Opens a monitor's connection to the job's store.
+
+    Make it on the training thread. `open` may block, and belongs on the background one.
+    """
 
     def __init__(self, world: World) -> None:
         self.ordinal = 0
