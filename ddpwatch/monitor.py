@@ -31,6 +31,7 @@ from ddpwatch.runtime.lifetime import Lifetime
 from ddpwatch.runtime.optimizers import WatchedOptimizers
 from ddpwatch.runtime.outstanding import OutstandingChecks
 from ddpwatch.runtime.stepper import Stepper
+from ddpwatch.sampling.gathers import GatherProbe
 from ddpwatch.sampling.record_builder import CheckRecords, RecordBuilder
 from ddpwatch.sampling.sampler import Sampler
 from ddpwatch.transport.collectives import open_transport
@@ -85,7 +86,7 @@ class Monitor:
         self._context = context = MonitorContext(world, options, Diagnostics(world.rank))
         optimizers = WatchedOptimizers(spec.optimizers)
         tracker = LayoutTracker(spec.model, world, spec.overrides)
-        sampler = Sampler(tracker, optimizers.named, options)
+        sampler = Sampler(tracker, optimizers.named, options, GatherProbe(context.diagnostics))
         kernel, counter = fingerprints.prepare(devices_of(spec.model)), sampler.counter
         self._builder = RecordBuilder(world.host, options.every)
         self._analyzer = Analyzer(options)
@@ -139,6 +140,7 @@ class Monitor:
 
     def flush(self) -> None:
         """Waits for the verdicts on this rank's checks, one `timeout` at most. Not a collective."""
+        self._stepper.send_alarm()
         self._stepper.flush()
         self._stepper.call_back()
 
@@ -169,10 +171,18 @@ class Monitor:
         with self._roll_call("monitor.resync()"):
             fingerprints.wait_for_devices(devices_of(sampler.tracker.model))
             self._stepper.flush()
-            rank_local = self._context.diagnostics.verdict_thread.call(self._analyzer.rank_local)
-            repair.resync(world, int(source), sampler.live(), sampler.optimizers(), rank_local)
+            diagnostics, live = self._context.diagnostics, sampler.live()
+            diagnostics.verdict_thread.call(self._analyzer.forget_unraised)
+            rank_local = diagnostics.verdict_thread.call(self._analyzer.rank_local)
+            for planned in sampler.tracker.plan.units if sampler.tracker.plan else ():
+                planned.unit.release()  # Its copy would be stale once the shards are overwritten.
+            repair.resync(world, int(source), live, sampler.optimizers(), rank_local)
             report = self._check(raising=False)
         self._stepper.policy.reset()
+        if left := repair.beyond_repair(live.layout):
+            report = dataclasses.replace(report, warnings=(left, *report.warnings))
+            if world.rank == 0:
+                diagnostics.once("beyond repair", left)
         if report.status is Status.DIVERGED:
             raise DivergenceError(report)
         return report
@@ -219,7 +229,7 @@ class Monitor:
         def read() -> CheckRecords:
             auto_ignored = self._exchange.loop.worker.auto_ignored
             with fingerprints.blaming(devices):
-                return self._builder.read(sampler.on_demand(), auto_ignored)
+                return self._builder.read_check(sampler.on_demand(), auto_ignored)
 
         def publish(verdict: Verdict) -> Verdict:
             verdict = reporter.publish(verdict, between_steps=True)

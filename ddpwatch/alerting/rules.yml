@@ -62,6 +62,9 @@ groups:
             {{ range printf "last_over_time(ddpwatch_tensor_non_finite%s)" $of | query | sortByLabel "tensor" -}}
             Tensor: {{ .Labels.tensor }}
             {{ end -}}
+            {{ range printf "last_over_time(ddpwatch_rank_non_finite%s)" $of | query | sortByLabel "rank" -}}
+            Rank: {{ .Labels.rank }} on {{ .Labels.host }}
+            {{ end -}}
             Tensors with NaN or Inf: {{ $value }}
           runbook: docs/runbook.md#ddpwatchnonfiniteweights
 

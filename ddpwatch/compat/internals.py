@@ -3,6 +3,7 @@
 Each reader degrades when its attribute is absent.
 """
 
+import contextlib
 import functools
 import sys
 import weakref
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import _disable_current_modes
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -145,6 +147,29 @@ def in_backward() -> bool:
 def version_of(tensor: Tensor) -> int:
     """It rises with each change in place, except one through `.data`."""
     return tensor._version
+
+
+def renormalises(module: nn.Module) -> bool:
+    """Whether its forward pass writes to its weight, as an embedding with `max_norm` does."""
+    return vars(module).get("max_norm") is not None
+
+
+def no_backward_follows() -> bool:
+    """Reentrant activation checkpointing runs without gradients too, and without forward AD."""
+    inside_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (torch.is_grad_enabled() or inside_function)
+
+
+def in_transform() -> bool:
+    """Under `torch.func`, operations return tensors that have no memory."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides operations from dispatch modes. Selective checkpointing counts those of a pass."""
+    with _disable_current_modes(), torch.no_grad():
+        yield
 
 
 def placeholder_elements(parameter: Tensor) -> int:

@@ -68,6 +68,17 @@ class WeightForm:
 
 
 @dataclass(frozen=True)
+class ShardSettings:
+    """How one rank updates its shards of these tensors."""
+
+    tensors: tuple[str, ...]
+    hyperparameters: tuple[NamedValue, ...]
+    step: NamedValue | None = None
+    """The optimizer's own count for them."""
+    replicated: bool = False
+
+
+@dataclass(frozen=True)
 class DetailHeader:
     """All of a detail but its rows."""
 
@@ -83,6 +94,8 @@ class DetailHeader:
     closure: bool = False
     collectives: int = 0
     """Those that the optimizer started within the step."""
+    shards: tuple[ShardSettings, ...] = ()
+    """In a shard group, whose rows are the gathered copies."""
 
 
 def pack_row(form: int, hashes: tuple[int, int, int], sums: bytes, state: bytes) -> bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ddpwatch.core.sums import BUCKETS, NON_FINITE, SPARSE, UNIT_BYTES, Sums
@@ -93,6 +94,21 @@ class Fingerprint:
             raise ValueError(f"the fingerprint has unknown flags {flags:#x}")
         sums = Sums(0, moment, int.from_bytes(parity, "little"), nbytes, flags, tuple(sketch))
         return cls.from_sums(tensor_hash, sums)
+
+
+def relative_distance(reference: Fingerprint, others: Sequence[Fingerprint]) -> float:
+    """The largest ‖Δ‖/‖w‖. It is not finite if a tensor is not."""
+    scale = reference.norm() or max(found.norm() for found in others) or 1.0
+    return max(map(reference.distance, others)) / scale
+
+
+def unravel(flat: int, shape: Sequence[int]) -> tuple[int, ...]:
+    """Turns what `locate` returns into an index."""
+    index = []
+    for length in reversed(shape):
+        flat, place = divmod(flat, length)
+        index.append(place)
+    return tuple(reversed(index))
 
 
 def _inf_if_nan(estimate: float) -> float:

@@ -4,8 +4,17 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from ddpwatch.core.ranks import Ranks, spell
-from ddpwatch.core.report import FOUND_LOCAL, RESOLUTION, WEIGHTS, Cause, Finding, Report, Status
+from ddpwatch.core.ranks import Ranks, ranks_of, spell
+from ddpwatch.core.report import (
+    FOUND_LOCAL,
+    RESOLUTION,
+    WEIGHTS,
+    Cause,
+    Finding,
+    Report,
+    Status,
+    saw_no_gather,
+)
 from ddpwatch.core.text import counted, listed, printable, spell_bytes, spell_share
 from ddpwatch.core.warnings import WarningCode
 
@@ -37,6 +46,8 @@ def headline(report: Report) -> str:
         compared += f", {spell_share(report.coverage)} of the model"
     if report.status is Status.IN_SYNC:
         return f"{counted(len(report.ranks), 'rank')} in sync {at} ({compared})"
+    if report.status is Status.NOTHING_TO_COMPARE and saw_no_gather(report):
+        return f"only the shards were checked {at}, since no gather was seen"
     if report.status is Status.NOTHING_TO_COMPARE:
         return f"nothing to compare {at}: each parameter lacks a replica or is left out"
     if report.status is Status.INCONCLUSIVE:
@@ -88,12 +99,20 @@ def with_hosts(ranks: Ranks, report: Report) -> str:
     return f"{spell(ranks)} ({listed(hosts, 2)})" if hosts else spell(ranks)
 
 
+def spell_non_finite(report: Report) -> str:
+    ranks, text = report.non_finite_ranks, f"NaN or Inf in {listed(report.non_finite)}"
+    everywhere = not ranks or len(ranks) == len(report.ranks)
+    return text if everywhere else f"{text}, first seen on {with_hosts(ranks, report)}"
+
+
 def _rows(report: Report) -> Iterator[Row]:
     weights = [finding for finding in report.findings if finding.kind in WEIGHTS]
     if report.status is Status.DIVERGED:
         yield from _causes(report)
         if weights and (report.checkpoint is None or len(report.ranks) > 1):
             yield "ranks", _ranks(report, weights)
+        elif report.findings and report.checkpoint is None:
+            yield "ranks", _ranks(report, list(report.findings))
         yield from _worst(report, weights)
         yield from _onset(report)
         if shown_step(report) != report.step:
@@ -118,7 +137,7 @@ def _rows(report: Report) -> Iterator[Row]:
     if report.missing_ranks:
         yield "missing", with_hosts(report.missing_ranks, report)
     if report.non_finite:
-        yield "note", f"NaN or Inf in {listed(report.non_finite)}."
+        yield "note", f"{spell_non_finite(report)}."
     if report.status is not Status.DIVERGED or report.checkpoint is not None:
         yield from (("note", printable(warning, 1000)) for warning in report.warnings)
     if report.path:
@@ -142,7 +161,9 @@ def _ranks(report: Report, weights: list[Finding]) -> str:
     splits = Counter(finding.cohorts for finding in weights)
     cohorts = sorted(splits.most_common(1)[0][0], key=len, reverse=True)
     members = [rank for cohort in cohorts for rank in cohort]
-    if len(cohorts) == 2:
+    if len(cohorts) == 1:  # They have found it by themselves.
+        text = with_hosts(ranks_of(rank for split in splits for rank in split[0]), report)
+    elif len(cohorts) == 2:
         text = f"{with_hosts(cohorts[1], report)} against {with_hosts(cohorts[0], report)}"
     elif len(cohorts) == len(members):
         whole = len(members) == len(report.ranks)
@@ -150,7 +171,7 @@ def _ranks(report: Report, weights: list[Finding]) -> str:
     else:
         text = " | ".join(spell(cohort) for cohort in cohorts[:_COHORTS])
         text = f"{len(cohorts)} groups: {text}{' | ...' * (len(cohorts) > _COHORTS)}"
-    if len(splits) > 1:
+    if len(splits) > 1 and len(cohorts) > 1:
         text += "; other tensors split the ranks in other ways"
     if report.unexamined_ranks:
         text += f"; {len(report.unexamined_ranks)} more differ too, and were not examined"
@@ -171,9 +192,11 @@ def _worst(report: Report, weights: list[Finding]) -> Iterator[Row]:
 
 def _onset(report: Report) -> Iterator[Row]:
     good, step = report.last_good_step, report.incident_step or report.step
-    if good is not None and step - good > 1:
+    if report.first_bad_step is not None:
+        yield "onset", f"in step {report.first_bad_global_step or report.first_bad_step}"
+    elif good is not None and step - good > 1:
         window = f"after step {_shown_good_step(report)} and by step {_shown_incident_step(report)}"
-        narrows = report.cause is not Cause.UNKNOWN and report.every != 1
+        narrows = report.cause not in (Cause.UNKNOWN, Cause.GATHER_CORRUPTED) and report.every != 1
         yield "onset", window + "; rerun from there with every=1 to find it" * narrows
     if report.trend and report.drift_history:
         yield "drift", spell_trend(report)

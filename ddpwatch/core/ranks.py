@@ -88,6 +88,11 @@ def replicas_of(ranks: Iterable[int]) -> ReplicaGroup:
     return ReplicaGroup(int.from_bytes(digest, "little"), ordered)
 
 
+def shard_group_of(ranks: ReplicaGroup) -> ReplicaGroup:
+    """The same ranks as holders of shards. They may also be a replica group, so the key differs."""
+    return ReplicaGroup(ranks.key ^ 1, ranks.ranks)
+
+
 def includes(ranks: Ranks, rank: int) -> bool:
     place = bisect.bisect_left(ranks, rank)
     return place < len(ranks) and ranks[place] == rank

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ddpwatch.core.ranks import Ranks
 from ddpwatch.core.report import Kind, StrEnum, Uncompared
+from ddpwatch.core.shard_faults import ShardFault
 from ddpwatch.core.warnings import JobWarning
 
 MAX_EXTRA_CHECKS = 16
@@ -58,7 +59,11 @@ class StepLabel(NamedTuple):
 
 
 class Digest(NamedTuple):
-    """Four hashes that stand for all of a rank's tensors in one replica group."""
+    """Five hashes that stand for all of a rank's tensors in one replica group.
+
+    In a shard group, the first three are of which gathers were read, of the gathered weights, and
+    of how many gathers there have been. The first is 0 if none was read.
+    """
 
     layout: int
     """The parameters' names, shapes and dtypes."""
@@ -67,17 +72,21 @@ class Digest(NamedTuple):
     """0 if there are none, or all are zero: then their agreement proves nothing."""
     optimizer: int
     """Optimizer state and hyperparameters."""
+    settings: int = 0
+    """Those hyperparameters that may change the update."""
 
 
 @dataclass(frozen=True)
 class GroupInfo:
-    """One of a rank's replica groups."""
+    """One of a rank's replica groups or shard groups."""
 
     key: int
     ranks: Ranks
     by_collectives: bool
     """Its checks can be matched by their StepLabel."""
     tensors: int
+    sharded: bool = False
+    """Each of these ranks holds another part of the tensors."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +98,8 @@ class Coverage:
     parameters: int = 0
     """Without those that the user has asked to leave out."""
     compared_parameters: int = 0
+    awaiting_gather: int = 0
+    """Parameters that this check did not compare, but that a periodic one will."""
 
     @property
     def share(self) -> float:
@@ -111,6 +122,9 @@ class RankInfo:
     non_finite: tuple[str, ...] = ()
     warnings: tuple[JobWarning, ...] = ()
     coverage: Coverage = Coverage()
+    faults: tuple[ShardFault, ...] = ()
+    non_finite_early: bool = False
+    """Its own shards held NaN or Inf before this step's gathers spread them."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +139,8 @@ class CheckSummary:
     """How many steps this rank is known to have skipped."""
     regular: bool = True
     """False for a check that was made only to bring the ranks together."""
+    alarm: bool = False
+    """It has no digests: the rank has found a fault between two checks, which its info gives."""
 
     @property
     def count(self) -> int:

@@ -48,6 +48,8 @@ class Cause(StrEnum):
     SKIPPED_STEP = "skipped_step"
     HYPERPARAMETERS = "hyperparameters"
     SINGLE_ELEMENT = "single_element"
+    STALE_GATHERED_WEIGHTS = "stale_gathered_weights"
+    GATHER_CORRUPTED = "gather_corrupted"
     WRITTEN_OUTSIDE_STEP = "written_outside_step"
     BUFFER_DRIFT = "buffer_drift"
     NOT_WRAPPED = "not_wrapped"
@@ -121,6 +123,10 @@ FOUND_LOCAL = "found to be rank-local"
 """The reason for leaving out tensors that differ where that may be on purpose."""
 
 
+AWAITS_GATHER = "sharded, and compared only as a checked step gathers it"
+"""The reason for leaving out FSDP's parameters, at a check that saw no pass."""
+
+
 @dataclass(frozen=True)
 class Uncompared:
     """The tensors that were left out for one reason."""
@@ -179,6 +185,9 @@ class Report:
     incident_global_step: int | None = None
     run: str | None = None
     every: int | None = None
+    first_bad_step: int | None = None
+    first_bad_global_step: int | None = None
+    non_finite_ranks: Ranks = NOBODY
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON values; this is what is written to disk."""
@@ -198,6 +207,12 @@ class Report:
         from ddpwatch.core.message import message  # It imports this module.
 
         return message(self)
+
+
+def saw_no_gather(report: Report) -> bool:
+    """Whether it is of an FSDP model, and found no fault, but could see only the shards."""
+    awaited = any(group.reason == AWAITS_GATHER for group in report.uncompared)
+    return awaited and report.status in (Status.IN_SYNC, Status.NOTHING_TO_COMPARE)
 
 
 class DivergenceError(RuntimeError):

@@ -13,7 +13,11 @@ class WarningCode(StrEnum):
     NO_STEPS_SEEN = "no_steps_seen"
     WEIGHTS_NOT_UPDATING = "weights_not_updating"
     ROUNDING_NOISE = "rounding_noise"
+    HYPERPARAMETERS_DIFFER = "hyperparameters_differ"
 
+
+SHARDS_ONLY = "shards only"
+"""The topic of the note on what a check between two steps could do under FSDP."""
 
 _CODES = frozenset(WarningCode)
 

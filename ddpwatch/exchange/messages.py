@@ -57,6 +57,8 @@ class PositionMessage:
     activity: Activity
     count: int | None = None
     collectives: int | None = None
+    since: int = -1
+    """With `collectives`, a StepLabel."""
 
 
 @dataclass(frozen=True)

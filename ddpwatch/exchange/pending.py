@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from ddpwatch.exchange.queues import NewCheck
-from ddpwatch.sampling.record_builder import CheckRecords
+from ddpwatch.sampling.gathers import Alarm
+from ddpwatch.sampling.record_builder import AlarmRecords, CheckRecords
 from ddpwatch.sampling.snapshot import Snapshot
 
 _FINGERPRINT_BUDGET = 60_000
@@ -12,7 +13,7 @@ _FINGERPRINT_BUDGET = 60_000
 _FEWEST, _MOST = 4, 512
 
 
-def capacity(snapshot: Snapshot) -> int:
+def capacity(snapshot: Snapshot | Alarm) -> int:
     """How many checks of this size may be kept."""
     return min(max(_FINGERPRINT_BUDGET // max(snapshot.size(), 1), _FEWEST), _MOST)
 
@@ -24,7 +25,7 @@ class PendingCheck:
     step: int
     submitted: NewCheck
     deadline: float
-    records: CheckRecords | None = None
+    records: CheckRecords | AlarmRecords | None = None
     """Set once its digests are sent."""
     timed_out: bool = False
     """It is then kept while there is room, in case the coordinator asks for its details."""

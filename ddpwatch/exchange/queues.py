@@ -9,6 +9,7 @@ from typing import Protocol
 
 from ddpwatch.core.report import Report
 from ddpwatch.exchange.messages import ScheduleUpdate
+from ddpwatch.sampling.gathers import Alarm
 from ddpwatch.sampling.snapshot import Snapshot
 from ddpwatch.verdict.results import Verdict
 
@@ -17,7 +18,7 @@ from ddpwatch.verdict.results import Verdict
 class NewCheck:
     """A check that the training thread has started."""
 
-    snapshot: Snapshot
+    snapshot: Snapshot | Alarm
     deadline: float
     after_gap: bool
     """A check before this one was dropped."""

@@ -9,13 +9,13 @@ from ddpwatch.core import codec
 from ddpwatch.core.records import CheckSummary, Digest, StepLabel
 from ddpwatch.exchange.messages import DigestMessage, WorkerMessage
 
-_MAGIC = b"\xdd\x02"
+_MAGIC = b"\xdd\x03"
 """The second byte is the protocol's version."""
 _FRAME = struct.Struct("<2sBII")
 _HEAD = struct.Struct("<IHBQiqI")
-_DIGEST = struct.Struct("<IQQI")
+_DIGEST = struct.Struct("<IQQII")
 _KINDS: tuple[type[WorkerMessage], ...] = typing.get_args(WorkerMessage)
-_HAS_LABEL, _REGULAR, _AFTER_GAP, _WAITING = 1, 2, 4, 8
+_HAS_LABEL, _REGULAR, _AFTER_GAP, _WAITING, _ALARM = 1, 2, 4, 8, 16
 
 VERSIONS = 1 << 16
 
@@ -57,7 +57,7 @@ def _read_frame(data: bytes, start: int) -> tuple[WorkerMessage, int]:
 def _pack(message: DigestMessage) -> bytes:
     summary = message.summary
     flags = _HAS_LABEL * (summary.label is not None) | _REGULAR * summary.regular
-    flags |= _AFTER_GAP * message.after_gap | _WAITING * message.waiting
+    flags |= _AFTER_GAP * message.after_gap | _WAITING * message.waiting | _ALARM * summary.alarm
     label = summary.label or (0, 0)
     head = _HEAD.pack(message.rank, message.version, flags, summary.step, summary.offset, *label)
     return head + b"".join(_DIGEST.pack(*digest) for digest in summary.digests)
@@ -67,5 +67,7 @@ def _unpack(body: bytes) -> DigestMessage:
     rank, version, flags, step, offset, collectives, since = _HEAD.unpack_from(body)
     digests = tuple(map(Digest._make, _DIGEST.iter_unpack(body[_HEAD.size :])))
     label = StepLabel(collectives, since) if flags & _HAS_LABEL else None
-    summary = CheckSummary(step, label, digests, offset, bool(flags & _REGULAR))
+    summary = CheckSummary(
+        step, label, digests, offset, bool(flags & _REGULAR), bool(flags & _ALARM)
+    )
     return DigestMessage(rank, version, summary, bool(flags & _AFTER_GAP), bool(flags & _WAITING))

@@ -1,6 +1,6 @@
 """Which tensors a model has, and which ranks must hold the same values of each."""
 
-from ddpwatch.layout.entries import Layout, Replication, SkippedTensor, TensorInfo
+from ddpwatch.layout.entries import Layout, Replication, ShardInfo, SkippedTensor, TensorInfo
 from ddpwatch.layout.overrides import (
     Declared,
     LayoutOverrides,
@@ -18,6 +18,7 @@ __all__ = [
     "LayoutTracker",
     "LiveTensors",
     "Replication",
+    "ShardInfo",
     "SkippedTensor",
     "TensorInfo",
     "Watchable",

@@ -14,6 +14,7 @@ from ddpwatch.compat import internals
 from ddpwatch.core.records import Reducer
 from ddpwatch.core.report import Kind
 from ddpwatch.layout.shards import ShardSpec
+from ddpwatch.layout.units import Unit
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class OwnedTensor:
     shape: tuple[int, ...]
     """Of the whole parameter."""
     locate: Callable[[], ShardSpec]
+    shared_by_all: bool = False
+    """Every rank has a part of `parameter`, even where `data` is empty."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,8 @@ class Adapter:
 
     def __init__(self, wrapper: Any) -> None:
         self.wrapper = wrapper
+        self.path = ""
+        """Within the bare model. The enumerator sets it."""
 
     @classmethod
     def hides_parameters(cls, module: nn.Module) -> bool:
@@ -104,6 +109,10 @@ class Adapter:
     def prepare(self) -> Set[int]:
         """Runs before the claims. Returns the ids of tensors to claim even outside the wrapper."""
         return frozenset()
+
+    def units(self) -> Iterable[Unit]:
+        """What it gathers for each pass. Raises UnknownUnitError if that cannot be watched."""
+        return ()
 
     def claim(self, tensor: Tensor, kind: Kind, *, owned: bool) -> Claim | Excluded | None:
         """For a tensor inside the wrapper. None leaves it to the next wrapper around it."""

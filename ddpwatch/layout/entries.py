@@ -7,6 +7,7 @@ from ddpwatch.core.ranks import ReplicaGroup
 from ddpwatch.core.records import Packing, Reducer, SyncMechanism
 from ddpwatch.core.report import Kind
 from ddpwatch.core.warnings import JobWarning
+from ddpwatch.layout.shards import ShardSpec
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,22 @@ class SkippedTensor:
     trainable: bool = False
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class ShardInfo:
+    """This rank's shard of a parameter. If it has replicas, it is among the entries too."""
+
+    tensor: TensorInfo
+    holders: ReplicaGroup
+    """The ranks that hold its shards, and so must update them alike."""
+    gatherers: ReplicaGroup | None
+    """Those that gather one copy, if that can be watched. Fewer under tensor parallelism."""
+    unit: str
+    stepped_everywhere: bool
+    """The optimizer counts its steps on every rank, even where the shard is empty."""
+    spec: ShardSpec | None = None
+    """Of a frozen one."""
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
     """This rank's tensors, and the ranks that must hold the same values of each."""
@@ -68,6 +85,22 @@ class Layout:
     """The groups whose checks can be matched by the gradient group's count of collectives."""
     reducers: tuple[Reducer, ...]
     warnings: tuple[JobWarning, ...]
+    shards: tuple[ShardInfo, ...] = ()
+
+    @property
+    def compares_parameters(self) -> bool:
+        replicated = any(entry.kind is Kind.PARAMETER for entry in self.entries)
+        return replicated or any(shard.gatherers for shard in self.shards)
+
+    @functools.cached_property
+    def lone_shards(self) -> list[ShardInfo]:
+        """Those without a replica."""
+        return [shard for shard in self.shards if not shard.tensor.replications]
+
+    @functools.cached_property
+    def shard_groups(self) -> list[ReplicaGroup]:
+        groups = (group for shard in self.shards for group in (shard.gatherers, shard.holders))
+        return list(dict.fromkeys(filter(None, groups)))
 
     @functools.cached_property
     def replica_groups(self) -> list[ReplicaGroup]:

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,12 +14,13 @@ from ddpwatch.compat.optimizers import OptimizerView
 from ddpwatch.core.context import World
 from ddpwatch.core.records import Packing, SyncMechanism
 from ddpwatch.core.report import Kind
-from ddpwatch.core.text import listed, printable
+from ddpwatch.core.text import bare_name, listed, printable
 from ddpwatch.core.warnings import JobWarning
 from ddpwatch.layout.adapter import Adapter, Excluded
 from ddpwatch.layout.entries import Layout, Replication, TensorInfo
 from ddpwatch.layout.overrides import LayoutOverrides, replicas_of_group
-from ddpwatch.layout.resolver import GroupResolver, Resolution
+from ddpwatch.layout.resolver import NO_REPLICA, GroupResolver, Resolution
+from ddpwatch.layout.shard_planner import PlannedUnit, ShardPlanner
 from ddpwatch.layout.tensors import NamedTensor, TensorRef, distinct, shape_of
 
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -39,6 +40,9 @@ class Plan:
     reducers: list[Adapter]
     """One for each of the layout's."""
     gradient_group: Callable[[], dist.ProcessGroup | None]
+    shard_sources: Sequence[int]
+    """As `sources`, for each of the layout's shards."""
+    units: list[PlannedUnit]
 
 
 class LayoutPlanner:
@@ -47,9 +51,13 @@ class LayoutPlanner:
     def __init__(self, world: World, overrides: LayoutOverrides) -> None:
         self._world, self._overrides = world, overrides
         self._last_seen: dict[int, tuple[str, tuple[Adapter, ...]]] = {}
+        self._held_copies: dict[int, str] = {}
+        """By id, the names of the gathered copies that an optimizer holds. FSDP forgets some."""
 
     def plan(self, refs: Sequence[TensorRef], optimizers: OptimizerView, pipelined: bool) -> Plan:
         position_of = {id(p): position for position, (*_, p) in enumerate(optimizers.parameters())}
+        shards = ShardPlanner(dict.fromkeys(w for ref in refs for w in ref.wrappers if w.active))
+        self._find_held_copies(refs, shards, position_of)
         outside = self._outside(refs, optimizers)
         # Such an optimizer trains master copies or partitions, whose replicas are unknown.
         trains_copies = 0 < len(outside) == len(position_of) and not self._last_seen
@@ -60,6 +68,7 @@ class LayoutPlanner:
         source_of = {ref: source for source, ref in enumerate(refs)}
         source_of.update((ref, len(refs) + position_of[id(ref.tensor)]) for ref in outside)
         entries, skipped, sources, unmanaged = [], [], [], []
+        shard_sources = array("q")
         slots: dict[int, int] = {}
         shared: dict[Any, Any] = {}
         self._last_seen = {}
@@ -69,34 +78,62 @@ class LayoutPlanner:
                 self._last_seen[id(ref.tensor)] = (ref.path, ref.wrappers)
             found = self._resolve(tensor, resolver, trained=position is not None)
             if isinstance(found, Excluded):
-                gap = _info(tensor, (), None, shared).skipped(found.reason)
-                skipped.append(replace(gap, wanted=False) if found.chosen else gap)
+                info = _info(tensor, (), None, shared)
+                if found is NO_REPLICA and shards.add(ref, info, resolver.holders_of_shards(ref)):
+                    shard_sources.append(source_of[ref])
+                else:
+                    gap = info.skipped(found.reason)
+                    skipped.append(replace(gap, wanted=False) if found.chosen else gap)
                 continue
             slot = None if position is None else slots.setdefault(position, len(slots))
             entries.append(_info(tensor, found, slot, shared))
             sources.append(source_of[ref])
+            if shards.add(ref, entries[-1], resolver.holders_of_shards(ref)):
+                shard_sources.append(source_of[ref])
             if (position is not None or not optimizers) and _is_unmanaged(ref, found):
                 unmanaged.append(tensor.names[0])
 
         group = resolver.gradient_group()
         within = set(replicas_of_group(group).ranks) if group else set()
         replica_groups = {each.replicas for entry in entries for each in entry.replications}
+        by_collectives = [each for each in replica_groups if within.issuperset(each.ranks)]
+        # Ranks that gather together run the same passes, and so reduce gradients equally often.
+        by_collectives += (planned.group for planned in shards.units if group)
         layout = Layout(
             tuple(entries),
             tuple(skipped),
-            frozenset(replicas for replicas in replica_groups if within.issuperset(replicas.ranks)),
+            frozenset(by_collectives),
             tuple(wrapper.reducer for wrapper in resolver.reducers),
-            (*self._warnings(tensors, unmanaged, trains_copies), *self._unused_group(entries)),
+            (
+                *shards.warnings(self._held_copies),
+                *self._warnings(tensors, unmanaged, trains_copies),
+                *self._unused_group(entries),
+            ),
+            tuple(shards.shards),
         )
         distributed = any(isinstance(ref.data, internals.dtensor_class()) for ref in first_refs)
         reducers, weak_group = list(resolver.reducers), internals.weak_group(group)
         return Plan(
-            layout, array("q", sources), array("q", slots), distributed, reducers, weak_group
+            layout,
+            array("q", sources),
+            array("q", slots),
+            distributed,
+            reducers,
+            weak_group,
+            shard_sources,
+            shards.units,
         )
+
+    def _find_held_copies(
+        self, refs: Sequence[TensorRef], shards: ShardPlanner, held: Container[int]
+    ) -> None:
+        copies = {key: copy for copy, key in shards.copies().items() if copy in held}
+        found = {copies[r.key]: bare_name(r.path) for r in refs if copies and r.key in copies}
+        self._held_copies = {c: n for c, n in (self._held_copies | found).items() if c in held}
 
     def _outside(self, refs: Sequence[TensorRef], optimizers: OptimizerView) -> list[TensorRef]:
         """The optimizers' parameters that the model does not hold."""
-        known, outside = {id(ref.tensor) for ref in refs}, []
+        known, outside = {id(ref.tensor) for ref in refs}.union(self._held_copies), []
         for group, index, tensor in optimizers.parameters():
             if id(tensor) not in known:
                 known.add(id(tensor))

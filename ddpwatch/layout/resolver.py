@@ -19,6 +19,8 @@ from ddpwatch.layout.tensors import TensorRef
 
 Resolution = tuple[Replication, ...] | Excluded
 
+NO_REPLICA = Excluded("sharded, or on one rank only")
+
 
 class GroupResolver:
     """Combines what one model's wrappers, its device meshes and `group=` say about replicas."""
@@ -66,6 +68,15 @@ class GroupResolver:
             if claim:
                 return self._by_claim(placed, wrapper, claim)
         return self._by_context(placed, trained)
+
+    def holders_of_shards(self, ref: TensorRef) -> ReplicaGroup | None:
+        """The ranks that together hold one copy of the tensor."""
+        if placed := internals.mesh_placement(ref.tensor):
+            axes = [a for a, each in enumerate(placed.placements) if internals.sharding_of(each)]
+            return self._meshes[placed.mesh].along(axes)
+        claim = ref.wrappers[0].claim(ref.tensor, ref.kind, owned=True) if ref.owned else None
+        group = claim.shard_group if isinstance(claim, Claim) else None
+        return None if group is None else self._of_group(group)
 
     def _by_claim(self, placed: MeshPlacement | None, wrapper: Adapter, claim: Claim) -> Resolution:
         found = []
@@ -155,4 +166,4 @@ def _real(replications: Iterable[Replication]) -> Resolution:
     for each in replications:
         if len(each.replicas.ranks) > 1:
             real.setdefault(each.replicas, each)
-    return tuple(real.values()) or Excluded("sharded, or on one rank only")
+    return tuple(real.values()) or NO_REPLICA

@@ -45,6 +45,11 @@ class TensorRef:
     def attribute(self) -> str:
         return self.path.rpartition(".")[2]
 
+    @property
+    def key(self) -> Hashable:
+        """The same under each of its paths."""
+        return (id(self.tensor), self.owned.paths) if self.owned else id(self.tensor)
+
     def locate(self) -> ShardSpec:
         """Which elements of the whole tensor this rank holds. Raises UnknownShardError."""
         if self.owned:
@@ -87,7 +92,7 @@ class TensorEnumerator:
 
     def refs(self, root: nn.Module, prefix: str = "") -> list[TensorRef]:
         """With `prefix`, only the tensors of the module at that path, named as within it."""
-        walk = _ModuleWalk(self.adapters)
+        walk = _ModuleWalk(self.adapters, bare_name(prefix))
         walk.visit(root, "", (), {})
         self.adapters = walk.adapters
         return _within(walk.refs, prefix) if prefix else walk.refs
@@ -96,10 +101,10 @@ class TensorEnumerator:
 class _ModuleWalk:
     """One pass over a model. Like `state_dict`, it enters a shared module by each of its paths."""
 
-    def __init__(self, known: Mapping[tuple[int, type], Adapter]) -> None:
+    def __init__(self, known: Mapping[tuple[int, type], Adapter], prefix: str) -> None:
         self.refs: list[TensorRef] = []
         self.adapters: dict[tuple[int, type], Adapter] = {}
-        self._known = known
+        self._known, self._prefix = known, prefix
         self._types: dict[type, type[Adapter] | None] = {}
         self._ancestors: set[int] = set()  # Modules may hold each other.
 
@@ -111,7 +116,9 @@ class _ModuleWalk:
             self._types[kind] = adapter_for(kind)
         if adapter_type := self._types[kind]:
             key = id(module), kind
-            adapter = self.adapters.setdefault(key, self._known.get(key) or adapter_type(module))
+            if (adapter := self.adapters.get(key)) is None:
+                adapter = self.adapters[key] = self._known.get(key) or adapter_type(module)
+                adapter.path = bare_name(path).removeprefix(self._prefix).removesuffix(".")
             wrappers, substitutes = (adapter, *wrappers), {**substitutes, **adapter.substitutes()}
             refs += (
                 TensorRef(path + own, _PARAMETER, t.parameter, t.data, None, wrappers, t)

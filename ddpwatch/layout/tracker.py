@@ -31,6 +31,10 @@ class LiveTensors:
     """One for each entry: the local data."""
     parameters: list[Tensor]
     """One for each slot: the optimizer's own object."""
+    shard_parameters: list[Tensor]
+    """The same, for each of the layout's shards."""
+    lone_shards: list[Tensor]
+    """The local data of those without a replica."""
 
 
 class LayoutTracker:
@@ -67,7 +71,15 @@ class LayoutTracker:
         tensors = [data[position] for position in plan.sources]
         if plan.distributed:
             tensors = list(map(internals.local_tensor, tensors))
-        return LiveTensors(plan.layout, tensors, [held[position] for position in plan.slots])
+        objects = [ref.tensor for ref in refs] + held if plan.shard_sources else []
+        shards = zip(plan.layout.shards, plan.shard_sources, strict=True)
+        return LiveTensors(
+            plan.layout,
+            tensors,
+            [held[position] for position in plan.slots],
+            [objects[at] for at in plan.shard_sources],
+            [internals.local_tensor(data[at]) for s, at in shards if not s.tensor.replications],
+        )
 
     def holds_any(self, ids: Container[int]) -> bool:
         """Whether one of these is a tensor of the model that was not left to another monitor."""
@@ -78,7 +90,10 @@ class LayoutTracker:
         """Compared parameters that can take a gradient hook: the optimizers', if they hold any."""
         if self.plan is None:
             return []
-        refs, pairs = self._refs(), zip(self.plan.layout.entries, self.plan.sources, strict=True)
+        refs, plan = self._refs(), self.plan
+        shards = zip(plan.layout.shards, plan.shard_sources, strict=True)
+        lone = ((s.tensor, at) for s, at in shards if s.gatherers and not s.tensor.replications)
+        pairs = [*zip(plan.layout.entries, plan.sources, strict=True), *lone]
         trainable = (
             (e, refs[at]) for e, at in pairs if e.trainable and e.nbytes and at < len(refs)
         )

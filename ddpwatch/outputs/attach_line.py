@@ -1,7 +1,6 @@
 """The line that is logged at attach."""
 
 from ddpwatch.core.context import World
-from ddpwatch.core.report import Kind
 from ddpwatch.core.text import counted, spell_bytes, spell_share
 from ddpwatch.layout import Layout
 from ddpwatch.outputs.job_log import NO_REPLICAS
@@ -16,20 +15,24 @@ def attach_line(world: World, layout: Layout, every: int, kernel: str, hooked: b
         )
     if world.size == 1:
         return "the job has one rank, so there is nothing to compare"
-    totals = totals_of(layout, {})
+    gathered = [shard for shard in layout.lone_shards if shard.gatherers]
+    totals = totals_of(layout, {}, {shard.tensor.name for shard in gathered})
     share = f"{spell_share(totals.coverage.share)} of the model"
-    if not any(entry.kind is Kind.PARAMETER for entry in layout.entries):
+    if not layout.compares_parameters:
         reasons = ", ".join(group.reason for group in totals.uncompared)
         return f"watching {share} on rank 0 ({reasons or 'it has no parameters'}): {NO_REPLICAS}"
     size = f"{spell_bytes(totals.nbytes)}, {share}"
     sizes = sorted({len(replicas.ranks) for replicas in layout.replica_groups})
     ranks = f"{world.size} ranks"
-    if sizes != [world.size]:
+    if sizes and sizes != [world.size]:
         ranks += f" in replica sets of {' and '.join(map(str, sizes))}"
+    if units := len({shard.unit for shard in layout.shards if shard.gatherers}):
+        ranks += f", with the gathers of {counted(units, 'FSDP unit')}"
     unit = "step" if hooked else "monitor.step() call"
     interval = unit if every == 1 else counted(every, unit)
-    left_out = f"; {len(layout.skipped_tensors)} not compared" if layout.skipped_tensors else ""
+    skipped = sum(group.tensors for group in totals.uncompared)
+    left_out = f"; {skipped} not compared" if skipped else ""
     return (
-        f"watching {counted(len(layout.entries), 'tensor')} ({size}{left_out}) on {ranks}, "
+        f"watching {counted(totals.tensors, 'tensor')} ({size}{left_out}) on {ranks}, "
         f"every {interval}, with the {kernel} kernel"
     )

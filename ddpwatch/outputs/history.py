@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from ddpwatch.core.report import Report, Status
+from ddpwatch.core.report import Report, Status, saw_no_gather
 from ddpwatch.verdict.results import Verdict
 
 _KEPT = 64
@@ -20,6 +20,8 @@ class History:
     incidents: int = 0
     last_compared: Report | None = None
     """The latest that compared parameters, and found them in sync or diverged."""
+    last_full: Report | None = None
+    """The latest, less FSDP checks that saw no gather: each one would seem to end the coverage."""
 
     @property
     def latest(self) -> Report | None:
@@ -28,13 +30,16 @@ class History:
     def with_verdict(self, verdict: Verdict) -> "History":
         report = verdict.report
         diverged = report.status is Status.DIVERGED
+        full = None if saw_no_gather(report) else report
+        compared = report if diverged or report.status is Status.IN_SYNC else None
         history = History(
             (*self.reports[1 - _KEPT :], report),
             report if diverged else self.incident if verdict.incident_open else None,
             self.first_divergence,
             {**self.checks, report.status: self.checks[report.status] + 1},
             self.incidents + verdict.new_incident,
-            report if diverged or report.status is Status.IN_SYNC else self.last_compared,
+            (full and compared) or self.last_compared or compared,
+            full or self.last_full,
         )
         return history.with_divergence(report) if diverged else history
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.core.log import log
-from ddpwatch.core.message import message, shown_step, with_hosts
+from ddpwatch.core.message import message, shown_step, spell_non_finite, with_hosts
 from ddpwatch.core.ranks import Ranks, spell
-from ddpwatch.core.report import Kind, Report, Status
-from ddpwatch.core.text import counted, listed, printable
-from ddpwatch.core.warnings import JobWarning, WarningCode
+from ddpwatch.core.report import Report, Status, saw_no_gather
+from ddpwatch.core.text import counted, printable
+from ddpwatch.core.warnings import SHARDS_ONLY, JobWarning, WarningCode
 from ddpwatch.layout import Layout
 from ddpwatch.verdict.results import Verdict
 
@@ -45,8 +45,8 @@ class JobLog:
 
     def attached(self, layout: Layout, line: str) -> None:
         """Call before the verdict thread starts."""
-        compares = any(entry.kind is Kind.PARAMETER for entry in layout.entries)
-        self._diagnostics.once("attached" if compares else "alone", line, logging.INFO)
+        topic = "attached" if layout.compares_parameters else "alone"
+        self._diagnostics.once(topic, line, logging.INFO)
         self._warn(layout.warnings)
 
     def announce(self, verdict: Verdict) -> None:
@@ -58,11 +58,11 @@ class JobLog:
             self._open = False
             log.info("ddpwatch: the replicas are in sync again at step %d", step)
         # At attach, lazy modules are still empty.
-        if report.status is Status.NOTHING_TO_COMPARE and report.step and not report.warning_codes:
+        alone = report.status is Status.NOTHING_TO_COMPARE and not saw_no_gather(report)
+        if alone and report.step and not report.warning_codes:
             self._diagnostics.once("alone", NO_REPLICAS)
         if report.non_finite:
-            text = f"NaN or Inf in {listed(report.non_finite)} at step {step}"
-            self._diagnostics.once("non-finite", text)
+            self._diagnostics.once("non-finite", f"{spell_non_finite(report)} at step {step}")
         if report.unexamined_ranks and report.status is Status.INCONCLUSIVE:
             self._diagnostics.once(
                 "unexamined",
@@ -77,14 +77,16 @@ class JobLog:
         """One line for a topic, however many layers, groups and stages have something to say."""
         new: dict[str, list[JobWarning]] = {}
         for warning in warnings:
-            if self._lines[warning.topic] < (1 if warning.coded else _LINES_PER_TOPIC):
+            once = warning.coded or warning.topic == SHARDS_ONLY
+            if self._lines[warning.topic] < (1 if once else _LINES_PER_TOPIC):
                 new.setdefault(warning.topic, []).append(warning)
         for topic, same in new.items():
             if same := [warning for warning in same if warning.text not in self._warned]:
                 self._lines[topic] += 1
                 self._warned.update(warning.text for warning in same)
                 more = f" ({len(same) - 1} more like this in the report)" * (len(same) > 1)
-                log.warning("ddpwatch: %s%s", printable(str(same[0]), 2000), more)
+                level = logging.INFO if topic == SHARDS_ONLY else logging.WARNING
+                log.log(level, "ddpwatch: %s%s", printable(str(same[0]), 2000), more)
 
     def _unconfirmed(self, verdict: Verdict) -> None:
         """Ranks that are not known to be in the same step prove nothing by differing."""

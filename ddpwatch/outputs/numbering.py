@@ -29,10 +29,14 @@ class StepNumbering:
 
     def numbered(self, report: Report, *, between_steps: bool = False) -> Report:
         step = self.global_step(report.step, between_steps=between_steps)
-        good, incident = (
+        good, incident, first_bad = (
             step if each == report.step else self.global_step(each)
-            for each in (report.last_good_step, report.incident_step)
+            for each in (report.last_good_step, report.incident_step, report.first_bad_step)
         )
         return replace(
-            report, global_step=step, last_good_global_step=good, incident_global_step=incident
+            report,
+            global_step=step,
+            last_good_global_step=good,
+            incident_global_step=incident,
+            first_bad_global_step=first_bad,
         )

@@ -75,6 +75,7 @@ class Reporter:
             diagnostics.dropped_checks,
             diagnostics.training_seconds,
             diagnostics.exchange_seconds + self._thread.cpu_seconds,
+            history.last_full,
         )
 
     def publish(self, verdict: Verdict, *, between_steps: bool = False) -> Verdict:

@@ -32,6 +32,8 @@ class MonitorState:
     """Wall time that this rank's training thread has spent in ddpwatch."""
     background_seconds: float
     """CPU time of this rank's exchange and verdict threads."""
+    last_full: Report | None = None
+    """As in `History`."""
 
 
 IDLE = MonitorState(False, "", 0, 0, 0, 0.0, None, None, {}, 0, {}, 0, 0.0, 0.0)

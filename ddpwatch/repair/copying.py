@@ -14,6 +14,7 @@ from ddpwatch.core.context import World
 from ddpwatch.core.ranks import Ranks
 from ddpwatch.layout import LiveTensors
 from ddpwatch.repair.nested_values import broadcast_values, is_copyable
+from ddpwatch.repair.shards import copy_settings
 from ddpwatch.sampling.selection import ComparedTensors, GroupTensors
 from ddpwatch.sampling.snapshot import NOT_HYPERPARAMETERS
 from ddpwatch.transport.broadcast import GroupBroadcast
@@ -23,7 +24,7 @@ from ddpwatch.verdict.results import RankLocal
 
 @dataclass(frozen=True)
 class _SourceGroups:
-    """The replica groups of the source rank."""
+    """The replica groups and shard groups of the source rank."""
 
     ranks: tuple[Ranks, ...]
 
@@ -31,11 +32,14 @@ class _SourceGroups:
 def resync(
     world: World, source: int, live: LiveTensors, optimizers: OptimizerView, rank_local: RankLocal
 ) -> None:
-    devices = list(dict.fromkeys(tensor.device for tensor in live.tensors))
+    devices = list(dict.fromkeys(tensor.device for tensor in (*live.tensors, *live.lone_shards)))
     transport = open_transport(world, None, devices)
     exempt = codec.decode(RankLocal, transport.broadcast(codec.encode(rank_local), 0))
     parts = ComparedTensors(live.layout, frozenset(exempt.weights)).parts
-    groups = _SourceGroups(tuple(part.group_info.ranks for part in parts))
+    holders = list(dict.fromkeys(shard.holders for shard in live.layout.shards))
+    groups = _SourceGroups(
+        (*(part.group_info.ranks for part in parts), *(h.ranks for h in holders))
+    )
     groups = codec.decode(_SourceGroups, transport.broadcast(codec.encode(groups), source))
     # One axis after the other, so that a tensor in two groups ends with the source's values.
     parts.sort(key=lambda part: (_pattern(part.group_info.ranks), part.group_info.ranks))
@@ -49,6 +53,9 @@ def resync(
             for states, held in optimizers.holders():
                 _copy_state(broadcast, _trained(part, live, held), states, local)
             _copy_hyperparameters(broadcast, part, live, optimizers, local)
+        for group in sorted(holders, key=lambda group: (_pattern(group.ranks), group.ranks)):
+            sender = _source_within(group.ranks, source, groups)
+            copy_settings(_broadcast(world, group.ranks, sender, devices), group, live, optimizers)
 
 
 def _broadcast(

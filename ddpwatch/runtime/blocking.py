@@ -136,6 +136,7 @@ def _match_digests(gathered: list[bytes], trained: bool) -> _Gathered:
             group_info.tensors,
             explicit=True,
             trained=trained,
+            sharded=group_info.sharded,
         )
         for group_info, digests in replica_groups.values()
     ]

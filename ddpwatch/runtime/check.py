@@ -84,7 +84,7 @@ def _check(
         tracker.find_enclosure()
         with fingerprints.blaming(devices):
             snapshot = Sampler(tracker, dict, Options()).on_demand()
-            return RecordBuilder(world.host, 1).read(snapshot, frozenset())
+            return RecordBuilder(world.host, 1).read_check(snapshot, frozenset())
 
     is_model = isinstance(subject, nn.Module)
     # The caller wants to hear of every difference, so no tensor is taken to be rank-local.

@@ -12,6 +12,7 @@ from ddpwatch.exchange.pending import capacity
 from ddpwatch.exchange.queues import CheckEnded, DeadlineExtended, Event, NewCheck, Queues
 from ddpwatch.exchange.timing import GRACE
 from ddpwatch.runtime.policy import Policy
+from ddpwatch.sampling.gathers import Alarm
 from ddpwatch.sampling.schedule import StepCounter
 from ddpwatch.sampling.snapshot import Snapshot
 from ddpwatch.verdict.results import Verdict
@@ -42,7 +43,7 @@ class OutstandingChecks:
         self._after_gap = False
         self._waited_step: int | None = None
 
-    def submit(self, snapshot: Snapshot, *, waiting: bool = False) -> None:
+    def submit(self, snapshot: Snapshot | Alarm, *, waiting: bool = False) -> None:
         self.expire(self._clock() - GRACE)
         room, unread = capacity(snapshot), self._queues.checks
         # Checks that were given up stay in the queue while the exchange thread is stuck.

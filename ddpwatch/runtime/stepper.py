@@ -46,6 +46,11 @@ class Stepper:
         self._begun = self._ends_step = False
         self._hooked_layout: Layout | None = None
         self._undo: list[Callable[[], object]] = []
+        if sampler.gathers is not None:
+            self._undo.append(sampler.gathers.close)
+            # Weakly: the probe holds the model, which may hold the optimizer and so this object.
+            close = weakref.WeakMethod(sampler.gathers.close)
+            weakref.finalize(self, lambda: (call := close()) and call()).atexit = False
 
     def check_at_attach(self) -> Layout | None:
         started = time.perf_counter()
@@ -118,24 +123,31 @@ class Stepper:
         if (sampler := self.sampler) is None or not self._begun:
             return
         started, checks, counter = time.perf_counter(), self.checks, self._counter
+        gathers = sampler.gathers
         try:
+            if gathers:
+                gathers.note_update()
             if not self._ends_step:
                 sampler.finish_inputs()
                 return
             counter.backward.reset()
-            if snapshot := sampler.end(comparable=comparable):
+            snapshot = sampler.end(comparable=comparable)
+            if check := snapshot or (gathers.alarm(counter.steps) if gathers else None):
                 checks.apply_events()
-                checks.submit(snapshot, waiting=(waits := self.policy.waits))
+                checks.submit(check, waiting=(waits := self.policy.waits))
                 counter.stepping = False
-                self._watch_backward(sampler, snapshot.layout)
+                if snapshot:
+                    self._watch_backward(sampler, snapshot.layout)
                 if waits:
-                    checks.wait(snapshot.step)
+                    checks.wait(check.step)
         except Exception as error:
             self._fault(error)
         finally:
             self._begun = counter.stepping = False
             self._diagnostics.training_seconds += time.perf_counter() - started
         if verdict := self.policy.to_raise(counter.steps):
+            if gathers:
+                gathers.allow_alarm()
             if not verdict.committed:  # A committed one was sent only after its alert.
                 self._reporter.wait_for_alert()
             raise DivergenceError(verdict.report)
@@ -145,6 +157,13 @@ class Stepper:
     def step(self) -> None:
         self.before(None, closure=False)
         self.after()
+
+    def send_alarm(self) -> None:
+        """For a fault in a forward pass that no step has followed."""
+        if (sampler := self.sampler) and sampler.gathers and os.getpid() == self._pid:
+            with self._diagnostics.guard(Stage.FINGERPRINT):
+                if alarm := sampler.gathers.alarm(self._counter.steps):
+                    self.checks.submit(alarm)
 
     def flush(self) -> None:
         if self.sampler and os.getpid() == self._pid:
@@ -163,6 +182,7 @@ class Stepper:
                     self.calling_back = False
 
     def close(self) -> None:
+        self.send_alarm()
         undo, self._undo, self.sampler = self._undo, [], None
         for call in undo:
             call()

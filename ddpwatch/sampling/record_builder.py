@@ -1,18 +1,20 @@
 """Makes the records of a snapshot whose fingerprints have arrived. This needs no torch call."""
 
-import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 
+from ddpwatch.core import hyperparameters
 from ddpwatch.core.records import CheckSummary, Digest, RankInfo
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import listed, printable
 from ddpwatch.core.warnings import JobWarning
 from ddpwatch.fingerprints.plain import LAZY
 from ddpwatch.sampling.detail_builder import build_detail
-from ddpwatch.sampling.selection import ComparedTensors, GroupTensors, token
+from ddpwatch.sampling.gathers import Alarm
+from ddpwatch.sampling.selection import ComparedTensors, GroupTensors, fold, token
+from ddpwatch.sampling.shard_records import ShardRecords, faults_of
 from ddpwatch.sampling.snapshot import Snapshot
 from ddpwatch.sampling.standstill import Standstill
 from ddpwatch.sampling.step_inputs import GradientColumn, StepInputs
@@ -28,12 +30,34 @@ class RecordBuilder:
         self._info = RankInfo(host, every)
         self._compared: ComparedTensors | None = None
         self._standstill = Standstill()
+        self._last_info = self._info
 
-    def read(self, snapshot: Snapshot, auto_ignored: frozenset[str]) -> "CheckRecords":
+    def read(
+        self, snapshot: Snapshot | Alarm, auto_ignored: frozenset[str]
+    ) -> "CheckRecords | AlarmRecords":
+        if isinstance(snapshot, Snapshot):
+            return self.read_check(snapshot, auto_ignored)
+        info = replace(self._last_info, faults=tuple(faults_of(snapshot.slots)))
+        return AlarmRecords(info, CheckSummary(snapshot.step, None, (), regular=False, alarm=True))
+
+    def read_check(self, snapshot: Snapshot, auto_ignored: frozenset[str]) -> "CheckRecords":
         last = self._compared
         if not last or last.layout is not snapshot.layout or last.auto_ignored != auto_ignored:
             last = self._compared = ComparedTensors(snapshot.layout, auto_ignored)
-        return CheckRecords(snapshot, last, self._info, self._standstill)
+        records = CheckRecords(snapshot, last, self._info, self._standstill)
+        self._last_info = records.info
+        return records
+
+
+@dataclass(frozen=True)
+class AlarmRecords:
+    """The info of the last check, with the faults that were found since."""
+
+    info: RankInfo
+    summary: CheckSummary
+
+    def detail(self, key: int) -> None:
+        return None
 
 
 class CheckRecords:
@@ -45,40 +69,53 @@ class CheckRecords:
         self._snapshot, self._compared = snapshot, compared
         self._weights = snapshot.weights.result()
         self._inputs = StepInputs(snapshot.inputs, len(snapshot.layout.entries))
-        entries, totals = snapshot.layout.entries, compared.totals(self._weights.unreadable)
+        self._shards = shards = snapshot.shards and ShardRecords(snapshot, snapshot.shards)
+        entries = snapshot.layout.entries
+        totals = compared.totals(self._weights.unreadable, shards.gathered if shards else None)
         # Masks and running minima in buffers hold infinities on purpose.
         broken = [entries[p] for p in self._weights.non_finite if entries[p].kind is Kind.PARAMETER]
-        warnings = (*self._unmoved(standstill), *self._unreadable(), *snapshot.layout.warnings)
+        non_finite = [entry.name for entry in broken] + (shards.non_finite() if shards else [])
+        note = shards.note() if shards and snapshot.between_steps else ()
+        warnings = (*snapshot.layout.warnings, *self._unmoved(standstill), *self._unreadable())
+        groups = [part.group_info for part in compared.parts]
         self.info = replace(
             info,
             joined=snapshot.joined,
-            replica_groups=tuple(part.group_info for part in compared.parts),
+            replica_groups=(*groups, *(shards.groups() if shards else ())),
             compared_tensors=totals.tensors,
             compared_bytes=totals.nbytes,
             uncompared=totals.uncompared,
-            non_finite_tensors=len(broken),
-            non_finite=tuple(entry.name for entry in broken[:_MAX_NON_FINITE]),
-            warnings=warnings[:_MAX_WARNINGS],
+            non_finite_tensors=len(non_finite),
+            non_finite=tuple(non_finite[:_MAX_NON_FINITE]),
+            warnings=(*sorted(warnings, key=lambda each: not each.coded)[:_MAX_WARNINGS], *note),
             coverage=totals.coverage,
+            faults=shards.faults() if shards else (),
+            non_finite_early=bool(non_finite and shards and shards.non_finite_early()),
         )
         gradients, state = self._inputs.gradients(), self._inputs.state_sums()
         digests = tuple(self._digest(part, gradients, state) for part in compared.parts)
+        digests += tuple(shards.digests() if shards else ())
         self.summary = CheckSummary(
             snapshot.step, snapshot.label, digests, snapshot.offset, snapshot.regular
         )
 
     def detail(self, key: int) -> bytearray:
-        """Everything about the replica group with this key, as `Detail` reads it."""
-        part = next(part for part in self._compared.parts if part.group_info.key == key)
-        return build_detail(self._snapshot, part, self._inputs)
+        """Everything about the group with this key, as `Detail` reads it."""
+        for part in self._compared.parts:
+            if part.group_info.key == key:
+                return build_detail(self._snapshot, part, self._inputs)
+        assert self._shards
+        return self._shards.detail(key)
 
     def _unmoved(self, standstill: Standstill) -> list[JobWarning]:
         positions, snapshot = self._compared.trainable, self._snapshot
         readable = self._weights.unreadable.keys().isdisjoint(positions)
+        hashes = [self._weights.hashes[position] for position in positions]
+        hashes += self._shards.trained_hashes() if self._shards else ()
         return standstill.observe(
             snapshot.step,
-            _fold(map(self._weights.hashes.__getitem__, positions)),
-            learning=bool(positions) and readable and self._inputs.is_learning(),
+            fold(hashes),
+            learning=bool(hashes) and readable and self._inputs.is_learning(),
             may_skip=any(each.may_skip for each in snapshot.inputs),
         )
 
@@ -100,16 +137,15 @@ class CheckRecords:
     def _digest(
         self, part: GroupTensors, gradients: GradientColumn, state: Sequence[int]
     ) -> Digest:
-        settings = sum(token(f"{each.name}{each.token}") for each in self._inputs.hyperparameters)
+        named = self._inputs.hyperparameters
+        settings = sum(token(f"{each.name}{each.token}") for each in named)
+        decisive = filter(hyperparameters.matters, named)
         weights = map(self._weights.hashes.__getitem__, part.positions)
         has_gradient = any(map(gradients.non_zero.__getitem__, part.slots))
         return Digest(
             part.parameters_token,
-            _fold(chain([part.buffers_token], weights)),
-            _fold(map(gradients.values.__getitem__, part.slots)) if has_gradient else 0,
-            _fold(chain([settings % 2**64], map(state.__getitem__, part.slots)), 4),
+            fold(chain([part.buffers_token], weights)),
+            fold(map(gradients.values.__getitem__, part.slots)) if has_gradient else 0,
+            fold(chain([settings % 2**64], map(state.__getitem__, part.slots)), 4),
+            sum(token(each.name + hyperparameters.comparable(each)) for each in decisive) % 2**32,
         )
-
-
-def _fold(hashes: Iterable[int], size: int = 8) -> int:
-    return token(array.array("Q", hashes).tobytes(), size)

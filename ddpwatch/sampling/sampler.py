@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 import torch.distributed as dist
 
+from ddpwatch import fingerprints
 from ddpwatch.compat import internals
 from ddpwatch.compat.optimizers import Named, OptimizerView
 from ddpwatch.core.options import Options
@@ -12,9 +13,12 @@ from ddpwatch.core.records import StepLabel
 from ddpwatch.fingerprints.tables import start_fingerprints
 from ddpwatch.layout import Layout, LayoutTracker, LiveTensors
 from ddpwatch.layout.adapter import Adapter
+from ddpwatch.sampling.frozen import FrozenBaselines
+from ddpwatch.sampling.gathers import GatherProbe
 from ddpwatch.sampling.schedule import StepCounter
 from ddpwatch.sampling.snapshot import (
     Inputs,
+    ShardReadings,
     Snapshot,
     read_entering,
     read_gradients,
@@ -51,11 +55,16 @@ class Sampler:
     """Counts the steps, and starts the fingerprints of those that are checked."""
 
     def __init__(
-        self, tracker: LayoutTracker, optimizers: Callable[[], Named], options: Options
+        self,
+        tracker: LayoutTracker,
+        optimizers: Callable[[], Named],
+        options: Options,
+        gathers: GatherProbe | None = None,
     ) -> None:
         """`optimizers` holds them weakly: their hooks are what keeps a monitor alive."""
         self.counter = StepCounter(options.every)
-        self.tracker = tracker
+        self.tracker, self.gathers = tracker, gathers
+        self._frozen = FrozenBaselines()
         self._optimizers = optimizers
         self._parameters_only = options.parameters_only
         self._due = False
@@ -74,16 +83,22 @@ class Sampler:
     def live(self) -> LiveTensors:
         live = self.tracker.live(self.optimizers())
         self.counter.collectives_counter.follow(self._gradient_group())
+        if self.gathers is not None and self.tracker.plan:
+            self.gathers.follow(self.tracker.plan.units)
         return live
 
     def at_attach(self) -> Snapshot:
         self._find_enclosure()
         snapshot = self._snapshot(self._guarded_live(), ())
         self._last_checked, self._reducer_states = 0, self._read_reducers()
+        self._begin_next_step()
         return snapshot
 
     def backdate(self, mid_step: MidStep) -> None:
         """Call after `at_attach`, to count as if the monitor had been there before this step."""
+        if self.gathers and mid_step.after_backward:  # This step's gathers are over.
+            self.gathers.begin_step(1, checked=False)
+            self.counter.schedule.first_steps = 2
         # From a point that all ranks passed: a rank that skips its first step attaches later.
         if mid_step.collectives is not None and self._gradient_group() is internals.default_group():
             self.counter.collectives_counter.backdate(mid_step.collectives)
@@ -99,7 +114,7 @@ class Sampler:
         live, self._last_checked = self.live(), self.counter.steps
         optimizers = self.optimizers()
         inputs = [read_settings(live, optimizers, with_state=True)] if optimizers else []
-        return self._snapshot(live, inputs)
+        return self._snapshot(live, inputs, between_steps=True)
 
     def reducer_states(self) -> tuple[list[object] | None, list[object]]:
         """After the last step, if they were read then, and now."""
@@ -174,6 +189,7 @@ class Sampler:
                 snapshot = self._snapshot(live, read)
         finally:
             self._stepping, self._inputs = None, {}
+            self._begin_next_step()
         checks_next = self.counter.schedule.regular(self.counter.steps + 1)
         self._reducer_states = self._read_reducers() if checks_next else None
         return snapshot
@@ -184,6 +200,12 @@ class Sampler:
         if self.counter.schedule.regular(self.counter.steps):
             self._due = self._regular = True
         self._inputs, self._reducer_states = {}, None
+        if self.gathers:  # The gathers of the step in progress are over.
+            self.gathers.begin_step(self.counter.steps + 1, checked=False)
+
+    def _begin_next_step(self) -> None:
+        if self.gathers:
+            self.gathers.begin_step(self.counter.steps + 1, checked=self.expects_check())
 
     def _find_enclosure(self) -> None:
         try:
@@ -197,13 +219,29 @@ class Sampler:
         except Exception as error:
             raise LayoutError from error
 
-    def _snapshot(self, live: LiveTensors, inputs: Iterable[Inputs]) -> Snapshot:
+    def _snapshot(
+        self, live: LiveTensors, inputs: Iterable[Inputs], *, between_steps: bool = False
+    ) -> Snapshot:
         joined = any(wrapper.under_join() for wrapper in self._reducers())
         weights = start_fingerprints(live.tensors)
-        step, label, offset = self.counter.steps, self._label, self.counter.schedule.offset
         return Snapshot(
-            step, label, live.layout, weights, tuple(inputs), joined, offset, self._regular
+            self.counter.steps,
+            self._label,
+            live.layout,
+            weights,
+            tuple(inputs),
+            joined,
+            self.counter.schedule.offset,
+            self._regular,
+            self._read_shards(live, after_step=not between_steps) if live.layout.shards else None,
+            between_steps,
         )
+
+    def _read_shards(self, live: LiveTensors, *, after_step: bool) -> ShardReadings:
+        weights, trained = fingerprints.start(live.lone_shards), self.counter.steps > 0
+        baselines = self._frozen.advance(live.layout.lone_shards, weights, trained=trained)
+        gathers = None if self.gathers is None else self.gathers.take(after_step=after_step)
+        return ShardReadings(weights, baselines, gathers)
 
     def _with_gradients(self, live: LiveTensors, inputs: Inputs) -> Inputs:
         before, now = self._reducer_states, self._read_reducers()

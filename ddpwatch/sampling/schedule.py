@@ -14,6 +14,7 @@ class CollectiveCounter:
         self._group = internals.weak_group(None)
         self._origin = 0
         self._last = StepLabel(0, 0)
+        self._ticked = False
 
     def follow(self, group: dist.ProcessGroup | None) -> None:
         if group is not self._group():
@@ -29,11 +30,16 @@ class CollectiveCounter:
         count = None if group is None else internals.sequence_number(group)
         return None if count is None else count - self._origin
 
+    def steps_since(self, count: int | None) -> int:
+        """As in the label of the last step, if no collective has run since it. Else -1."""
+        last = self._last
+        return last.since if count == last.collectives and self._ticked else -1
+
     def tick(self) -> StepLabel | None:
         """Call once in each step."""
         if (count := self.collectives()) is None:
             return None
-        last = self._last
+        last, self._ticked = self._last, True
         self._last = StepLabel(count, last.since + 1 if count == last.collectives else 0)
         return self._last
 
@@ -50,9 +56,11 @@ class Schedule:
         self._expected: int | None = None
         self._stride = 1
         self._extras = 0
+        self.first_steps = 1
+        """So many are checked at the start, whatever the interval."""
 
     def regular(self, step: int) -> bool:
-        return step == 1 or (step + self.offset) % self._every == 0
+        return step <= self.first_steps or (step + self.offset) % self._every == 0
 
     def due(self, step: int, label: StepLabel | None) -> bool:
         """Call once in each step."""
@@ -62,7 +70,7 @@ class Schedule:
             return self.regular(step)
         now, previous, self._previous = label.collectives, self._previous, label.collectives
         if self.regular(step):
-            if step > 1:
+            if step > self.first_steps:
                 last, self._last_regular = self._last_regular, now
                 self._expected = None if last is None else 2 * now - last
             return True
@@ -97,7 +105,8 @@ class StepCounter:
         self.backward = BackwardCounter(every)
         self.schedule = Schedule(every)
 
-    def position(self) -> tuple[int, int | None] | None:
-        """A count of steps and one of collectives, before which no check is still to be made."""
-        position = self.steps + self.schedule.offset, self.collectives_counter.collectives()
+    def position(self) -> tuple[int, int | None, int] | None:
+        """A count of steps and a label's two counts, up to which no check is still to be made."""
+        steps, count = self.steps + self.schedule.offset, self.collectives_counter.collectives()
+        position = steps, count, self.collectives_counter.steps_since(count)
         return None if self.stepping else position

@@ -1,15 +1,18 @@
 """Which of a layout's tensors are compared, and in what order."""
 
+import array
 import functools
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 
 from ddpwatch.core.ranks import ReplicaGroup
 from ddpwatch.core.records import Coverage, GroupInfo, SyncMechanism, is_auto_ignored
-from ddpwatch.core.report import FOUND_LOCAL, Kind, Uncompared
+from ddpwatch.core.report import AWAITS_GATHER, FOUND_LOCAL, Kind, Uncompared
 from ddpwatch.layout import Layout, Replication, SkippedTensor, TensorInfo
+from ddpwatch.layout.resolver import NO_REPLICA
 
+_NOT_GATHERED = "sharded, and no gather of it was read"
 _EXAMPLES = 3
 _MAX_REASONS = 12
 _MAX_NAME = 300
@@ -18,6 +21,10 @@ _MAX_NAME = 300
 def token(data: bytes | str, size: int = 8) -> int:
     data = data.encode(errors="backslashreplace") if isinstance(data, str) else data
     return int.from_bytes(hashlib.blake2b(data, digest_size=size).digest(), "little")
+
+
+def fold(hashes: Iterable[int], size: int = 8) -> int:
+    return token(array.array("Q", hashes).tobytes(), size)
 
 
 @dataclass(frozen=True)
@@ -53,11 +60,14 @@ class ComparedTensors:
         left_out.difference_update(*(part.positions for part in self.parts))
         self.rank_local = dict.fromkeys(left_out, FOUND_LOCAL)
         """By the positions of the entries that no group compares."""
+        self._totals: tuple[Set[str] | None, Totals] | None = None
 
-    def totals(self, unreadable: Mapping[int, str]) -> Totals:
+    def totals(self, unreadable: Mapping[int, str], gathered: Set[str] | None) -> Totals:
         if unreadable:
-            return totals_of(self.layout, {**unreadable, **self.rank_local})
-        return self._usual_totals
+            return totals_of(self.layout, {**unreadable, **self.rank_local}, gathered)
+        if self._totals is None or self._totals[0] != gathered:
+            self._totals = gathered, totals_of(self.layout, self.rank_local, gathered)
+        return self._totals[1]
 
     @functools.cached_property
     def trainable(self) -> list[int]:
@@ -65,11 +75,8 @@ class ComparedTensors:
         entries = self.layout.entries
         positions = [position for position, entry in enumerate(entries) if entry.trainable]
         unseen = sum(each.whole_bytes for each in self.layout.skipped_tensors if each.trainable)
+        unseen += sum(s.tensor.whole_bytes for s in self.layout.lone_shards if s.tensor.trainable)
         return positions if sum(entries[p].whole_bytes for p in positions) > unseen else []
-
-    @functools.cached_property
-    def _usual_totals(self) -> Totals:
-        return totals_of(self.layout, self.rank_local)
 
     def _part(self, replicas: ReplicaGroup) -> GroupTensors:
         entries, links = self.layout.entries, {}
@@ -97,13 +104,22 @@ class ComparedTensors:
         )
 
 
-def totals_of(layout: Layout, reasons: Mapping[int, str]) -> Totals:
-    """`reasons` are by the positions of the entries that are not compared after all."""
+def totals_of(layout: Layout, reasons: Mapping[int, str], gathered: Set[str] | None) -> Totals:
+    """`reasons` are by the positions of the entries that are not compared after all.
+
+    `gathered` names the shards whose gathered copies were read. It is None if no pass was seen.
+    """
     left_out = [
         *layout.skipped_tensors,
         *(layout.entries[p].skipped(reasons[p]) for p in sorted(reasons)),
     ]
     compared = [entry for position, entry in enumerate(layout.entries) if position not in reasons]
+    for shard in layout.lone_shards:
+        if shard.tensor.name in (gathered or ()):
+            compared.append(shard.tensor)
+        else:
+            unread = AWAITS_GATHER if gathered is None else _NOT_GATHERED
+            left_out.append(shard.tensor.skipped(unread if shard.gatherers else NO_REPLICA.reason))
     whole = sum(entry.whole_bytes for entry in compared)
     parameters = sum(entry.whole_bytes for entry in compared if entry.kind is Kind.PARAMETER)
     coverage = Coverage(
@@ -111,6 +127,7 @@ def totals_of(layout: Layout, reasons: Mapping[int, str]) -> Totals:
         whole,
         parameters + sum(skipped.whole_bytes for skipped in left_out if skipped.wanted),
         parameters,
+        sum(skipped.whole_bytes for skipped in left_out if skipped.reason == AWAITS_GATHER),
     )
     return Totals(len(compared), sum(e.nbytes for e in compared), by_reason(left_out), coverage)
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +14,8 @@ from ddpwatch.core.records import StepLabel
 from ddpwatch.fingerprints import Pending
 from ddpwatch.fingerprints.tables import PendingChecksums, PendingFingerprints, start_checksums
 from ddpwatch.layout import Layout, LiveTensors
+from ddpwatch.sampling.frozen import Baseline
+from ddpwatch.sampling.gathers import GatherReadings
 
 _FEW_GRADIENTS = 4
 _MAX_DEPTH = 4
@@ -58,6 +60,15 @@ class Entering:
 
 
 @dataclass(frozen=True)
+class ShardInputs:
+    """How one optimizer updates the shards that it holds, by their positions in the layout."""
+
+    groups: Mapping[int, int]
+    """Each one's position in `Inputs.groups`."""
+    steps: Values
+
+
+@dataclass(frozen=True)
 class Inputs:
     """What went into one optimizer's step. It explains a divergence, and never raises the alarm."""
 
@@ -76,6 +87,7 @@ class Inputs:
     """Those that the optimizer started."""
     may_skip: bool = False
     """It is a fused optimizer under GradScaler, whose `step` does nothing after an overflow."""
+    shards: ShardInputs | None = None
 
     def reads(self) -> Iterator[Pending | PendingChecksums]:
         for part in (self.hyperparameters, self.state, self.entering, self.gradients):
@@ -83,6 +95,24 @@ class Inputs:
                 yield part.tensors
         if self.gradients:
             yield self.gradients.fingerprints
+        if self.shards:
+            yield self.shards.steps.tensors
+
+
+@dataclass(frozen=True)
+class ShardReadings:
+    """What a check reads of the tensors of which this rank holds a shard."""
+
+    weights: Pending
+    """Of the layout's lone shards."""
+    baselines: Mapping[str, Baseline]
+    gathers: GatherReadings | None
+    """None without a monitor."""
+
+    def done(self) -> bool:
+        earlier = {id(each.read): each.read for each in self.baselines.values()}.values()
+        reads = all(read.done() for read in (self.weights, *earlier))
+        return reads and (self.gathers is None or self.gathers.done())
 
 
 @dataclass(frozen=True)
@@ -98,15 +128,19 @@ class Snapshot:
     joined: bool = False
     offset: int = 0
     regular: bool = True
+    shards: ShardReadings | None = None
+    between_steps: bool = False
 
     def done(self) -> bool:
         """Whether the device has delivered all of its fingerprints."""
-        return self.weights.done() and all(r.done() for part in self.inputs for r in part.reads())
+        inputs = all(read.done() for part in self.inputs for read in part.reads())
+        return self.weights.done() and inputs and (self.shards is None or self.shards.done())
 
     def size(self) -> int:
         """The number of fingerprints that it holds, roughly."""
         states = (part.state for part in self.inputs if part.state)
-        return 3 * len(self.layout.entries) + sum(len(state.names) for state in states)
+        weights = 3 * len(self.layout.entries) + 7 * len(self.layout.shards)
+        return weights + sum(len(state.names) for state in states)
 
 
 def read_settings(live: LiveTensors, optimizers: OptimizerView, *, with_state: bool) -> Inputs:
@@ -115,13 +149,33 @@ def read_settings(live: LiveTensors, optimizers: OptimizerView, *, with_state: b
     slots: Sequence[int] = range(len(live.parameters))
     if not held.issuperset(map(id, live.parameters)):
         slots = [slot for slot in slots if id(live.parameters[slot]) in held]
-    state = None
+    state, states = None, optimizers.states() if with_state else {}
     if with_state:
-        states = optimizers.states()
         state = _read(((slot, states.get(id(live.parameters[slot]))) for slot in slots), ())
     hyperparameters = _read(enumerate(optimizers.groups.values()), NOT_HYPERPARAMETERS)
     groups, updating = list(optimizers.groups), optimizers.updating_groups
-    return Inputs(slots, groups, updating, hyperparameters, state, optimizers.hides_state)
+    inputs = Inputs(slots, groups, updating, hyperparameters, state, optimizers.hides_state)
+    if not live.shard_parameters:
+        return inputs
+    return replace(inputs, shards=_read_shard_inputs(live, optimizers, states))
+
+
+def _read_shard_inputs(
+    live: LiveTensors, optimizers: OptimizerView, states: Mapping[int, Any]
+) -> ShardInputs:
+    group_of = {
+        id(parameter): number
+        for number, (name, group) in enumerate(optimizers.groups.items())
+        if name in optimizers.updating_groups
+        for parameter in group["params"]
+    }
+    groups, steps = {}, []
+    for at, key in enumerate(map(id, live.shard_parameters)):
+        if key in group_of:
+            groups[at], state = group_of[key], states.get(key)
+            if live.layout.shards[at].stepped_everywhere and isinstance(state, Mapping):
+                steps += [(at, {"step": state["step"]})] if "step" in state else []
+    return ShardInputs(groups, _read(steps, ()))
 
 
 def read_entering(live: LiveTensors, stepped: Collection[int | None]) -> Entering:

@@ -61,7 +61,7 @@ class StepInputs:
         return tuple(
             NamedValue(f"{part.groups[group]}.{name}", value, text)
             for part in self._parts
-            for group, name, value, text in _named_values(part.hyperparameters)
+            for group, name, value, text in named_values(part.hyperparameters)
         )
 
     def is_learning(self) -> bool:
@@ -111,7 +111,7 @@ class StepInputs:
             for slot in part.slots:
                 table.names[slot], table.tokens[slot] = (), b""
             table.hidden.update(part.slots if part.hides_state else part.state.paged)
-            for slot, name, value, text in _named_values(part.state):
+            for slot, name, value, text in named_values(part.state):
                 names = (*(table.names[slot] or ()), name)
                 table.names[slot] = shared.setdefault(names, names)
                 table.tokens[slot] += TOKEN.pack(value)
@@ -120,7 +120,7 @@ class StepInputs:
         return table
 
 
-def _named_values(values: Values) -> Iterator[tuple[int, str, int, str]]:
+def named_values(values: Values) -> Iterator[tuple[int, str, int, str]]:
     """The owner, name, token and text of each."""
     found = values.tensors.result()
     for owner, name, value in zip(values.owners, values.names, found.values, strict=True):

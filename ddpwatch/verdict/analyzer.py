@@ -9,7 +9,7 @@ from ddpwatch.core.options import Options
 from ddpwatch.core.ranks import ReplicaGroup
 from ddpwatch.core.report import Kind, Report, Status
 from ddpwatch.core.warnings import JobWarning
-from ddpwatch.verdict import cohorts, groups, warnings
+from ddpwatch.verdict import cohorts, groups, settings, shard_faults, shard_groups, warnings
 from ddpwatch.verdict.incidents import Incidents
 from ddpwatch.verdict.participants import Participants
 from ddpwatch.verdict.report_builder import merge, total_coverage, with_warnings, without_set_aside
@@ -22,20 +22,26 @@ _EVIDENCE_REPRESENTATIVES = 8
 class Analyzer:
     """Turns the ranks' records into verdicts, and remembers what earlier checks showed."""
 
-    def __init__(self, settings: Options, prior: GroupState | None = None) -> None:
+    def __init__(self, options: Options, prior: GroupState | None = None) -> None:
         self.auto_ignored: frozenset[str] = frozenset()
-        self._settings = settings
+        self._settings = options
         self._prior = prior or GroupState()
         self._states: dict[ReplicaGroup, GroupState] = {}
         self._evidence_mismatches: Counter[ReplicaGroup] = Counter()
         self._incidents = Incidents()
         self._about_steps: list[JobWarning] = []
+        self._unraised: list[GroupResult] = []
+        """Under "raise", faults in shards. Unlike unequal replicas, no later check finds them."""
 
     def wanted(self, check: GroupCheck, allowance: int) -> list[int]:
         """The ranks whose details the verdict needs; no more than `allowance`."""
+        state = self._states.get(check.replicas, self._prior)
+        if check.sharded:
+            needed = allowance > 1 and shard_groups.needs_details(check, state)
+            return cohorts.representatives(check, allowance) if needed else []
         if allowance < 2 or not check.aligned or len(set(check.digests.values())) < 2:
             return []
-        if groups.known_other_models(check, self._states.get(check.replicas, self._prior)):
+        if groups.known_other_models(check, state):
             return []
         if check.explicit or groups.weights_differ(check):
             return cohorts.representatives(check, allowance)
@@ -44,7 +50,8 @@ class Analyzer:
         if allowance <= DETAILS_PER_CHECK // 2:
             return []
         self._evidence_mismatches[check.replicas] += 1
-        if self._evidence_mismatches[check.replicas].bit_count() > 1:
+        news = settings.differ(check) and not (state.unequal_settings or check.joined)
+        if self._evidence_mismatches[check.replicas].bit_count() > 1 and not news:
             return []
         return cohorts.representatives(check, _EVIDENCE_REPRESENTATIVES)
 
@@ -53,23 +60,49 @@ class Analyzer:
     ) -> GroupResult:
         options = groups.CompareOptions(self._settings, self.auto_ignored, hosts)
         state = self._states.get(check.replicas, self._prior)
-        result, self._states[check.replicas] = groups.compare_group(check, details, state, options)
+        compare = shard_groups.compare_group if check.sharded else groups.compare_group
+        result, self._states[check.replicas] = compare(check, details, state, options)
         if result.auto_ignored:
             self.auto_ignored |= result.auto_ignored
         return result
 
     def conclude(self, results: Sequence[GroupResult], participants: Participants) -> Verdict:
+        results = self._with_shard_faults(results, participants)
         participants = without_set_aside(participants, results)
         report = replace(merge(results, participants), every=self._settings.every)
         found = self._warnings(report, results, participants)
         verdict = self._incidents.conclude(with_warnings(report, found), results)
         return replace(verdict, warnings=found, late_ranks=participants.late)
 
+    def forget_unraised(self) -> None:
+        """The ranks are about to raise for the last verdict, or to repair what they can."""
+        self._unraised = []
+
     def rank_local(self) -> RankLocal:
         by_design = frozenset().union(*(state.by_design for state in self._states.values()))
         settings = (name for kind, name in by_design if kind is not Kind.GRADIENT)
         undecided = (state.undecided for state in self._states.values())
         return RankLocal(tuple(self.auto_ignored.union(*undecided)), tuple(settings))
+
+    def _with_shard_faults(
+        self, results: Sequence[GroupResult], participants: Participants
+    ) -> list[GroupResult]:
+        found = shard_faults.with_faults(results, participants, self._settings.tolerance)
+        by_group = {result.check.replicas: result for result in found}
+        for old in self._unraised:
+            new = by_group.get(old.check.replicas)
+            if new is None or new.status is not Status.DIVERGED:
+                by_group[old.check.replicas] = replace(old, check=new.check) if new else old
+        # Only now is it known whether a shard group was in sync.
+        for group, result in by_group.items():
+            if result.check.sharded:
+                state = self._states.get(group, self._prior)
+                if result.status is Status.IN_SYNC and result.check.complete:
+                    state = self._states[group] = replace(state, last_good=result.check.step)
+                by_group[group] = replace(result, last_good=state.last_good)
+        faulty = (r for r in by_group.values() if r.check.sharded and r.status is Status.DIVERGED)
+        self._unraised = list(faulty) if self._settings.raises else []
+        return list(by_group.values())
 
     def _warnings(
         self, report: Report, results: Sequence[GroupResult], participants: Participants
@@ -85,4 +118,7 @@ class Analyzer:
             found += warnings.of_coverage(coverage, report.uncompared)
         if report.status is not Status.DIVERGED:
             found += warnings.of_noise([s.noise for s in self._states.values() if s.noise])
+        found += warnings.of_settings(
+            [f for s in self._states.values() for f in s.unequal_settings]
+        )
         return warnings.combined(found)

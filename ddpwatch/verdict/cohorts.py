@@ -39,7 +39,8 @@ def representatives(check: GroupCheck, limit: int = MAX_REPRESENTATIVES) -> list
     if len(others) >= limit:  # Each check starts at another rank.
         turn = random.Random(check.step).randrange(len(others))
         others = others[turn:] + others[:turn]
-    finer = (ranks[0] for ranks in grouped(check.digests, tuple))
+    keys: tuple[Callable[[Digest], Hashable], ...] = (lambda digest: digest.settings, tuple)
+    finer = (ranks[0] for key in keys for ranks in grouped(check.digests, key))
     return list(dict.fromkeys(itertools.chain([first], others, finer)))[:limit]
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ddpwatch.core.detail import NamedValue, WeightRecord
+from ddpwatch.core.fingerprint import relative_distance
 from ddpwatch.core.records import Reducer, SyncMechanism
 from ddpwatch.core.report import Finding, Kind
 from ddpwatch.verdict.cohorts import Cohorts, column
-from ddpwatch.verdict.weights import relative_distance
 
 _ABSENT = NamedValue("", -1, "absent")
 _MAX_FINDINGS = 512

@@ -9,7 +9,7 @@ from ddpwatch.core.options import Options
 from ddpwatch.core.ranks import Ranks, group_ranks
 from ddpwatch.core.report import Finding, Status
 from ddpwatch.core.warnings import JobWarning
-from ddpwatch.verdict import causes, evidence, rank_local, rounding, weights
+from ddpwatch.verdict import causes, evidence, rank_local, rounding, settings, weights
 from ddpwatch.verdict.cohorts import Cohorts, weights_of
 from ddpwatch.verdict.divergence import DivergedTensor, Divergence
 from ddpwatch.verdict.evidence import Evidence
@@ -84,7 +84,7 @@ def compare_group(
             keys = {difference.weight.key for difference in alarming}
             found = evidence.gather(Cohorts(check, details, tuple), state.by_design, keys)
         result = _diverged(result, alarming, cohorts, found, state, options)
-        return result, replace(state, diverged=True)
+        return result, replace(state, diverged=True, unequal_settings=())
     if comparison.mismatches:
         return result, state
     names, drift = (d.weight.name for d in alarming), (d.finding.drift or 0.0 for d in alarming)
@@ -150,6 +150,10 @@ def _in_sync(
             aside = {tensor.name for tensor in result.set_aside}
             harmless = evidence.differing_inputs(cohorts, found, aside)
             state = replace(state, by_design=state.by_design.union(harmless))
+    if not settings.differ(check) or check.joined:
+        state = replace(state, unequal_settings=())
+    elif len(details) > 1 and learns:
+        state = replace(state, unequal_settings=settings.of_replicas(check, details))
     if check.complete:
         step = check.step
         lags = {rank: step - steps for rank, steps in check.steps.items() if steps != step}

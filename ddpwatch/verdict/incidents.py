@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ddpwatch.core.ranks import ReplicaGroup
-from ddpwatch.core.report import RESOLUTION, Drift, Kind, Report, Status, Suspect, Trend
+from ddpwatch.core.report import RESOLUTION, Cause, Drift, Kind, Report, Status, Suspect, Trend
 from ddpwatch.verdict.report_builder import likeliest
 from ddpwatch.verdict.results import GroupResult, Verdict
 
 _HISTORY = 32
 _SIGNIFICANT = 1.5
 """The drift estimate is good to about this factor."""
+_IN_GATHERS = (Cause.STALE_GATHERED_WEIGHTS, Cause.GATHER_CORRUPTED)
 
 
 @dataclass(eq=False)
@@ -19,7 +20,9 @@ class _Incident:
 
     step: int
     suspects: tuple[Suspect, ...]
+    first_bad: int | None
     drifts: list[Drift] = field(default_factory=list)
+    causes: set[Cause] = field(default_factory=set)
 
 
 class Incidents:
@@ -31,16 +34,21 @@ class Incidents:
 
     def conclude(self, report: Report, results: Sequence[GroupResult]) -> Verdict:
         for result in results:
-            if result.status is Status.IN_SYNC and result.check.complete:
+            if result.check.complete and self._has_ended(result):
                 self._open.pop(result.check.replicas, None)
                 self._in_parameters.discard(result.check.replicas)
         if report.status is not Status.DIVERGED:
             return Verdict(report, incident_open=bool(self._open))
 
         diverged = [result for result in results if result.status is Status.DIVERGED]
+        for result in diverged:
+            if result.check.sharded and (same := self._with_causes_of(result)):
+                self._open[result.check.replicas] = same
         new = [result for result in diverged if self._is_new(result)]
         if new_incident := bool(new):
-            incident = _Incident(report.step, likeliest(new))
+            first_bad = min(filter(None, (result.first_bad for result in new)), default=None)
+            incident = _Incident(report.step, likeliest(new), first_bad)
+            incident.causes.update(each.cause for result in new for each in result.suspects)
         else:
             incident = max((self._open[o.check.replicas] for o in diverged), key=lambda i: i.step)
         for result in new:
@@ -61,16 +69,33 @@ class Incidents:
             cause=incident.suspects[0].cause,
             suspects=incident.suspects,
             incident_step=incident.step,
+            first_bad_step=incident.first_bad,
             drift_history=tuple(incident.drifts),
             trend=_trend(incident.drifts) if _has_drift(report) else None,
         )
         return Verdict(report, new_incident, incident_open=True)
+
+    def _has_ended(self, result: GroupResult) -> bool:
+        """A shard group's check that saw no gather says nothing about gathers."""
+        if result.status is not Status.NOTHING_TO_COMPARE:
+            return result.status is Status.IN_SYNC
+        incident = self._open.get(result.check.replicas)
+        return incident is not None and incident.causes.isdisjoint(_IN_GATHERS)
+
+    def _with_causes_of(self, result: GroupResult) -> _Incident | None:
+        """One bug shows in each shard group, and not always at the same step."""
+        causes = {suspect.cause for suspect in result.suspects}
+        own = self._open.get(result.check.replicas)
+        incidents = filter(None, (own, *self._open.values()))
+        return next((incident for incident in incidents if causes <= incident.causes), None)
 
     def _is_new(self, result: GroupResult) -> bool:
         """A drifting buffer that the user puts up with must not hide a fault in the parameters."""
         replicas = result.check.replicas
         if replicas not in self._open:
             return True
+        if result.check.sharded:
+            return self._with_causes_of(result) is None
         return replicas not in self._in_parameters and _has_parameters(result)
 
 

@@ -88,9 +88,11 @@ def build_report(
         outliers.update(result.outliers)
     unexamined = ranks_of(itertools.chain(*(result.unexamined for result in results)))
     missing = ranks_of(itertools.chain(absent, participants.unresponsive))
-    good = [result.last_good for result in sources]
+    good = [r.last_good for r in sources if r.status is not Status.NOTHING_TO_COMPARE]
     listed = [Outlier(r, participants.hosts.get(r, ""), n) for r, n in _most(outliers)]
     non_finite = dict.fromkeys(name for p in infos.values() for name in p.non_finite)
+    broken = [rank for rank, info in infos.items() if info.non_finite_early]
+    broken = broken or [rank for rank, info in infos.items() if info.non_finite]
     uncompared = _uncompared(list(infos.values()))
     return Report(
         status,
@@ -104,7 +106,7 @@ def build_report(
         diverged_tensors=len({f.name for f in found if f.kind in WEIGHTS}) if diverged else 0,
         diverged_ranks=len({*outliers, *(r for o in diverged for r in o.unexamined)}),
         outliers=tuple(listed),
-        hosts=_hosts([*outliers, *missing], infos if diverged else (), participants.hosts),
+        hosts=_hosts([*outliers, *missing, *broken], infos if diverged else (), participants.hosts),
         ranks=ranks_of(infos),
         missing_ranks=missing,
         unresponsive_ranks=participants.unresponsive,
@@ -115,13 +117,16 @@ def build_report(
         uncompared=uncompared,
         non_finite_tensors=max((p.non_finite_tensors for p in infos.values()), default=0),
         non_finite=tuple(non_finite)[:_MAX_NON_FINITE],
+        non_finite_ranks=ranks_of(broken),
         coverage=0.0 if status is Status.INCONCLUSIVE else total_coverage(infos.values()).share,
     )
 
 
 def _absent(result: GroupResult) -> Iterable[int]:
     check = result.check
-    return () if check.complete else (r for r in check.replicas.ranks if r not in check.digests)
+    if check.complete or not check.digests:  # An alarm expects no rank.
+        return ()
+    return (rank for rank in check.replicas.ranks if rank not in check.digests)
 
 
 def _less(aside: Sequence[SetAside], info: RankInfo) -> RankInfo:

@@ -28,6 +28,8 @@ class GroupCheck:
     """All ranks called for it between two steps."""
     trained: bool = False
     """The model has made steps that were not counted."""
+    sharded: bool = False
+    """It is a shard group."""
 
     @property
     def step(self) -> int:
@@ -80,6 +82,8 @@ class GroupState:
     noise: Noise | None = None
     diverged: bool = False
     """Until the ranks are in sync again, no difference is taken for noise."""
+    unequal_settings: tuple[Finding, ...] = ()
+    """Hyperparameters that differ without proof of harm."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,8 @@ class Result:
     warnings: tuple[JobWarning, ...] = ()
     omitted_findings: int = 0
     """Evidence beyond what a report has room for, which was only counted."""
+    first_bad: int | None = None
+    """The step at which it began, if that was seen."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from ddpwatch.core.ranks import group_ranks, spell
 from ddpwatch.core.records import Coverage
-from ddpwatch.core.report import Uncompared
+from ddpwatch.core.report import Finding, Uncompared
 from ddpwatch.core.text import listed, printable, spell_share
 from ddpwatch.core.warnings import JobWarning, WarningCode
 from ddpwatch.verdict import rounding
 from ddpwatch.verdict.participants import Participants
 from ddpwatch.verdict.results import Noise
+from ddpwatch.verdict.shard_causes import spell_settings
 
 _MAX_WARNINGS = 16
 
@@ -65,16 +66,27 @@ def of_absent_ranks(participants: Participants) -> Iterator[JobWarning]:
 
 
 def of_coverage(coverage: Coverage, uncompared: Sequence[Uncompared]) -> Iterator[JobWarning]:
-    if 2 * coverage.compared_parameters < coverage.parameters:
-        share = spell_share(coverage.compared_parameters / coverage.parameters)
+    compared = coverage.compared_parameters + coverage.awaiting_gather
+    if 2 * compared < coverage.parameters:
+        share = spell_share(compared / coverage.parameters)
         largest = max(uncompared, key=lambda group: group.nbytes, default=None)
         why = f" Most of the rest: {printable(largest.reason)}." if largest else ""
         yield JobWarning(
             WarningCode.LOW_COVERAGE,
             f"{share} of the parameters' bytes are compared, so a fault in the rest goes unseen."
             f"{why} Declare replicas that ddpwatch has missed with group= or replicas=. A shard "
-            "has none: call ddpwatch.check(model) before sharding, and ddpwatch.verify() after "
-            "loading",
+            "that is never gathered has none: call ddpwatch.check(model) before sharding, and "
+            "ddpwatch.verify() after loading",
+        )
+
+
+def of_settings(findings: Sequence[Finding]) -> Iterator[JobWarning]:
+    if findings:
+        yield JobWarning(
+            WarningCode.HYPERPARAMETERS_DIFFER,
+            f"{spell_settings(list({each.name: each for each in findings}.values()))}, although "
+            "the weights agree. If each rank updates a part of them and the result is gathered, "
+            "those parts are trained differently. Step and restore the scheduler on every rank",
         )
 
 

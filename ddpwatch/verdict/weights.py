@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ddpwatch.core.detail import WeightForm, WeightRecord
-from ddpwatch.core.fingerprint import Fingerprint
+from ddpwatch.core.fingerprint import Fingerprint, relative_distance, unravel
 from ddpwatch.core.ranks import spell
 from ddpwatch.core.records import is_auto_ignored
 from ddpwatch.core.report import Finding, Kind
@@ -65,16 +65,10 @@ def compare(cohorts: Cohorts, auto_ignored: frozenset[str]) -> WeightComparison:
                 result.mismatches.append(f"{printable(first.name)} is {by_rank(finding)}")
         elif values := cohorts.split([w if w.form.readable else None for w in present], _hash):
             weight = values.held[values.largest]
-            result.differences.append(WeightDifference(weight, _measured(values), values.outlying))
+            result.differences.append(WeightDifference(weight, measured(values), values.outlying))
         else:
             result.equal += 1
     return result
-
-
-def relative_distance(reference: Fingerprint, others: Sequence[Fingerprint]) -> float:
-    """The largest ‖Δ‖/‖w‖. It is not finite if a tensor is not."""
-    scale = reference.norm() or max(found.norm() for found in others) or 1.0
-    return max(map(reference.distance, others)) / scale
 
 
 def by_rank(finding: Finding, limit: int = 4) -> str:
@@ -102,7 +96,7 @@ def _finding(
     return Finding(form.kind, name, split.cohorts, drift, index, values, form.inferred)
 
 
-def _measured(split: Split[WeightRecord]) -> Finding:
+def measured(split: Split[WeightRecord]) -> Finding:
     if (drift := _plain_drift(split)) is not None:
         return _finding(split, drift)
     prints = [weight.fingerprint() for weight in split.held]
@@ -150,8 +144,4 @@ def _index(
     places = {reference.locate(other, itemsize) for other in others}
     if len(places) > 1 or (flat := places.pop()) is None or flat >= size:
         return None
-    index = []
-    for length in reversed(shape):
-        flat, place = divmod(flat, length)
-        index.append(place)
-    return tuple(reversed(index))
+    return unravel(flat, shape)

@@ -43,7 +43,7 @@ def test_notices_survive_the_round_trip():
 
 def test_sizes_do_not_grow_with_the_job():
     assert len(wire.frame(POST)) < 80
-    assert len(wire.frame(MESSAGES[2])) < 256
+    assert len(wire.frame(MESSAGES[2])) < 320
 
 
 def test_damage_costs_only_the_frame_that_it_touches():

@@ -32,12 +32,12 @@ def _fsdp1(strategy, **options):
     )
 
 
-@healthy(**ALONE)
+@healthy()
 def fsdp1_full(rank, watch):
     _plainly(watch, _fsdp1("FULL_SHARD"))
 
 
-@healthy(**ALONE)
+@healthy()
 def fsdp1_full_with_original_parameters(rank, watch):
     _plainly(watch, _fsdp1("FULL_SHARD", use_orig_params=True))
 
@@ -79,7 +79,7 @@ def fsdp1_handed_over_bare(rank, watch):
         train(model, optimizer, STEPS)
 
 
-@healthy(world=3, **ALONE)
+@healthy(world=3)
 def fully_shard_unevenly(rank, watch):
     model, mesh = network(), line()
     fully_shard(model[2], mesh=mesh)
@@ -133,7 +133,7 @@ def tensor_parallel_alone(rank, watch):
     _plainly(watch, tensor_parallel(line()), stream=0)
 
 
-@healthy(world=4, **SHARDED)
+@healthy(world=4)
 def tensor_parallel_with_fully_shard(rank, watch):
     mesh = square()
     _plainly(watch, fully_shard(tensor_parallel(mesh["inner"]), mesh=mesh["outer"]), rank // 2)

@@ -90,5 +90,7 @@ def wrecked(ranks: int, tensors: int) -> MonitorState:
         unresponsive_ranks=ranks_of(range(ranks // 2, ranks)),
         non_finite_tensors=tensors,
         non_finite=names,
+        ranks=ranks_of(range(ranks // 2)),
+        non_finite_ranks=ranks_of(range(1, ranks // 2)),
     )
     return dataclasses.replace(state, world_size=ranks)

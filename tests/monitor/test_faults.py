@@ -1,5 +1,6 @@
 """Whatever happens to a peer, the store or ddpwatch itself, the job goes on. See docs/faults.md."""
 
+import gc
 import os
 import random
 import signal
@@ -170,6 +171,7 @@ def _reinitialising(rank):
         dist.destroy_process_group()
         assert "ddpwatch" not in [thread.name for thread in threading.enumerate()]
         statuses.append([str(report.status) for report in monitor.reports])
+        gc.collect()  # Until DDP is freed, its store listens, and the other rank would connect.
         Path(f"left-{attempt}-{rank}").touch()
         until(Path(f"left-{attempt}-{1 - rank}").exists, "the other rank")
         dist.init_process_group("gloo", os.environ["RENDEZVOUS"], world_size=2, rank=rank)

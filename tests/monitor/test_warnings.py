@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms import Join
 from torch.distributed.algorithms.ddp_comm_hooks import ddp_zero_hook, default_hooks
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import ddpwatch
@@ -179,9 +178,7 @@ def test_weights_that_are_not_meant_to_move(how):
 def _covered(rank, how):
     model, options = network(), {}
     model.register_buffer("inv_freq", torch.arange(10.0), persistent=False)
-    if how == "fsdp":
-        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
-    elif how == "tensor parallel":
+    if how == "tensor parallel":
         model = tensor_parallel(line())
     elif how == "ignored":
         options["ignore"] = ["0.*"]
@@ -198,7 +195,6 @@ def _covered(rank, how):
 @pytest.mark.parametrize(
     ("how", "status", "coverage", "share", "low"),
     [
-        ("fsdp", "nothing_to_compare", 10 / 120, "8.3%", True),
         ("tensor parallel", "in_sync", 14 / 122, "11.4%", True),
         ("zero-3", "in_sync", 12 / 120, "10%", True),
         ("zero-3, all emptied", "nothing_to_compare", 10 / 120, "8.3%", True),

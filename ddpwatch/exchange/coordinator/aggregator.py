@@ -24,6 +24,8 @@ class StepResults:
     covered: set[int] = field(default_factory=set)
     unresponsive: set[int] = field(default_factory=set)
     regular: bool = False
+    alarmed: set[int] = field(default_factory=set)
+    """The ranks that have sent an alarm."""
     first_awaited: int = 0
     """No rank below this one is awaited."""
 
@@ -47,12 +49,22 @@ class StepAggregator:
 
     def expect(self, check: ReceivedCheck) -> None:
         step = check.summary.step
+        if check.summary.alarm:
+            pending = self._results_at(step, None, check.arrived)
+            pending.alarmed.add(check.rank)
+            return self._enter(pending, [check])
         if step > self._highest:
             self._membership.states[check.rank].lagging = False
         if not check.info.replica_groups:
             self._enter(self._results_at(step, None, check.arrived), [check])
         for group_info in check.info.replica_groups:
             self._undecided.setdefault(step, Counter())[group_info.key] += 1
+
+    def awaited(self, now: float, longer_than: float) -> Iterator[int]:
+        """The ranks that may yet join an alarm which has been open for so long."""
+        for pending in self._open:
+            if pending.alarmed and now - pending.opened > longer_than:
+                yield from self._may_alarm(pending, now)
 
     def stop_expecting(self, matched: MatchedCheck) -> None:
         """Stops expecting a result for these checks."""
@@ -110,12 +122,21 @@ class StepAggregator:
         if any(key not in pending.by_group for key in self._undecided.get(pending.step, ())):
             sent = min(check.sent for check in pending.checks)
             return now - sent >= timing.timeout - timing.margin / 2
+        if pending.alarmed and not pending.regular and waited < timing.for_flushed:
+            return next(self._may_alarm(pending, now), None) is None
         if pending.regular and waited < timing.for_other_groups:
             for rank in self._ranks_behind(pending, now, pending.first_awaited):
                 if not self._membership.states[rank].lagging:
                     pending.first_awaited = rank
                     return False
         return True
+
+    def _may_alarm(self, pending: StepResults, now: float) -> Iterator[int]:
+        """Most faults show on every rank, and one report should name them all."""
+        for rank, state in enumerate(self._membership.states):
+            behind = rank not in pending.alarmed and state.count < pending.step
+            if behind and not self._membership.is_away(state, pending.opened, now):
+                yield rank
 
     def _ranks_behind(self, pending: StepResults, now: float, start: int) -> Iterator[int]:
         """The ranks of other replica groups that have yet to reach this step."""

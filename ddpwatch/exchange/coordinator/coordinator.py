@@ -105,7 +105,7 @@ class Coordinator:
             self._finished.append((message.rank, message.summary.step))
             return
         self._aggregator.expect(check)
-        for group, digest in zip(check.info.replica_groups, check.summary.digests, strict=True):
+        for group, digest in zip(check.info.replica_groups, check.summary.digests, strict=False):
             if group.key not in self._matchers:
                 self._matchers[group.key] = StepMatcher(group, self._membership, self._timing)
             matcher = self._busy_matchers[group.key] = self._matchers[group.key]
@@ -162,7 +162,8 @@ class Coordinator:
         pause = max(self._position_pause, 2 * self._timing.shortest_pause)
         if now - self._asked_positions < pause:
             return NOBODY
-        awaited = itertools.chain(*(m.awaited(now, pause) for m in self._busy_matchers.values()))
+        by_group = (matcher.awaited(now, pause) for matcher in self._busy_matchers.values())
+        awaited = itertools.chain(self._aggregator.awaited(now, pause), *by_group)
         infos = ((rank, self._membership.states[rank].info) for rank in awaited)
         if asked := ranks_of(rank for rank, info in infos if info and self._timing.listens(info)):
             self._asked_positions = now
@@ -193,6 +194,7 @@ class Coordinator:
         if verdict is None:
             self._commands.append(CoordinatorMessage(finished=finished))
         elif verdict.report.status is Status.DIVERGED and self._may_commit(results, participants):
+            self._analyzer.forget_unraised()
             steps = [check.summary.step for check in results.checks]
             self._commands.append(Publish(verdict, finished, range(min(steps), max(steps) + 1)))
         else:
@@ -209,8 +211,8 @@ class Coordinator:
         late = (r for r in participants.unresponsive if states[r].last_digest < results.opened)
         here = {*participants.infos, *late}
         if any(s.activity is Activity.ACTIVE and rank not in here for rank, s in enumerate(states)):
-            self._postponed += 1
-            if self._postponed <= _MAX_POSTPONEMENTS:
+            self._postponed += not results.alarmed
+            if results.alarmed or self._postponed <= _MAX_POSTPONEMENTS:
                 return False
         self._postponed = 0
         return True

@@ -45,6 +45,7 @@ class StepMatcher:
         self._replicas = ReplicaGroup(group_info.key, group_info.ranks)
         self._membership, self._timing = membership, timing
         self._attendance = Attendance(membership)
+        self._sharded = group_info.sharded
         self._tensors = 0
         self._joined = False
         self._slow: set[int] = set()
@@ -200,6 +201,7 @@ class StepMatcher:
             aligned=label == _AT_ATTACH or alignment.confirms(by_rank),
             out_of_step=alignment.out_of_step(by_rank),
             joined=any(check.info.joined for check in checks),
+            sharded=self._sharded,
         )
         incidental = alignment.is_incidental(by_rank)
         if not incidental and label != _AT_ATTACH:

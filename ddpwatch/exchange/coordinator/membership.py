@@ -87,22 +87,13 @@ class Membership:
     def on_digest(self, message: DigestMessage, now: float, sent: float) -> ReceivedCheck | None:
         """None if the RankInfo that explains these digests was lost."""
         state, summary = self._touch(message.rank, now), message.summary
-        if summary.step <= state.step:
-            raise ValueError("a rank has sent the same step twice")
-        info = state.info
-        if info and state.step >= 0:
-            state.interval = (now - state.last_digest) / (summary.step - state.step) * info.every
-        state.activity, state.last_digest, state.last_position = Activity.ACTIVE, now, None
-        self.not_stepping.discard(message.rank)
-        self.stalled.discard(message.rank)
-        state.step, state.count, state.label = summary.step, summary.count, summary.label
-        if (
-            not info
-            or state.version != message.version
-            or len(info.replica_groups) != len(summary.digests)
-        ):
+        if not summary.alarm:
+            self._advance(message.rank, summary, now)
+        state.activity, info, groups = Activity.ACTIVE, state.info, len(summary.digests)
+        if not info or state.version != message.version:
             return None
-        groups = len(info.replica_groups)
+        if groups != (0 if summary.alarm else len(info.replica_groups)):
+            return None
         return ReceivedCheck(
             message.rank, summary, info, now, sent, message.after_gap, message.waiting, groups
         )
@@ -117,7 +108,7 @@ class Membership:
         if position.count is not None:
             state.count = max(state.count, position.count)
         if position.collectives is not None:
-            label = StepLabel(position.collectives, -1)
+            label = StepLabel(position.collectives, position.since)
             state.label = max(state.label or label, label)
 
     def is_away(self, state: RankState, since: float, now: float) -> bool:
@@ -146,6 +137,18 @@ class Membership:
     def is_overdue(self, state: RankState, now: float) -> bool:
         late = now - state.last_message > self._timing.for_ranks + 2 * state.interval
         return late and state.activity is Activity.ACTIVE
+
+    def _advance(self, rank: int, summary: CheckSummary, now: float) -> None:
+        state = self.states[rank]
+        if summary.step <= state.step:
+            raise ValueError("a rank has sent the same step twice")
+        if state.info and state.step >= 0:
+            per_step = (now - state.last_digest) / (summary.step - state.step)
+            state.interval = per_step * state.info.every
+        state.last_digest, state.last_position = now, None
+        self.not_stepping.discard(rank)
+        self.stalled.discard(rank)
+        state.step, state.count, state.label = summary.step, summary.count, summary.label
 
     def _touch(self, rank: int, now: float) -> RankState:
         state = self.state(rank)

@@ -1,10 +1,11 @@
 """`FullyShardedDataParallel`, the first FSDP."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -12,12 +13,26 @@ from ddpwatch.compat.internals import or_none, placement_of_spec
 from ddpwatch.core.records import Reducer
 from ddpwatch.core.report import Kind
 from ddpwatch.layout.adapter import Adapter, Claim, OwnedTensor
+from ddpwatch.layout.adapters.fsdp1_unit import FSDP1Unit
 from ddpwatch.layout.shards import ShardSpec
+from ddpwatch.layout.units import Unit, UnknownUnitError
 
 FSDP_REDUCER = Reducer(
     "FSDP's all-reduce",
     "Leave no_sync(), or switch gradient sync back on, for the last micro-batch.",
 )
+
+_NEWEST_KNOWN = (2, 14)
+
+
+def require_known_torch() -> None:
+    """Gathers are read from FSDP's private state, and a wrong reading would be a false alarm."""
+    if tuple(map(int, torch.__version__.split(".")[:2])) > _NEWEST_KNOWN:
+        newest = ".".join(map(str, _NEWEST_KNOWN))
+        raise UnknownUnitError(
+            f"this ddpwatch knows torch's FSDP up to {newest}, and this is {torch.__version__}; "
+            "upgrade ddpwatch"
+        )
 
 
 class FSDP1Adapter(Adapter):
@@ -38,6 +53,11 @@ class FSDP1Adapter(Adapter):
 
     def substitutes(self) -> Mapping[tuple[int, str], Tensor | None]:
         return dict.fromkeys(_views(self.wrapper) or ())
+
+    def units(self) -> Iterator[Unit]:
+        if (slices := _slices(self.wrapper)) and self._groups().shard_group:
+            require_known_torch()
+            yield FSDP1Unit(self.wrapper, [(id(each.parameter), each.paths) for each in slices])
 
     def claim(self, tensor: Tensor, kind: Kind, *, owned: bool) -> Claim | None:
         return self._groups() if owned else None
@@ -76,6 +96,7 @@ def _slices(fsdp: Any) -> list[OwnedTensor]:
                 shard[offset : offset + numel],
                 getattr(flat._param_extensions[index], "shape", flat._shapes[index]),
                 functools.partial(_locate, flat, index, part.intra_param_start_idx or 0, numel),
+                shared_by_all=not flat._params,
             )
         )
     return slices

@@ -1,6 +1,6 @@
 """`fully_shard`, the second FSDP."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch.distributed as dist
@@ -9,7 +9,9 @@ from torch import Tensor
 from ddpwatch.compat.internals import dtensor_class, or_none
 from ddpwatch.core.report import Kind
 from ddpwatch.layout.adapter import Adapter, Claim
-from ddpwatch.layout.adapters.fsdp1 import FSDP_REDUCER
+from ddpwatch.layout.adapters.fsdp1 import FSDP_REDUCER, require_known_torch
+from ddpwatch.layout.adapters.fsdp2_unit import FSDP2Unit
+from ddpwatch.layout.units import Unit
 
 
 class FSDP2Adapter(Adapter):
@@ -22,6 +24,12 @@ class FSDP2Adapter(Adapter):
     def substitutes(self) -> Mapping[tuple[int, str], Tensor | None]:
         """While the unit is gathered, the modules hold full copies in place of the shards."""
         return _shards(self.wrapper) or {}
+
+    def units(self) -> Iterator[Unit]:
+        for group in _parameter_groups(self.wrapper):
+            if hasattr(group.mesh_info, "shard_process_group"):  # `replicate` has no shards.
+                require_known_torch()
+                yield FSDP2Unit(group)
 
     def claim(self, tensor: Tensor, kind: Kind, *, owned: bool) -> Claim | None:
         return Claim(mesh_axis=0) if isinstance(tensor, dtensor_class()) else None

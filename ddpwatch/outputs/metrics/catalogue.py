@@ -55,6 +55,10 @@ def _latest(state: MonitorState) -> Report:
     return state.latest or _NO_CHECK
 
 
+def _last_full(state: MonitorState) -> Report:
+    return state.last_full or _latest(state)
+
+
 def _incident(state: MonitorState) -> Report:
     return state.incident or _NO_CHECK
 
@@ -65,7 +69,7 @@ def _max_drift(state: MonitorState) -> float:
 
 
 def _last_good_step(state: MonitorState) -> float:
-    steps = (_incident(state).last_good_step, _latest(state).last_good_step)
+    steps = (_incident(state).last_good_step, _last_full(state).last_good_step)
     return max(-1 if step is None else step for step in steps)
 
 
@@ -79,7 +83,7 @@ def _interval_seconds(state: MonitorState) -> float:
 
 def _proven(state: MonitorState) -> Report:
     """An inconclusive report counts what was read, but that check proves nothing about it."""
-    latest = _latest(state)
+    latest = _last_full(state)
     if latest.status is not Status.INCONCLUSIVE:
         return latest
     read = latest.compared_bytes + latest.uncompared_bytes
@@ -137,7 +141,7 @@ FIXED = (
         "1 for the result of the last check.",
         "status",
         Status,
-        lambda s: {s.latest.status: 1} if s.latest else {},
+        lambda s: {_last_full(s).status: 1} if s.latest else {},
     ),
     _one(
         "last_check_timestamp_seconds",
@@ -182,7 +186,7 @@ FIXED = (
     _one(
         "coverage_ratio",
         "Share of the model's bytes that the last check compared.",
-        lambda s: _latest(s).coverage or 0.0,
+        lambda s: _last_full(s).coverage or 0.0,
     ),
     _each(
         "warning",
@@ -242,6 +246,12 @@ VARYING = (
         "1 for the first few tensors that hold NaN or Inf.",
         lambda s: worst.non_finite(_latest(s)),
         ("tensor",),
+    ),
+    Family(
+        "rank_non_finite",
+        "1 for the first few ranks on which NaN or Inf was first seen, unless that is all of them.",
+        lambda s: worst.non_finite_ranks(_latest(s)),
+        ("rank", "host"),
     ),
     Family(
         "build_info",

@@ -8,6 +8,7 @@ from ddpwatch.core.report import WEIGHTS, Finding, Report
 from ddpwatch.core.text import printable
 
 LIMIT = 10
+_FEW = 4
 
 _Samples = list[tuple[tuple[str, ...], float]]
 
@@ -43,10 +44,19 @@ def ranks(report: Report) -> _Samples:
 
 
 def missing(report: Report) -> _Samples:
+    return _with_hosts(report.unresponsive_ranks[:LIMIT], report)
+
+
+def non_finite_ranks(report: Report) -> _Samples:
+    ranks = report.non_finite_ranks
+    return _with_hosts(ranks[:_FEW] if len(ranks) < len(report.ranks) else (), report)
+
+
+def _with_hosts(ranks: Iterable[int], report: Report) -> _Samples:
     def host_of(rank: int) -> str:
         return next((host.name for host in report.hosts if rank in host.ranks), "")
 
-    return _distinct(((str(rank), host_of(rank)), 1) for rank in report.unresponsive_ranks[:LIMIT])
+    return _distinct(((str(rank), host_of(rank)), 1) for rank in ranks)
 
 
 def non_finite(report: Report) -> _Samples:

@@ -1,0 +1,37 @@
+"""Tells the settings that change an update from those that ranks may hold differently."""
+
+import contextlib
+
+from ddpwatch.core.detail import NamedValue
+
+_UPDATE_RULE = frozenset(
+    {"lr", "weight_decay", "betas", "beta1", "beta2", "eps", "momentum", "dampening", "alpha"}
+    | {"rho", "lr_decay", "nesterov", "amsgrad", "maximize", "centered", "step"}
+)
+
+
+def key_of(name: str) -> str:
+    """Turns "param_groups[0].lr" into "lr"."""
+    return name.rpartition("].")[2]
+
+
+def changes_update(name: str) -> bool:
+    """Whether this entry of a parameter group is known to enter the update."""
+    return key_of(name).partition(".")[0] in _UPDATE_RULE
+
+
+def matters(named: NamedValue) -> bool:
+    """Any other fraction may enter it too. A rank, a seed or a device is no fraction."""
+    return changes_update(named.name) or ("." in named.text and _number(named.text) is not None)
+
+
+def comparable(named: NamedValue) -> str:
+    """Equal for 0 and 0.0, and for a float and the float32 tensor that holds it."""
+    number = _number(named.text)
+    return str(named.token) if number is None else f"{number:.6g}"
+
+
+def _number(text: str) -> float | None:
+    with contextlib.suppress(ValueError):
+        return float(text)
+    return None

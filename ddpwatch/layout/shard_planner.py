@@ -1,0 +1,115 @@
+"""Finds the tensors of which this rank holds only a shard, and the units that gather them."""
+
+import contextlib
+import functools
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from ddpwatch.core.ranks import ReplicaGroup, shard_group_of
+from ddpwatch.core.report import Kind
+from ddpwatch.core.shard_faults import UnitInfo
+from ddpwatch.core.text import first_line, listed, printable
+from ddpwatch.core.warnings import JobWarning, WarningCode
+from ddpwatch.layout.adapter import Adapter
+from ddpwatch.layout.entries import ShardInfo, TensorInfo
+from ddpwatch.layout.overrides import replicas_of_group
+from ddpwatch.layout.shards import UnknownShardError
+from ddpwatch.layout.tensors import TensorRef
+from ddpwatch.layout.units import Unit, UnknownUnitError
+
+
+@dataclass(frozen=True)
+class PlannedUnit:
+    """A unit, and which of its parameters are compared."""
+
+    unit: Unit
+    info: UnitInfo
+    group: ReplicaGroup
+    shards: dict[int, ShardInfo]
+    """By their places in the unit."""
+
+
+class ShardPlanner:
+    """Collects the shards and the units of one plan."""
+
+    def __init__(self, wrappers: Iterable[Adapter]) -> None:
+        self.shards: list[ShardInfo] = []
+        self._places: dict[Hashable, tuple[PlannedUnit, int]] = {}
+        self._units: dict[int, PlannedUnit] = {}
+        self._obstacle: str | None = None
+        self._shard_group = functools.cache(shard_group_of)
+        self._of_group = functools.cache(replicas_of_group)
+        for wrapper in wrappers:
+            try:
+                for unit in wrapper.units():
+                    self._add_unit(wrapper, unit)
+            except UnknownUnitError as error:
+                self._obstacle = str(error)
+            except AttributeError as error:
+                self._obstacle = f"this torch's FSDP is not as expected ({first_line(error)})"
+
+    @property
+    def units(self) -> list[PlannedUnit]:
+        return [planned for planned in self._units.values() if planned.shards]
+
+    def copies(self) -> dict[int, Hashable]:
+        """By the id of each gathered copy, the key of the shard that it stands for."""
+        found = {}
+        for planned in self._units.values():
+            keys = planned.unit.keys()
+            found.update({id(copy): keys[place] for place, copy in planned.unit.copies()})
+        return found
+
+    def add(self, ref: TensorRef, tensor: TensorInfo, holders: ReplicaGroup | None) -> bool:
+        """`holders` have the other shards. Returns whether the tensor is checked as a shard."""
+        planned, place = self._places.get(ref.key, (None, 0))
+        # Of a tensor that is never gathered, its replicas tell all that its other shards could.
+        if holders is None or (tensor.replications and not planned):
+            return False
+        if len(holders.ranks) < 2 or tensor.kind is not Kind.PARAMETER:
+            return False
+        spec = None
+        with contextlib.suppress(UnknownShardError):
+            spec = None if tensor.trainable or tensor.replications else ref.locate()
+        shard = ShardInfo(
+            tensor,
+            self._shard_group(holders),
+            planned.group if planned else None,
+            planned.info.path if planned else "",
+            stepped_everywhere=ref.owned is None or ref.owned.shared_by_all,
+            spec=spec,
+        )
+        self.shards.append(shard)
+        if planned:
+            planned.shards[place] = shard
+        return True
+
+    def warnings(self, held_copies: Mapping[int, str]) -> Iterator[JobWarning]:
+        """`held_copies` are the names of the gathered copies that an optimizer holds."""
+        if held_copies:
+            yield JobWarning(
+                WarningCode.WEIGHTS_NOT_UPDATING,
+                f"the optimizer holds FSDP's gathered copies of {listed([*held_copies.values()])}, "
+                "and not their shards, so these parameters are NEVER TRAINED. A forward pass has "
+                "left them gathered. Build the optimizer before the first forward pass, or call "
+                "model.reshard() before you build it",
+            )
+        if self._obstacle:
+            yield JobWarning(
+                "gathers",
+                f"FSDP's gathered weights are NOT COMPARED: {printable(self._obstacle)}. The "
+                "shards are still checked for NaN, Inf and unequal hyperparameters",
+            )
+
+    def _add_unit(self, wrapper: Adapter, unit: Unit) -> None:
+        ranks = self._of_group(unit.shard_group())
+        if id(unit.owner) in self._units or len(ranks.ranks) < 2:  # Modules may share a unit.
+            return
+        getattr(unit.owner, unit.method)
+        module = wrapper.wrapper.module if wrapper.encloses else wrapper.wrapper
+        info = UnitInfo(
+            wrapper.path, type(module).__name__, unit.reshard, unit.keeps_after_backward
+        )
+        planned = PlannedUnit(unit, info, self._shard_group(ranks), {})
+        self._places.update((key, (planned, place)) for place, key in enumerate(unit.keys()))
+        self._units[id(unit.owner)] = planned

@@ -1,0 +1,102 @@
+"""What ddpwatch needs to know about parameters that a wrapper gathers for each pass."""
+
+import enum
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Pass(enum.Enum):
+    """What a unit is being gathered for."""
+
+    FORWARD = enum.auto()
+    BACKWARD = enum.auto()
+    MANUAL = enum.auto()
+    """The script has asked for it, outside a pass."""
+    UNREAD = enum.auto()
+    """Such as a full-precision copy for a checkpoint, which the script may also write to."""
+
+
+class Origin(enum.Enum):
+    """Where the copy comes from."""
+
+    SHARDS = enum.auto()
+    KEPT = enum.auto()
+    """The unit was still gathered."""
+    REGATHERED = enum.auto()
+    """From pieces of an earlier copy, as under an integer `reshard_after_forward`."""
+    EARLY = enum.auto()
+    """From the shards, by a gather that began before the last optimizer step."""
+
+
+class GatheredTensor(NamedTuple):
+    """One parameter of a gathered unit."""
+
+    parts: Sequence[Tensor]
+    """The copy without its padding. An all-gather extension may gather several tensors."""
+    slot: Tensor | None = None
+    """What this rank contributed to it. None if that is nothing, or not a cast of the shard."""
+    shard: Tensor | None = None
+    start: tuple[int, ...] = ()
+    """Of the slot within the copy. If the slot is flat, within the flattened copy."""
+    written: bool = False
+    """The model itself writes to the copy, as `Embedding(max_norm=...)` does."""
+
+
+class UnknownUnitError(Exception):
+    """A wrapper's gathers cannot be watched. The message says why."""
+
+
+class Unit:
+    """Parameters that are gathered and freed together. An adapter makes one for each."""
+
+    method: ClassVar[str]
+    """The method of `owner` after which the copy is ready for the current stream."""
+    compiler_sees_caller: ClassVar[bool] = False
+    """torch.compile would compile a function that is called in place of that method."""
+    reshard: ClassVar[str]
+    keeps_after_backward: ClassVar[str]
+    """These two are as in `UnitInfo`."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+
+    def shard_group(self) -> dist.ProcessGroup:
+        raise NotImplementedError
+
+    def keys(self) -> Sequence[Hashable]:
+        """For each parameter, the `TensorRef.key` of its shard."""
+        raise NotImplementedError
+
+    def copies(self) -> Iterable[tuple[int, Tensor]]:
+        """What `model.parameters()` gives while the unit is gathered, with places in `keys`."""
+        return ()
+
+    def classify(self) -> tuple[Pass, Origin | None]:
+        """Just before each call of `method`, so it must be quick. None if it gathers nothing."""
+        raise NotImplementedError
+
+    def note_update(self) -> None:
+        """After each optimizer step, so it must be quick too."""
+
+    def stays_gathered(self) -> bool:
+        """Whether the forward pass that is beginning will leave a copy behind."""
+        raise NotImplementedError
+
+    def is_training(self) -> bool:
+        """False after `model.eval()`."""
+        raise NotImplementedError
+
+    def shard_version(self) -> int:
+        """A number that changes with most writes to all the shards."""
+        raise NotImplementedError
+
+    def gathered(self) -> Sequence[GatheredTensor]:
+        """Just after a call of `method`, in the order of `keys`."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Frees the copy, if there is one. Every rank of the group must call it."""
+        raise NotImplementedError

@@ -1,0 +1,139 @@
+"""Fingerprints a gathered unit. Nothing here waits for a device, or keeps a tensor."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ddpwatch import fingerprints
+from ddpwatch.core.fingerprint import relative_distance, unravel
+from ddpwatch.core.ranks import ReplicaGroup
+from ddpwatch.core.report import Cause
+from ddpwatch.core.shard_faults import FaultyTensor, Reuse, ShardFault, UnitInfo
+from ddpwatch.fingerprints import Pending
+from ddpwatch.fingerprints.plain import PLAIN_TYPES
+from ddpwatch.layout import ShardInfo
+from ddpwatch.layout.units import GatheredTensor
+
+MAX_FAULTY_TENSORS = 8
+
+Gathered = Sequence[tuple[ShardInfo, GatheredTensor]]
+
+
+class CopyRow(NamedTuple):
+    """One tensor of a gathered copy."""
+
+    key: str
+    """It names the gather too, so ranks that read different gathers are never compared."""
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class CopyReading:
+    """A whole gathered copy, to be compared across the ranks that gathered it."""
+
+    group: ReplicaGroup
+    rows: list[CopyRow]
+    read: Pending
+
+
+def read_copy(gathered: Gathered, group: ReplicaGroup, label: str) -> CopyReading:
+    rows, tensors = [], []
+    for shard, each in gathered:
+        for number, part in enumerate(each.parts):
+            name, dtype = shard.tensor.name, str(part.dtype).removeprefix("torch.")
+            rows.append(CopyRow(f"{label}:{number}:{name}", name, tuple(part.shape), dtype))
+            tensors.append(part)
+    return CopyReading(group, rows, fingerprints.start(tensors))
+
+
+class _SlotRow(NamedTuple):
+    """Where this rank's shard lies in a gathered tensor."""
+
+    shard: ShardInfo
+    shape: tuple[int, ...]
+    start: tuple[int, ...]
+    whole: tuple[int, ...]
+    itemsize: int
+    written: bool
+
+    def in_whole(self, flat: int) -> tuple[int, ...]:
+        index = tuple(map(sum, zip(self.start, unravel(flat, self.shape), strict=True)))
+        return index if len(index) == len(self.whole) else unravel(index[0], self.whole)
+
+
+@dataclass(frozen=True)
+class SlotReading:
+    """This rank's part of a gathered copy, and the shards that it should equal."""
+
+    unit: UnitInfo
+    group: int
+    step: int
+    rows: list[_SlotRow]
+    read: Pending
+    """For each row the slot, and then the shard."""
+    reuse: Reuse | None
+    """None if the copy has just been gathered."""
+    baseline: "SlotReading | None"
+    """An earlier reading of the same copy."""
+
+    def done(self) -> bool:
+        return self.read.done() and (self.baseline is None or self.baseline.read.done())
+
+    def has_non_finite_shard(self) -> bool:
+        return any(position % 2 for position in self.read.result().non_finite)
+
+    def fault(self) -> ShardFault | None:
+        batch = self.read.result()
+        hashes, broken = batch.hashes, set(batch.non_finite)
+        differing = [
+            place
+            for place, (slot, shard) in enumerate(zip(hashes[::2], hashes[1::2], strict=True))
+            # Two casts of a NaN need not give the same bits.
+            if slot != shard and slot and shard and not {2 * place, 2 * place + 1} <= broken
+        ]
+        if differing and self.reuse:
+            differing = self._stale(differing, self.reuse)
+        if not differing:
+            return None
+        tensors = tuple(map(self._measured, differing[:MAX_FAULTY_TENSORS]))
+        cause = Cause.STALE_GATHERED_WEIGHTS if self.reuse else Cause.GATHER_CORRUPTED
+        step = self.step if self.reuse else None
+        return ShardFault(cause, self.group, tensors, len(differing), self.unit, step, self.reuse)
+
+    def _stale(self, differing: list[int], reuse: Reuse) -> list[int]:
+        """A script may also write to the copy, as it does to merge an adapter for generation."""
+        if self.baseline:
+            then, now = self.baseline._shard_hashes(), self._shard_hashes()
+            names = ((place, self.rows[place].shard.tensor.name) for place in differing)
+            return [place for place, name in names if then.get(name, now[name]) != now[name]]
+        unwritten = [place for place in differing if not self.rows[place].written]
+        if reuse.stepped and any(self.rows[place].shard.tensor.trainable for place in unwritten):
+            return unwritten
+        return unwritten if len(unwritten) > max(len(self.rows) // 2, 1) else []
+
+    def _shard_hashes(self) -> Mapping[str, int]:
+        names = (row.shard.tensor.name for row in self.rows)
+        return dict(zip(names, self.read.result().hashes[1::2], strict=True))
+
+    def _measured(self, place: int) -> FaultyTensor:
+        row, (slot, shard) = self.rows[place], self.read.result()[2 * place : 2 * place + 2]
+        assert slot and shard
+        flat = shard.locate(slot, row.itemsize)
+        index = None if flat is None else row.in_whole(flat)
+        drift = relative_distance(shard, [slot])
+        return FaultyTensor(row.shard.tensor.name, drift if drift < float("inf") else None, index)
+
+
+def read_slots(gathered: Gathered) -> tuple[list[_SlotRow], Pending]:
+    rows, tensors = [], list[Tensor]()
+    for shard, (parts, slot, own, start, written) in gathered:
+        if slot is not None and own is not None and type(own) in PLAIN_TYPES:
+            shape, whole = tuple(slot.shape), tuple(parts[0].shape)
+            rows.append(_SlotRow(shard, shape, start, whole, slot.element_size(), written))
+            # An offloaded shard is read on the host: the fingerprint is the same on any device.
+            tensors += (slot, own.to(slot.dtype))
+    return rows, fingerprints.start(tensors)

@@ -1,0 +1,125 @@
+"""Watches the gathers of all of a model's units, and hands their readings to checks and alarms."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ddpwatch.core.diagnostics import Diagnostics
+from ddpwatch.core.ranks import ReplicaGroup
+from ddpwatch.layout.shard_planner import PlannedUnit
+from ddpwatch.sampling.gather_readings import CopyReading, SlotReading
+from ddpwatch.sampling.unit_watch import Progress, UnitWatch
+
+
+@dataclass(frozen=True)
+class GatherReadings:
+    """What the units have read for one check."""
+
+    copies: Sequence[CopyReading] | None
+    """None if the check was not foreseen, or follows no pass."""
+    slots: Sequence[SlotReading]
+    counts: Mapping[ReplicaGroup, int]
+    """Of each shard group's gathers since attach."""
+
+    def done(self) -> bool:
+        copies = all(each.read.done() for each in self.copies or ())
+        return copies and all(each.done() for each in self.slots)
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """Faults that a rank has found between two checks. It is sent as a check without digests."""
+
+    step: int
+    slots: Sequence[SlotReading]
+
+    def done(self) -> bool:
+        return True
+
+    def size(self) -> int:
+        return 1
+
+
+class GatherProbe:
+    """The training thread calls it. So does autograd's, while that one waits in `backward`."""
+
+    def __init__(self, diagnostics: Diagnostics) -> None:
+        self._progress = Progress(diagnostics)
+        self._watches: dict[int, UnitWatch] = {}
+        self._units: Sequence[PlannedUnit] = ()
+        self._alarmed = self._closed = False
+
+    def __bool__(self) -> bool:
+        return bool(self._watches)
+
+    def follow(self, units: Sequence[PlannedUnit]) -> None:
+        """Call with the units of the latest plan."""
+        if units is self._units or self._closed:
+            return
+        self._units, planned = units, {id(each.unit.owner): each for each in units}
+        for key in self._watches.keys() - planned.keys():
+            self._watches.pop(key).interception.remove()
+        for key, each in planned.items():
+            if key in self._watches:
+                self._watches[key].planned = each
+            else:
+                self._watches[key] = UnitWatch(each, self._progress)
+
+    def close(self) -> None:
+        self.follow([])
+        self._closed = True
+
+    def note_update(self) -> None:
+        """Call as any optimizer's step returns."""
+        self._progress.updates += 1
+        for watch in self._watches.values():
+            watch.note_update()
+
+    def begin_step(self, step: int, *, checked: bool) -> None:
+        """Call before the step's forward pass, and so as the step before it ends."""
+        progress = self._progress
+        progress.step, progress.armed = step, checked
+        progress.copies.clear()
+
+    def take(self, *, after_step: bool) -> GatherReadings:
+        """For a check."""
+        progress, counts = self._progress, Counter[ReplicaGroup]()
+        for watch in self._watches.values():
+            counts[watch.planned.group] += watch.gathers
+        self._alarmed = False
+        copies = list(progress.copies) if after_step and progress.armed else None
+        return GatherReadings(copies, self._take_slots(), counts)
+
+    def alarm(self, step: int) -> Alarm | None:
+        """One at most between two checks. Later faults go with the next check."""
+        unjudged = self._progress.unjudged
+        for watch in list(unjudged):
+            watch.judge()
+            if not watch.readings:
+                unjudged.discard(watch)
+            if watch.faulty and not self._alarmed:
+                return self._sound(step)
+        return None
+
+    def allow_alarm(self) -> None:
+        """After DivergenceError, which a script may catch, the next fault is to raise at once."""
+        self._alarmed = False
+        for watch in self._watches.values():
+            watch.faulty = None
+
+    def _sound(self, step: int) -> Alarm:
+        found: list[SlotReading] = []
+        for watch in self._watches.values():
+            watch.judge()
+            found += filter(None, [watch.faulty])
+            watch.faulty = None
+        self._alarmed = True
+        return Alarm(max([step, *(reading.step for reading in found)]), found)
+
+    def _take_slots(self) -> list[SlotReading]:
+        slots: list[SlotReading] = []
+        for watch in self._watches.values():
+            slots += filter(None, [watch.faulty, *watch.readings])
+            watch.faulty, watch.readings = None, []
+        self._progress.unjudged.clear()
+        return slots

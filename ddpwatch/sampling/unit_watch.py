@@ -1,0 +1,228 @@
+"""Decides which of one unit's gathers are read. On most steps, none is."""
+
+import sys
+import time
+import traceback
+from dataclasses import dataclass, field
+
+import torch
+
+from ddpwatch import fingerprints
+from ddpwatch.compat import internals
+from ddpwatch.core.diagnostics import Diagnostics, Stage
+from ddpwatch.core.shard_faults import LeftBy, Reuse
+from ddpwatch.layout.shard_planner import PlannedUnit
+from ddpwatch.layout.units import Origin, Pass
+from ddpwatch.sampling.gather_readings import (
+    CopyReading,
+    Gathered,
+    SlotReading,
+    read_copy,
+    read_slots,
+)
+from ddpwatch.sampling.interception import Interception
+
+# An enum's member is slow to look up.
+_FORWARD, _BACKWARD, _SHARDS, _KEPT = Pass.FORWARD, Pass.BACKWARD, Origin.SHARDS, Origin.KEPT
+_BY_FORWARD, _BY_BACKWARD = LeftBy.FORWARD, LeftBy.BACKWARD
+_is_grad_enabled = torch.is_grad_enabled
+
+_REUSES_PER_READING = 64
+_MAX_UNDELIVERED = 8
+_MAX_FAULTS = 8
+
+
+@dataclass(slots=True)
+class Progress:
+    """What all the units of one monitor go by."""
+
+    diagnostics: Diagnostics
+    step: int = 1
+    """The one in progress."""
+    updates: int = 0
+    """The steps of all watched optimizers."""
+    armed: bool = False
+    """This step will be checked."""
+    copies: list[CopyReading] = field(default_factory=list)
+    unjudged: set["UnitWatch"] = field(default_factory=set)
+    """Those that hold readings of their slots."""
+
+
+class UnitWatch:
+    """Follows one unit's copy from its gather until the next."""
+
+    def __init__(self, planned: PlannedUnit, progress: Progress) -> None:
+        self.planned, self._unit, self._progress = planned, planned.unit, progress
+        self.note_update = self._unit.note_update
+        self.gathers = 0
+        """Equal on all ranks of the group, since a gather is a collective."""
+        self.readings: list[SlotReading] = []
+        self.faulty: SlotReading | None = None
+        """One that no message has carried yet. Until then, no reuse is read."""
+        self._left_by = LeftBy.UNKNOWN
+        self._gathered_at = progress.updates
+        self._kept: _KeptCopy | None = None
+        self._read_in: dict[str, int] = {}
+        """By pass, the last checked step that has read it."""
+        self._last_extra = self._extra_before = -1
+        self._faults = 0
+        self.interception = Interception(self._unit, self._on_gather, self._on_fault)
+
+    def _on_gather(self, kind: Pass, origin: Origin) -> None:
+        """It runs twice in each step for each unit, so the usual cases come first."""
+        progress = self._progress
+        if origin is not _KEPT:
+            self.gathers += 1
+            if origin is _SHARDS:
+                self._gathered_at, self._kept = progress.updates, None
+        if kind is _BACKWARD:
+            self._left_by = _BY_BACKWARD
+            if origin is _KEPT or not progress.armed:
+                return
+        elif kind is _FORWARD and not progress.armed and _is_grad_enabled():
+            accumulates = self._left_by is _BY_BACKWARD and self._gathered_at == progress.updates
+            if origin is _SHARDS or (accumulates and origin is _KEPT):
+                self._left_by = _BY_FORWARD
+                return
+        started = time.perf_counter()
+        if kind is Pass.UNREAD:
+            if not (self._kept and self._kept.baseline):
+                self._kept = _KeptCopy(trusted=False)
+        elif not (fingerprints.capturing() or internals.in_transform()):
+            self._examine(kind, origin)
+        progress.diagnostics.training_seconds += time.perf_counter() - started
+
+    def _examine(self, kind: Pass, origin: Origin) -> None:
+        evaluating = kind is _FORWARD and internals.no_backward_follows()
+        label = self._label(kind, origin)
+        reuse, is_baseline = None, False
+        if origin is _SHARDS:
+            is_baseline = self._needs_baseline(kind, evaluating)
+        elif kind is not _BACKWARD and not internals.in_backward():
+            evaluating = evaluating or (kind is _FORWARD and not self._unit.is_training())
+            reuse = self._reuse(origin, evaluating, checked=bool(label))
+        if kind is not _BACKWARD:
+            by_forward = LeftBy.EVALUATION if evaluating else LeftBy.FORWARD
+            self._left_by = by_forward if kind is _FORWARD else LeftBy.UNSHARD
+        if not (label or reuse or is_baseline):
+            return
+        with internals.unobserved():
+            tensors = self._unit.gathered()
+            gathered = [(shard, tensors[place]) for place, shard in self.planned.shards.items()]
+            if label:
+                self._read_copy(gathered, label, fresh=origin is _SHARDS)
+            if reuse or origin is _SHARDS:
+                self._read_slots(gathered, reuse, is_baseline=is_baseline or reuse is not None)
+
+    def _label(self, kind: Pass, origin: Origin) -> str:
+        """Of the first forward and the first backward gather of a checked step. Else empty."""
+        step = self._progress.step
+        label = "backward" if kind is _BACKWARD else "kept" if origin is _KEPT else "forward"
+        seen = (self._read_in.get(label), self._read_in.get("forward") if label == "kept" else 0)
+        trusted = self._kept is None or self._kept.trusted
+        if not (self._progress.armed and trusted) or step in seen:
+            return ""
+        self._read_in[label] = step
+        return label
+
+    def _needs_baseline(self, kind: Pass, evaluating: bool) -> bool:
+        """Whether the shards may change while this new copy is kept."""
+        if kind is Pass.MANUAL:
+            return self._progress.armed or not self._is_routine()
+        return evaluating and self._unit.stays_gathered()
+
+    def _reuse(self, origin: Origin, evaluating: bool, *, checked: bool) -> Reuse | None:
+        """None if this use of an old copy is not to be compared with the shards."""
+        if origin is Origin.EARLY:
+            self._gathered_at, self._kept = self._progress.updates, None
+            return Reuse(LeftBy.PREFETCH, stepped=True)
+        kept = self._kept = self._kept or _KeptCopy()
+        if not kept.trusted or self.faulty or len(self.readings) >= _MAX_UNDELIVERED:
+            return None
+        updates, version = self._progress.updates, self._unit.shard_version()
+        stepped = updates != self._gathered_at
+        kept.uses += 1
+        kept.left_by = kept.left_by or self._left_by
+        if not (
+            checked
+            or (self._left_by is LeftBy.EVALUATION and not evaluating)
+            or (stepped and updates != kept.read_at and self._is_trained())
+            or (kept.baseline and version != kept.version)
+            or (kept.is_sampled() and (stepped or evaluating or not self._is_routine()))
+        ):
+            return None
+        kept.read_at = updates
+        return Reuse(kept.left_by, kept.place, stepped)
+
+    def _is_routine(self) -> bool:
+        """Whether the last step did the same, as with two forward passes for each backward one."""
+        step = self._progress.step
+        if step != self._last_extra:
+            self._extra_before, self._last_extra = self._last_extra, step
+        return self._extra_before == step - 1
+
+    def _is_trained(self) -> bool:
+        return any(shard.tensor.trainable for shard in self.planned.shards.values())
+
+    def _read_copy(self, gathered: Gathered, label: str, *, fresh: bool) -> None:
+        """What a rank has written to its copy since the gather may differ by design."""
+        unwritten = [pair for pair in gathered if fresh or not pair[1].written]
+        reading = read_copy(unwritten, self.planned.group, f"{label}:{self.gathers}")
+        self._progress.copies.append(reading)
+
+    def _read_slots(self, gathered: Gathered, reuse: Reuse | None, *, is_baseline: bool) -> None:
+        planned, step, kept = self.planned, self._progress.step, self._kept
+        rows, read = read_slots(gathered)
+        baseline = kept.baseline if kept else None
+        reading = SlotReading(planned.info, planned.group.key, step, rows, read, reuse, baseline)
+        if is_baseline:
+            kept = self._kept = kept or _KeptCopy(place="" if reuse else _caller())
+            kept.baseline, kept.version = baseline or reading, self._unit.shard_version()
+        self.readings.append(reading)
+        self._progress.unjudged.add(self)
+        if len(self.readings) > 2:  # As in a long evaluation, when no step comes to judge them.
+            self.judge()
+
+    def judge(self) -> None:
+        """Looks at the readings that the device has delivered, and keeps the first with a fault."""
+        while self.readings and self.readings[0].done():
+            reading = self.readings.pop(0)
+            if reading.fault():
+                self.faulty = self.faulty or reading
+
+    def _on_fault(self, error: Exception) -> None:
+        what = "cannot read FSDP's gathered weights"
+        self._progress.diagnostics.fault(Stage.FINGERPRINT, error, what)
+        self._faults += 1
+        if self._faults >= _MAX_FAULTS:  # The reports then count the unit as not compared.
+            self.interception.remove()
+
+
+@dataclass(slots=True)
+class _KeptCopy:
+    """What is known of a copy that has outlived the pass for which it was gathered."""
+
+    trusted: bool = True
+    """False if the script was handed it, and may have written to it."""
+    place: str = ""
+    left_by: LeftBy | None = None
+    baseline: SlotReading | None = None
+    version: int = -1
+    read_at: int = -1
+    uses: int = 0
+
+    def is_sampled(self) -> bool:
+        """Ever more rarely, since generation uses one copy thousands of times."""
+        return self.uses.bit_count() == 1 or self.uses % _REUSES_PER_READING == 0
+
+
+def _caller() -> str:
+    """The line of the script that called the model, or else `unshard()`."""
+    place, in_torch = "", True
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package in ("torch", "ddpwatch", "contextlib"):
+            in_torch = in_torch or frame.f_code.co_name == "_call_impl"
+        elif in_torch:
+            place, in_torch = f"{frame.f_code.co_filename}:{line}", False
+    return place

@@ -1,0 +1,81 @@
+"""Adds the faults that ranks have found by themselves to their shard groups' results."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from ddpwatch.core.ranks import ReplicaGroup, ranks_of
+from ddpwatch.core.report import Cause, Finding, Kind, Status
+from ddpwatch.core.shard_faults import FaultyTensor, ShardFault
+from ddpwatch.verdict import shard_causes
+from ddpwatch.verdict.participants import Participants
+from ddpwatch.verdict.results import GroupCheck, GroupResult
+
+_ByRank = dict[int, ShardFault]
+
+
+def with_faults(
+    results: Sequence[GroupResult], participants: Participants, tolerance: float
+) -> list[GroupResult]:
+    found: dict[tuple[int, Cause], _ByRank] = defaultdict(dict)
+    for rank, info in participants.infos.items():
+        for fault in info.faults:
+            if fault.tensors and not _is_tolerated(fault, tolerance):
+                found[fault.group, fault.cause][rank] = fault
+    by_key = {result.check.replicas.key: result for result in results}
+    for (key, _), faults in found.items():
+        result = by_key.get(key) or _without_digests(key, min(faults), participants)
+        by_key[key] = _with(result, dict(sorted(faults.items())), participants.hosts)
+    return list(by_key.values())
+
+
+def _is_tolerated(fault: ShardFault, tolerance: float) -> bool:
+    drifts = (tensor.drift for tensor in fault.tensors)
+    small = all(drift is not None and drift < tolerance for drift in drifts)
+    return small and fault.cause is Cause.GATHER_CORRUPTED
+
+
+def _without_digests(key: int, rank: int, participants: Participants) -> GroupResult:
+    """For an alarm, which only the ranks with a fault send."""
+    groups = participants.infos[rank].replica_groups
+    ranks = next((group.ranks for group in groups if group.key == key), ranks_of([rank]))
+    check = GroupCheck(ReplicaGroup(key, ranks), {}, {rank: participants.step}, sharded=True)
+    return GroupResult(Status.INCONCLUSIVE, check=check)
+
+
+def _with(result: GroupResult, faults: _ByRank, hosts: Mapping[int, str]) -> GroupResult:
+    first = min(faults.values(), key=lambda fault: fault.step or 0)
+    suspect = shard_causes.of_fault(first, ranks_of(faults), hosts)
+    if result.status is not Status.DIVERGED:
+        result = replace(result, findings=())
+    known = {finding.name for finding in result.findings}
+    suspects = {each.cause: each for each in result.suspects}
+    outliers = {rank: fault.count for rank, fault in faults.items()}
+    if earlier := suspects.get(suspect.cause):  # The copies differ between ranks too.
+        suspect = replace(earlier, evidence=f"{earlier.evidence} {suspect.evidence}")
+    suspects[suspect.cause] = suspect
+    # Of two ranks with unequal copies, the one whose copy is not its own shard is at fault.
+    decided = earlier and len(result.check.digests) == 2
+    return replace(
+        result,
+        status=Status.DIVERGED,
+        findings=(*result.findings, *(f for f in _findings(faults) if f.name not in known)),
+        omitted_findings=result.omitted_findings + first.count - len(first.tensors),
+        suspects=tuple(suspects[cause] for cause in Cause if cause in suspects),
+        outliers=outliers if decided else {**result.outliers, **outliers},
+        first_bad=first.step or result.first_bad,
+    )
+
+
+def _findings(faults: _ByRank) -> Iterator[Finding]:
+    """Each has one cohort: the ranks on which the tensor is wrong."""
+    by_name: dict[str, dict[int, FaultyTensor]] = defaultdict(dict)
+    for rank, fault in faults.items():
+        for tensor in fault.tensors:
+            by_name[tensor.name][rank] = tensor
+    for name, tensors in by_name.items():
+        drifts = [tensor.drift for tensor in tensors.values()]
+        drift = None if None in drifts else max(filter(None, drifts), default=0.0)
+        indices = {tensor.index for tensor in tensors.values()}
+        index = indices.pop() if len(indices) == 1 else None
+        yield Finding(Kind.PARAMETER, name, (ranks_of(tensors),), drift, index)
