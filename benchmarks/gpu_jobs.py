@@ -15,7 +15,13 @@ from gpu_ranks import connect
 from markdown_table import print_table
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import (
+    FullyShardedDataParallel,
+    MixedPrecision,
+    MixedPrecisionPolicy,
+    fully_shard,
+)
+from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import ddpwatch
@@ -145,9 +151,57 @@ def sharded(device: torch.device) -> None:
     assert_in_sync(ddpwatch.verify(model, saved))
     flip_on_rank_1(model)
     assert_flip_found(ddpwatch.verify(model, saved), row=WIDTH // 2 + 3)
-    with watched(model, model) as training:
+
+
+def under_fsdp(device: torch.device, second: bool) -> nn.Module:
+    """In bfloat16, with one unit inside the root."""
+    model = network(device)
+    if not second:
+        policy, precision = CustomPolicy(lambda m: m is model[2]), MixedPrecision(torch.bfloat16)
+        return FullyShardedDataParallel(
+            model, auto_wrap_policy=policy, mixed_precision=precision, device_id=device
+        )
+    options = {"mesh": init_device_mesh(device.type, (2,))}
+    for module in (model[2], model):
+        fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16), **options)
+    return model
+
+
+def gathers(device: torch.device) -> None:
+    """Both FSDPs are in sync, until an evaluation before the step leaves an old copy behind."""
+    for second in (True, False):
+        with watched(model := under_fsdp(device, second), model) as training:
+            training.step(3)
+            for report in training.reports()[1:]:
+                assert_in_sync(report)
+            training.model(training.batch).square().mean().backward()
+            with torch.no_grad():
+                training.model(training.batch)
+            training.optimizer.step()
+            training.step()
+            report = training.reports()[-1]
+            assert (report.cause, report.first_bad_step) == ("stale_gathered_weights", 5), report
+
+
+def gathers_do_not_wait(device: torch.device) -> None:
+    """With the GPU stalled, a checked step under `fully_shard` must return."""
+    with watched(model := under_fsdp(device, second=True), model) as training:
         training.step(3)
-        assert {report.status for report in training.reports()} == {"nothing_to_compare"}
+        training.reports()
+        step_while_stalled(training)
+        assert_in_sync(training.reports()[-1])
+
+
+def step_while_stalled(training: Training) -> None:
+    if training.on_gpu:
+        torch.cuda._sleep(STALL_CYCLES)
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        training.step()
+    finally:
+        if training.on_gpu:
+            torch.cuda.set_sync_debug_mode("default")
+    assert not (training.on_gpu and torch.cuda.current_stream().query()), "the step waited"
 
 
 def hybrid_sharded(device: torch.device) -> None:
@@ -165,15 +219,7 @@ def no_sync(device: torch.device) -> None:
     with watched(network(device)) as training:
         training.step(3)
         training.assert_in_sync(3)
-        if training.on_gpu:
-            torch.cuda._sleep(STALL_CYCLES)
-            torch.cuda.set_sync_debug_mode("error")
-        try:
-            training.step()
-        finally:
-            if training.on_gpu:
-                torch.cuda.set_sync_debug_mode("default")
-        assert not (training.on_gpu and torch.cuda.current_stream().query()), "the step waited"
+        step_while_stalled(training)
         training.assert_in_sync(4)
 
 
@@ -220,7 +266,16 @@ def gpu_fault(device: torch.device) -> None:
 
 
 JOBS: dict[str, list[Callable[[torch.device], None]]] = {
-    "collectives": [healthy, planted_flip, raise_and_resync, verify, sharded, hybrid_sharded],
+    "collectives": [
+        healthy,
+        planted_flip,
+        raise_and_resync,
+        verify,
+        sharded,
+        hybrid_sharded,
+        gathers,
+        gathers_do_not_wait,
+    ],
     "streams": [no_sync, capture],
     "fault": [gpu_fault],
 }

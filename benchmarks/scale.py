@@ -15,6 +15,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1024, 16_384])
     parser.add_argument("--tensors", type=int, default=1000)
+    parser.add_argument("--sharded", action="store_true", help="the model is under fully_shard")
     arguments = parser.parse_args()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     if most < max(arguments.ranks) + 256:
@@ -24,4 +25,4 @@ if __name__ == "__main__":
 
     import scale_simulation
 
-    scale_simulation.main(arguments.ranks, arguments.tensors)
+    scale_simulation.main(arguments.ranks, arguments.tensors, arguments.sharded)

@@ -23,6 +23,9 @@ import torch
 import torch.distributed as dist
 from isolation import mebibytes
 from markdown_table import print_table
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ddpwatch.core import codec
 from ddpwatch.core.context import MonitorContext, World
@@ -39,6 +42,7 @@ from ddpwatch.exchange.worker import Worker
 from ddpwatch.exchange.worker_endpoint import WorkerEndpoint
 from ddpwatch.layout import LayoutOverrides, LayoutTracker
 from ddpwatch.outputs.reporter import Reporter
+from ddpwatch.sampling.gathers import GatherProbe
 from ddpwatch.sampling.record_builder import CheckRecords, RecordBuilder
 from ddpwatch.sampling.sampler import Sampler
 from ddpwatch.sampling.schedule import StepCounter
@@ -118,29 +122,52 @@ class Model:
         self._sampler.read_inputs(closure=False)
         snapshot = self._sampler.end()
         assert snapshot
-        return snapshot, self._builder.read(snapshot, frozenset())
+        return snapshot, self._builder.read_check(snapshot, frozenset())
+
+
+class ShardedModel:
+    """Real records of one rank under `fully_shard`. Its group is faked, and moves no data."""
+
+    def __init__(self, size: int) -> None:
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+        mesh = init_device_mesh("cpu", (size,))
+        self._layers = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(4)))
+        self._layers.register_buffer("shared", torch.ones(2))  # As a rotary embedding has.
+        for module in (*self._layers, self._layers):
+            fully_shard(module, mesh=mesh)
+        optimizer = torch.optim.Adam(self._layers.parameters())
+        tracker = LayoutTracker(self._layers, World(0, size, ""), LayoutOverrides())
+        probe = GatherProbe(Diagnostics())
+        sampler = Sampler(tracker, lambda: {"": optimizer}, Options(every=1), probe)
+        sampler.at_attach()
+        self._layers(torch.ones(1, 2)).sum().backward()
+        sampler.begin()
+        sampler.read_inputs(closure=False)
+        snapshot = sampler.end()
+        dist.destroy_process_group()
+        assert snapshot
+        self.snapshot = snapshot
+        self.records = RecordBuilder("", 100).read_check(snapshot, frozenset())
 
 
 class Rank:
     """Stands in for the record builder and the outputs. It reads tensors only for details."""
 
-    def __init__(self, rank: int, size: int, model: Model) -> None:
+    def __init__(self, rank: int, size: int, model: Any) -> None:
         self.report: Report | None = None
         self._model, self._shift = model, 0
         info = model.records.info
-        replica_groups = (dataclasses.replace(info.replica_groups[0], by_collectives=True),)
-        self.info = dataclasses.replace(
-            info, host=f"node{rank // 8}", replica_groups=replica_groups
-        )
+        groups = tuple(dataclasses.replace(g, by_collectives=True) for g in info.replica_groups)
+        self.info = dataclasses.replace(info, host=f"node{rank // 8}", replica_groups=groups)
         context, me = context_of(rank, size), typing.cast(Any, self)
         self.worker = Worker(context, WorkerEndpoint(context, connect(), 0), StepCounter(100), me)
         self.worker.builder = me
 
     def check(self, step: int, shift: int) -> None:
         summary = self._model.records.summary
-        digest = summary.digests[0]._replace(weights=hash((step, shift)) % 2**64)
+        digests = tuple(d._replace(weights=hash((step, shift)) % 2**64) for d in summary.digests)
         label, self._shift = StepLabel(step, 0), shift
-        self.summary = dataclasses.replace(summary, step=step, label=label, digests=(digest,))
+        self.summary = dataclasses.replace(summary, step=step, label=label, digests=digests)
         snapshot = dataclasses.replace(self._model.snapshot, step=step)
         self.worker.queues.checks.append(
             NewCheck(snapshot, math.inf, after_gap=False, waiting=False)
@@ -205,24 +232,25 @@ def process(target: Callable[[Connection, int], None], size: int) -> Iterator[tu
         child.join()
 
 
-def measure(size: int, tensors: int) -> Iterator[list[object]]:
+def measure(size: int, tensors: int, sharded: bool) -> Iterator[list[object]]:
     with (
         process(serve, size) as (pid, _, of_store),
         process(coordinate, size) as (_, url, of_rank_0),
     ):
-        model = Model(size, tensors)
+        model = ShardedModel(size) if sharded else Model(size, tensors)
         ranks = [Rank(rank, size, model) for rank in range(size)]
         for rank in ranks:
             rank.worker.send(time.monotonic())
         connected = mebibytes("VmRSS", pid)
         Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the peak.
         run_check(ranks, 0, "healthy")
-        for number, case in enumerate(CASES, 1):
+        for number, case in enumerate(["healthy"] if sharded else CASES, 1):
             before = bytes_sent(), of_store()[0], of_rank_0()[0]
             polls = run_check(ranks, 100 * number, case)
             (store_cpu, keys), (coordinator_cpu, errors) = of_store(), of_rank_0()
             sent, report = (bytes_sent() - before[0]) / size, ranks[0].report
             assert report and not errors and len(report.ranks) == size
+            assert case != "healthy" or (report.status, report.coverage) == ("in_sync", 1)
             assert report.diverged_ranks == sum(CASES[case](rank) > 0 for rank in range(size))
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
                 series = sum(not line.startswith(b"#") for line in reply)
@@ -238,11 +266,10 @@ def measure(size: int, tensors: int) -> Iterator[list[object]]:
             ]
 
 
-def main(sizes: list[int], tensors: int) -> None:
+def main(sizes: list[int], tensors: int, sharded: bool) -> None:
     # Real ranks decode a message all at once. In turn, they would let the store's caches go cold.
     codec.decode = functools.lru_cache(maxsize=4)(codec.decode)  # type: ignore[assignment]
     header = ["Ranks", "Bytes sent per rank", "Polls", "Store CPU, s", "Store memory, MiB", "Keys"]
-    rows = [row for size in sizes for row in measure(size, tensors)]
-    print_table(
-        f"One check of {tensors:,} tensors", [*header, "Coordinator CPU, s", "Series"], rows
-    )
+    rows = [row for size in sizes for row in measure(size, tensors, sharded)]
+    title = "One check under fully_shard" if sharded else f"One check of {tensors:,} tensors"
+    print_table(title, [*header, "Coordinator CPU, s", "Series"], rows)

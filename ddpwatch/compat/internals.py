@@ -172,6 +172,12 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def never_compile(function: Any) -> None:
+    """Unlike `torch.compiler.disable`, it adds nothing to a call, and does not cover callees."""
+    eval_frame: Any = torch._dynamo.eval_frame
+    eval_frame.skip_code(function.__code__)
+
+
 def placeholder_elements(parameter: Tensor) -> int:
     """The true size of a parameter that DeepSpeed's ZeRO-3 has emptied. 0 for any other."""
     elements = getattr(parameter, "ds_numel", 0)

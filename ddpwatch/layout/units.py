@@ -54,8 +54,6 @@ class Unit:
 
     method: ClassVar[str]
     """The method of `owner` after which the copy is ready for the current stream."""
-    compiler_sees_caller: ClassVar[bool] = False
-    """torch.compile would compile a function that is called in place of that method."""
     reshard: ClassVar[str]
     keeps_after_backward: ClassVar[str]
     """These two are as in `UnitInfo`."""

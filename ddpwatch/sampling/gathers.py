@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ddpwatch.core.diagnostics import Diagnostics
+from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.ranks import ReplicaGroup
 from ddpwatch.layout.shard_planner import PlannedUnit
 from ddpwatch.sampling.gather_readings import CopyReading, SlotReading
@@ -62,7 +62,8 @@ class GatherProbe:
         for key, each in planned.items():
             if key in self._watches:
                 self._watches[key].planned = each
-            else:
+                continue
+            with self._progress.diagnostics.guard(Stage.LAYOUT, "cannot watch FSDP's gathers"):
                 self._watches[key] = UnitWatch(each, self._progress)
 
     def close(self) -> None:

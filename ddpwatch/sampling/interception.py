@@ -9,13 +9,17 @@ from typing import Any
 
 import torch
 
+from ddpwatch.compat import internals
 from ddpwatch.layout.units import Origin, Pass, Unit
 
 _MARK = "_ddpwatch_interception"
 
 
 class Interception:
-    """Calls `listener` after each call that gathers. No error of ours reaches the caller."""
+    """Calls `listener` after each call that gathers. No error of ours reaches the caller.
+
+    The listener must keep the compiler from whatever it calls.
+    """
 
     def __init__(
         self,
@@ -26,6 +30,7 @@ class Interception:
         self._owner, self._method, self._active = unit.owner, unit.method, True
         self._replaced = vars(unit.owner).get(unit.method)
         original, classify = getattr(unit.owner, unit.method), unit.classify
+        on_fault = torch.compiler.disable(on_fault)
         is_compiling = torch.compiler.is_dynamo_compiling
 
         def gather(*args: Any, **kwargs: Any) -> Any:
@@ -44,9 +49,11 @@ class Interception:
                     on_fault(error)
             return result
 
-        wrapper = torch.compiler.disable(gather) if unit.compiler_sees_caller else gather
-        setattr(wrapper, _MARK, (self, wrapper))  # `functools.wraps` would copy a bare mark.
-        setattr(unit.owner, unit.method, wrapper)
+        # FSDP1 calls it while the compiler is looking for frames to compile.
+        for function in (gather, classify, listener):
+            internals.never_compile(function)
+        setattr(gather, _MARK, (self, gather))  # `functools.wraps` would copy a bare mark.
+        setattr(unit.owner, unit.method, gather)
 
     def remove(self) -> None:
         """Under a later wrapper, such as a second monitor's, it stays and only passes calls on."""

@@ -66,6 +66,7 @@ class UnitWatch:
         """By pass, the last checked step that has read it."""
         self._last_extra = self._extra_before = -1
         self._faults = 0
+        self._on_unusual_gather = torch.compiler.disable(self._note)
         self.interception = Interception(self._unit, self._on_gather, self._on_fault)
 
     def _on_gather(self, kind: Pass, origin: Origin) -> None:
@@ -84,13 +85,16 @@ class UnitWatch:
             if origin is _SHARDS or (accumulates and origin is _KEPT):
                 self._left_by = _BY_FORWARD
                 return
+        self._on_unusual_gather(kind, origin)
+
+    def _note(self, kind: Pass, origin: Origin) -> None:
         started = time.perf_counter()
         if kind is Pass.UNREAD:
             if not (self._kept and self._kept.baseline):
                 self._kept = _KeptCopy(trusted=False)
         elif not (fingerprints.capturing() or internals.in_transform()):
             self._examine(kind, origin)
-        progress.diagnostics.training_seconds += time.perf_counter() - started
+        self._progress.diagnostics.training_seconds += time.perf_counter() - started
 
     def _examine(self, kind: Pass, origin: Origin) -> None:
         evaluating = kind is _FORWARD and internals.no_backward_follows()

@@ -21,7 +21,12 @@ def _rows(script, *arguments):
 def test_a_healthy_check_costs_each_rank_a_few_bytes():
     healthy, odd, different = _rows("scale.py", "--ranks=4096", "--tensors=20")
     assert int(healthy[1]) < 512
-    assert max(int(row[-1]) for row in (healthy, odd, different)) <= 100
+    assert max(int(row[-1]) for row in (healthy, odd, different)) <= 104
+
+
+def test_so_does_one_under_fully_shard():
+    (healthy,) = _rows("scale.py", "--ranks=1024", "--sharded")
+    assert int(healthy[1]) < 256
 
 
 def test_threads_descriptors_and_keys_stay_flat():

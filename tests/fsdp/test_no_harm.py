@@ -1,6 +1,7 @@
 """Watching the gathers never breaks the forward pass, and leaves nothing behind."""
 
 import gc
+import importlib.util
 import weakref
 from unittest import mock
 
@@ -18,6 +19,7 @@ from tests.fsdp import jobs
 from tests.fsdp.jobs import Net, evaluate, fsdp1, fsdp2, mesh, tampering
 from tests.training import adam, train
 
+HAS_TORCHAO = importlib.util.find_spec("torchao") is not None
 JOBS = {}
 job = jobs.registering(JOBS)
 
@@ -34,6 +36,7 @@ def compiling(build):
     def run(rank, watch):
         counts = []
         for attach in (lambda *_, **__: None, watch):
+            gc.collect()  # Dynamo would count the frames of finalizers too.
             torch._dynamo.reset()
             counters.clear()
             model, forward = build()
@@ -71,7 +74,7 @@ JOBS |= COMPILED
 def failing(name):
     def run(rank, watch):
         model = fsdp2()
-        with mock.patch.object(FSDP2Unit, name, side_effect=KeyError("planted")):
+        with mock.patch.object(FSDP2Unit, name, lambda _: {}["planted"]):
             watch(model, optimizer := adam(model), every=1)
             train(model, optimizer, 7)
         return wrappers_in(model)
@@ -148,7 +151,6 @@ def reads(rank, watch):
     return counts
 
 
-@job
 def float8(rank, watch):
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
@@ -168,6 +170,10 @@ def float8(rank, watch):
         optimizer.step()
         collectives.append(dist.group.WORLD._get_sequence_number_for_group() - before)
     return collectives
+
+
+if HAS_TORCHAO:
+    job(float8)
 
 
 @pytest.fixture(scope="module")
@@ -216,6 +222,7 @@ def test_an_ordinary_step_reads_nothing_and_an_evaluation_little(found):
     assert found["reads"][0].value == {"training": 0, "evaluation": 10}
 
 
+@pytest.mark.skipif(not HAS_TORCHAO, reason="no torchao")
 def test_float8_gathers_are_compared_across_ranks_without_a_collective(found):
     outcome = found["float8"][0]
     assert len(set(outcome.value[1:])) == 1

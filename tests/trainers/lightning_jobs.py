@@ -8,7 +8,8 @@ import lightning.pytorch as pl
 import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from ddpwatch.launch import children, watcher
@@ -74,6 +75,22 @@ class Gan(pl.LightningModule):
         return training.sgd(self.maker), training.sgd(self.critic)
 
 
+class Sharded(Model):
+    def configure_model(self):
+        if not hasattr(self.net, "reshard"):
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+    def on_before_optimizer_step(self, optimizer):
+        if self.fault == "metric" and self.global_step == 2:
+            with torch.no_grad():
+                training.loss_of(self.net, 0)
+
+
+def sharding():
+    strategy = ModelParallelStrategy(2, 1)
+    return {"strategy": strategy, "num_sanity_val_steps": 0}
+
+
 class Engine(DDPStrategy):
     def setup_optimizers(self, trainer):
         super().setup_optimizers(trainer)
@@ -137,6 +154,9 @@ def all_of_them(rank):
     found["gan"] = fit("gan", Gan(), DDPWatchCallback(every=1), **several)
     found["noisy_gan"] = fit("noisy", Gan(noisy=True), DDPWatchCallback(every=1), **several)
     found["unhookable"] = fit("engine", Model("flip"), DDPWatchCallback(every=1), strategy=Engine())
+
+    found["sharded"] = fit("sharded", Sharded(), DDPWatchCallback(every=2), **sharding())
+    found["stale"] = fit("stale", Sharded("metric"), strict, **sharding())
 
     callback = DDPWatchCallback(every=1)
     old = pytorch_lightning.Trainer(

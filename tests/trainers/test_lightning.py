@@ -78,6 +78,20 @@ def test_a_crash_dump_on_one_rank_is_written_without_waiting(found, ranks):
     assert not any("saved unchecked" in line for line in ranks[0].said)
 
 
+def test_under_fully_shard_checkpoints_are_saved_after_a_check_of_the_shards(found, ranks):
+    (reports,) = found["sharded"].reports
+    assert [r.step for r in reports if r.status == "in_sync" and r.coverage == 1] == [1, 2, 4]
+    assert not any(report.warning_codes or report.status == "diverged" for report in reports)
+    assert found["sharded"].saved == ["step=2.ckpt", "step=4.ckpt"]
+    assert any("the shards were checked for NaN and Inf" in line for line in ranks[0].said)
+
+
+def test_stale_weights_raise_before_the_next_checkpoint(found):
+    report = found["stale"].raised
+    assert (report.cause, report.first_bad_global_step) == ("stale_gathered_weights", 4)
+    assert found["stale"].saved == ["step=2.ckpt"]
+
+
 def test_ddpwatch_run_needs_no_callback(ranks):
     after = ranks[0].output.split("run: found DistributedDataParallel(Model), trained by Adam")[1]
     assert "DIVERGED at step 1 (in sync at step 0)" in after

@@ -78,6 +78,18 @@ def test_attach_after_prepare_counts_updates_and_not_micro_batches(found):
     assert (report.step, report.cause) == (1, "gradients_not_reduced")
 
 
+def test_a_llama_under_fully_shard_is_covered(found):
+    (report,) = found["llama"][1:]
+    assert (report.step, report.status, report.warnings) == (1, "in_sync", ())
+    assert report.coverage >= 0.99
+
+
+def test_a_swap_around_its_evaluation_is_caught_at_the_next_step(found):
+    report = found["llama_swapped"][-1]
+    assert (report.step, report.first_bad_step, report.cause) == (4, 4, "stale_gathered_weights")
+    assert "lm_head.weight" in [finding.name for finding in report.findings]
+
+
 def test_ddpwatch_run_needs_no_callback(ranks):
     after = ranks[0].output.split("run: found DistributedDataParallel(Model), trained by AdamW")[1]
     assert "DIVERGED at step 1 (in sync at step 0)" in after

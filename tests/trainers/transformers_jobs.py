@@ -7,12 +7,14 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import GradientAccumulationPlugin
 from torch import nn
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 import ddpwatch
 from ddpwatch.launch import children, watcher
 from ddpwatch.transformers import DDPWatchCallback
 from tests import training
+from tests.jobs.parts import line
 from tests.trainers.outcomes import Unhookable, as_under_torchrun, follow_recipe, outcome_of
 
 
@@ -80,6 +82,41 @@ def accelerated(bypass):
     return monitor.reports
 
 
+def llama(resharding):
+    """After step 3, the moving average is swapped in for an evaluation, and out again."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 101}
+    config = LlamaConfig(num_hidden_layers=2, num_attention_heads=4, **sizes)
+    model = LlamaForCausalLM(config)
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=line(), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    monitor = ddpwatch.attach(model, optimizer := torch.optim.AdamW(model.parameters()))
+    shards = [parameter.to_local().detach() for parameter in model.parameters()]
+    averages = [shard.clone() for shard in shards]
+
+    def swap():
+        for shard, average in zip(shards, averages, strict=True):
+            kept = shard.clone()
+            shard.copy_(average)
+            average.copy_(kept)
+
+    for step in range(1, 7):
+        tokens = torch.randint(101, (2, 8))
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch._foreach_lerp_(averages, shards, 0.1)
+        if step == 3:
+            swap()
+            model.eval().generate(tokens, max_new_tokens=3, min_new_tokens=3, do_sample=False)
+            if resharding:
+                model.reshard()
+            swap()
+            model.train()
+    monitor.detach()
+    return monitor.reports
+
+
 def all_of_them(rank):
     as_under_torchrun(rank)
     found = {}
@@ -116,6 +153,8 @@ def all_of_them(rank):
         DDPWatchCallback
     )
     found["recipe"] = outcome_of(lambda: None, callback, "recipe", "checkpoint-*")
+
+    found["llama"], found["llama_swapped"] = llama(resharding=True), llama(resharding=False)
 
     watcher.arm(children.AttachMarker.fresh())
     trainer_for("run", kind=Bypassing).train()

@@ -22,7 +22,7 @@ FSDP_REDUCER = Reducer(
     "Leave no_sync(), or switch gradient sync back on, for the last micro-batch.",
 )
 
-_NEWEST_KNOWN = (2, 14)
+_NEWEST_KNOWN = (2, 16)
 
 
 def require_known_torch() -> None:

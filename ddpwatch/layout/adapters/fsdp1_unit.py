@@ -17,7 +17,6 @@ class FSDP1Unit(Unit):
     """`owner` is a `FlatParamHandle`. It gathers on a stream that the computation waits for."""
 
     method = "unshard"
-    compiler_sees_caller = True
     reshard = "_handle.reshard(True)"
     keeps_after_backward = "no_sync() with SHARD_GRAD_OP"
 
