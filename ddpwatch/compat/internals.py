@@ -154,6 +154,11 @@ def renormalises(module: nn.Module) -> bool:
     return vars(module).get("max_norm") is not None
 
 
+def holds_packed_bits(module: nn.Module | None, name: str) -> bool:
+    """For FSDP's sake, bitsandbytes can store 4-bit weights in a float dtype. Some read as NaN."""
+    return module is not None and name == "weight" and "quant_storage" in vars(module)
+
+
 def no_backward_follows() -> bool:
     """Reentrant activation checkpointing runs without gradients too, and without forward AD."""
     inside_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -57,6 +57,12 @@ class OptimizerView:
             for index, parameter in enumerate(group["params"]):
                 yield name, index, parameter
 
+    def updating_group_of(self) -> dict[int, int]:
+        """By a parameter's id, the position in `groups` of the one whose learning rate counts."""
+        updating = set(self.updating_groups)
+        numbered = ((n, g) for n, (name, g) in enumerate(self.groups.items()) if name in updating)
+        return {id(parameter): n for n, group in numbered for parameter in group["params"]}
+
     def states(self) -> dict[int, Any]:
         """By id: hashing a tensor is a call into Python, and `state` would add missing keys."""
         found: dict[int, Any] = {}

@@ -94,6 +94,8 @@ class DetailHeader:
     closure: bool = False
     collectives: int = 0
     """Those that the optimizer started within the step."""
+    settings: tuple[NamedValue, ...] = ()
+    """Those of the hyperparameters that `Digest.settings` stands for."""
     shards: tuple[ShardSettings, ...] = ()
     """In a shard group, whose rows are the gathered copies."""
 

@@ -21,8 +21,9 @@ def changes_update(name: str) -> bool:
 
 
 def matters(named: NamedValue) -> bool:
-    """Any other fraction may enter it too. A rank, a seed or a device is no fraction."""
-    return changes_update(named.name) or ("." in named.text and _number(named.text) is not None)
+    """Any other float may enter it too. A rank, a seed or a device is no float."""
+    is_float = _number(named.text) is not None and not named.text.lstrip("-").isdigit()
+    return is_float or changes_update(named.name)
 
 
 def comparable(named: NamedValue) -> str:

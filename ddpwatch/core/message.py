@@ -162,7 +162,8 @@ def _ranks(report: Report, weights: list[Finding]) -> str:
     cohorts = sorted(splits.most_common(1)[0][0], key=len, reverse=True)
     members = [rank for cohort in cohorts for rank in cohort]
     if len(cohorts) == 1:  # They have found it by themselves.
-        text = with_hosts(ranks_of(rank for split in splits for rank in split[0]), report)
+        alone = (rank for split in splits if len(split) == 1 for rank in split[0])
+        text = with_hosts(ranks_of(alone), report)
     elif len(cohorts) == 2:
         text = f"{with_hosts(cohorts[1], report)} against {with_hosts(cohorts[0], report)}"
     elif len(cohorts) == len(members):

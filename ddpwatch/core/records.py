@@ -73,7 +73,7 @@ class Digest(NamedTuple):
     optimizer: int
     """Optimizer state and hyperparameters."""
     settings: int = 0
-    """Those hyperparameters that may change the update."""
+    """Those hyperparameters that may change the update of these tensors."""
 
 
 @dataclass(frozen=True)

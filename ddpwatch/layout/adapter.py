@@ -32,6 +32,8 @@ class OwnedTensor:
     locate: Callable[[], ShardSpec]
     shared_by_all: bool = False
     """Every rank has a part of `parameter`, even where `data` is empty."""
+    module: nn.Module | None = None
+    """The one that it was taken from."""
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,8 @@ class TensorInfo:
     whole_bytes: int
     """Of the whole tensor, of which this may be a shard."""
     trainable: bool
+    holds_numbers: bool = True
+    """False for codes that are only stored as floats, among which NaN is no fault."""
 
     def skipped(self, reason: str) -> "SkippedTensor":
         parameter = self.kind is Kind.PARAMETER

@@ -211,6 +211,7 @@ def _info(
     data = internals.local_tensor(ref.data)
     (nbytes, packing), shape = _storage_of(data), tuple(shape_of(data))
     dtype = str(data.dtype).removeprefix("torch.")
+    module = ref.owned.module if ref.owned else ref.module
     whole, local = ref.whole_elements(), math.prod(shape)
     whole_bytes = nbytes * whole // local if local else whole * data.dtype.itemsize
     shape, dtype, replications = (shared.setdefault(v, v) for v in (shape, dtype, replications))
@@ -226,6 +227,7 @@ def _info(
         packing,
         whole_bytes,
         trainable=ref.kind is Kind.PARAMETER and ref.tensor.requires_grad,
+        holds_numbers=not internals.holds_packed_bits(module, ref.attribute),
     )
 
 

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -60,6 +61,8 @@ class Unit:
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
+        self.device: torch.device = owner.device
+        """Of the copy. Offloaded shards are elsewhere."""
 
     def shard_group(self) -> dist.ProcessGroup:
         raise NotImplementedError

@@ -1,6 +1,6 @@
 """Decides what is copied within each replica group, and from which rank."""
 
-from collections.abc import Container, Set
+from collections.abc import Container, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from ddpwatch.core import codec
 from ddpwatch.core.context import World
 from ddpwatch.core.ranks import Ranks
 from ddpwatch.layout import LiveTensors
+from ddpwatch.layout.units import Unit
 from ddpwatch.repair.nested_values import broadcast_values, is_copyable
 from ddpwatch.repair.shards import copy_settings
 from ddpwatch.sampling.selection import ComparedTensors, GroupTensors
@@ -30,9 +31,17 @@ class _SourceGroups:
 
 
 def resync(
-    world: World, source: int, live: LiveTensors, optimizers: OptimizerView, rank_local: RankLocal
+    world: World,
+    source: int,
+    live: LiveTensors,
+    optimizers: OptimizerView,
+    rank_local: RankLocal,
+    units: Sequence[Unit],
 ) -> None:
-    devices = list(dict.fromkeys(tensor.device for tensor in (*live.tensors, *live.lone_shards)))
+    for unit in units:  # Its copy would be stale once the shards are overwritten.
+        unit.release()
+    devices = [each.device for each in (*live.tensors, *live.lone_shards)]
+    devices = list(dict.fromkeys([*devices, *(unit.device for unit in units)]))
     transport = open_transport(world, None, devices)
     exempt = codec.decode(RankLocal, transport.broadcast(codec.encode(rank_local), 0))
     parts = ComparedTensors(live.layout, frozenset(exempt.weights)).parts

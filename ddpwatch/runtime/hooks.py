@@ -16,6 +16,7 @@ from ddpwatch.compat import internals
 from ddpwatch.compat.optimizers import inner_optimizers
 
 _MAX_WRAPPERS = 8
+_NEAREST_FRAMES = 12
 _TRANSPARENT = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 _OWN_STEP = "attach with optimizer=None and call monitor.step() after each update"
 
@@ -89,7 +90,9 @@ class _StepHooks:
     def before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # A step that raised never ended, so the count alone cannot tell that this one is nested.
         self._depth = _steps_on_the_stack(optimizer) if self._depth else 1
-        if self._depth == 1 and self._listener:
+        if self._depth == 1 and not optimizer.state and _is_dry_run():
+            self._depth = 0
+        elif self._depth == 1 and self._listener:
             closure = args[1] if len(args) > 1 else kwargs.get("closure")
             self._stepping = True
             self._listener.before(self._number, closure=callable(closure))
@@ -109,6 +112,16 @@ class _StepHooks:
         if not self._stepping:
             for handle in handles:
                 handle.remove()
+
+
+def _is_dry_run() -> bool:
+    """Distributed checkpointing steps an optimizer that has no state, perhaps on one rank alone."""
+    frame: FrameType | None = sys._getframe()
+    for _ in range(_NEAREST_FRAMES):  # Plain SGD never has state, so this must be quick.
+        if frame is None or internals.is_state_initialiser(frame):
+            return frame is not None
+        frame = frame.f_back
+    return False
 
 
 def _steps_on_the_stack(optimizer: Optimizer) -> int:

@@ -18,6 +18,7 @@ from ddpwatch.runtime.outstanding import OutstandingChecks
 from ddpwatch.runtime.succession import Succession, Takeover
 from ddpwatch.sampling.sampler import LayoutError, Sampler
 
+_LAST_READINGS_SECONDS = 3.0
 _REPLAYED = "steps that are replayed from a CUDA graph run no hooks; call monitor.step() after each"
 
 
@@ -162,6 +163,7 @@ class Stepper:
         """For a fault in a forward pass that no step has followed."""
         if (sampler := self.sampler) and sampler.gathers and os.getpid() == self._pid:
             with self._diagnostics.guard(Stage.FINGERPRINT):
+                sampler.gathers.wait(_LAST_READINGS_SECONDS)
                 if alarm := sampler.gathers.alarm(self._counter.steps):
                     self.checks.submit(alarm)
 

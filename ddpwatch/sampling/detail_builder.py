@@ -47,6 +47,7 @@ def build_detail(snapshot: Snapshot, part: GroupTensors, inputs: StepInputs) -> 
         _reducers(snapshot),
         any(each.closure for each in snapshot.inputs),
         sum(each.collectives for each in snapshot.inputs),
+        inputs.settings_of(part.slots),
     )
     rows = (
         pack_row(

@@ -7,11 +7,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from ddpwatch.compat import internals
 from ddpwatch.core.fingerprint import relative_distance, unravel
 from ddpwatch.core.report import MIN_ELEMENTS, Cause
 from ddpwatch.core.shard_faults import FaultyTensor, ShardFault
 from ddpwatch.fingerprints import Pending
-from ddpwatch.layout import ShardInfo
+from ddpwatch.layout import LiveTensors, ShardInfo
 
 _ITEM_SIZES = (1, 2, 4, 8, 16)
 
@@ -23,18 +24,32 @@ class Baseline(NamedTuple):
     position: int
 
 
+class FrozenHistory(NamedTuple):
+    """What one check compares the frozen shards with."""
+
+    baselines: Mapping[str, Baseline]
+    """By name."""
+    written: bool
+    """Several have been written to in place since the last check."""
+
+
 class FrozenBaselines:
     """The training thread keeps them, so that periodic and blocking checks share them."""
 
     def __init__(self) -> None:
         self._baselines: Mapping[str, Baseline] = {}
         self._settled = False
+        self._versions: Mapping[int, int] = {}
 
-    def advance(
-        self, shards: Sequence[ShardInfo], read: Pending, *, trained: bool
-    ) -> Mapping[str, Baseline]:
+    def advance(self, live: LiveTensors, read: Pending, *, trained: bool) -> FrozenHistory:
         """Returns those from before this check. A script may load weights until its first step."""
-        earlier = self._baselines
+        earlier, before, shards = self._baselines, self._versions, live.layout.lone_shards
+        frozen = (p for p in live.shard_parameters if not (p.requires_grad or p.is_inference()))
+        self._versions = {
+            id(p): internals.version_of(p) + internals.version_of(internals.local_tensor(p))
+            for p in frozen
+        }
+        written = sum(before.get(key, now) != now for key, now in self._versions.items())
         kept = earlier if self._settled else {}
         self._baselines = {
             shard.tensor.name: kept.get(shard.tensor.name) or Baseline(read, position)
@@ -42,16 +57,17 @@ class FrozenBaselines:
             if not shard.tensor.trainable
         }
         self._settled |= trained
-        return earlier
+        return FrozenHistory(earlier, written > 1)
 
 
 def flipped_elements(
-    shards: Sequence[ShardInfo], read: Pending, baselines: Mapping[str, Baseline]
+    shards: Sequence[ShardInfo], read: Pending, history: FrozenHistory
 ) -> Iterator[ShardFault]:
     """A shard that has changed in many elements is a teacher's, whose update is no fault."""
-    now, singles, teachers = read.result(), [], set()
+    now, singles, teaching = read.result(), [], history.written
     for position, shard in enumerate(shards):
-        if shard.tensor.trainable or (baseline := baselines.get(shard.tensor.name)) is None:
+        baseline = history.baselines.get(shard.tensor.name)
+        if shard.tensor.trainable or baseline is None:
             continue
         then = baseline.read.result()
         if then.hashes[baseline.position] == now.hashes[position]:
@@ -64,7 +80,7 @@ def flipped_elements(
         itemsize = packing.itemsize if packing else shard.tensor.nbytes // elements
         flat = before.locate(after, itemsize) if itemsize in _ITEM_SIZES else None
         if flat is None or flat >= elements:
-            teachers.add(shard.unit)
+            teaching = True
             continue
         index, drift = unravel(flat, shard.tensor.shape), relative_distance(before, [after])
         measurable = math.isfinite(drift) and not (packing and packing.encoded)
@@ -74,6 +90,6 @@ def flipped_elements(
         )
     for shard, tensor in singles:
         # In 16 bits, a teacher's small update can move just one element of a tensor.
-        if shard.unit not in teachers or shard.tensor.dtype in ("float32", "float64"):
+        if not (teaching or len(singles) > 1) or shard.tensor.dtype in ("float32", "float64"):
             group = shard.gatherers or shard.holders
             yield ShardFault(Cause.SINGLE_ELEMENT, group.key, (tensor,), 1)

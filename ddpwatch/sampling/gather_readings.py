@@ -59,6 +59,7 @@ class _SlotRow(NamedTuple):
     whole: tuple[int, ...]
     itemsize: int
     written: bool
+    cast: bool
 
     def in_whole(self, flat: int) -> tuple[int, ...]:
         index = tuple(map(sum, zip(self.start, unravel(flat, self.shape), strict=True)))
@@ -84,40 +85,44 @@ class SlotReading:
         return self.read.done() and (self.baseline is None or self.baseline.read.done())
 
     def has_non_finite_shard(self) -> bool:
-        return any(position % 2 for position in self.read.result().non_finite)
+        shards = (at // 2 for at in self.read.result().non_finite if at % 2)
+        return any(self.rows[place].shard.tensor.holds_numbers for place in shards)
 
     def fault(self) -> ShardFault | None:
+        if not (places := self._faulty_places()):
+            return None
+        tensors = tuple(map(self._measured, places[:MAX_FAULTY_TENSORS]))
+        cause = Cause.STALE_GATHERED_WEIGHTS if self.reuse else Cause.GATHER_CORRUPTED
+        step = self.step if self.reuse else None
+        return ShardFault(cause, self.group, tensors, len(places), self.unit, step, self.reuse)
+
+    def _faulty_places(self) -> list[int]:
         batch = self.read.result()
-        hashes, broken = batch.hashes, set(batch.non_finite)
+        hashes, broken = batch.hashes, {at for at in batch.non_finite if self.rows[at // 2].cast}
         differing = [
             place
             for place, (slot, shard) in enumerate(zip(hashes[::2], hashes[1::2], strict=True))
             # Two casts of a NaN need not give the same bits.
             if slot != shard and slot and shard and not {2 * place, 2 * place + 1} <= broken
         ]
-        if differing and self.reuse:
-            differing = self._stale(differing, self.reuse)
-        if not differing:
-            return None
-        tensors = tuple(map(self._measured, differing[:MAX_FAULTY_TENSORS]))
-        cause = Cause.STALE_GATHERED_WEIGHTS if self.reuse else Cause.GATHER_CORRUPTED
-        step = self.step if self.reuse else None
-        return ShardFault(cause, self.group, tensors, len(differing), self.unit, step, self.reuse)
+        return self._stale(differing, self.reuse) if differing and self.reuse else differing
 
     def _stale(self, differing: list[int], reuse: Reuse) -> list[int]:
         """A script may also write to the copy, as it does to merge an adapter for generation."""
         if self.baseline:
-            then, now = self.baseline._shard_hashes(), self._shard_hashes()
+            then, now = self.baseline._current_shards(), self.read.result().hashes[1::2]
             names = ((place, self.rows[place].shard.tensor.name) for place in differing)
-            return [place for place, name in names if then.get(name, now[name]) != now[name]]
+            return [place for place, name in names if then.get(name, now[place]) != now[place]]
         unwritten = [place for place in differing if not self.rows[place].written]
         if reuse.stepped and any(self.rows[place].shard.tensor.trainable for place in unwritten):
             return unwritten
         return unwritten if len(unwritten) > max(len(self.rows) // 2, 1) else []
 
-    def _shard_hashes(self) -> Mapping[str, int]:
+    def _current_shards(self) -> Mapping[str, int | None]:
+        """By name, the shards' hashes. None where the copy was stale already."""
+        stale, hashes = self._faulty_places() if self.reuse else (), self.read.result().hashes[1::2]
         names = (row.shard.tensor.name for row in self.rows)
-        return dict(zip(names, self.read.result().hashes[1::2], strict=True))
+        return {name: None if at in stale else hashes[at] for at, name in enumerate(names)}
 
     def _measured(self, place: int) -> FaultyTensor:
         row, (slot, shard) = self.rows[place], self.read.result()[2 * place : 2 * place + 2]
@@ -133,7 +138,8 @@ def read_slots(gathered: Gathered) -> tuple[list[_SlotRow], Pending]:
     for shard, (parts, slot, own, start, written) in gathered:
         if slot is not None and own is not None and type(own) in PLAIN_TYPES:
             shape, whole = tuple(slot.shape), tuple(parts[0].shape)
-            rows.append(_SlotRow(shard, shape, start, whole, slot.element_size(), written))
+            cast = own.dtype != slot.dtype
+            rows.append(_SlotRow(shard, shape, start, whole, slot.element_size(), written, cast))
             # An offloaded shard is read on the host: the fingerprint is the same on any device.
             tensors += (slot, own.to(slot.dtype))
     return rows, fingerprints.start(tensors)

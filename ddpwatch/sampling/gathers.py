@@ -1,14 +1,18 @@
 """Watches the gathers of all of a model's units, and hands their readings to checks and alarms."""
 
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ddpwatch import fingerprints
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.ranks import ReplicaGroup
 from ddpwatch.layout.shard_planner import PlannedUnit
 from ddpwatch.sampling.gather_readings import CopyReading, SlotReading
 from ddpwatch.sampling.unit_watch import Progress, UnitWatch
+
+_POLL_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ class GatherProbe:
                 self._watches[key].planned = each
                 continue
             with self._progress.diagnostics.guard(Stage.LAYOUT, "cannot watch FSDP's gathers"):
+                fingerprints.prepare([each.unit.device])  # Its first use waits for the device.
                 self._watches[key] = UnitWatch(each, self._progress)
 
     def close(self) -> None:
@@ -88,7 +93,9 @@ class GatherProbe:
         for watch in self._watches.values():
             counts[watch.planned.group] += watch.gathers
         self._alarmed = False
-        copies = list(progress.copies) if after_step and progress.armed else None
+        # A script may attach between its first backward pass and its first step.
+        foreseen = progress.armed and (progress.step > 1 or bool(progress.copies))
+        copies = list(progress.copies) if after_step and foreseen else None
         return GatherReadings(copies, self._take_slots(), counts)
 
     def alarm(self, step: int) -> Alarm | None:
@@ -101,6 +108,14 @@ class GatherProbe:
             if watch.faulty and not self._alarmed:
                 return self._sound(step)
         return None
+
+    def wait(self, seconds: float) -> None:
+        """Until the device has delivered the readings. It makes no CUDA call, which could hang."""
+        deadline, watches = time.monotonic() + seconds, self._progress.unjudged
+        while time.monotonic() < deadline and not all(
+            r.done() for w in watches for r in w.readings
+        ):
+            time.sleep(_POLL_SECONDS)
 
     def allow_alarm(self) -> None:
         """After DivergenceError, which a script may catch, the next fault is to raise at once."""

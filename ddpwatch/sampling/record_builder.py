@@ -74,7 +74,8 @@ class CheckRecords:
         totals = compared.totals(self._weights.unreadable, shards.gathered if shards else None)
         # Masks and running minima in buffers hold infinities on purpose.
         broken = [entries[p] for p in self._weights.non_finite if entries[p].kind is Kind.PARAMETER]
-        non_finite = [entry.name for entry in broken] + (shards.non_finite() if shards else [])
+        broken += shards.non_finite() if shards else ()
+        non_finite = [entry.name for entry in broken if entry.holds_numbers]
         note = shards.note() if shards and snapshot.between_steps else ()
         warnings = (*snapshot.layout.warnings, *self._unmoved(standstill), *self._unreadable())
         groups = [part.group_info for part in compared.parts]
@@ -137,9 +138,8 @@ class CheckRecords:
     def _digest(
         self, part: GroupTensors, gradients: GradientColumn, state: Sequence[int]
     ) -> Digest:
-        named = self._inputs.hyperparameters
-        settings = sum(token(f"{each.name}{each.token}") for each in named)
-        decisive = filter(hyperparameters.matters, named)
+        settings = sum(token(f"{each.name}{each.token}") for each in self._inputs.hyperparameters)
+        decisive = self._inputs.settings_of(part.slots)
         weights = map(self._weights.hashes.__getitem__, part.positions)
         has_gradient = any(map(gradients.non_zero.__getitem__, part.slots))
         return Digest(

@@ -239,9 +239,9 @@ class Sampler:
 
     def _read_shards(self, live: LiveTensors, *, after_step: bool) -> ShardReadings:
         weights, trained = fingerprints.start(live.lone_shards), self.counter.steps > 0
-        baselines = self._frozen.advance(live.layout.lone_shards, weights, trained=trained)
+        frozen = self._frozen.advance(live, weights, trained=trained)
         gathers = None if self.gathers is None else self.gathers.take(after_step=after_step)
-        return ShardReadings(weights, baselines, gathers)
+        return ShardReadings(weights, frozen, gathers)
 
     def _with_gradients(self, live: LiveTensors, inputs: Inputs) -> Inputs:
         before, now = self._reducer_states, self._read_reducers()

@@ -21,6 +21,7 @@ from ddpwatch.core.shard_faults import ShardFault
 from ddpwatch.core.sums import RECORD_BYTES
 from ddpwatch.core.warnings import SHARDS_ONLY, JobWarning
 from ddpwatch.fingerprints import Batch
+from ddpwatch.layout import TensorInfo
 from ddpwatch.sampling.frozen import flipped_elements
 from ddpwatch.sampling.gather_readings import MAX_FAULTY_TENSORS, CopyRow, SlotReading
 from ddpwatch.sampling.selection import fold, token
@@ -87,16 +88,16 @@ class ShardRecords:
         )
         return pack_detail(header, packed, sum(map(len, packed)))
 
-    def non_finite(self) -> list[str]:
+    def non_finite(self) -> list[TensorInfo]:
         shards = self._layout.lone_shards
-        return [shards[at].tensor.name for at in self._readings.weights.result().non_finite]
+        return [shards[at].tensor for at in self._readings.weights.result().non_finite]
 
     def non_finite_early(self) -> bool:
         return any(reading.has_non_finite_shard() for reading in self._slots)
 
     def faults(self) -> tuple[ShardFault, ...]:
         readings = self._readings
-        flipped = flipped_elements(self._layout.lone_shards, readings.weights, readings.baselines)
+        flipped = flipped_elements(self._layout.lone_shards, readings.weights, readings.frozen)
         return (*faults_of(self._slots), *_merged(flipped))
 
     def trained_hashes(self) -> list[int]:
@@ -114,7 +115,7 @@ class ShardRecords:
         if any(shard.gatherers for shard in lone):
             done = ["NaN and Inf"]
             done += ["unequal hyperparameters and step counts"] * bool(self._settings)
-            if any(shard.tensor.name in self._readings.baselines for shard in lone):
+            if any(shard.tensor.name in self._readings.frozen.baselines for shard in lone):
                 done.append("a changed element where they are frozen")
             yield JobWarning(
                 SHARDS_ONLY,

@@ -1,5 +1,6 @@
 """Fingerprints what goes into a step and what comes out. Nothing here waits for a device."""
 
+import array
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from ddpwatch.core.records import StepLabel
 from ddpwatch.fingerprints import Pending
 from ddpwatch.fingerprints.tables import PendingChecksums, PendingFingerprints, start_checksums
 from ddpwatch.layout import Layout, LiveTensors
-from ddpwatch.sampling.frozen import Baseline
+from ddpwatch.sampling.frozen import FrozenHistory
 from ddpwatch.sampling.gathers import GatherReadings
 
 _FEW_GRADIENTS = 4
@@ -88,6 +89,8 @@ class Inputs:
     may_skip: bool = False
     """It is a fused optimizer under GradScaler, whose `step` does nothing after an overflow."""
     shards: ShardInputs | None = None
+    slot_groups: Sequence[int] = ()
+    """For each of `slots`, the position in `groups` of the one that updates it, or -1."""
 
     def reads(self) -> Iterator[Pending | PendingChecksums]:
         for part in (self.hyperparameters, self.state, self.entering, self.gradients):
@@ -105,12 +108,12 @@ class ShardReadings:
 
     weights: Pending
     """Of the layout's lone shards."""
-    baselines: Mapping[str, Baseline]
+    frozen: FrozenHistory
     gathers: GatherReadings | None
     """None without a monitor."""
 
     def done(self) -> bool:
-        earlier = {id(each.read): each.read for each in self.baselines.values()}.values()
+        earlier = {id(each.read): each.read for each in self.frozen.baselines.values()}.values()
         reads = all(read.done() for read in (self.weights, *earlier))
         return reads and (self.gathers is None or self.gathers.done())
 
@@ -146,6 +149,7 @@ class Snapshot:
 def read_settings(live: LiveTensors, optimizers: OptimizerView, *, with_state: bool) -> Inputs:
     """The hyperparameters and the state."""
     held = {id(parameter) for *_, parameter in optimizers.parameters()}
+    group_of = optimizers.updating_group_of()
     slots: Sequence[int] = range(len(live.parameters))
     if not held.issuperset(map(id, live.parameters)):
         slots = [slot for slot in slots if id(live.parameters[slot]) in held]
@@ -155,20 +159,16 @@ def read_settings(live: LiveTensors, optimizers: OptimizerView, *, with_state: b
     hyperparameters = _read(enumerate(optimizers.groups.values()), NOT_HYPERPARAMETERS)
     groups, updating = list(optimizers.groups), optimizers.updating_groups
     inputs = Inputs(slots, groups, updating, hyperparameters, state, optimizers.hides_state)
-    if not live.shard_parameters:
-        return inputs
-    return replace(inputs, shards=_read_shard_inputs(live, optimizers, states))
+    return replace(
+        inputs,
+        shards=_read_shard_inputs(live, group_of, states) if live.shard_parameters else None,
+        slot_groups=array.array("i", (group_of.get(id(live.parameters[s]), -1) for s in slots)),
+    )
 
 
 def _read_shard_inputs(
-    live: LiveTensors, optimizers: OptimizerView, states: Mapping[int, Any]
+    live: LiveTensors, group_of: Mapping[int, int], states: Mapping[int, Any]
 ) -> ShardInputs:
-    group_of = {
-        id(parameter): number
-        for number, (name, group) in enumerate(optimizers.groups.items())
-        if name in optimizers.updating_groups
-        for parameter in group["params"]
-    }
     groups, steps = {}, []
     for at, key in enumerate(map(id, live.shard_parameters)):
         if key in group_of:

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from ddpwatch.core.detail import TOKEN, NamedValue
+from ddpwatch.core.hyperparameters import matters
 from ddpwatch.core.sums import RECORD_BYTES
 from ddpwatch.sampling.selection import token
 from ddpwatch.sampling.snapshot import Inputs, Values
@@ -63,6 +64,16 @@ class StepInputs:
             for part in self._parts
             for group, name, value, text in named_values(part.hyperparameters)
         )
+
+    def settings_of(self, slots: Iterable[int]) -> tuple[NamedValue, ...]:
+        """Those that may change the update of these slots. Other tensors' may differ by design."""
+        wanted, prefixes = set(slots), list[str]()
+        for part in self._parts:
+            pairs = zip(part.slots, part.slot_groups, strict=True)
+            groups = {group for slot, group in pairs if slot in wanted and group >= 0}
+            prefixes += (f"{part.groups[group]}." for group in groups)
+        own = tuple(prefixes)
+        return tuple(n for n in self.hyperparameters if n.name.startswith(own) and matters(n))
 
     def is_learning(self) -> bool:
         """Whether an optimizer stepped, with a learning rate that is not known to be 0."""

@@ -60,6 +60,9 @@ class UnitWatch:
         self.faulty: SlotReading | None = None
         """One that no message has carried yet. Until then, no reuse is read."""
         self._left_by = LeftBy.UNKNOWN
+        self._was_no_grad = False
+        self._was_reused = False
+        """Since the last evaluation's gather."""
         self._gathered_at = progress.updates
         self._kept: _KeptCopy | None = None
         self._read_in: dict[str, int] = {}
@@ -97,17 +100,23 @@ class UnitWatch:
         self._progress.diagnostics.training_seconds += time.perf_counter() - started
 
     def _examine(self, kind: Pass, origin: Origin) -> None:
-        evaluating = kind is _FORWARD and internals.no_backward_follows()
+        evaluating = no_grad = kind is _FORWARD and internals.no_backward_follows()
         label = self._label(kind, origin)
         reuse, is_baseline = None, False
         if origin is _SHARDS:
             is_baseline = self._needs_baseline(kind, evaluating)
+            if kind is Pass.MANUAL and not is_baseline:
+                self._kept = _KeptCopy(handed_over=True)
         elif kind is not _BACKWARD and not internals.in_backward():
             evaluating = evaluating or (kind is _FORWARD and not self._unit.is_training())
-            reuse = self._reuse(origin, evaluating, checked=bool(label))
+            # A model may also train in eval mode, to switch dropout off.
+            resumes = not evaluating or (self._was_no_grad and not no_grad)
+            due = bool(label) or (resumes and self._left_by is LeftBy.EVALUATION)
+            reuse, self._was_reused = self._reuse(origin, evaluating, due=due), True
         if kind is not _BACKWARD:
             by_forward = LeftBy.EVALUATION if evaluating else LeftBy.FORWARD
             self._left_by = by_forward if kind is _FORWARD else LeftBy.UNSHARD
+            self._was_no_grad = no_grad
         if not (label or reuse or is_baseline):
             return
         with internals.unobserved():
@@ -132,10 +141,14 @@ class UnitWatch:
     def _needs_baseline(self, kind: Pass, evaluating: bool) -> bool:
         """Whether the shards may change while this new copy is kept."""
         if kind is Pass.MANUAL:
-            return self._progress.armed or not self._is_routine()
-        return evaluating and self._unit.stays_gathered()
+            return not self._is_routine() or self._progress.armed
+        if not (evaluating and self._unit.stays_gathered()):
+            return False
+        # A teacher that is resharded after each forward pass should not pay in each step.
+        reused, self._was_reused = self._was_reused, False
+        return not self._is_routine() or reused
 
-    def _reuse(self, origin: Origin, evaluating: bool, *, checked: bool) -> Reuse | None:
+    def _reuse(self, origin: Origin, evaluating: bool, *, due: bool) -> Reuse | None:
         """None if this use of an old copy is not to be compared with the shards."""
         if origin is Origin.EARLY:
             self._gathered_at, self._kept = self._progress.updates, None
@@ -145,11 +158,12 @@ class UnitWatch:
             return None
         updates, version = self._progress.updates, self._unit.shard_version()
         stepped = updates != self._gathered_at
+        if kept.handed_over and not stepped:
+            return None
         kept.uses += 1
         kept.left_by = kept.left_by or self._left_by
         if not (
-            checked
-            or (self._left_by is LeftBy.EVALUATION and not evaluating)
+            due
             or (stepped and updates != kept.read_at and self._is_trained())
             or (kept.baseline and version != kept.version)
             or (kept.is_sampled() and (stepped or evaluating or not self._is_routine()))
@@ -207,7 +221,9 @@ class _KeptCopy:
     """What is known of a copy that has outlived the pass for which it was gathered."""
 
     trusted: bool = True
-    """False if the script was handed it, and may have written to it."""
+    """False if it was gathered for a purpose that is not followed, such as a checkpoint."""
+    handed_over: bool = False
+    """The script may have written to it, and no baseline would tell that from staleness."""
     place: str = ""
     left_by: LeftBy | None = None
     baseline: SlotReading | None = None

@@ -101,7 +101,8 @@ class Analyzer:
                     state = self._states[group] = replace(state, last_good=result.check.step)
                 by_group[group] = replace(result, last_good=state.last_good)
         faulty = (r for r in by_group.values() if r.check.sharded and r.status is Status.DIVERGED)
-        self._unraised = list(faulty) if self._settings.raises else []
+        if self._settings.raises and not participants.explicit:  # That caller has the result.
+            self._unraised = list(faulty)
         return list(by_group.values())
 
     def _warnings(

@@ -15,10 +15,7 @@ def differ(check: GroupCheck) -> bool:
 
 def of_replicas(check: GroupCheck, details: Mapping[int, Detail]) -> tuple[Finding, ...]:
     cohorts = Cohorts(check, details, lambda digest: digest.settings)
-    tables = [
-        {named.name: named for named in filter(hyperparameters.matters, d.header.hyperparameters)}
-        for d in cohorts.details
-    ]
+    tables = [{named.name: named for named in d.header.settings} for d in cohorts.details]
     found = (_finding(cohorts, Kind.HYPERPARAMETER, held) for held in column(tables).values())
     return tuple(filter(None, found))
 

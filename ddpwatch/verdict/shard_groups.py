@@ -93,10 +93,11 @@ def _compare_updates(
         sides = sorted(counts, key=lambda side: side[1])
         ranks, texts = tuple(r for _, r in sides), tuple(str(count) for count, _ in sides)
         steps = [Finding(Kind.OPTIMIZER_STATE, "optimizer steps", ranks, values=texts)]
-    lags = {rank: check.step - steps for rank, steps in check.steps.items()}
+    step = check.step
+    lags = {**state.lags, **{rank: step - steps for rank, steps in check.steps.items()}}
     state = replace(
         state,
-        lags={**state.lags, **lags} if check.complete or counts else state.lags,
+        lags={r: lag for r, lag in lags.items() if lag} if check.complete or counts else state.lags,
         unequal_settings=tuple(finding for finding in values if finding not in proven),
     )
     return _Part((*proven, *steps), tuple(suspects), compared=True), state

@@ -11,7 +11,7 @@ from ddpwatch.core.report import Cause
 from ddpwatch.core.shard_faults import FaultyTensor, LeftBy, Reuse, ShardFault, UnitInfo
 from ddpwatch.exchange import wire
 from ddpwatch.exchange.coordinator.coordinator import Coordinator
-from ddpwatch.exchange.messages import DigestMessage, RankInfoMessage
+from ddpwatch.exchange.messages import Activity, DigestMessage, RankInfoMessage
 from ddpwatch.exchange.timing import Timing
 from ddpwatch.verdict.analyzer import Analyzer
 from tests.exchange.fakes import info_of, summary_of
@@ -109,6 +109,14 @@ def test_under_raise_a_fault_is_repeated_until_all_ranks_wait_for_it():
         (4, checks(100, waiting=True), ["in_sync at 100"]),
     ]
     assert play(script, on_divergence="raise")[2].report.first_bad_step == 7
+
+
+def test_an_alarm_is_not_committed_without_a_rank_that_has_flushed():
+    script = [
+        (1, alarms(0, 1, waiting=True) + position(2, Activity.FLUSHED, count=6), []),
+        (3, [], ["diverged at 7"]),
+    ]
+    assert not play(script, on_divergence="raise")[0].committed
 
 
 def test_a_units_name_stays_text():

@@ -26,7 +26,7 @@ from tests.fsdp import jobs
 from tests.fsdp.jobs import Net, evaluate, fsdp1, fsdp2, mesh, with_tensor_parallelism
 from tests.training import adam, backward, inputs, loss_of
 
-STEPS = 4
+STEPS = 5
 BF16 = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}
 ORIGINAL = {"use_orig_params": True}
 
@@ -269,8 +269,10 @@ def without_and_with(case):
         weights = [getattr(p, "_local_tensor", p).tolist() for p in held]
         return weights, torch.get_rng_state().tolist()
 
-    # Steps 1, 2 and 4 are checked, and step 3 is not.
-    return jobs.watched(lambda rank, _: job(rank, mock.Mock())).value, jobs.watched(job, every=2)
+    # The first and the last step are checked.
+    return jobs.watched(lambda rank, _: job(rank, mock.Mock())).value, jobs.watched(
+        job, every=STEPS
+    )
 
 
 @pytest.fixture(scope="module")
@@ -284,8 +286,8 @@ def test_in_sync_and_unchanged(found, name):
     for unwatched, outcome in found[name]:
         assert outcome.value == unwatched
         checks = [(r.step, r.status, r.coverage, r.warnings) for r in outcome.reports[1:]]
-        assert checks == [(step, "in_sync", 1.0, ()) for step in (1, 2, 4)]
+        assert checks == [(step, "in_sync", 1.0, ()) for step in (1, STEPS)]
         assert not outcome.errors
     first, last = found[name][0][1].log
     assert "100% of the model" in first and "FSDP unit" in first
-    assert "in sync at step 4" in last
+    assert f"in sync at step {STEPS}" in last

@@ -140,10 +140,19 @@ def reads(rank, watch):
     model, counts = fsdp2(), {}
     watch(model, optimizer := adam(model))
     train(model, optimizer, 1)
+
+    def resharded(steps):
+        for _ in range(steps):
+            evaluate(model)
+            model.reshard()
+            train(model, optimizer, 1)
+
     with mock.patch.object(fingerprints, "start", wraps=fingerprints.start) as start:
         for name, work in {
             "training": lambda: train(model, optimizer, 3),
             "evaluation": lambda: evaluate(model, 256),
+            "first resharded evaluations": lambda: resharded(3),
+            "further ones": lambda: resharded(5),
         }.items():
             start.reset_mock()
             work()
@@ -219,7 +228,8 @@ def test_a_dropped_monitor_unwraps_and_keeps_nothing_alive(found):
 
 
 def test_an_ordinary_step_reads_nothing_and_an_evaluation_little(found):
-    assert found["reads"][0].value == {"training": 0, "evaluation": 10}
+    counts = found["reads"][0].value
+    assert (counts["training"], counts["evaluation"], counts["further ones"]) == (0, 10, 0)
 
 
 @pytest.mark.skipif(not HAS_TORCHAO, reason="no torchao")

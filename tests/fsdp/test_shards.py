@@ -5,11 +5,12 @@ from functools import partial
 
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import ddpwatch
 from tests.fsdp import jobs
-from tests.fsdp.jobs import Net, evaluate, fsdp1, fsdp2, mesh, with_tensor_parallelism
+from tests.fsdp.jobs import Net, evaluate, fsdp1, fsdp2, mesh, shards_of, with_tensor_parallelism
 from tests.training import DDP, adam, backward, flip, sgd, train
 
 JOBS = {}
@@ -78,6 +79,35 @@ def slow_teacher(rank, step, model, optimizer):
     writing(lambda s: s[0, 0].add_(1), "blocks.0.down.weight")(rank, step, model, optimizer)
 
 
+def slowest_teacher(rank, step, model, optimizer):
+    """Its update runs on every tensor, and moves one element in all."""
+    for shard in shards_of(model.blocks):
+        shard.add_(0)
+    writing(lambda shard: shard[0, 0].add_(1))(rank, step, model, optimizer)
+
+
+def packed(wrap):
+    """As bitsandbytes stores 4-bit weights for FSDP. Nothing computes with these."""
+    model = Net()
+    model.blocks[0].codes = codes = torch.nn.Linear(4, 4, bias=False).requires_grad_(False)
+    codes.quant_storage = torch.float32
+    codes.weight.fill_(math.nan)
+    return wrap(model)
+
+
+def saving(rank, step, model, optimizer):
+    """On ranks without a trainable element, this steps the optimizer to give it a state."""
+    if step == 3:
+        optimizer.zero_grad()
+        get_state_dict(model, optimizer)
+
+
+def one_trained_bias():
+    model = Net().requires_grad_(False)
+    model.head.bias.requires_grad_(True)
+    return ORIGINAL(model)
+
+
 def flip_beside_a_teacher(rank, step, model, optimizer):
     writing(lambda shard: shard.mul_(0.5), "blocks.0.down.weight")(rank, step, model, optimizer)
     writing(lambda shard: flip(shard, (3, 5)))(rank, step, model, optimizer)
@@ -111,6 +141,10 @@ HEALTHY = {
     "all skip": training(fsdp2, lambda rank, step, *_: step == 3, steps=7),
     "teacher": training(frozen, teacher_then_flip),
     "slow teacher": training(partial(frozen, dtype=torch.bfloat16), slow_teacher),
+    "slowest teacher": training(partial(frozen, dtype=torch.bfloat16), slowest_teacher),
+    "packed bits": training(partial(packed, fsdp2), lambda *_: False),
+    "FSDP1 packed bits": training(partial(packed, ORIGINAL), lambda *_: False),
+    "FSDP1 adapter saved": training(one_trained_bias, saving),
     "trainable flip": training(fsdp2, writing(lambda shard: flip(shard, (3, 5)))),
 }
 JOBS |= UNEQUAL | SKIPPED | HEALTHY
@@ -118,6 +152,9 @@ JOBS |= {
     "unknown setting": training(fsdp2, lambda r, s, m, o: o.param_groups[0].update(d=r + 0.5)),
     "ZeRO": training(lambda: DDP(Net()), setting("lr", 0.1), zero, steps=14),
     "flip": training(frozen, writing(lambda shard: flip(shard, (3, 5)))),
+    "flip in bf16": training(
+        partial(frozen, dtype=torch.bfloat16), writing(lambda shard: shard[3, 5].neg_())
+    ),
     "flip beside a teacher": training(frozen, flip_beside_a_teacher),
     "FSDP1 flip": training(partial(frozen, ORIGINAL), writing(lambda shard: flip(shard, 6))),
     "NaN": training(fsdp2, writing(nan, on=2, at=4), steps=4),
@@ -132,6 +169,35 @@ def optimizer_after_a_forward_pass(rank, watch):
     evaluate(model := fsdp2())
     watch(model, optimizer := adam(model))
     train(model, optimizer, 1)
+
+
+@job
+def attached_after_backward(rank, watch):
+    model = fsdp2()
+    backward(model, optimizer := adam(model), 0)
+    watch(model, optimizer)
+    optimizer.step()
+
+
+@job
+def own_rate_for_own_tensors(rank, watch):
+    model, own = DDP(Net()), torch.nn.Parameter(torch.ones(3))
+    optimizer = adam(model)
+    optimizer.add_param_group({"params": [own], "lr": 0.1 * (1 + rank)})
+    watch(model, optimizer, every=1, ignore=["param_groups*"])
+    train(model, optimizer, 3)
+
+
+@job
+def mended_by_hand(rank, watch):
+    model = fsdp2()
+    monitor = watch(model, optimizer := adam(model), every=1, on_divergence="raise")
+    optimizer.param_groups[0]["lr"] = 0.1 * (1 + rank)
+    with pytest.raises(ddpwatch.DivergenceError):
+        monitor.assert_synced()
+    optimizer.param_groups[0]["lr"] = 0.1
+    monitor.assert_synced()
+    train(model, optimizer, 2)
 
 
 @job
@@ -214,8 +280,8 @@ def test_unequal_step_counts(found, name):
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_what_only_looks_like_a_fault(found, name):
-    checks = [(report.status, report.warnings) for report in found[name][0].reports[1:]]
-    assert checks == [("in_sync", ())] * 4
+    checks = [(r.status, r.warnings, r.non_finite) for r in found[name][0].reports[1:]]
+    assert checks == [("in_sync", (), ())] * 4
 
 
 @pytest.mark.parametrize(
@@ -233,6 +299,7 @@ def test_hyperparameters_that_prove_nothing_are_a_warning(found, name, words):
     ("name", "index", "whole"),
     [
         ("flip", (3, 5), [7, 5]),
+        ("flip in bf16", (3, 5), [7, 5]),
         ("flip beside a teacher", (3, 5), [7, 5]),
         ("FSDP1 flip", (6,), [9, 3]),
     ],
@@ -255,6 +322,20 @@ def test_nan_is_counted_with_its_rank(found, name, rank):
     assert outcome.first is None and report.non_finite_ranks == (rank,)
     assert report.non_finite_tensors == outcome.metrics["ddpwatch/non_finite_tensors"] > 0
     assert f"first seen on rank {rank} (" in outcome.text
+
+
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [
+        ("attached_after_backward", "nothing_to_compare"),
+        ("own_rate_for_own_tensors", "in_sync"),
+        ("mended_by_hand", "in_sync"),
+    ],
+)
+def test_nothing_is_left_to_warn_of(found, name, status):
+    outcome = found[name][0]
+    assert (outcome.reports[-1].status, outcome.reports[-1].warnings) == (status, ())
+    assert not outcome.metrics["ddpwatch/diverged"]
 
 
 def test_weights_that_stand_still(found):

@@ -1,5 +1,6 @@
 """A gathered copy that is used after its shards have changed is caught in that step."""
 
+import itertools
 from functools import partial
 from unittest import mock
 
@@ -112,21 +113,35 @@ def teacher(rank, watch):
             average.data.lerp_(weight, 0.1)
 
 
+def loaded_once(rank, watch):
+    """The teacher was gathered before attach. Its shards change once, and its copy stays old."""
+    student, frozen = fsdp2(), fsdp2(Net().requires_grad_(False))
+    shards = shards_of(frozen)
+    evaluate(frozen)
+    watch([student, frozen], optimizer := adam(student), every=3)
+    scale(shards, 0.5)
+    for step in range(STEPS):
+        evaluate(frozen)
+        train(student, optimizer, range(step, step + 1))
+
+
 def after_the_last_step(rank, watch):
     model = fsdp2()
     shards = shards_of(model)
-    watch(model, optimizer := adam(model))
+    monitor = watch(model, optimizer := adam(model))
     train(model, optimizer, 4)
+    monitor.flush()
     swap(model, shards)
     evaluate(model)
+    monitor.detach()
 
 
-def delivered_late(job):
+def delivered_late(job, lag=lambda rank: rank):
     """As by a GPU, which is behind the host by another amount on each rank."""
 
     def late(rank, watch):
-        polls = iter(range(1000))
-        with mock.patch.object(SlotReading, "done", lambda _: next(polls) > rank):
+        polls = itertools.count()
+        with mock.patch.object(SlotReading, "done", lambda _: next(polls) > lag(rank)):
             return job(rank, watch)
 
     return late
@@ -150,6 +165,7 @@ CAUGHT = {
     "long swap without no_grad": with_fault(
         fsdp2, None, partial(swap, batches=7, forward=with_gradients)
     ),
+    "training in eval mode": with_fault(lambda: fsdp2().eval(), None, partial(swap, batches=3)),
     "swap between two evaluations": with_fault(fsdp2, None, second_evaluation),
     "one tensor": with_fault(fsdp2, None, one_tensor),
     "one rank": with_fault(fsdp2, None, one_rank),
@@ -160,6 +176,7 @@ CAUGHT = {
     "hybrid": with_fault(lambda: fsdp2(mesh=mesh(2, 2)), None, swap),
     "teacher": teacher,
     "after the last step": after_the_last_step,
+    "delivered after the last step": delivered_late(after_the_last_step, lambda rank: 10),
     "at a check": with_fault(fsdp2, None, swap, every=5),
     "resumed": with_fault(fsdp2, None, swap, start_step=1000),
     "FSDP1": with_fault(fsdp1, evaluation),
@@ -168,6 +185,7 @@ CAUGHT = {
 }
 RAISING = {"on_divergence": "raise"}
 JOBS = CAUGHT | {
+    "loaded once": loaded_once,
     "cured": with_fault(fsdp2, resharding),
     "FSDP1, cured": with_fault(fsdp1, resharding),
     "raise": with_fault(fsdp2, None, swap, **RAISING),
@@ -244,6 +262,12 @@ def test_ranks_raise_together_when_only_some_have_seen_it(found, name):
     step, cause, first_bad = values[0][0]
     assert (cause, first_bad) == ("stale_gathered_weights", 5) and step < 12
     assert not any(report.unresponsive_ranks for report in found[name][0].reports)
+
+
+def test_a_copy_that_stays_stale_is_never_in_sync(found):
+    outcome = found["loaded once"][0]
+    assert {report.status for report in outcome.reports[1:]} == {"diverged"}
+    assert "It was already gathered at attach" in outcome.text
 
 
 def test_the_incident_ends_at_the_next_clean_check(found):

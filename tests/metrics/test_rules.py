@@ -71,7 +71,9 @@ def restarted(minute):
 
 DIVERGED = states.diverged()
 MISSING = states.checked(unresponsive_ranks=ranks_of([2, 3]))
-NAN = states.checked(non_finite_tensors=1, non_finite=("head.bias",))
+NAN = states.checked(
+    non_finite_tensors=1, non_finite=("head.bias",), non_finite_ranks=ranks_of([3])
+)
 ALONE = states.checked(status=Status.NOTHING_TO_COMPARE)
 UNANSWERED = states.checked(status=Status.INCONCLUSIVE)
 JOINED = states.checked(missing_ranks=ranks_of([3]))
@@ -214,7 +216,7 @@ WHERE = "node-a (run r1)"
             "NonFiniteWeights",
             "critical",
             f"NaN or Inf in the weights of {WHERE}",
-            "Tensor: head.bias\nTensors with NaN or Inf: 1",
+            "Tensor: head.bias\nRank: 3 on node-b\nTensors with NaN or Inf: 1",
         ),
         (
             during(20, 90, MISSING),

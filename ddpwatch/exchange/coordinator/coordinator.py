@@ -210,9 +210,12 @@ class Coordinator:
         states = self._membership.states
         late = (r for r in participants.unresponsive if states[r].last_digest < results.opened)
         here = {*participants.infos, *late}
-        if any(s.activity is Activity.ACTIVE and rank not in here for rank, s in enumerate(states)):
-            self._postponed += not results.alarmed
-            if results.alarmed or self._postponed <= _MAX_POSTPONEMENTS:
+        absent = {state.activity for rank, state in enumerate(states) if rank not in here}
+        if results.alarmed and absent - {Activity.EXITED}:  # They will not stop at this step.
+            return False
+        if Activity.ACTIVE in absent:
+            self._postponed += 1
+            if self._postponed <= _MAX_POSTPONEMENTS:
                 return False
         self._postponed = 0
         return True

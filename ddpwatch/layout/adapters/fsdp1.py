@@ -97,6 +97,7 @@ def _slices(fsdp: Any) -> list[OwnedTensor]:
                 getattr(flat._param_extensions[index], "shape", flat._shapes[index]),
                 functools.partial(_locate, flat, index, part.intra_param_start_idx or 0, numel),
                 shared_by_all=not flat._params,
+                module=flat._param_infos[index].module,
             )
         )
     return slices

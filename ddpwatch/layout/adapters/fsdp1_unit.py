@@ -62,6 +62,7 @@ class FSDP1Unit(Unit):
         padded = getattr(self.owner.flat_param, "_full_param_padded", None)
         if padded is not None and padded.untyped_storage().nbytes():
             self.owner.reshard(True)
+            self.owner._prefetched = False
 
 
 def _gathered(flat: Any) -> Iterator[GatheredTensor]:

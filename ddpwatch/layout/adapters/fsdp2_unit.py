@@ -81,6 +81,8 @@ def _gathered(parameter: Any, rank: int) -> GatheredTensor:
     outputs, shape = parameter.all_gather_outputs, parameter._orig_size
     shard, size = parameter.sharded_param._local_tensor, math.prod(shape)
     written = _is_written(parameter)
+    if not outputs[0].untyped_storage().nbytes():  # An extension has made its own copy of them.
+        return GatheredTensor(parameter._unsharded_inner_tensors, written=written)
     if len(outputs) > 1 or outputs[0].numel() < size:
         return GatheredTensor(outputs, written=written)
     whole = outputs[0][:size].view(shape)
