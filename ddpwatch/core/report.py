@@ -61,6 +61,9 @@ class Cause(StrEnum):
     UNKNOWN = "unknown"
 
 
+IN_GATHERS = (Cause.STALE_GATHERED_WEIGHTS, Cause.GATHER_CORRUPTED)
+"""The causes that only a check which sees a gather can find, or find to be over."""
+
 MIN_ELEMENTS = 32
 """In a smaller tensor, one differing element is no sign of a flipped bit."""
 

@@ -86,6 +86,9 @@ class Unit:
         """Whether the forward pass that is beginning will leave a copy behind."""
         raise NotImplementedError
 
+    def is_root(self) -> bool:
+        raise NotImplementedError
+
     def is_training(self) -> bool:
         """False after `model.eval()`."""
         raise NotImplementedError

@@ -2,7 +2,7 @@
 
 from ddpwatch.core.message import shown_step, spell_trend
 from ddpwatch.core.ranks import spell
-from ddpwatch.core.report import Report, Status
+from ddpwatch.core.report import IN_GATHERS, Report, Status
 from ddpwatch.core.text import counted, spell_share
 from ddpwatch.outputs.history import History
 from ddpwatch.outputs.state import MonitorState
@@ -39,7 +39,9 @@ def closing_line(state: MonitorState, history: History, *, orphaned: bool) -> st
 def _result(last: Report, history: History) -> str:
     which = "the last check" if last is history.latest else "the last conclusive check"
     at = f"at step {shown_step(last)}, {which} ({spell_share(last.coverage or 0)} of the model)"
-    if (incident := history.incident) or last.status is Status.DIVERGED:
+    if (incident := history.incident) and incident.cause in IN_GATHERS:
+        return f"{incident.cause} at step {shown_step(incident)}, and no later gather was checked"
+    if incident or last.status is Status.DIVERGED:
         trend = f", and the drift is {spell_trend(incident)}" if incident and incident.trend else ""
         return f"the replicas still differ {at}{trend}"
     return f"in sync {at}" + f", without {spell(last.missing_ranks)}" * bool(last.missing_ranks)

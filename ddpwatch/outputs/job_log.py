@@ -41,10 +41,11 @@ class JobLog:
         self._inconclusive = 0
         self._logged = self._unlogged = 0
         self._quiet_until = 0.0
-        self._open = False
+        self._open = self._sharded = False
 
     def attached(self, layout: Layout, line: str) -> None:
         """Call before the verdict thread starts."""
+        self._sharded = bool(layout.lone_shards)
         topic = "attached" if layout.compares_parameters else "alone"
         self._diagnostics.once(topic, line, logging.INFO)
         self._warn(layout.warnings)
@@ -56,7 +57,8 @@ class JobLog:
             self._incident(report)
         elif self._open and not verdict.incident_open:
             self._open = False
-            log.info("ddpwatch: the replicas are in sync again at step %d", step)
+            kept = ", but the updates made meanwhile are not undone" * self._sharded
+            log.info("ddpwatch: the replicas are in sync again at step %d%s", step, kept)
         # At attach, lazy modules are still empty.
         alone = report.status is Status.NOTHING_TO_COMPARE and not saw_no_gather(report)
         if alone and report.step and not report.warning_codes:

@@ -31,6 +31,8 @@ class FrozenHistory(NamedTuple):
     """By name."""
     written: bool
     """Several have been written to in place since the last check."""
+    after_writes: Mapping[str, Baseline]
+    """Of those, at the last check that followed such a write to them."""
 
 
 class FrozenBaselines:
@@ -40,16 +42,23 @@ class FrozenBaselines:
         self._baselines: Mapping[str, Baseline] = {}
         self._settled = False
         self._versions: Mapping[int, int] = {}
+        self._after_writes: Mapping[str, Baseline] = {}
 
     def advance(self, live: LiveTensors, read: Pending, *, trained: bool) -> FrozenHistory:
         """Returns those from before this check. A script may load weights until its first step."""
         earlier, before, shards = self._baselines, self._versions, live.layout.lone_shards
-        frozen = (p for p in live.shard_parameters if not (p.requires_grad or p.is_inference()))
+        pairs = zip(live.layout.shards, live.shard_parameters, strict=True)
+        parameters = [parameter for shard, parameter in pairs if not shard.tensor.replications]
+        frozen = (p for p in parameters if not (p.requires_grad or p.is_inference()))
         self._versions = {
             id(p): internals.version_of(p) + internals.version_of(internals.local_tensor(p))
             for p in frozen
         }
-        written = sum(before.get(key, now) != now for key, now in self._versions.items())
+        written = {key for key, now in self._versions.items() if before.get(key, now) != now}
+        if several := len(written) > 1:
+            places = (at for at, parameter in enumerate(parameters) if id(parameter) in written)
+            news = {shards[at].tensor.name: Baseline(read, at) for at in places}
+            self._after_writes = {**self._after_writes, **news}
         kept = earlier if self._settled else {}
         self._baselines = {
             shard.tensor.name: kept.get(shard.tensor.name) or Baseline(read, position)
@@ -57,7 +66,7 @@ class FrozenBaselines:
             if not shard.tensor.trainable
         }
         self._settled |= trained
-        return FrozenHistory(earlier, written > 1)
+        return FrozenHistory(earlier, several, self._after_writes)
 
 
 def flipped_elements(
@@ -71,6 +80,10 @@ def flipped_elements(
             continue
         then = baseline.read.result()
         if then.hashes[baseline.position] == now.hashes[position]:
+            continue
+        # Merging an adapter and taking it out again may leave one element rounded.
+        known = history.after_writes.get(shard.tensor.name)
+        if known and known.read.result().hashes[known.position] == now.hashes[position]:
             continue
         before, after = then[baseline.position], now[position]
         elements = math.prod(shard.tensor.shape)

@@ -113,7 +113,8 @@ class ShardReadings:
     """None without a monitor."""
 
     def done(self) -> bool:
-        earlier = {id(each.read): each.read for each in self.frozen.baselines.values()}.values()
+        baselines = (*self.frozen.baselines.values(), *self.frozen.after_writes.values())
+        earlier = {each.read for each in baselines}
         reads = all(read.done() for read in (self.weights, *earlier))
         return reads and (self.gathers is None or self.gathers.done())
 

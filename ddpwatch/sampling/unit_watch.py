@@ -27,7 +27,7 @@ _FORWARD, _BACKWARD, _SHARDS, _KEPT = Pass.FORWARD, Pass.BACKWARD, Origin.SHARDS
 _BY_FORWARD, _BY_BACKWARD = LeftBy.FORWARD, LeftBy.BACKWARD
 _is_grad_enabled = torch.is_grad_enabled
 
-_REUSES_PER_READING = 64
+_REUSES_PER_READING, _REUSES_OF_THE_ROOT = 64, 8
 _MAX_UNDELIVERED = 8
 _MAX_FAULTS = 8
 
@@ -166,11 +166,16 @@ class UnitWatch:
             due
             or (stepped and updates != kept.read_at and self._is_trained())
             or (kept.baseline and version != kept.version)
-            or (kept.is_sampled() and (stepped or evaluating or not self._is_routine()))
+            or (self._is_sampled(kept.uses) and (stepped or evaluating or not self._is_routine()))
         ):
             return None
         kept.read_at = updates
         return Reuse(kept.left_by, kept.place, stepped)
+
+    def _is_sampled(self, uses: int) -> bool:
+        """Generation uses one copy thousands of times. The root stands for the other units."""
+        period = _REUSES_OF_THE_ROOT if self._unit.is_root() else _REUSES_PER_READING
+        return uses.bit_count() == 1 or uses % period == 0
 
     def _is_routine(self) -> bool:
         """Whether the last step did the same, as with two forward passes for each backward one."""
@@ -230,10 +235,6 @@ class _KeptCopy:
     version: int = -1
     read_at: int = -1
     uses: int = 0
-
-    def is_sampled(self) -> bool:
-        """Ever more rarely, since generation uses one copy thousands of times."""
-        return self.uses.bit_count() == 1 or self.uses % _REUSES_PER_READING == 0
 
 
 def _caller() -> str:

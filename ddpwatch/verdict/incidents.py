@@ -4,14 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ddpwatch.core.ranks import ReplicaGroup
-from ddpwatch.core.report import RESOLUTION, Cause, Drift, Kind, Report, Status, Suspect, Trend
+from ddpwatch.core.report import (
+    IN_GATHERS,
+    RESOLUTION,
+    Cause,
+    Drift,
+    Kind,
+    Report,
+    Status,
+    Suspect,
+    Trend,
+)
 from ddpwatch.verdict.report_builder import likeliest
 from ddpwatch.verdict.results import GroupResult, Verdict
 
 _HISTORY = 32
 _SIGNIFICANT = 1.5
 """The drift estimate is good to about this factor."""
-_IN_GATHERS = (Cause.STALE_GATHERED_WEIGHTS, Cause.GATHER_CORRUPTED)
 
 
 @dataclass(eq=False)
@@ -80,7 +89,7 @@ class Incidents:
         if result.status is not Status.NOTHING_TO_COMPARE:
             return result.status is Status.IN_SYNC
         incident = self._open.get(result.check.replicas)
-        return incident is not None and incident.causes.isdisjoint(_IN_GATHERS)
+        return incident is not None and incident.causes.isdisjoint(IN_GATHERS)
 
     def _with_causes_of(self, result: GroupResult) -> _Incident | None:
         """One bug shows in each shard group, and not always at the same step."""

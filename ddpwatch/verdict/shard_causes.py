@@ -1,6 +1,5 @@
 """The evidence and the fix for each fault in shards. See docs/causes.md."""
 
-import json
 from collections.abc import Mapping, Sequence
 
 from ddpwatch.core.ranks import Ranks, spell
@@ -85,8 +84,9 @@ def _stale(fault: ShardFault, unit: UnitInfo, reuse: Reuse) -> Suspect:
     more = f" and of {counted(fault.other_units, 'more unit')}" * bool(fault.other_units)
     place = f" at {printable(reuse.place)}" * bool(reuse.place)
     left = {
-        LeftBy.EVALUATION: f"An evaluation's forward pass{place} left it gathered",
-        LeftBy.FORWARD: "A forward pass that no backward pass followed left it gathered",
+        LeftBy.EVALUATION: f"A forward pass{place} that had no backward pass, as in an evaluation, "
+        "left it gathered",
+        LeftBy.FORWARD: "A forward pass that had no backward pass left it gathered",
         LeftBy.BACKWARD: f"A backward pass under {unit.keeps_after_backward} left it gathered",
         LeftBy.UNSHARD: f"A call of unshard(){place} left it gathered",
         LeftBy.PREFETCH: "Its all-gather was started early",
@@ -102,8 +102,8 @@ def _stale(fault: ShardFault, unit: UnitInfo, reuse: Reuse) -> Suspect:
 
 
 def _reshard(unit: UnitInfo, reuse: Reuse, *, several: bool) -> str:
-    module = f"model.get_submodule({json.dumps(unit.path)})" if unit.path else "model"
-    call = f"{module}.{unit.reshard}" + ", and the same on each other FSDP module," * several
+    call = f"{unit.reshard} on {printable(unit.path)}" if unit.path else f"model.{unit.reshard}"
+    call += ", and the same on each other FSDP module," * several
     if reuse.left_by is LeftBy.PREFETCH:
         return (
             "Call unshard(async_op=True) after optimizer.step(), not before it. reshard() does "

@@ -32,7 +32,7 @@ def with_faults(
 def _is_tolerated(fault: ShardFault, tolerance: float) -> bool:
     drifts = (tensor.drift for tensor in fault.tensors)
     small = all(drift is not None and drift < tolerance for drift in drifts)
-    return small and fault.cause is Cause.GATHER_CORRUPTED
+    return small and fault.cause is not Cause.STALE_GATHERED_WEIGHTS
 
 
 def _without_digests(key: int, rank: int, participants: Participants) -> GroupResult:

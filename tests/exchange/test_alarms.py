@@ -121,4 +121,4 @@ def test_an_alarm_is_not_committed_without_a_rank_that_has_flushed():
 
 def test_a_units_name_stays_text():
     text = str(play(SCRIPTS["the alarms of all ranks make one report"])[0].report)
-    assert r'model.get_submodule("odd\n\"name\"").reshard()' in text and "odd\n" not in text
+    assert r'reshard() on odd\n"name"' in text and "odd\n" not in text

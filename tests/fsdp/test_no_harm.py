@@ -229,7 +229,7 @@ def test_a_dropped_monitor_unwraps_and_keeps_nothing_alive(found):
 
 def test_an_ordinary_step_reads_nothing_and_an_evaluation_little(found):
     counts = found["reads"][0].value
-    assert (counts["training"], counts["evaluation"], counts["further ones"]) == (0, 10, 0)
+    assert (counts["training"], counts["evaluation"], counts["further ones"]) == (0, 35, 0)
 
 
 @pytest.mark.skipif(not HAS_TORCHAO, reason="no torchao")

@@ -86,6 +86,12 @@ def slowest_teacher(rank, step, model, optimizer):
     writing(lambda shard: shard[0, 0].add_(1))(rank, step, model, optimizer)
 
 
+def merging(rank, step, model, optimizer):
+    """Once, an adapter is added to every frozen tensor and taken out. One element is rounded."""
+    if step == 3:
+        slowest_teacher(rank, step, model, optimizer)
+
+
 def packed(wrap):
     """As bitsandbytes stores 4-bit weights for FSDP. Nothing computes with these."""
     model = Net()
@@ -142,6 +148,8 @@ HEALTHY = {
     "teacher": training(frozen, teacher_then_flip),
     "slow teacher": training(partial(frozen, dtype=torch.bfloat16), slow_teacher),
     "slowest teacher": training(partial(frozen, dtype=torch.bfloat16), slowest_teacher),
+    "merged adapter": training(frozen, merging),
+    "tolerated flip": training(frozen, writing(lambda s: flip(s, (3, 5), 0)), tolerance=1e-4),
     "packed bits": training(partial(packed, fsdp2), lambda *_: False),
     "FSDP1 packed bits": training(partial(packed, ORIGINAL), lambda *_: False),
     "FSDP1 adapter saved": training(one_trained_bias, saving),

@@ -78,6 +78,11 @@ def second_evaluation(model, shards):
         shard.mul_(2)
 
 
+def second_evaluation_through_data(model, shards):
+    evaluate(model, 20)
+    swap(model, shards, batches=8)
+
+
 def one_tensor(model, shards):
     evaluate(model)
     shards[0].data.zero_()
@@ -167,6 +172,7 @@ CAUGHT = {
     ),
     "training in eval mode": with_fault(lambda: fsdp2().eval(), None, partial(swap, batches=3)),
     "swap between two evaluations": with_fault(fsdp2, None, second_evaluation),
+    "the same through .data": with_fault(fsdp2, None, second_evaluation_through_data),
     "one tensor": with_fault(fsdp2, None, one_tensor),
     "one rank": with_fault(fsdp2, None, one_rank),
     "one block": with_fault(fsdp2, None, one_block),
@@ -218,18 +224,21 @@ def test_every_rank_hears_of_the_step_once(found, name):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("swap", "the root unit (FSDPNet). An evaluation's forward pass at "),
+        ("swap", "the root unit (FSDPNet). A forward pass at "),
         ("swap", "tests/fsdp/jobs.py:"),
         ("swap", "Call model.reshard() after that forward pass"),
+        ("swap", "that had no backward pass, as in an evaluation, left it gathered"),
+        ("swap", "stale_gathered_weights at step 5, and no later gather was checked"),
+        ("ends", "in sync again at step 10, but the updates made meanwhile are not undone"),
         ("swap", "onset in step 5"),
         ("resumed", "onset in step 1005"),
         ("evaluation before the step", "optimizer.step() or a later write then changed"),
-        ("swap without no_grad", "A forward pass that no backward pass followed left it"),
+        ("swap without no_grad", "A forward pass that had no backward pass left it"),
         ("one block", "the unit blocks.1 (FSDPBlock). A call of unshard() at "),
-        ("one block", 'Call model.get_submodule("blocks.1").reshard() once you are done'),
+        ("one block", "Call reshard() on blocks.1 once you are done"),
         ("kept after backward", "and of 2 more units. A backward pass under set_reshard_after"),
         ("early prefetch", "Call unshard(async_op=True) after optimizer.step()"),
-        ("teacher", 'model.get_submodule("teacher").reshard()'),
+        ("teacher", "Call reshard() on teacher after"),
         ("FSDP1", "Call model._handle.reshard(True) after"),
     ],
 )

@@ -46,7 +46,10 @@ class FSDP1Unit(Unit):
 
     def stays_gathered(self) -> bool:
         frees = self.owner._sharding_strategy.name in ("FULL_SHARD", "HYBRID_SHARD")
-        return bool(self._wrapper._is_root) or not frees
+        return self.is_root() or not frees
+
+    def is_root(self) -> bool:
+        return bool(self._wrapper._is_root)
 
     def is_training(self) -> bool:
         return bool(self._wrapper.training)

@@ -62,6 +62,9 @@ class FSDP2Unit(Unit):
     def stays_gathered(self) -> bool:
         return not self.owner._reshard_after_forward or self.owner._use_post_forward_mesh
 
+    def is_root(self) -> bool:
+        return not self.owner._module_fqn
+
     def is_training(self) -> bool:
         return bool(self.owner.modules[0].training)
 
