@@ -24,7 +24,7 @@ class UnitInfo:
     """Of its module, within the bare model."""
     module_class: str
     reshard: str
-    """The call that frees its gathered copy, to follow the module and a dot."""
+    """The call that frees its gathered copy, without the module: `reshard()`."""
     keeps_after_backward: str
     """The setting under which a backward pass does not free it."""
 

@@ -17,10 +17,11 @@ from ddpwatch.transport.broadcast import GroupBroadcast
 def beyond_repair(layout: Layout) -> str | None:
     if not (names := [shard.tensor.name for shard in layout.lone_shards]):
         return None
+    freed = " and freed FSDP's gathered copies" * any(s.gatherers for s in layout.lone_shards)
     return (
         f"resync() cannot repair the shards of {listed(names)}, or their optimizer state: no other "
-        "rank has a copy. It has copied their hyperparameters and freed FSDP's gathered copies. "
-        "To undo updates that went wrong, restart from a checkpoint"
+        f"rank has a copy. It has copied their hyperparameters{freed}. To undo updates that went "
+        "wrong, restart from a checkpoint"
     )
 
 

@@ -175,6 +175,7 @@ def _reinitialising(rank):
         Path(f"left-{attempt}-{rank}").touch()
         until(Path(f"left-{attempt}-{1 - rank}").exists, "the other rank")
         dist.init_process_group("gloo", os.environ["RENDEZVOUS"], world_size=2, rank=rank)
+    dist.barrier()  # Rank 0 must not exit with the store while rank 1 is still connecting.
     return statuses
 
 
