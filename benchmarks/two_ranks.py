@@ -1,6 +1,8 @@
 """Runs a function on two gloo ranks, over a TCPStore on loopback."""
 
 import multiprocessing
+import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +16,9 @@ def _main(rank: int, function: Callable[..., None], arguments: tuple[Any, ...]) 
     dist.init_process_group("gloo", "tcp://127.0.0.1:29500", rank=rank, world_size=2)
     function(rank, *arguments)
     dist.destroy_process_group()
+    # After fully_shard on gloo, torch sometimes aborts while Python exits, even without ddpwatch.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def on_two_ranks(function: Callable[..., None], *arguments: Any) -> None:
