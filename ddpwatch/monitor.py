@@ -174,9 +174,7 @@ class Monitor:
             diagnostics, live = self._context.diagnostics, sampler.live()
             diagnostics.verdict_thread.call(self._analyzer.forget_unraised)
             rank_local = diagnostics.verdict_thread.call(self._analyzer.rank_local)
-            units = (
-                [each.unit for each in sampler.tracker.plan.units] if sampler.tracker.plan else []
-            )
+            units = [each.unit for each in sampler.tracker.units]
             repair.resync(world, int(source), live, sampler.optimizers(), rank_local, units)
             report = self._check(raising=False)
         self._stepper.policy.reset()

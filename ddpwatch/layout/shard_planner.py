@@ -105,7 +105,7 @@ class ShardPlanner:
         ranks = self._of_group(unit.shard_group())
         if id(unit.owner) in self._units or len(ranks.ranks) < 2:  # Modules may share a unit.
             return
-        getattr(unit.owner, unit.method)
+        getattr(unit.owner, unit.method)  # Raises AttributeError if torch has renamed it.
         module = wrapper.wrapper.module if wrapper.encloses else wrapper.wrapper
         info = UnitInfo(
             wrapper.path, type(module).__name__, unit.reshard, unit.keeps_after_backward

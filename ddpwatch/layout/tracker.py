@@ -1,7 +1,7 @@
 """Reads a model's tensors for a check, and plans again only when the model has changed."""
 
 import array
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from ddpwatch.layout import enclosure
 from ddpwatch.layout.entries import Layout
 from ddpwatch.layout.overrides import LayoutOverrides
 from ddpwatch.layout.planner import LayoutPlanner, Plan
+from ddpwatch.layout.shard_planner import PlannedUnit
 from ddpwatch.layout.tensors import TensorEnumerator, TensorRef, shape_of
 
 Watchable = nn.Module | Mapping[str, Tensor]
@@ -47,6 +48,10 @@ class LayoutTracker:
         self._enumerator, self._planner = TensorEnumerator(), LayoutPlanner(world, overrides)
         self._enclosure = enclosure.Enclosure(model) if isinstance(model, nn.Module) else None
         self._signature: list[Any] = []
+
+    @property
+    def units(self) -> Sequence[PlannedUnit]:
+        return self.plan.units if self.plan else ()
 
     def find_enclosure(self) -> None:
         if not isinstance(model := self.model, nn.Module) or self._world.size == 1:

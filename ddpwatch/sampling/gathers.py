@@ -112,9 +112,9 @@ class GatherProbe:
     def wait(self, seconds: float) -> None:
         """Until the device has delivered the readings. It makes no CUDA call, which could hang."""
         deadline, watches = time.monotonic() + seconds, self._progress.unjudged
-        while time.monotonic() < deadline and not all(
-            r.done() for w in watches for r in w.readings
-        ):
+        while time.monotonic() < deadline:
+            if all(reading.done() for watch in watches for reading in watch.readings):
+                return
             time.sleep(_POLL_SECONDS)
 
     def allow_alarm(self) -> None:

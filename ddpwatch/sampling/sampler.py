@@ -83,8 +83,8 @@ class Sampler:
     def live(self) -> LiveTensors:
         live = self.tracker.live(self.optimizers())
         self.counter.collectives_counter.follow(self._gradient_group())
-        if self.gathers is not None and self.tracker.plan:
-            self.gathers.follow(self.tracker.plan.units)
+        if self.gathers is not None:
+            self.gathers.follow(self.tracker.units)
         return live
 
     def at_attach(self) -> Snapshot:

@@ -3,7 +3,7 @@
 import array
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -137,8 +137,8 @@ class Snapshot:
 
     def done(self) -> bool:
         """Whether the device has delivered all of its fingerprints."""
-        inputs = all(read.done() for part in self.inputs for read in part.reads())
-        return self.weights.done() and inputs and (self.shards is None or self.shards.done())
+        inputs = (read.done() for part in self.inputs for read in part.reads())
+        return self.weights.done() and all(inputs) and (self.shards is None or self.shards.done())
 
     def size(self) -> int:
         """The number of fingerprints that it holds, roughly."""
@@ -158,10 +158,13 @@ def read_settings(live: LiveTensors, optimizers: OptimizerView, *, with_state: b
     if with_state:
         state = _read(((slot, states.get(id(live.parameters[slot]))) for slot in slots), ())
     hyperparameters = _read(enumerate(optimizers.groups.values()), NOT_HYPERPARAMETERS)
-    groups, updating = list(optimizers.groups), optimizers.updating_groups
-    inputs = Inputs(slots, groups, updating, hyperparameters, state, optimizers.hides_state)
-    return replace(
-        inputs,
+    return Inputs(
+        slots,
+        list(optimizers.groups),
+        optimizers.updating_groups,
+        hyperparameters,
+        state,
+        optimizers.hides_state,
         shards=_read_shard_inputs(live, group_of, states) if live.shard_parameters else None,
         slot_groups=array.array("i", (group_of.get(id(live.parameters[s]), -1) for s in slots)),
     )
