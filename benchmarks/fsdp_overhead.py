@@ -18,7 +18,7 @@ import torch.distributed as dist
 from interleave import fastest_seconds
 from isolation import isolate
 from markdown_table import print_table
-from overhead import Idle, spent
+from overhead import Idle, cost_of_training
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -34,10 +34,10 @@ def nothing() -> None:
     pass
 
 
-def sharded_layers(second: bool) -> tuple[nn.Module, list[Any], str, tuple[Any, Any]]:
+def sharded_layers(fsdp2: bool) -> tuple[nn.Module, list[Any], str, tuple[Any, Any]]:
     """The model, each unit's object, its method that gathers, and its states in the two passes."""
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(UNITS)))
-    if second:
+    if fsdp2:
         mesh = init_device_mesh("cpu", (2,))
         owners = [fully_shard(m, mesh=mesh)._get_fsdp_state()._fsdp_param_group for m in model]
         fully_shard(model, mesh=mesh)
@@ -47,18 +47,18 @@ def sharded_layers(second: bool) -> tuple[nn.Module, list[Any], str, tuple[Any, 
         owners = [layer._handle for layer in model.module]
     model(torch.ones(1, 4)).sum().backward()
     states = type(owners[0]._training_state)
-    passes = states.FORWARD, states.PRE_BACKWARD if second else states.BACKWARD_PRE
-    return model, owners, "wait_for_unshard" if second else "unshard", passes
+    passes = states.FORWARD, states.PRE_BACKWARD if fsdp2 else states.BACKWARD_PRE
+    return model, owners, "wait_for_unshard" if fsdp2 else "unshard", passes
 
 
 def host_time(rank: int) -> None:
     """The gathers themselves are taken out, since their jitter is a thousand times this cost."""
     logging.disable()
     rows = []
-    for label, second in (("`fully_shard`", True), ("FSDP1", False)):
+    for label, fsdp2 in (("`fully_shard`", True), ("FSDP1", False)):
         steps: dict[str, Callable[[], None]] = {}
         for watched in (False, True):
-            model, owners, method, passes = sharded_layers(second)
+            model, owners, method, passes = sharded_layers(fsdp2)
             optimizer = Idle(model.parameters(), {})
             for owner in owners:
                 setattr(owner, method, nothing)
@@ -116,14 +116,9 @@ def gpt2(rank: int, tokens: int, every: int) -> None:
         ("No check, and a forward pass without gradients in each step", 10**9, 5, True),
     ):
         monitor = ddpwatch.attach(model, optimizer, interval, port=0)
-        train(1, evaluating)  # The checks at attach and after the first step come once in a job.
-        before, seconds = spent(monitor), train(count, evaluating)
-        ours, background = (b - a for a, b in zip(before, spent(monitor), strict=True))
+        training = partial(train, evaluating=evaluating)
+        ours, background, seconds = cost_of_training(monitor, training, count)
         assert monitor.reports[-1].coverage == 1
-        monitor.detach()
-        costs = [torch.zeros(3) for _ in range(2)]
-        dist.all_gather(costs, torch.tensor([ours, background, seconds]))
-        ours, background, seconds = max(costs, key=lambda cost: float(cost[:2].sum())).tolist()
         per_step = [f"{cost * 1e3 / count:.2f}" for cost in (ours, background)]
         share = f"{(ours + background) / seconds:.3%}"
         rows.append([label, f"{seconds / count:.2f}", *per_step, share])

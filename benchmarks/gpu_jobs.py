@@ -153,10 +153,10 @@ def sharded(device: torch.device) -> None:
     assert_flip_found(ddpwatch.verify(model, saved), row=WIDTH // 2 + 3)
 
 
-def under_fsdp(device: torch.device, second: bool) -> nn.Module:
+def under_fsdp(device: torch.device, fsdp2: bool) -> nn.Module:
     """In bfloat16, with one unit inside the root."""
     model = network(device)
-    if not second:
+    if not fsdp2:
         policy, precision = CustomPolicy(lambda m: m is model[2]), MixedPrecision(torch.bfloat16)
         return FullyShardedDataParallel(
             model, auto_wrap_policy=policy, mixed_precision=precision, device_id=device
@@ -169,8 +169,8 @@ def under_fsdp(device: torch.device, second: bool) -> nn.Module:
 
 def gathers(device: torch.device) -> None:
     """Both FSDPs are in sync, until an evaluation before the step leaves an old copy behind."""
-    for second in (True, False):
-        with watched(model := under_fsdp(device, second), model) as training:
+    for fsdp2 in (True, False):
+        with watched(model := under_fsdp(device, fsdp2), model) as training:
             training.step(3)
             for report in training.reports()[1:]:
                 assert_in_sync(report)
@@ -185,7 +185,7 @@ def gathers(device: torch.device) -> None:
 
 def gathers_do_not_wait(device: torch.device) -> None:
     """With the GPU stalled, a checked step under `fully_shard` must return."""
-    with watched(model := under_fsdp(device, second=True), model) as training:
+    with watched(model := under_fsdp(device, fsdp2=True), model) as training:
         training.step(3)
         training.reports()
         step_while_stalled(training)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import logging
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -32,6 +33,19 @@ def spent(monitor: ddpwatch.Monitor) -> list[float]:
     metrics = monitor.metrics()
     assert not metrics["ddpwatch/dropped_checks_total"] and not metrics["ddpwatch/diverged"]
     return [metrics[name] for name in SPENT]
+
+
+def cost_of_training(
+    monitor: ddpwatch.Monitor, train: Callable[[int], float], steps: int
+) -> list[float]:
+    """Seconds on the rank that spends more: ddpwatch's in training, its background's, and all."""
+    train(1)  # The checks at attach and after the first step come once in a job.
+    before, seconds = spent(monitor), train(steps)
+    own = [b - a for a, b in zip(before, spent(monitor), strict=True)]
+    monitor.detach()
+    costs = [torch.zeros(3) for _ in range(2)]
+    torch.distributed.all_gather(costs, torch.tensor([*own, seconds]))
+    return max(costs, key=lambda cost: float(cost[:2].sum())).tolist()
 
 
 class Idle(torch.optim.Optimizer):
@@ -132,13 +146,7 @@ def gpt2(rank: int, tokens: int, every: int) -> None:
     rows = []
     for interval, only, count in ((every, False, every), (1, False, 5), (1, True, 5)):
         monitor = ddpwatch.attach(model, optimizer, interval, port=0, parameters_only=only)
-        train(1)  # The checks at attach and after the first step come once in a job.
-        before, seconds = spent(monitor), train(count)
-        hooks, background = (b - a for a, b in zip(before, spent(monitor), strict=True))
-        monitor.detach()
-        costs = [torch.zeros(3) for _ in range(2)]
-        torch.distributed.all_gather(costs, torch.tensor([hooks, background, seconds]))
-        hooks, background, seconds = max(costs, key=lambda cost: float(cost[:2].sum())).tolist()
+        hooks, background, seconds = cost_of_training(monitor, train, count)
         setting = f"`every={interval}{', parameters_only=True' * only}`"
         per_check = [f"{cost * 1e3 * interval / count:.0f}" for cost in (hooks, background)]
         share = f"{(hooks + background) / seconds:.3%}"

@@ -72,6 +72,10 @@ def with_tensor_parallelism(model=None):
     return model
 
 
+def with_tp():
+    return fsdp2(with_tensor_parallelism(), mesh=mesh(2, 2)["outer"])
+
+
 @torch.no_grad()
 def evaluate(model, batches=1):
     for _ in range(batches):

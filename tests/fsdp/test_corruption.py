@@ -9,7 +9,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 import ddpwatch
 from ddpwatch.compat.internals import in_backward
 from tests.fsdp import jobs
-from tests.fsdp.jobs import fsdp1, fsdp2, mesh, tampering, with_tensor_parallelism
+from tests.fsdp.jobs import fsdp1, fsdp2, mesh, tampering, with_tp
 from tests.training import adam, backward
 
 EVERYONE = (0, 1, 2, 3)
@@ -36,10 +36,6 @@ def corrupting(build, ranks, element, *, backward_only=False, sharing=1, **optio
         return raised
 
     return job
-
-
-def with_tp():
-    return fsdp2(with_tensor_parallelism(), mesh=mesh(2, 2)["outer"])
 
 
 BF16 = partial(fsdp2, mp_policy=MixedPrecisionPolicy(torch.bfloat16))

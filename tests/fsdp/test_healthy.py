@@ -23,7 +23,7 @@ from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from tests.fsdp import jobs
-from tests.fsdp.jobs import Net, evaluate, fsdp1, fsdp2, mesh, with_tensor_parallelism
+from tests.fsdp.jobs import Net, evaluate, fsdp1, fsdp2, mesh, with_tensor_parallelism, with_tp
 from tests.training import adam, backward, inputs, loss_of
 
 STEPS = 5
@@ -245,10 +245,7 @@ FOUR_RANKS = {
     ),
     "sharded by columns": (partial(fsdp2, shard_placement_fn=by_columns), evaluating),
     "hybrid": (lambda: fsdp2(mesh=mesh(2, 2)), evaluating),
-    "tensor parallelism": (
-        lambda: fsdp2(with_tensor_parallelism(), mesh=mesh(2, 2)["outer"]),
-        in_pairs,
-    ),
+    "tensor parallelism": (with_tp, in_pairs),
     "FSDP1, hybrid": (lambda: fsdp1(strategy="HYBRID_SHARD", device_mesh=mesh(2, 2)), evaluating),
     "FSDP1, tensor parallelism": (
         lambda: fsdp1(with_tensor_parallelism(), device_mesh=mesh(2, 2)["outer"], **ORIGINAL),

@@ -10,7 +10,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import ddpwatch
 from tests.fsdp import jobs
-from tests.fsdp.jobs import Net, evaluate, fsdp1, fsdp2, mesh, shards_of, with_tensor_parallelism
+from tests.fsdp.jobs import Net, evaluate, fsdp1, fsdp2, mesh, shards_of, with_tp
 from tests.training import DDP, adam, backward, flip, sgd, train
 
 JOBS = {}
@@ -62,10 +62,6 @@ def frozen(wrap=fsdp2, dtype=torch.float32):
     model = Net().to(dtype)
     model.blocks.requires_grad_(False)
     return wrap(model)
-
-
-def with_tp():
-    return fsdp2(with_tensor_parallelism(), mesh=mesh(2, 2)["outer"])
 
 
 def teacher_then_flip(rank, step, model, optimizer):
