@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ddpwatch import fingerprints, repair
-from ddpwatch.compat.world import current_world, devices_of
+from ddpwatch.compat.world import current_world, devices_of, under_torchft
 from ddpwatch.core import environment, kill_switch
 from ddpwatch.core.context import MonitorContext, attach_listeners
 from ddpwatch.core.diagnostics import Diagnostics, Stage
@@ -107,7 +107,8 @@ class Monitor:
             sampler.backdate(spec.mid_step)
         if layout and reporter.exporter:
             line = attach_line(world, layout, options.every, kernel, bool(spec.optimizers))
-            reporter.job_log.attached(layout, f"{line}; {reporter.exporter.describe()}")
+            line = f"{line}; {reporter.exporter.describe()}"
+            reporter.job_log.attached(layout, line, under_torchft=under_torchft())
         for warning in misspelt_variables() if reporter.exporter else ():
             diagnostics.once(warning, warning)
         self._lifetime = Lifetime(context, exchange, reporter, stepper)
@@ -140,7 +141,7 @@ class Monitor:
 
     def flush(self) -> None:
         """Waits for the verdicts on this rank's checks, one `timeout` at most. Not a collective."""
-        self._stepper.send_alarm()
+        self._stepper.send_unsent()
         self._stepper.flush()
         self._stepper.call_back()
 
@@ -170,12 +171,15 @@ class Monitor:
             raise ValueError(f"ddpwatch: source must be a rank from 0 to {last}; got {source}")
         with self._roll_call("monitor.resync()"):
             fingerprints.wait_for_devices(devices_of(sampler.tracker.model))
-            self._stepper.flush()
-            diagnostics, live = self._context.diagnostics, sampler.live()
+            optimizers = repair.optimizers_to_repair(
+                self._stepper.optimizers.named(), sampler.tracker.model
+            )
+            self._finish_step(sampler)
+            diagnostics, live = self._context.diagnostics, sampler.tracker.live(optimizers)
             diagnostics.verdict_thread.call(self._analyzer.forget_unraised)
             rank_local = diagnostics.verdict_thread.call(self._analyzer.rank_local)
             units = [each.unit for each in sampler.tracker.units]
-            repair.resync(world, int(source), live, sampler.optimizers(), rank_local, units)
+            repair.resync(world, int(source), live, optimizers, rank_local, units)
             report = self._check(raising=False)
         self._stepper.policy.reset()
         if left := repair.beyond_repair(live.layout):
@@ -215,6 +219,12 @@ class Monitor:
             )
         return sampler
 
+    def _finish_step(self, sampler: Sampler) -> None:
+        """Verdicts build on each other, so those of earlier checks come before a blocking one."""
+        sampler.tracker.finish_gather()
+        self._stepper.send_deferred()
+        self._stepper.flush()
+
     def _check(self, *, raising: bool) -> Report:
         sampler, reporter = self._sampler(), self._reporter
         devices = devices_of(sampler.tracker.model)
@@ -223,7 +233,7 @@ class Monitor:
         # A GPU that has failed delivers no earlier check either. `read` then raises its error.
         with contextlib.suppress(fingerprints.DeviceError):
             fingerprints.wait_for_devices(devices)
-            self._stepper.flush()  # Verdicts build on each other, so the earlier ones come first.
+            self._finish_step(sampler)
 
         def read() -> CheckRecords:
             auto_ignored = self._exchange.loop.worker.auto_ignored

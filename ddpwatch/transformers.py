@@ -1,9 +1,12 @@
 """A callback for Hugging Face's Trainer. See docs/trainers.md."""
 
+import sys
+import traceback
 from typing import TYPE_CHECKING, Any
 
 from ddpwatch.monitor import Monitor
 from ddpwatch.trainers import TrainerSession
+from ddpwatch.trainers.companions import companions_of
 
 __all__ = ["DDPWatchCallback"]
 
@@ -33,7 +36,9 @@ class DDPWatchCallback(TrainerCallback):
         return self._session.monitors
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._session.start(kwargs["model"], [kwargs["optimizer"]], state.global_step)
+        model = kwargs["model"]
+        companions = companions_of(_calling_trainer(state), model)
+        self._session.start(model, [kwargs["optimizer"]], state.global_step, companions)
         self._checked_step = None
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -68,3 +73,10 @@ class DDPWatchCallback(TrainerCallback):
             except BaseException:
                 self._session.stop()  # The Trainer tells no callback of an exception.
                 raise
+
+
+def _calling_trainer(state: Any) -> object:
+    """A callback is given the trainer's state, but not the trainer."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
+    trainers = (each for each in owners if "callback_handler" in getattr(each, "__dict__", ()))
+    return next((each for each in trainers if vars(each).get("state") is state), None)

@@ -192,12 +192,6 @@ def placeholder_elements(parameter: Tensor) -> int:
 # Optimizers
 
 
-def held_by(optimizer: Any) -> dict[int, int]:
-    """The position of each of the optimizer's parameters, by its id."""
-    parameters = (p for group in optimizer.param_groups for p in group["params"])
-    return {id(parameter): position for position, parameter in enumerate(parameters)}
-
-
 def steps_in_backward(parameter: Tensor) -> bool:
     """Whether torch's `_apply_optimizer_in_backward` has given it an optimizer."""
     return hasattr(parameter, "_in_backward_optimizers")

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ddpwatch.compat import internals
+from ddpwatch.compat.heap import instances
 from ddpwatch.core.context import World
 
 
@@ -19,6 +20,12 @@ def current_world() -> World:
     if has_process_group():
         return World(dist.get_rank(), dist.get_world_size(), socket.gethostname())
     return World(0, 1, socket.gethostname(), initialized=False)
+
+
+def under_torchft() -> bool:
+    """Whether this world is one of several that train the same model."""
+    manager = internals.loaded_class("torchft.manager", "Manager")
+    return bool(manager and instances(*manager))
 
 
 def devices_of(subject: object) -> list[torch.device]:

@@ -24,6 +24,8 @@ class SyncMechanism(StrEnum):
     """Tensor parallelism, in which each rank computes the same gradient for itself."""
     USER = "user"
     """The replicas were declared."""
+    TIED = "tied"
+    """Several pipeline stages hold the tensor, and sum its gradient."""
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,9 @@ class Cause(StrEnum):
 IN_GATHERS = (Cause.STALE_GATHERED_WEIGHTS, Cause.GATHER_CORRUPTED)
 """The causes that only a check which sees a gather can find, or find to be over."""
 
+OTHER_WORLDS = "replicated across torchft's replica groups"
+MASTER = ".master"
+"""It ends the name of an optimizer's copy of a parameter."""
 MIN_ELEMENTS = 32
 """In a smaller tensor, one differing element is no sign of a flipped bit."""
 

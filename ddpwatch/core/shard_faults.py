@@ -18,7 +18,7 @@ class LeftBy(StrEnum):
 
 @dataclass(frozen=True)
 class UnitInfo:
-    """Parameters that FSDP gathers and frees together, in the words that a message needs."""
+    """Parameters that a wrapper gathers and frees together, in the words that a message needs."""
 
     path: str
     """Of its module, within the bare model."""
@@ -27,6 +27,8 @@ class UnitInfo:
     """The call that frees its gathered copy, without the module: `reshard()`."""
     keeps_after_backward: str
     """The setting under which a backward pass does not free it."""
+    on_engine: bool = False
+    """`reshard` is the whole call, and frees the copies of all units."""
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,12 @@ The first step is the earliest moment at which replicas must agree. Until then t
 wrap the model or load a checkpoint.
 """
 
+import functools
 import gc
 import weakref
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,12 +17,15 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ddpwatch import fingerprints
-from ddpwatch.compat import internals
-from ddpwatch.compat.internals import held_by
+from ddpwatch.compat import internals, stacks
+from ddpwatch.compat.method_hooks import HookedMethod
+from ddpwatch.compat.optimizers import OptimizerView, held_by
 from ddpwatch.compat.world import current_world, has_process_group
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.log import log
+from ddpwatch.core.text import printable
 from ddpwatch.launch import BY_HAND, models
+from ddpwatch.launch.interception import after_import, before_init
 from ddpwatch.monitor import Monitor
 from ddpwatch.runtime import drivers
 from ddpwatch.runtime.attach_spec import AttachSpec
@@ -53,11 +58,25 @@ class Attacher:
         self._searches = 0
         self._active = True
         # Never removed, since torch may be iterating over its hooks.
-        register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
+        register_optimizer_step_pre_hook(before := torch.compiler.disable(self._before_step))
+        self._before_wrapped_step = lambda optimizer: before(optimizer, (), {})
+        for module, name in stacks.optimizer_classes():
+            after_import(module, functools.partial(self._follow_class, name))
 
     def note(self, optimizer: Optimizer) -> None:
         """Call as it is made. That order is the same on all ranks, even if one skips a step."""
         self._records.setdefault(optimizer, _OptimizerInfo(_collectives_so_far()))
+
+    def _follow_class(self, name: str, module: ModuleType) -> None:
+        """A training library's own optimizer is no torch optimizer, and runs no global hook."""
+        if kind := getattr(module, name, None):
+            before_init(kind, self._note_wrapping)
+
+    def _note_wrapping(self, optimizer: Any) -> None:
+        with self._diagnostics.guard(Stage.LAYOUT, "cannot follow the script's optimizer"):
+            if self._active:
+                self.note(optimizer)
+                HookedMethod.of(optimizer, "step").on_entry = self._before_wrapped_step
 
     def withdraw(self) -> None:
         self._active = False
@@ -85,7 +104,7 @@ class Attacher:
     def _first_step(self, optimizer: Optimizer, *, closure: bool) -> None:
         record = self._records[optimizer]
         record.stepped = True
-        if drivers.is_nested(optimizer):
+        if drivers.is_nested(optimizer) or id(optimizer) in self._inside_others():
             _detach(record)
         elif driver := drivers.unhookable_driver(optimizer):
             _detach(record)
@@ -97,7 +116,9 @@ class Attacher:
         """Monitors are paired across ranks by their order, so this attaches all that are ready."""
         self._searches += 1
         gc.collect()  # Ranks hold different garbage, and must come to the same choice.
-        alive = {each: held_by(each) for each in self._records if "param_groups" in vars(each)}
+        inside = self._inside_others()
+        made = (e for e in self._records if "param_groups" in vars(e) or stacks.adapter_of(e))
+        alive = {each: held_by(each) for each in made if id(each) not in inside}
         if len(alive) > _MAX_AT_ONCE or self._searches > _MAX_SEARCHES:
             self._active = False
             count = max(len(alive), self._searches)
@@ -109,7 +130,9 @@ class Attacher:
                 continue
             others = {p for other, theirs in alive.items() if other is not each for p in theirs}
             choice = heap.choose(held, others)
-            if each is stepping and choice is None:
+            if each is stepping and (unread := OptimizerView({"": each}).obstacles):
+                self._decline(f"{printable(unread[0])}; call ddpwatch.attach in the script")
+            elif each is stepping and choice is None:
                 self._decline(
                     f"no torch.nn.Module holds the parameters of {type(each).__name__}; if it "
                     f"trains copies of a model's, {BY_HAND}"
@@ -120,6 +143,11 @@ class Attacher:
                 monitor = _attach(choice, heap.outermost(each), mid_step)
                 # The optimizer owns it: from here, a model that holds both would never be freed.
                 vars(each)["_ddpwatch_monitor"], record.monitor = monitor, weakref.ref(monitor)
+
+    def _inside_others(self) -> set[int]:
+        """The ids of the optimizers that a training library's own optimizer steps."""
+        adapters = filter(None, map(stacks.adapter_of, list(self._records)))
+        return {id(inner) for adapter in adapters for inner in adapter.contents()}
 
     def _decline(self, reason: str) -> None:
         self.obstacle = reason

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ddpwatch.compat import internals
-from ddpwatch.core.records import Reducer
+from ddpwatch.core.records import Reducer, SyncMechanism
 from ddpwatch.core.report import Kind
 from ddpwatch.layout.shards import ShardSpec
 from ddpwatch.layout.units import Unit
@@ -37,6 +37,17 @@ class OwnedTensor:
 
 
 @dataclass(frozen=True)
+class OtherReplicas:
+    """Ranks that hold a tensor too, beside those that average its gradient."""
+
+    group: dist.ProcessGroup
+    sync: SyncMechanism
+    inferred: bool = False
+    alias: str | None = None
+    """As in `Replication`."""
+
+
+@dataclass(frozen=True)
 class Claim:
     """Where a wrapper says that a tensor's replicas are."""
 
@@ -47,6 +58,7 @@ class Claim:
     inferred: bool = False
     mesh_axis: int | None = None
     """In place of the groups: the DTensor's mesh says it, and the wrapper averages on this axis."""
+    others: tuple[OtherReplicas, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -71,11 +83,15 @@ class Adapter:
     """It holds the model as `.module`. Otherwise it changes the model's own class."""
     precedence: ClassVar[int] = 0
     """Among one model's wrappers, the lowest gives `gradient_group` and `claim_outside`."""
+    is_engine: ClassVar[bool] = False
+    """It takes each micro-batch's gradients out of `.grad`, and belongs to a training library."""
 
     def __init__(self, wrapper: Any) -> None:
         self.wrapper = wrapper
         self.path = ""
         """Within the bare model. The enumerator sets it."""
+        self.obstacle: str | None = None
+        """A warning on what it cannot tell about this wrapper, and why."""
 
     @classmethod
     def hides_parameters(cls, module: nn.Module) -> bool:
@@ -105,6 +121,13 @@ class Adapter:
     def under_join(self) -> bool:
         """Whether torch's `Join` has been used, under which ranks make unequal steps."""
         return False
+
+    def gather_pending(self) -> bool:
+        """Whether the last update may have yet to reach this rank's weights."""
+        return False
+
+    def finish_gather(self) -> None:
+        """Makes that update arrive, and changes no later result. It is a collective."""
 
     # Called when the model has changed
 

@@ -1,7 +1,8 @@
 """A layout as plain data. It holds no tensor, module or process group."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from ddpwatch.core.ranks import ReplicaGroup
 from ddpwatch.core.records import Packing, Reducer, SyncMechanism
@@ -19,6 +20,8 @@ class Replication:
     inferred: bool = False
     reducer: int | None = None
     """If a wrapper averages the gradient: its position in `Layout.reducers`."""
+    alias: str | None = None
+    """What its replicas match it by, if they may have other names."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +43,8 @@ class TensorInfo:
     trainable: bool
     holds_numbers: bool = True
     """False for codes that are only stored as floats, among which NaN is no fault."""
+    master: bool = False
+    """It is the optimizer's copy, and so no part of the model's bytes."""
 
     def skipped(self, reason: str) -> "SkippedTensor":
         parameter = self.kind is Kind.PARAMETER
@@ -75,6 +80,8 @@ class ShardInfo:
     """The optimizer counts its steps on every rank, even where the shard is empty."""
     spec: ShardSpec | None = None
     """Of a frozen one."""
+    unit_title: str = ""
+    """What its wrapper calls a unit."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +95,8 @@ class Layout:
     reducers: tuple[Reducer, ...]
     warnings: tuple[JobWarning, ...]
     shards: tuple[ShardInfo, ...] = ()
+    partitioned_groups: Mapping[str, ReplicaGroup] = field(default_factory=dict)
+    """By the name of a parameter group, the ranks that each update a part of it."""
 
     @property
     def compares_parameters(self) -> bool:
@@ -102,7 +111,7 @@ class Layout:
     @functools.cached_property
     def shard_groups(self) -> list[ReplicaGroup]:
         groups = (group for shard in self.shards for group in (shard.gatherers, shard.holders))
-        return list(dict.fromkeys(filter(None, groups)))
+        return list(dict.fromkeys([*filter(None, groups), *self.partitioned_groups.values()]))
 
     @functools.cached_property
     def replica_groups(self) -> list[ReplicaGroup]:

@@ -30,6 +30,11 @@ class LayoutOverrides:
     excluded: Exclusions = field(default_factory=dict)
     only_persistent: bool = False
     """For `ddpwatch run`, which attaches after a forward pass has filled each rank's caches."""
+    companions: Mapping[str, nn.Module] = field(default_factory=dict)
+    """Untrained models, such as a reference model, by the names that begin their tensors'."""
+
+    def is_companion(self, path: str) -> bool:
+        return bool(self.companions) and path.partition(".")[0] in self.companions
 
     def exclusion(self, name: str, *, persistent: bool = True) -> Excluded | None:
         if self.excluded:
@@ -68,11 +73,22 @@ def as_module(models: object) -> nn.Module:
 
 def checked_group(group: object) -> dist.ProcessGroup | None:
     if group is None or isinstance(group, dist.ProcessGroup):
-        return group
+        return group and _registered(group, "ddpwatch: group=")
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError("ddpwatch: this rank is not a member of group=; pass its own group")
     hint = "; pass mesh.get_group()" if hasattr(group, "get_group") else ""
     raise TypeError(f"ddpwatch: group must be a process group; got {group!r:.80}{hint}")
+
+
+def _registered(group: dist.ProcessGroup, what: str) -> dist.ProcessGroup:
+    try:
+        dist.get_process_group_ranks(group)
+    except KeyError:
+        raise ValueError(
+            f"{what} is no group of this world's ranks: it was destroyed, or it spans torchft's "
+            "replica groups, which cannot be compared"
+        ) from None
+    return group
 
 
 def declarations(replicas: object, world: World) -> tuple[tuple[str, ReplicaGroup], ...]:
@@ -90,7 +106,7 @@ def declarations(replicas: object, world: World) -> tuple[tuple[str, ReplicaGrou
 def _members(pattern: str, value: object, world: World) -> ReplicaGroup:
     what = f"ddpwatch: replicas[{pattern!r}]"
     if isinstance(value, dist.ProcessGroup):
-        return replicas_of_group(value)
+        return replicas_of_group(_registered(value, what))
     ranks = list(value) if isinstance(value, Iterable) else [None]
     if not all(isinstance(rank, numbers.Integral) for rank in ranks):
         raise TypeError(f"{what} must be this rank's process group or a list of global ranks")

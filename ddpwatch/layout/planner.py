@@ -17,13 +17,16 @@ from ddpwatch.core.report import Kind
 from ddpwatch.core.text import bare_name, listed, printable
 from ddpwatch.core.warnings import JobWarning
 from ddpwatch.layout.adapter import Adapter, Excluded
-from ddpwatch.layout.entries import Layout, Replication, TensorInfo
+from ddpwatch.layout.entries import Layout, Replication, ShardInfo, TensorInfo
+from ddpwatch.layout.master_planner import MasterPlanner
 from ddpwatch.layout.overrides import LayoutOverrides, replicas_of_group
 from ddpwatch.layout.resolver import NO_REPLICA, GroupResolver, Resolution
 from ddpwatch.layout.shard_planner import PlannedUnit, ShardPlanner
 from ddpwatch.layout.tensors import NamedTensor, TensorRef, distinct, shape_of
 
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_ROUTER_COUNTS = ("tokens_per_expert", "local_tokens_per_expert")
+"""In torchtitan's and Megatron's MoE layers, each rank counts the tokens of its own batches."""
 
 
 @dataclass(frozen=True)
@@ -56,11 +59,13 @@ class LayoutPlanner:
 
     def plan(self, refs: Sequence[TensorRef], optimizers: OptimizerView, pipelined: bool) -> Plan:
         position_of = {id(p): position for position, (*_, p) in enumerate(optimizers.parameters())}
-        shards = ShardPlanner(dict.fromkeys(w for ref in refs for w in ref.wrappers if w.active))
+        wrappers = dict.fromkeys(w for ref in refs for w in ref.wrappers if w.active)
+        shards, masters = ShardPlanner(wrappers), MasterPlanner(optimizers, position_of)
         self._find_held_copies(refs, shards, position_of)
         outside = self._outside(refs, optimizers)
         # Such an optimizer trains master copies or partitions, whose replicas are unknown.
-        trains_copies = 0 < len(outside) == len(position_of) and not self._last_seen
+        trained = len(position_of) - len(optimizers.masters)
+        trains_copies = 0 < len(outside) == trained and not self._last_seen
         tensors = distinct(refs if trains_copies else [*refs, *outside])
         first_refs = [tensor.ref for tensor in tensors]
         resolver = GroupResolver(first_refs, self._world, self._overrides.group, pipelined)
@@ -73,12 +78,14 @@ class LayoutPlanner:
         shared: dict[Any, Any] = {}
         self._last_seen = {}
         for tensor in tensors:
-            ref, position = tensor.ref, position_of.get(id(tensor.ref.tensor))
+            ref, position = tensor.ref, masters.updated_at(tensor.ref.tensor)
+            companion = self._overrides.is_companion(ref.path)
             if position is not None and id(ref.tensor) in resolver.holders:
                 self._last_seen[id(ref.tensor)] = (ref.path, ref.wrappers)
             found = self._resolve(tensor, resolver, trained=position is not None)
+            masters.note(tensor, found)
             if isinstance(found, Excluded):
-                info = _info(tensor, (), None, shared)
+                info = _info(tensor, (), None, shared, frozen=companion)
                 if found is NO_REPLICA and shards.add(ref, info, resolver.holders_of_shards(ref)):
                     shard_sources.append(source_of[ref])
                 else:
@@ -86,12 +93,21 @@ class LayoutPlanner:
                     skipped.append(replace(gap, wanted=False) if found.chosen else gap)
                 continue
             slot = None if position is None else slots.setdefault(position, len(slots))
-            entries.append(_info(tensor, found, slot, shared))
+            entries.append(_info(tensor, found, slot, shared, frozen=companion))
             sources.append(source_of[ref])
             if shards.add(ref, entries[-1], resolver.holders_of_shards(ref)):
                 shard_sources.append(source_of[ref])
-            if (position is not None or not optimizers) and _is_unmanaged(ref, found):
+            if (position is not None or not (optimizers or companion)) and _is_unmanaged(
+                ref, found
+            ):
                 unmanaged.append(tensor.names[0])
+        for info, position, owners in masters.plan():
+            if info.replications:
+                entries.append(replace(info, slot=slots.setdefault(position, len(slots))))
+                sources.append(len(refs) + position)
+            elif owners:
+                shards.shards.append(ShardInfo(info, owners, None, "", stepped_everywhere=False))
+                shard_sources.append(len(refs) + position)
 
         group = resolver.gradient_group()
         within = set(replicas_of_group(group).ranks) if group else set()
@@ -99,17 +115,23 @@ class LayoutPlanner:
         by_collectives = [each for each in replica_groups if within.issuperset(each.ranks)]
         # Ranks that gather together run the same passes, and so reduce gradients equally often.
         by_collectives += (planned.group for planned in shards.units if group)
+        partitioned = masters.partitioned_groups()
+        by_collectives += (each for each in partitioned.values() if within.issuperset(each.ranks))
+        obstacles = dict.fromkeys(wrapper.obstacle for wrapper in wrappers)
         layout = Layout(
             tuple(entries),
             tuple(skipped),
             frozenset(by_collectives),
             tuple(wrapper.reducer for wrapper in resolver.reducers),
             (
+                *(JobWarning("wrapper", text) for text in obstacles if text),
+                *masters.warnings(),
                 *shards.warnings(self._held_copies),
                 *self._warnings(tensors, unmanaged, trains_copies),
                 *self._unused_group(entries),
             ),
             tuple(shards.shards),
+            partitioned,
         )
         distributed = any(isinstance(ref.data, internals.dtensor_class()) for ref in first_refs)
         reducers, weak_group = list(resolver.reducers), internals.weak_group(group)
@@ -133,7 +155,8 @@ class LayoutPlanner:
 
     def _outside(self, refs: Sequence[TensorRef], optimizers: OptimizerView) -> list[TensorRef]:
         """The optimizers' parameters that the model does not hold."""
-        known, outside = {id(ref.tensor) for ref in refs}.union(self._held_copies), []
+        known = {id(ref.tensor) for ref in refs}.union(self._held_copies, optimizers.masters)
+        outside = []
         for group, index, tensor in optimizers.parameters():
             if id(tensor) not in known:
                 known.add(id(tensor))
@@ -150,11 +173,13 @@ class LayoutPlanner:
             return Excluded("matched by ignore=", chosen=True)
         if excluded := overrides.exclusion(tensor.names[0], persistent=tensor.persistent):
             return excluded
-        if internals.placeholder_elements(ref.tensor):
+        if internals.placeholder_elements(ref.tensor) and not ref.owned:
             return Excluded("partitioned by ZeRO-3")
         if ref.kind is Kind.BUFFER and ref.attribute in _RUNNING_STATISTICS:
             return Excluded("running statistics")
-        found = resolver.resolve(ref, trained=trained)
+        if ref.attribute in _ROUTER_COUNTS and not tensor.persistent:
+            return Excluded("running statistics")
+        found = resolver.resolve(ref, trained=trained, whole=overrides.is_companion(ref.path))
         declared = next((r for pattern, r in overrides.replicas if tensor.matches(pattern)), None)
         if declared is None or (isinstance(found, Excluded) and found.final):
             return found
@@ -205,6 +230,8 @@ def _info(
     replications: tuple[Replication, ...],
     slot: int | None,
     shared: dict[Any, Any],
+    *,
+    frozen: bool,
 ) -> TensorInfo:
     """`shared` makes equal values one object, since thousands of tensors have the same."""
     ref = tensor.ref
@@ -220,13 +247,13 @@ def _info(
         ref.kind,
         shape,
         dtype,
-        whole_bytes if internals.placeholder_elements(ref.tensor) else nbytes,
+        whole_bytes if internals.placeholder_elements(ref.tensor) and not ref.owned else nbytes,
         replications,
         tensor.persistent,
         slot,
         packing,
         whole_bytes,
-        trainable=ref.kind is Kind.PARAMETER and ref.tensor.requires_grad,
+        trainable=ref.kind is Kind.PARAMETER and ref.tensor.requires_grad and not frozen,
         holds_numbers=not internals.holds_packed_bits(module, ref.attribute),
     )
 

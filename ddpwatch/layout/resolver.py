@@ -57,7 +57,8 @@ class GroupResolver:
             return self._group
         return self._group or dist.group.WORLD
 
-    def resolve(self, ref: TensorRef, *, trained: bool) -> Resolution:
+    def resolve(self, ref: TensorRef, *, trained: bool, whole: bool = False) -> Resolution:
+        """`whole` says that each rank has loaded all of it, unless it has a wrapper or a mesh."""
         placed, holder = internals.mesh_placement(ref.tensor), self.holders.get(id(ref.tensor))
         for wrapper in (holder, *ref.wrappers) if holder else ref.wrappers:
             claim = wrapper.claim(ref.tensor, ref.kind, owned=ref.owned is not None)
@@ -67,6 +68,9 @@ class GroupResolver:
                 return self._by_context(placed, trained, wrapper, claim.mesh_axis)
             if claim:
                 return self._by_claim(placed, wrapper, claim)
+        if whole and placed is None:
+            replicas = self._of_group(self._group) if self._group else self._everyone
+            return _real([Replication(replicas, SyncMechanism.UNMANAGED)])
         return self._by_context(placed, trained)
 
     def holders_of_shards(self, ref: TensorRef) -> ReplicaGroup | None:
@@ -74,7 +78,8 @@ class GroupResolver:
         if placed := internals.mesh_placement(ref.tensor):
             axes = [a for a, each in enumerate(placed.placements) if internals.sharding_of(each)]
             return self._meshes[placed.mesh].along(axes)
-        claim = ref.wrappers[0].claim(ref.tensor, ref.kind, owned=True) if ref.owned else None
+        owned = ref.owned is not None
+        claim = ref.wrappers[0].claim(ref.tensor, ref.kind, owned=owned) if ref.wrappers else None
         group = claim.shard_group if isinstance(claim, Claim) else None
         return None if group is None else self._of_group(group)
 
@@ -84,6 +89,9 @@ class GroupResolver:
             replicas = self._of_group(claim.replica_group)
             unmanaged = Replication(replicas, SyncMechanism.UNMANAGED)
             found.append(self._reduced_by(wrapper, replicas) if claim.reduced else unmanaged)
+        for each in claim.others:
+            replicas = self._of_group(each.group)
+            found.append(Replication(replicas, each.sync, each.inferred, alias=each.alias))
         return _real([*found, *self._on_mesh(placed), *self._inferred(placed, self._span(claim))])
 
     def _by_context(

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from ddpwatch.compat import internals
 from ddpwatch.core.ranks import ReplicaGroup, shard_group_of
 from ddpwatch.core.report import Kind
 from ddpwatch.core.shard_faults import UnitInfo
@@ -35,7 +36,7 @@ class ShardPlanner:
     def __init__(self, wrappers: Iterable[Adapter]) -> None:
         self.shards: list[ShardInfo] = []
         self._places: dict[Hashable, tuple[PlannedUnit, int]] = {}
-        self._units: dict[int, PlannedUnit] = {}
+        self._units: dict[Hashable, PlannedUnit] = {}
         self._obstacle: str | None = None
         self._shard_group = functools.cache(shard_group_of)
         self._of_group = functools.cache(replicas_of_group)
@@ -70,7 +71,8 @@ class ShardPlanner:
             return False
         spec = None
         with contextlib.suppress(UnknownShardError):
-            spec = None if tensor.trainable or tensor.replications else ref.locate()
+            placed = ref.owned or internals.mesh_placement(ref.tensor)
+            spec = None if tensor.trainable or tensor.replications or not placed else ref.locate()
         shard = ShardInfo(
             tensor,
             self._shard_group(holders),
@@ -78,6 +80,7 @@ class ShardPlanner:
             planned.info.path if planned else "",
             stepped_everywhere=ref.owned is None or ref.owned.shared_by_all,
             spec=spec,
+            unit_title=planned.unit.title if planned else "",
         )
         self.shards.append(shard)
         if planned:
@@ -97,19 +100,18 @@ class ShardPlanner:
         if self._obstacle:
             yield JobWarning(
                 "gathers",
-                f"FSDP's gathered weights are NOT COMPARED: {printable(self._obstacle)}. The "
+                f"the gathered weights are NOT COMPARED: {printable(self._obstacle)}. The "
                 "shards are still checked for NaN, Inf and unequal hyperparameters",
             )
 
     def _add_unit(self, wrapper: Adapter, unit: Unit) -> None:
         ranks = self._of_group(unit.shard_group())
-        if id(unit.owner) in self._units or len(ranks.ranks) < 2:  # Modules may share a unit.
+        if unit.key in self._units or len(ranks.ranks) < 2:  # Modules may share a unit.
             return
-        getattr(unit.owner, unit.method)  # Raises AttributeError if torch has renamed it.
+        for method in unit.methods:
+            getattr(unit.owner, method)  # Raises AttributeError if it has been renamed.
         module = wrapper.wrapper.module if wrapper.encloses else wrapper.wrapper
-        info = UnitInfo(
-            wrapper.path, type(module).__name__, unit.reshard, unit.keeps_after_backward
-        )
+        info = unit.info(wrapper.path, type(module).__name__)
         planned = PlannedUnit(unit, info, self._shard_group(ranks), {})
         self._places.update((key, (planned, place)) for place, key in enumerate(unit.keys()))
-        self._units[id(unit.owner)] = planned
+        self._units[unit.key] = planned

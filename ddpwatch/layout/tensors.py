@@ -90,12 +90,18 @@ class TensorEnumerator:
         self.adapters: dict[tuple[int, type], Adapter] = {}
         """Those met in the last call."""
 
-    def refs(self, root: nn.Module, prefix: str = "") -> list[TensorRef]:
+    def refs(
+        self, root: nn.Module, prefix: str = "", beside: Mapping[str, nn.Module] | None = None
+    ) -> list[TensorRef]:
         """With `prefix`, only the tensors of the module at that path, named as within it."""
         walk = _ModuleWalk(self.adapters, bare_name(prefix))
         walk.visit(root, "", (), {})
+        if prefix:
+            walk.refs = _within(walk.refs, prefix)
+        for name, module in (beside or {}).items():
+            walk.visit(module, f"{name}.", (), {})
         self.adapters = walk.adapters
-        return _within(walk.refs, prefix) if prefix else walk.refs
+        return walk.refs
 
 
 class _ModuleWalk:

@@ -53,10 +53,24 @@ class LayoutTracker:
     def units(self) -> Sequence[PlannedUnit]:
         return self.plan.units if self.plan else ()
 
+    @property
+    def has_engine(self) -> bool:
+        return any(wrapper.is_engine for wrapper in self._enumerator.adapters.values())
+
+    def gather_pending(self) -> bool:
+        """Whether the last update may have yet to reach this rank's weights."""
+        return any(wrapper.gather_pending() for wrapper in self._enumerator.adapters.values())
+
+    def finish_gather(self) -> None:
+        """A collective, if one is pending."""
+        for wrapper in self._enumerator.adapters.values():
+            wrapper.finish_gather()
+
     def find_enclosure(self) -> None:
         if not isinstance(model := self.model, nn.Module) or self._world.size == 1:
             return
-        if enclosure.needs_search(model, self._refs()):
+        own = [ref for ref in self._refs() if not self._overrides.is_companion(ref.path)]
+        if enclosure.needs_search(model, own):
             self._enclosure = enclosure.search(model)
 
     def live(self, optimizers: OptimizerView) -> LiveTensors:
@@ -67,6 +81,7 @@ class LayoutTracker:
         )
         wrappers = [(adapter, adapter.active) for adapter in self._enumerator.adapters.values()]
         ids = array.array("Q", map(id, held))
+        ids.extend(master.tensor.numel() for master in optimizers.masters.values())
         signature = [array.array("q", forms), ids, wrappers, self._enclosure]
         if (plan := self.plan) is None or signature != self._signature:
             pipelined = bool(self._enclosure and self._enclosure.pipelined)
@@ -107,7 +122,7 @@ class LayoutTracker:
 
     def _refs(self) -> list[TensorRef]:
         if around := self._enclosure:
-            return self._enumerator.refs(around.root, around.prefix)
+            return self._enumerator.refs(around.root, around.prefix, self._overrides.companions)
         assert isinstance(self.model, Mapping)
         return [TensorRef(name, Kind.PARAMETER, t, t) for name, t in self.model.items()]
 

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ddpwatch.core.shard_faults import UnitInfo
+
 
 class Pass(enum.Enum):
     """What a unit is being gathered for."""
@@ -44,6 +46,9 @@ class GatheredTensor(NamedTuple):
     """Of the slot within the copy. If the slot is flat, within the flattened copy."""
     written: bool = False
     """The model itself writes to the copy, as `Embedding(max_norm=...)` does."""
+    outdated: bool | None = None
+    """If the copy is older than this call, whatever the origin: whether the shard is known to
+    have been written to since. If not, the script may as well have written to the copy."""
 
 
 class UnknownUnitError(Exception):
@@ -53,16 +58,27 @@ class UnknownUnitError(Exception):
 class Unit:
     """Parameters that are gathered and freed together. An adapter makes one for each."""
 
-    method: ClassVar[str]
-    """The method of `owner` after which the copy is ready for the current stream."""
+    methods: ClassVar[tuple[str, ...]]
+    """Those of `owner` after which the copy is ready for the current stream."""
     reshard: ClassVar[str]
     keeps_after_backward: ClassVar[str]
     """These two are as in `UnitInfo`."""
 
-    def __init__(self, owner: Any) -> None:
+    title: ClassVar[str] = "FSDP unit"
+    counts_gathers: ClassVar[bool] = True
+    """Each origin other than `KEPT` is a collective, so the ranks' counts of those agree."""
+
+    def __init__(self, owner: Any, device: torch.device, subject: Any = None) -> None:
         self.owner = owner
-        self.device: torch.device = owner.device
+        self.device = device
         """Of the copy. Offloaded shards are elsewhere."""
+        self.subject = subject
+        """If the owner serves many units, the first argument of the calls for this one."""
+        self.key = id(owner), id(subject)
+
+    def info(self, path: str, module_class: str) -> UnitInfo:
+        """The arguments are those of the wrapper's module."""
+        return UnitInfo(path, module_class, self.reshard, self.keeps_after_backward)
 
     def shard_group(self) -> dist.ProcessGroup:
         raise NotImplementedError
@@ -76,7 +92,7 @@ class Unit:
         return ()
 
     def classify(self) -> tuple[Pass, Origin | None]:
-        """Just before each call of `method`, so it must be quick. None if it gathers nothing."""
+        """Just before each of `methods`, so it must be quick. None if it gathers nothing."""
         raise NotImplementedError
 
     def note_update(self) -> None:
@@ -98,7 +114,7 @@ class Unit:
         raise NotImplementedError
 
     def gathered(self) -> Sequence[GatheredTensor]:
-        """Just after a call of `method`, in the order of `keys`."""
+        """Just after one of `methods`, in the order of `keys`."""
         raise NotImplementedError
 
     def release(self) -> None:

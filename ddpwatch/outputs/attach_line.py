@@ -26,8 +26,8 @@ def attach_line(world: World, layout: Layout, every: int, kernel: str, hooked: b
     ranks = f"{world.size} ranks"
     if sizes and sizes != [world.size]:
         ranks += f" in replica sets of {' and '.join(map(str, sizes))}"
-    if units := len({shard.unit for shard in layout.shards if shard.gatherers}):
-        ranks += f", with the gathers of {counted(units, 'FSDP unit')}"
+    if units := {shard.unit: shard.unit_title for shard in layout.shards if shard.gatherers}:
+        ranks += f", with the gathers of {counted(len(units), min(units.values()))}"
     unit = "step" if hooked else "monitor.step() call"
     interval = unit if every == 1 else counted(every, unit)
     skipped = sum(group.tensors for group in totals.uncompared)

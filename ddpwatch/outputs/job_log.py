@@ -16,6 +16,10 @@ from ddpwatch.layout import Layout
 from ddpwatch.verdict.results import Verdict
 
 NO_REPLICAS = "each parameter lacks a replica or is left out, so there is nothing to compare"
+_TORCHFT = (
+    "torchft's replica groups CANNOT BE COMPARED with each other, since each has its own store and "
+    "world. Only the ranks within one group can"
+)
 _UNTHROTTLED = 10
 _QUIET_SECONDS = 60.0
 _LINES_PER_TOPIC = 3
@@ -43,10 +47,12 @@ class JobLog:
         self._quiet_until = 0.0
         self._open = self._sharded = False
 
-    def attached(self, layout: Layout, line: str) -> None:
+    def attached(self, layout: Layout, line: str, *, under_torchft: bool = False) -> None:
         """Call before the verdict thread starts."""
         self._sharded = bool(layout.lone_shards)
         topic = "attached" if layout.compares_parameters else "alone"
+        if under_torchft:  # If nothing else is compared, this is all that there is to say.
+            self._diagnostics.once("torchft" if layout.compares_parameters else topic, _TORCHFT)
         self._diagnostics.once(topic, line, logging.INFO)
         self._warn(layout.warnings)
 

@@ -14,6 +14,7 @@ from ddpwatch.core.context import World
 from ddpwatch.core.ranks import Ranks
 from ddpwatch.layout import LiveTensors
 from ddpwatch.layout.units import Unit
+from ddpwatch.repair.masters import update_masters
 from ddpwatch.repair.nested_values import broadcast_values, is_copyable
 from ddpwatch.repair.shards import copy_settings
 from ddpwatch.sampling.selection import ComparedTensors, GroupTensors
@@ -45,7 +46,11 @@ def resync(
     transport = open_transport(world, None, devices)
     exempt = codec.decode(RankLocal, transport.broadcast(codec.encode(rank_local), 0))
     parts = ComparedTensors(live.layout, frozenset(exempt.weights)).parts
-    holders = list(dict.fromkeys(shard.holders for shard in live.layout.shards))
+    holders = [
+        *(shard.holders for shard in live.layout.shards),
+        *live.layout.partitioned_groups.values(),
+    ]
+    holders = list(dict.fromkeys(holders))
     groups = _SourceGroups(
         (*(part.group_info.ranks for part in parts), *(h.ranks for h in holders))
     )
@@ -65,6 +70,7 @@ def resync(
         for group in sorted(holders, key=lambda group: (_pattern(group.ranks), group.ranks)):
             sender = _source_within(group.ranks, source, groups)
             copy_settings(_broadcast(world, group.ranks, sender, devices), group, live, optimizers)
+        update_masters(optimizers)
 
 
 def _broadcast(
@@ -158,10 +164,11 @@ def _copy_hyperparameters(
     groups = {
         f"{name}.": group
         for name, group in optimizers.groups.items()
-        if held.intersection(map(id, group["params"]))
+        if held.intersection(map(id, optimizers.held_in(name)))
     }
     own = {prefix: _shared(group, prefix, local) for prefix, group in groups.items()}
-    theirs = broadcast_values(broadcast, own, {key: g["params"][0] for key, g in groups.items()})
+    like = {prefix: optimizers.held_in(prefix[:-1])[0] for prefix in groups}
+    theirs = broadcast_values(broadcast, own, like)
     for prefix in () if broadcast.sending else own.keys() & theirs.keys():
         groups[prefix].update(theirs[prefix])
 

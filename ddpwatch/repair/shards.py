@@ -13,11 +13,16 @@ from ddpwatch.layout import Layout, LiveTensors
 from ddpwatch.repair.nested_values import broadcast_values, is_copyable
 from ddpwatch.transport.broadcast import GroupBroadcast
 
+_PARTITIONED = (
+    "resync() cannot repair the optimizer's partitioned state: no other rank has a copy. It has "
+    "copied the weights, into the master weights too, and the hyperparameters"
+)
+
 
 def beyond_repair(layout: Layout) -> str | None:
-    if not (names := [shard.tensor.name for shard in layout.lone_shards]):
-        return None
-    freed = " and freed FSDP's gathered copies" * any(s.gatherers for s in layout.lone_shards)
+    if not (names := [each.tensor.name for each in layout.lone_shards if not each.tensor.master]):
+        return _PARTITIONED if layout.partitioned_groups else None
+    freed = " and freed the gathered copies" * any(s.gatherers for s in layout.lone_shards)
     return (
         f"resync() cannot repair the shards of {listed(names)}, or their optimizer state: no other "
         f"rank has a copy. It has copied their hyperparameters{freed}. To undo updates that went "
@@ -45,9 +50,12 @@ def _groups_by_tensor(
     """Each under the name of one of its tensors, since ranks may number them differently."""
     pairs = zip(live.layout.shards, live.shard_parameters, strict=True)
     names = {id(held): shard.tensor.name for shard, held in pairs if shard.holders == holders}
-    for group in map(optimizers.groups.__getitem__, optimizers.updating_groups):
-        if held := [names[id(each)] for each in group["params"] if id(each) in names]:
-            yield min(held), (group, group["params"][0])
+    for name in optimizers.updating_groups:
+        group, tensors = optimizers.groups[name], optimizers.held_in(name)
+        if live.layout.partitioned_groups.get(name) == holders:
+            yield name, (group, tensors[0] if tensors else next(optimizers.trained()))
+        elif held := [names[id(each)] for each in tensors if id(each) in names]:
+            yield min(held), (group, tensors[0])
 
 
 def _is_shared(key: object, value: object) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from ddpwatch.compat.optimizers import trainers_of
 from ddpwatch.compat.world import current_world
 from ddpwatch.core.options import Options, resolve
 from ddpwatch.layout import LayoutOverrides, as_module, checked_group, declarations
@@ -31,10 +32,15 @@ class AttachSpec:
         arguments: Mapping[str, Any],
         excluded: Exclusions | None = None,
         mid_step: MidStep | None = None,
+        companions: Mapping[str, nn.Module] | None = None,
     ) -> "AttachSpec":
         model = as_module(arguments["model"])
         options, group = resolve(arguments), checked_group(arguments.get("group"))
         replicas = declarations(arguments.get("replicas"), current_world())
         hooked, launched = hooks.all_hookable(arguments["optimizer"]), mid_step is not None
-        overrides = LayoutOverrides(group, replicas, options.ignore, excluded or {}, launched)
+        if not hooked:  # With these, no call of `monitor.step()` would find the weights final.
+            hooked = tuple(each.optimizer for each in trainers_of(model) if each.gathers_late())
+        overrides = LayoutOverrides(
+            group, replicas, options.ignore, excluded or {}, launched, companions or {}
+        )
         return cls(model, hooked, options, overrides, mid_step)

@@ -83,6 +83,8 @@ def _check(
         tracker = LayoutTracker(subject, world, overrides)
         tracker.find_enclosure()
         with fingerprints.blaming(devices):
+            if group is None:  # Otherwise some of the ranks that gather may not be here.
+                tracker.finish_gather()
             snapshot = Sampler(tracker, dict, Options()).on_demand()
             return RecordBuilder(world.host, 1).read_check(snapshot, frozenset())
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ddpwatch.compat import internals
-from ddpwatch.compat.internals import held_by
+from ddpwatch.compat.optimizers import held_by
 from ddpwatch.runtime import hooks
 
 _ENGINES = {"deepspeed": "DeepSpeed's optimizer", "megatron": "Megatron's optimizer"}
@@ -34,9 +34,9 @@ def unhookable_driver(optimizer: Optimizer) -> str | None:
     for _, owner in _methods("step"):
         if owner is optimizer:
             continue
-        if engine := _ENGINES.get(type(owner).__module__.partition(".")[0]):
-            return engine
         has_groups = isinstance(getattr(owner, "param_groups", None), list)
+        if has_groups and (engine := _ENGINES.get(type(owner).__module__.partition(".")[0])):
+            return engine
         if has_groups and held_by(owner) != held_by(optimizer):
             return type(owner).__name__
     return None

@@ -13,7 +13,9 @@ import torch
 from torch.optim import Optimizer
 
 from ddpwatch.compat import internals
+from ddpwatch.compat.method_hooks import HookedMethod
 from ddpwatch.compat.optimizers import inner_optimizers
+from ddpwatch.compat.stacks import adapter_of, live_adapters
 
 _MAX_WRAPPERS = 8
 _NEAREST_FRAMES = 12
@@ -29,19 +31,24 @@ class Listener(Protocol):
 
 
 def unwrapped(optimizer: Any) -> Any:
-    """The optimizer inside accelerate's and Lightning's wrappers. ZeRO's inner one is not it."""
+    """The optimizer inside accelerate's, Lightning's and torchft's wrappers, but not ZeRO's."""
     for _ in range(_MAX_WRAPPERS):
         packages = {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}
-        if packages.isdisjoint(_TRANSPARENT):
-            break
-        optimizer = getattr(optimizer, "optimizer", optimizer)
+        if "torchft" in packages and "optim" in vars(optimizer):
+            optimizer = optimizer.optim
+        elif not packages.isdisjoint(_TRANSPARENT):
+            optimizer = getattr(optimizer, "optimizer", optimizer)
     return optimizer
 
 
 def hookable(optimizer: Any) -> Optimizer:
     """The object to hook. Raises TypeError, with the way out, if hooks would never run."""
     found = unwrapped(optimizer)
-    if averages(found) or (internals.runs_step_hooks(found) and internals.wraps_step(found)):
+    if (
+        adapter_of(found)
+        or averages(found)
+        or (internals.runs_step_hooks(found) and internals.wraps_step(found))
+    ):
         return found  # type: ignore[no-any-return]
     name = type(found).__name__
     if callable(getattr(found, "step", None)):
@@ -60,7 +67,9 @@ def all_hookable(given: object) -> tuple[Optimizer, ...]:
         several = [] if given is None else [given]
     elif not several:
         raise ValueError(f"ddpwatch: optimizer is an empty {type(given).__name__}")
-    found = {id(each): each for each in map(hookable, several)}
+    # Inside a training library's optimizer, a step leaves the update half done.
+    outer = {id(inner): each.optimizer for each in live_adapters() for inner in each.contents()}
+    found = {id(each): each for each in (outer.get(id(o), o) for o in map(hookable, several))}
     inside = {id(inner) for each in found.values() for _, inner in inner_optimizers(each)}
     return tuple(each for key, each in found.items() if key not in inside)
 
@@ -69,6 +78,11 @@ def install(optimizer: Any, number: int, listener: Listener) -> Callable[[], Non
     """Returns the function that removes the hooks. It keeps no argument alive."""
     if averages(optimizer):
         return _follow_averager(optimizer.averager, number, listener)
+    if adapter_of(optimizer):
+        before = torch.compiler.disable(lambda: listener.before(number, closure=False))
+        return HookedMethod.of(optimizer, "step").add(
+            before, torch.compiler.disable(listener.after)
+        )
     hooks = _StepHooks(number, listener)
     handles = [
         optimizer.register_step_pre_hook(torch.compiler.disable(hooks.before)),

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ddpwatch.compat.internals import held_by
+from ddpwatch.compat.optimizers import held_by
 
 
 @dataclass(eq=False)

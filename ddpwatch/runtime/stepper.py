@@ -20,6 +20,10 @@ from ddpwatch.sampling.sampler import LayoutError, Sampler
 
 _LAST_READINGS_SECONDS = 3.0
 _REPLAYED = "steps that are replayed from a CUDA graph run no hooks; call monitor.step() after each"
+_PENDING = (
+    "with overlap_param_gather, the weights are not final at monitor.step(), so NOTHING IS "
+    "CHECKED. Pass the optimizer to attach()"
+)
 
 
 class Stepper:
@@ -57,10 +61,12 @@ class Stepper:
         started = time.perf_counter()
         try:
             assert self.sampler
-            snapshot = self.sampler.at_attach()
-            self.checks.submit(snapshot)
-            self._watch_backward(self.sampler, snapshot.layout)
-            return snapshot.layout
+            layout, snapshot = self.sampler.at_attach()
+            self._counter.stepping = snapshot is None
+            if snapshot:
+                self.checks.submit(snapshot)
+            self._watch_backward(self.sampler, layout)
+            return layout
         except Exception as error:
             self._fault(error)
             return None
@@ -95,6 +101,11 @@ class Stepper:
         self._begun = False
         if (sampler := self.sampler) is None:
             return
+        if sampler.deferred and number is not None:
+            self.send_deferred(waiting=self.policy.waits)
+            self._apply_policy(sampler)
+            if self.sampler is None:  # The user's callback has detached.
+                return
         started = time.perf_counter()
         try:
             if fingerprints.capturing():
@@ -144,23 +155,43 @@ class Stepper:
         except Exception as error:
             self._fault(error)
         finally:
-            self._begun = counter.stepping = False
+            self._begun, counter.stepping = False, sampler.deferred is not None
             self._diagnostics.training_seconds += time.perf_counter() - started
-        if verdict := self.policy.to_raise(counter.steps):
-            if gathers:
-                gathers.allow_alarm()
-            if not verdict.committed:  # A committed one was sent only after its alert.
-                self._reporter.wait_for_alert()
-            raise DivergenceError(verdict.report)
-        if self._callback:
-            self.call_back()
+        if not sampler.deferred:
+            self._apply_policy(sampler)
 
     def step(self) -> None:
+        """Under a training library whose optimizer is hooked, the hooks have counted the step."""
+        if (sampler := self.sampler) and sampler.tracker.has_engine:
+            if self.optimizers.named():
+                return
+            if sampler.tracker.gather_pending():
+                self._diagnostics.once("pending", _PENDING)
         self.before(None, closure=False)
         self.after()
 
-    def send_alarm(self) -> None:
-        """For a fault in a forward pass that no step has followed."""
+    def send_deferred(self, *, waiting: bool = False) -> None:
+        """Call where the weights are final."""
+        if (sampler := self.sampler) and sampler.deferred and os.getpid() == self._pid:
+            started = time.perf_counter()
+            try:
+                snapshot = sampler.take_deferred()
+                self.checks.apply_events()
+                # Nothing raises from attach.
+                self.checks.submit(snapshot, waiting=(waits := waiting and snapshot.step > 0))
+                self._counter.stepping = False
+                if waits:
+                    self.checks.wait(snapshot.step)
+            except Exception as error:
+                self._fault(error)
+            finally:
+                self._counter.stepping = False
+                self._diagnostics.training_seconds += time.perf_counter() - started
+
+    def send_unsent(self) -> None:
+        """What no step has followed: a deferred check, or a fault in a forward pass."""
+        if (sampler := self.sampler) and sampler.deferred and not sampler.tracker.gather_pending():
+            self.send_deferred()
         if (sampler := self.sampler) and sampler.gathers and os.getpid() == self._pid:
             with self._diagnostics.guard(Stage.FINGERPRINT):
                 sampler.gathers.wait(_LAST_READINGS_SECONDS)
@@ -184,11 +215,22 @@ class Stepper:
                     self.calling_back = False
 
     def close(self) -> None:
-        self.send_alarm()
+        self.send_unsent()
+        self._counter.stepping = False
         undo, self._undo, self.sampler = self._undo, [], None
         for call in undo:
             call()
         self._counter.backward.unwatch()
+
+    def _apply_policy(self, sampler: Sampler) -> None:
+        if verdict := self.policy.to_raise(self._counter.steps):
+            if sampler.gathers:
+                sampler.gathers.allow_alarm()
+            if not verdict.committed:  # A committed one was sent only after its alert.
+                self._reporter.wait_for_alert()
+            raise DivergenceError(verdict.report)
+        if self._callback:
+            self.call_back()
 
     def _follow(self, takeover: Takeover, sampler: Sampler) -> None:
         for _ in range(takeover.missed_steps):
@@ -204,7 +246,8 @@ class Stepper:
         if layout is not self._hooked_layout:
             self._hooked_layout = layout
             with self._diagnostics.guard(Stage.LAYOUT, "cannot count backward passes"):
-                self._counter.backward.watch(sampler.tracker.hookable())
+                tracker = sampler.tracker
+                self._counter.backward.watch(tracker.hookable(), accumulating=tracker.has_engine)
 
     def _hand_over_when_freed(self, optimizer: Any) -> None:
         hand_over = weakref.WeakMethod(self._hand_over)

@@ -12,8 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ddpwatch.compat import internals
 from ddpwatch.compat.heap import instances
-from ddpwatch.compat.internals import held_by
-from ddpwatch.compat.optimizers import inner_optimizers
+from ddpwatch.compat.optimizers import held_by, inner_optimizers
 from ddpwatch.runtime import drivers
 from ddpwatch.runtime.optimizers import WatchedOptimizers
 from ddpwatch.sampling.sampler import Sampler

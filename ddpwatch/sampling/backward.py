@@ -36,7 +36,8 @@ class BackwardCounter:
         """Whether a pass has run since the last step. True if that cannot be seen."""
         return self._passes > 0 or not self._hooks
 
-    def watch(self, parameters: Sequence[Tensor]) -> None:
+    def watch(self, parameters: Sequence[Tensor], *, accumulating: bool = False) -> None:
+        """`accumulating` says that gradients add up elsewhere than in `.grad`."""
         usable = [p for p in parameters if p.is_leaf and not _is_offloaded(p)]
         chosen = {id(p): p for p in usable[:1] + usable[len(usable) // 2 :][:1] + usable[-1:]}
         # Hooking anew would make compiled autograd compile again.
@@ -45,7 +46,7 @@ class BackwardCounter:
         self.unwatch()
         self._ids = list(chosen)
         for parameter in chosen.values():
-            self._hooks.append(hook := _GradientHook(self._count, self.on_fault))
+            self._hooks.append(hook := _GradientHook(self._count, self.on_fault, accumulating))
             self._handles.append(parameter.register_post_accumulate_grad_hook(hook.run))
 
     def unwatch(self) -> None:
@@ -78,9 +79,12 @@ class _GradientHook:
     """The passes that have reached one parameter."""
 
     def __init__(
-        self, count: Callable[[float], None], on_fault: Callable[[Exception], None]
+        self,
+        count: Callable[[float], None],
+        on_fault: Callable[[Exception], None],
+        accumulating: bool,
     ) -> None:
-        self.passes = 0.0
+        self.passes, self._accumulating = 0.0, accumulating
         self._count, self._on_fault = count, on_fault
         self._version = self._weight_version = -1
 
@@ -97,7 +101,7 @@ class _GradientHook:
         version = 0 if gradient is None else internals.version_of(gradient)
         weight_version = internals.version_of(parameter)
         adds = version > self._version and weight_version == self._weight_version
-        self.passes += _ACCUMULATED if self.passes and adds else 1
+        self.passes += _ACCUMULATED if self.passes and (adds or self._accumulating) else 1
         self._version, self._weight_version = version, weight_version
         self._count(self.passes)
 

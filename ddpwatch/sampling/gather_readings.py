@@ -60,6 +60,7 @@ class _SlotRow(NamedTuple):
     itemsize: int
     written: bool
     cast: bool
+    outdated: bool | None
 
     def in_whole(self, flat: int) -> tuple[int, ...]:
         index = tuple(map(sum, zip(self.start, unravel(flat, self.shape), strict=True)))
@@ -105,7 +106,9 @@ class SlotReading:
             # Two casts of a NaN need not give the same bits.
             if slot != shard and slot and shard and not {2 * place, 2 * place + 1} <= broken
         ]
-        return self._stale(differing, self.reuse) if differing and self.reuse else differing
+        if differing and self.reuse:
+            return self._stale(differing, self.reuse)
+        return [place for place in differing if self.rows[place].outdated is None]
 
     def _stale(self, differing: list[int], reuse: Reuse) -> list[int]:
         """A script may also write to the copy, as it does to merge an adapter for generation."""
@@ -114,6 +117,8 @@ class SlotReading:
             names = ((place, self.rows[place].shard.tensor.name) for place in differing)
             return [place for place, name in names if then.get(name, now[place]) != now[place]]
         unwritten = [place for place in differing if not self.rows[place].written]
+        if any(row.outdated is not None for row in self.rows):
+            return [place for place in unwritten if self.rows[place].outdated]
         if reuse.stepped and any(self.rows[place].shard.tensor.trainable for place in unwritten):
             return unwritten
         return unwritten if len(unwritten) > max(len(self.rows) // 2, 1) else []
@@ -135,11 +140,12 @@ class SlotReading:
 
 def read_slots(gathered: Gathered) -> tuple[list[_SlotRow], Pending]:
     rows, tensors = [], list[Tensor]()
-    for shard, (parts, slot, own, start, written) in gathered:
+    for shard, (parts, slot, own, start, written, outdated) in gathered:
         if slot is not None and own is not None and type(own) in PLAIN_TYPES:
             shape, whole = tuple(slot.shape), tuple(parts[0].shape)
             cast = own.dtype != slot.dtype
-            rows.append(_SlotRow(shard, shape, start, whole, slot.element_size(), written, cast))
+            size = slot.element_size()
+            rows.append(_SlotRow(shard, shape, start, whole, size, written, cast, outdated))
             # An offloaded shard is read on the host: the fingerprint is the same on any device.
             tensors += (slot, own.to(slot.dtype))
     return rows, fingerprints.start(tensors)

@@ -49,7 +49,7 @@ class GatherProbe:
 
     def __init__(self, diagnostics: Diagnostics) -> None:
         self._progress = Progress(diagnostics)
-        self._watches: dict[int, UnitWatch] = {}
+        self._watches: dict[object, UnitWatch] = {}
         self._units: Sequence[PlannedUnit] = ()
         self._alarmed = self._closed = False
 
@@ -60,14 +60,14 @@ class GatherProbe:
         """Call with the units of the latest plan."""
         if units is self._units or self._closed:
             return
-        self._units, planned = units, {id(each.unit.owner): each for each in units}
+        self._units, planned = units, {each.unit.key: each for each in units}
         for key in self._watches.keys() - planned.keys():
-            self._watches.pop(key).interception.remove()
+            self._watches.pop(key).close()
         for key, each in planned.items():
             if key in self._watches:
                 self._watches[key].planned = each
                 continue
-            with self._progress.diagnostics.guard(Stage.LAYOUT, "cannot watch FSDP's gathers"):
+            with self._progress.diagnostics.guard(Stage.LAYOUT, "cannot watch the gathers"):
                 fingerprints.prepare([each.unit.device])  # Its first use waits for the device.
                 self._watches[key] = UnitWatch(each, self._progress)
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from ddpwatch import fingerprints
 from ddpwatch.compat import internals
 from ddpwatch.compat.optimizers import Named, OptimizerView
+from ddpwatch.compat.stacks import adapter_of
 from ddpwatch.core.options import Options
 from ddpwatch.core.records import StepLabel
 from ddpwatch.fingerprints.tables import start_fingerprints
@@ -51,6 +52,14 @@ class _Stepping:
     collectives: int | None
 
 
+@dataclasses.dataclass(frozen=True)
+class _Deferred:
+    """A check whose weights are not final until the next forward pass has gathered them."""
+
+    inputs: tuple[Inputs, ...]
+    layout: Layout | None
+
+
 class Sampler:
     """Counts the steps, and starts the fingerprints of those that are checked."""
 
@@ -76,6 +85,7 @@ class Sampler:
         self._inputs: dict[str, Inputs] = {}
         """By optimizer, of those that have stepped for the coming check."""
         self._inputs_layout: Layout | None = None
+        self.deferred: _Deferred | None = None
 
     def optimizers(self) -> OptimizerView:
         return OptimizerView(self._optimizers())
@@ -87,12 +97,23 @@ class Sampler:
             self.gathers.follow(self.tracker.units)
         return live
 
-    def at_attach(self) -> Snapshot:
+    def at_attach(self) -> tuple[Layout, Snapshot | None]:
+        """There is no snapshot if the check is deferred."""
         self._find_enclosure()
-        snapshot = self._snapshot(self._guarded_live(), ())
+        live = self._guarded_live()
+        if self._optimizers() and self.tracker.gather_pending():
+            self.deferred = _Deferred((), None)
+        snapshot = None if self.deferred else self._snapshot(live, ())
         self._last_checked, self._reducer_states = 0, self._read_reducers()
         self._begin_next_step()
-        return snapshot
+        return live.layout, snapshot
+
+    def take_deferred(self) -> Snapshot:
+        """Call once the weights are final, and before the next step begins."""
+        deferred, self.deferred = self.deferred, None
+        assert deferred
+        live = self._guarded_live()
+        return self._snapshot(live, deferred.inputs if live.layout is deferred.layout else ())
 
     def backdate(self, mid_step: MidStep) -> None:
         """Call after `at_attach`, to count as if the monitor had been there before this step."""
@@ -149,13 +170,12 @@ class Sampler:
         if self._last_checked == self.counter.steps and not self._parameters_only:
             stepped = {slot for each in self._inputs.values() for slot in each.slots}
             entering = read_entering(live, stepped)
-        inputs = dataclasses.replace(
-            inputs, entering=entering, closure=closure, may_skip=hasattr(optimizer, "found_inf")
-        )
+        may_skip = hasattr(optimizer, "found_inf") or adapter_of(optimizer) is not None
+        inputs = dataclasses.replace(inputs, entering=entering, closure=closure, may_skip=may_skip)
         if closure:  # Backward has yet to run, with collectives that are not the optimizer's.
             self._stepping = _Stepping(name, live, inputs, None)
         else:
-            inputs = self._with_gradients(live, inputs)
+            inputs = self._with_gradients(live, view, inputs)
             self._stepping = _Stepping(name, live, inputs, internals.collectives_on_all_groups())
 
     def finish_inputs(self) -> LiveTensors | None:
@@ -166,11 +186,11 @@ class Sampler:
         live, inputs = stepping.live, stepping.inputs
         if inputs.closure:
             live = self._guarded_live()  # A forward pass has run, and may have replaced tensors.
+            view = OptimizerView({stepping.name: self._optimizers()[stepping.name]})
             if live.layout.entries != stepping.live.layout.entries:
-                view = OptimizerView({stepping.name: self._optimizers()[stepping.name]})
                 inputs = read_settings(live, view, with_state=False)
                 inputs, self._inputs = dataclasses.replace(inputs, closure=True), {}
-            inputs, self._inputs_layout = self._with_gradients(live, inputs), live.layout
+            inputs, self._inputs_layout = self._with_gradients(live, view, inputs), live.layout
         elif stepping.collectives is not None:
             started = (internals.collectives_on_all_groups() or 0) - stepping.collectives
             inputs = dataclasses.replace(inputs, collectives=max(started, 0))
@@ -182,7 +202,12 @@ class Sampler:
         self.counter.steps += 1
         snapshot = None
         try:
-            if self._due and comparable:
+            pending = self._due and comparable and self.tracker.gather_pending()
+            if pending and self._optimizers():
+                self._due, self._last_checked = False, self.counter.steps
+                self.finish_inputs()
+                self.deferred = _Deferred(tuple(self._inputs.values()), self._inputs_layout)
+            elif self._due and comparable and not pending:
                 self._due, self._last_checked = False, self.counter.steps
                 live = self.finish_inputs() or self._guarded_live()
                 read = self._inputs.values() if live.layout is self._inputs_layout else ()
@@ -223,7 +248,7 @@ class Sampler:
         self, live: LiveTensors, inputs: Iterable[Inputs], *, between_steps: bool = False
     ) -> Snapshot:
         joined = any(wrapper.under_join() for wrapper in self._reducers())
-        weights = start_fingerprints(live.tensors)
+        weights, sharded = start_fingerprints(live.tensors), live.layout.shard_groups
         return Snapshot(
             self.counter.steps,
             self._label,
@@ -233,7 +258,7 @@ class Sampler:
             joined,
             self.counter.schedule.offset,
             self._regular,
-            self._read_shards(live, after_step=not between_steps) if live.layout.shards else None,
+            self._read_shards(live, after_step=not between_steps) if sharded else None,
             between_steps,
         )
 
@@ -243,13 +268,13 @@ class Sampler:
         gathers = None if self.gathers is None else self.gathers.take(after_step=after_step)
         return ShardReadings(weights, frozen, gathers)
 
-    def _with_gradients(self, live: LiveTensors, inputs: Inputs) -> Inputs:
+    def _with_gradients(self, live: LiveTensors, view: OptimizerView, inputs: Inputs) -> Inputs:
         before, now = self._reducer_states, self._read_reducers()
         if before is None or len(before) != len(now):
             before = [None] * len(now)
         pairs = zip(before, now, strict=True)
         reduced = tuple(None if None in (a, b) else a != b for a, b in pairs)
-        gradients = read_gradients(live, inputs.slots, reduced, few=self._parameters_only)
+        gradients = read_gradients(live, view, inputs.slots, reduced, few=self._parameters_only)
         return dataclasses.replace(inputs, gradients=gradients)
 
     def _read_reducers(self) -> list[object]:

@@ -86,7 +86,7 @@ class ComparedTensors:
                 if link.replicas.key == replicas.key and not local:
                     links[position] = link
         # By name, since ranks may differ in their order.
-        keys = {position: entries[position].name for position in links}
+        keys = {position: link.alias or entries[position].name for position, link in links.items()}
         # Declared replicas may go by different names, as an embedding and its tied head do.
         declared = (position for position, link in links.items() if link.sync is SyncMechanism.USER)
         keys |= {p: f"#{number}" for number, p in enumerate(sorted(declared, key=keys.__getitem__))}
@@ -114,7 +114,7 @@ def totals_of(layout: Layout, reasons: Mapping[int, str], gathered: Set[str] | N
         *(layout.entries[p].skipped(reasons[p]) for p in sorted(reasons)),
     ]
     compared = [entry for position, entry in enumerate(layout.entries) if position not in reasons]
-    for shard in layout.lone_shards:
+    for shard in (each for each in layout.lone_shards if not each.tensor.master):
         if shard.tensor.name in (gathered or ()):
             compared.append(shard.tensor)
         else:

@@ -25,7 +25,7 @@ from ddpwatch.layout import TensorInfo
 from ddpwatch.sampling.frozen import flipped_elements
 from ddpwatch.sampling.gather_readings import MAX_FAULTY_TENSORS, CopyRow, SlotReading
 from ddpwatch.sampling.selection import fold, token
-from ddpwatch.sampling.snapshot import ShardReadings, Snapshot
+from ddpwatch.sampling.snapshot import ShardReadings, Snapshot, Values
 from ddpwatch.sampling.step_inputs import named_values
 
 _Row = tuple[CopyRow, Batch, int]
@@ -134,7 +134,7 @@ class ShardRecords:
             for number, name, value, text in named_values(inputs.hyperparameters):
                 named = NamedValue(f"{inputs.groups[number]}.{name}", value, text)
                 values[number] += [named] * hyperparameters.matters(named)
-            steps = {at: NamedValue(*rest) for at, *rest in named_values(inputs.shards.steps)}  # type: ignore[arg-type]
+            steps = _by_owner(inputs.shards.steps)
             alike: dict[tuple[ReplicaGroup, int, NamedValue | None, bool], list[str]] = {}
             for at, number in inputs.shards.groups.items():
                 shard = self._layout.shards[at]
@@ -143,7 +143,18 @@ class ShardRecords:
             for (holders, number, step, replicated), names in alike.items():
                 settings = ShardSettings(tuple(names), tuple(values[number]), step, replicated)
                 found[holders].append(settings)
+            steps = _by_owner(inputs.shards.group_steps)
+            for number, name in enumerate(inputs.groups):
+                if owners := self._layout.partitioned_groups.get(name):
+                    settings = ShardSettings(
+                        (name,), tuple(values[number]), steps.get(number), False
+                    )
+                    found[owners].append(settings)
         return dict(found)
+
+
+def _by_owner(values: Values) -> dict[int, NamedValue]:
+    return {at: NamedValue(name, value, text) for at, name, value, text in named_values(values)}
 
 
 def faults_of(readings: Iterable[SlotReading]) -> Iterator[ShardFault]:

@@ -67,6 +67,8 @@ class ShardInputs:
     groups: Mapping[int, int]
     """Each one's position in `Inputs.groups`."""
     steps: Values
+    group_steps: Values
+    """Of the groups that are partitioned, by their positions in `Inputs.groups`."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class Inputs:
     collectives: int = 0
     """Those that the optimizer started."""
     may_skip: bool = False
-    """It is a fused optimizer under GradScaler, whose `step` does nothing after an overflow."""
+    """Its `step` does nothing after an overflow, as a fused optimizer's under GradScaler."""
     shards: ShardInputs | None = None
     slot_groups: Sequence[int] = ()
     """For each of `slots`, the position in `groups` of the one that updates it, or -1."""
@@ -100,6 +102,7 @@ class Inputs:
             yield self.gradients.fingerprints
         if self.shards:
             yield self.shards.steps.tensors
+            yield self.shards.group_steps.tensors
 
 
 @dataclass(frozen=True)
@@ -156,8 +159,10 @@ def read_settings(live: LiveTensors, optimizers: OptimizerView, *, with_state: b
         slots = [slot for slot in slots if id(live.parameters[slot]) in held]
     state, states = None, optimizers.states() if with_state else {}
     if with_state:
-        state = _read(((slot, states.get(id(live.parameters[slot]))) for slot in slots), ())
-    hyperparameters = _read(enumerate(optimizers.groups.values()), NOT_HYPERPARAMETERS)
+        keys = ((slot, id(live.parameters[slot])) for slot in slots)
+        state = _read(((s, states.get(key)) for s, key in keys if key not in optimizers.owners), ())
+    hyperparameters = _read(enumerate(optimizers.settings()), NOT_HYPERPARAMETERS)
+    sharded = live.layout.shard_groups
     return Inputs(
         slots,
         list(optimizers.groups),
@@ -165,21 +170,36 @@ def read_settings(live: LiveTensors, optimizers: OptimizerView, *, with_state: b
         hyperparameters,
         state,
         optimizers.hides_state,
-        shards=_read_shard_inputs(live, group_of, states) if live.shard_parameters else None,
+        shards=_read_shard_inputs(live, optimizers, group_of, states) if sharded else None,
         slot_groups=array.array("i", (group_of.get(id(live.parameters[s]), -1) for s in slots)),
     )
 
 
 def _read_shard_inputs(
-    live: LiveTensors, group_of: Mapping[int, int], states: Mapping[int, Any]
+    live: LiveTensors,
+    optimizers: OptimizerView,
+    group_of: Mapping[int, int],
+    states: Mapping[int, Any],
 ) -> ShardInputs:
     groups, steps = {}, []
     for at, key in enumerate(map(id, live.shard_parameters)):
-        if key in group_of:
+        if key in group_of and key not in optimizers.masters:
             groups[at], state = group_of[key], states.get(key)
             if live.layout.shards[at].stepped_everywhere and isinstance(state, Mapping):
                 steps += [(at, {"step": state["step"]})] if "step" in state else []
-    return ShardInputs(groups, _read(steps, ()))
+    return ShardInputs(groups, _read(steps, ()), _read(_group_steps(optimizers, states), ()))
+
+
+def _group_steps(
+    optimizers: OptimizerView, states: Mapping[int, Any]
+) -> Iterator[tuple[int, object]]:
+    """A rank that has no part of a group gives another's count, since all are stepped together."""
+    for number, name in enumerate(optimizers.groups):
+        if name in optimizers.partitioned_groups:
+            own = (states.get(id(tensor)) for tensor in optimizers.held_in(name))
+            found = itertools.chain(own, states.values())
+            counted = (each for each in found if isinstance(each, Mapping) and "step" in each)
+            yield from ((number, {"step": each["step"]}) for each in itertools.islice(counted, 1))
 
 
 def read_entering(live: LiveTensors, stepped: Collection[int | None]) -> Entering:
@@ -191,13 +211,19 @@ def read_entering(live: LiveTensors, stepped: Collection[int | None]) -> Enterin
 
 
 def read_gradients(
-    live: LiveTensors, slots: Sequence[int], reduced: tuple[bool | None, ...], *, few: bool
+    live: LiveTensors,
+    optimizers: OptimizerView,
+    slots: Sequence[int],
+    reduced: tuple[bool | None, ...],
+    *,
+    few: bool,
 ) -> Gradients:
     """`few` reads just the smallest: enough to tell whether ranks are in one step."""
     if few:
         own = filter(set(slots).__contains__, live.layout.slots_by_size)
         slots = list(itertools.islice(own, _FEW_GRADIENTS))
-    found = {slot: grad for slot in slots if (grad := live.parameters[slot].grad) is not None}
+    gradients = zip(slots, optimizers.gradients(live.parameters[s] for s in slots), strict=True)
+    found = {slot: gradient for slot, gradient in gradients if gradient is not None}
     measured = {slot: found.pop(slot) for slot in live.layout.measured_slots if slot in found}
     checksums = start_checksums(_local(found.values()))
     prints = fingerprints.start(_local(measured.values()))

@@ -70,13 +70,20 @@ class UnitWatch:
         self._last_extra = self._extra_before = -1
         self._faults = 0
         self._on_unusual_gather = torch.compiler.disable(self._note)
-        self.interception = Interception(self._unit, self._on_gather, self._on_fault)
+        self._interceptions = [
+            Interception(self._unit, method, self._on_gather, self._on_fault)
+            for method in self._unit.methods
+        ]
+
+    def close(self) -> None:
+        for interception in self._interceptions:
+            interception.remove()
 
     def _on_gather(self, kind: Pass, origin: Origin) -> None:
         """It runs twice in each step for each unit, so the usual cases come first."""
         progress = self._progress
         if origin is not _KEPT:
-            self.gathers += 1
+            self.gathers += self._unit.counts_gathers
             if origin is _SHARDS:
                 self._gathered_at, self._kept = progress.updates, None
         if kind is _BACKWARD:
@@ -214,11 +221,11 @@ class UnitWatch:
                 self.faulty = self.faulty or reading
 
     def _on_fault(self, error: Exception) -> None:
-        what = "cannot read FSDP's gathered weights"
+        what = "cannot read the gathered weights"
         self._progress.diagnostics.fault(Stage.FINGERPRINT, error, what)
         self._faults += 1
         if self._faults >= _MAX_FAULTS:  # The reports then count the unit as not compared.
-            self.interception.remove()
+            self.close()
 
 
 @dataclass(slots=True)

@@ -9,13 +9,14 @@ from typing import Any
 
 from torch import nn
 
-from ddpwatch.compat.internals import held_by
+from ddpwatch.compat.optimizers import held_by
 from ddpwatch.compat.world import current_world
 from ddpwatch.core import environment
 from ddpwatch.core.context import World
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.options import Options, resolve
 from ddpwatch.core.report import DivergenceError, Report, Status
+from ddpwatch.core.text import listed
 from ddpwatch.layout import checked_group, declarations
 from ddpwatch.layout.overrides import OF_ANOTHER_OPTIMIZER, Exclusions
 from ddpwatch.layout.tensors import names_of, tensor_refs
@@ -57,8 +58,17 @@ class TrainerSession:
     def active(self) -> bool:
         return self._fit is not None
 
-    def start(self, model: nn.Module, optimizers: Sequence[Any], step: int) -> None:
-        """Collective. `step` is the trainer's own count, as in the methods below."""
+    def start(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Any],
+        step: int,
+        companions: Mapping[str, nn.Module] | None = None,
+    ) -> None:
+        """Collective. `step` is the trainer's own count, as in the methods below.
+
+        `companions` are models that the trainer uses and does not train.
+        """
         self.stop()
         if environment.disabled():
             self.monitors = [DisabledMonitor()]
@@ -84,9 +94,16 @@ class TrainerSession:
         if callable(options.on_divergence):
             arguments["on_divergence"] = _noting_errors(options.on_divergence, fit)
         self.monitors = [
-            Monitor(AttachSpec.from_arguments(arguments | {"optimizer": optimizer}, others))
+            Monitor(
+                AttachSpec.from_arguments(
+                    arguments | {"optimizer": optimizer}, others, companions=companions
+                )
+            )
             for optimizer, others in _shares(model, hookable)
         ]
+        if companions and world.rank == 0:
+            names = listed(list(companions), limit=8)
+            diagnostics.once("companions", f"also watching the trainer's {names}", logging.INFO)
 
     def stepped(self, step: int) -> None:
         if (fit := self._fit) and not fit.hooked and step != fit.steps:

@@ -97,8 +97,10 @@ class Analyzer:
         for group, result in by_group.items():
             if result.check.sharded:
                 state = self._states.get(group, self._prior)
-                if result.status is Status.IN_SYNC and result.check.complete:
-                    state = self._states[group] = replace(state, last_good=result.check.step)
+                if result.check.complete and _is_good(result, state):
+                    gathers = state.compared or result.status is Status.IN_SYNC
+                    state = replace(state, last_good=result.check.step, compared=gathers)
+                    self._states[group] = state
                 by_group[group] = replace(result, last_good=state.last_good)
         faulty = (r for r in by_group.values() if r.check.sharded and r.status is Status.DIVERGED)
         if self._settings.raises and not participants.explicit:  # That caller has the result.
@@ -123,3 +125,11 @@ class Analyzer:
             [f for s in self._states.values() for f in s.unequal_settings]
         )
         return warnings.combined(found)
+
+
+def _is_good(result: GroupResult, state: GroupState) -> bool:
+    """Of a shard group. Where nothing is ever gathered, equal settings are all that can be seen."""
+    if result.status is not Status.NOTHING_TO_COMPARE:
+        return result.status is Status.IN_SYNC
+    gathered = state.compared or any(each.gradients for each in result.check.digests.values())
+    return result.check.step > 0 and not gathered

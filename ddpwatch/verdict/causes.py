@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ddpwatch.core.ranks import spell
 from ddpwatch.core.records import SyncMechanism
-from ddpwatch.core.report import MIN_ELEMENTS, Cause, Kind, Suspect
+from ddpwatch.core.report import MASTER, MIN_ELEMENTS, Cause, Kind, Suspect
 from ddpwatch.core.text import counted, listed, printable
 from ddpwatch.verdict import rounding
 from ddpwatch.verdict.divergence import Divergence
@@ -80,15 +80,19 @@ def _hyperparameters(case: Divergence) -> Match | None:
 
 
 def _single_element(case: Divergence) -> Match | None:
-    tensor = case.tensors[0]
-    if len(case.tensors) > 1 or tensor.finding.index is None or tensor.inputs.gradient:
+    # A flipped bit in master weights may be copied into the model.
+    masters = [each for each in case.tensors if each.weight.name.endswith(MASTER)]
+    tensor = (masters or case.tensors)[0]
+    if len(case.tensors) > 1 + (len(masters) == 1):
+        return None
+    if any(each.finding.index is None or each.inputs.gradient for each in case.tensors):
         return None
     if math.prod(tensor.weight.form.shape) < MIN_ELEMENTS:
         return None
     hosts = listed([f"{host} (rank {rank})" for rank, host in (case.suspect_hosts or {}).items()])
     return Match(
         f"Exactly one element differs, {printable(tensor.weight.name)}"
-        f"{list(tensor.finding.index)}, as after a flipped bit.",
+        f"{list(tensor.finding.index or ())}, as after a flipped bit.",
         f"Suspect the hardware{f' of {hosts}' if hosts else ''}: look for ECC and Xid errors, and "
         "run a memory test. Restart from a checkpoint, or call monitor.resync() with a rank "
         "that you trust.",
@@ -167,6 +171,12 @@ def _gradients_not_reduced(case: Divergence) -> Match | None:
         known = any(inputs.reduced is False for inputs in suspects)
         ran = "did not run in this step" if known else "may not have run"
         return Match(f"Gradients were not averaged: {reducer.name} {ran}.", reducer.fix, known)
+    if tied := [tensor.weight.name for tensor in case.with_bad_gradient(SyncMechanism.TIED)]:
+        return Match(
+            f"The pipeline stages that share {listed(tied)} have different gradients for it.",
+            "Sum them over those stages before each step. Megatron does so in "
+            "finalize_model_grads: set config.finalize_model_grads_func, or call it yourself.",
+        )
     if grown := _grown_noise(case):
         return grown
     names, first = _redundant_gradients(case)
@@ -224,10 +234,16 @@ def _optimizer_state(case: Divergence) -> Match | None:
     if not tensors:
         return None
     names = [f"{t.weight.name}.{entry}" for t in tensors for entry in t.inputs.state_entries]
+    # Flat master weights hold the state, and the parameters in them the gradients.
+    flat = any(t.weight.form.has_gradient for t in case.tensors) and not case.names(
+        lambda tensor: tensor.inputs.gradient
+    )
     return Match(
         f"The optimizer's state differs: {listed(names)}.",
         "Load the optimizer's state_dict on every rank, and reset it on all ranks or on none.",
-        proven=any(t.inputs.entering is False and t.weight.form.has_gradient for t in tensors),
+        proven=any(
+            t.inputs.entering is False and (t.weight.form.has_gradient or flat) for t in tensors
+        ),
     )
 
 

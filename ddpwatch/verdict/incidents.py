@@ -21,6 +21,8 @@ from ddpwatch.verdict.results import GroupResult, Verdict
 _HISTORY = 32
 _SIGNIFICANT = 1.5
 """The drift estimate is good to about this factor."""
+_EFFECTS = (Cause.GRADIENTS_NOT_REDUCED, Cause.OPTIMIZER_UPDATE, Cause.UNKNOWN)
+"""What a group shows whose ranks only took in the gradients or updates of another."""
 
 
 @dataclass(eq=False)
@@ -53,6 +55,11 @@ class Incidents:
         for result in diverged:
             if result.check.sharded and (same := self._with_causes_of(result)):
                 self._open[result.check.replicas] = same
+        spread = {result.check.replicas: self._spread_to(result) for result in diverged}
+        for replicas, source in spread.items():
+            if source:
+                self._open[replicas] = source
+                self._in_parameters.add(replicas)
         new = [result for result in diverged if self._is_new(result)]
         if new_incident := bool(new):
             first_bad = min(filter(None, (result.first_bad for result in new)), default=None)
@@ -97,6 +104,14 @@ class Incidents:
         own = self._open.get(result.check.replicas)
         incidents = filter(None, (own, *self._open.values()))
         return next((incident for incident in incidents if causes <= incident.causes), None)
+
+    def _spread_to(self, result: GroupResult) -> _Incident | None:
+        """Ranks with wrong weights give wrong gradients to each other group that they are in."""
+        if result.check.replicas in self._open or result.suspects[0].cause not in _EFFECTS:
+            return None
+        own = set(result.check.replicas.ranks)
+        sources = (group for group in self._open if group in self._in_parameters)
+        return next((self._open[g] for g in sources if not own.isdisjoint(g.ranks)), None)
 
     def _is_new(self, result: GroupResult) -> bool:
         """A drifting buffer that the user puts up with must not hide a fault in the parameters."""

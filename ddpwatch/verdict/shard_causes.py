@@ -92,7 +92,13 @@ def _stale(fault: ShardFault, unit: UnitInfo, reuse: Reuse) -> Suspect:
         LeftBy.PREFETCH: "Its all-gather was started early",
         LeftBy.UNKNOWN: "It was already gathered at attach",
     }[reuse.left_by]
-    changer = "optimizer.step() or a later write" if reuse.stepped else "a write to the weights"
+    if unit.on_engine and reuse.left_by is not LeftBy.EVALUATION:
+        left = "ZeRO-3 had kept it gathered"
+    changer = (
+        "optimizer.step() or a later write"
+        if reuse.stepped and not unit.on_engine
+        else "a write to the weights"
+    )
     return Suspect(
         fault.cause,
         f"A forward pass computed with an old gathered copy of {name} "
@@ -104,6 +110,11 @@ def _stale(fault: ShardFault, unit: UnitInfo, reuse: Reuse) -> Suspect:
 def _reshard(unit: UnitInfo, reuse: Reuse, *, several: bool) -> str:
     call = f"{unit.reshard} on {printable(unit.path)}" if unit.path else f"model.{unit.reshard}"
     call += ", and the same on each other FSDP module," * several
+    if unit.on_engine:
+        return (
+            "Change partitioned weights only inside deepspeed.zero.GatheredParameters, with "
+            f"modifier_rank set. After any other write to them, call {unit.reshard}."
+        )
     if reuse.left_by is LeftBy.PREFETCH:
         return (
             "Call unshard(async_op=True) after optimizer.step(), not before it. reshard() does "

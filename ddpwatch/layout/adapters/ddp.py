@@ -59,7 +59,7 @@ class DDPAdapter(Adapter):
         reduced = self._reduced is None or id(tensor) in self._reduced
         return Claim(ddp.process_group, reduced=reduced)
 
-    def claim_outside(self, *, trained: bool) -> Claim:
+    def claim_outside(self, *, trained: bool) -> Claim | None:
         # What this optimizer does not train may be any rank's private tensor.
         return Claim(self.ddp.process_group, inferred=not trained)
 

@@ -16,12 +16,12 @@ _FORWARD, _BACKWARD, _SHARDS, _KEPT = Pass.FORWARD, Pass.BACKWARD, Origin.SHARDS
 class FSDP1Unit(Unit):
     """`owner` is a `FlatParamHandle`. It gathers on a stream that the computation waits for."""
 
-    method = "unshard"
+    methods = ("unshard",)
     reshard = "_handle.reshard(True)"
     keeps_after_backward = "no_sync() with SHARD_GRAD_OP"
 
     def __init__(self, wrapper: Any, keys: Sequence[Hashable]) -> None:
-        super().__init__(wrapper._handle)
+        super().__init__(wrapper._handle, wrapper._handle.device)
         self._wrapper, self._keys = wrapper, keys
         passes = type(self.owner._training_state)
         self._forward, self._backward = passes.FORWARD, passes.BACKWARD_PRE

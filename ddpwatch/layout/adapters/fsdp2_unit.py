@@ -18,14 +18,14 @@ _FORWARD, _BACKWARD, _SHARDS, _KEPT = Pass.FORWARD, Pass.BACKWARD, Origin.SHARDS
 class FSDP2Unit(Unit):
     """`owner` is an `FSDPParamGroup`."""
 
-    method = "wait_for_unshard"
+    methods = ("wait_for_unshard",)
     reshard = "reshard()"
     keeps_after_backward = "set_reshard_after_backward(False)"
 
     def __init__(self, owner: Any) -> None:
         if not getattr(torch._dynamo.config, "skip_fsdp_hooks", True):
             raise UnknownUnitError("the compiler is set to trace FSDP's hooks")
-        super().__init__(owner)
+        super().__init__(owner, owner.device)
         passes, states = type(owner._training_state), type(owner._sharded_state)
         self._forward, self._backward = passes.FORWARD, passes.PRE_BACKWARD
         self._sharded, self._unsharded = states.SHARDED, states.UNSHARDED

@@ -1,0 +1,109 @@
+"""DeepSpeed's engine, at any ZeRO stage."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ddpwatch.compat import internals
+from ddpwatch.compat.stacks import UNEXPECTED
+from ddpwatch.core.records import Reducer, SyncMechanism
+from ddpwatch.layout.adapter import Claim, Excluded, OtherReplicas, OwnedTensor
+from ddpwatch.layout.adapters.deepspeed_optimizer import DEEPSPEED
+from ddpwatch.layout.adapters.deepspeed_unit import own_shard, zero3_units
+from ddpwatch.layout.adapters.engine import EngineAdapter
+from ddpwatch.layout.shards import ShardSpec
+from ddpwatch.layout.units import Unit, UnknownUnitError
+
+
+class DeepSpeedAdapter(EngineAdapter):
+    """Below ZeRO-3, each rank has the whole of every tensor, except for other ranks' experts."""
+
+    wrapper_class = ("deepspeed.runtime.engine", "DeepSpeedEngine")
+    stack = DEEPSPEED
+    reducing_method = "buffered_allreduce_fallback"
+    reducer = Reducer(
+        "DeepSpeed's all-reduce",
+        "Call engine.backward(loss), and leave no_sync() for the last micro-batch. With "
+        "enable_backward_allreduce off, call engine.allreduce_gradients() before engine.step().",
+    )
+
+    def owned_tensors(self) -> list[OwnedTensor]:
+        return self._shards() or []
+
+    def substitutes(self) -> Mapping[tuple[int, str], Tensor | None]:
+        """A partitioned parameter is empty at times, and at others a gathered copy."""
+        places = self._partitioned() if self._shards() else None
+        return {(id(module), name): None for _, module, name, _ in places or ()}
+
+    def units(self) -> Iterator[Unit]:
+        if shards := self._shards():
+            try:
+                yield from zero3_units(self.wrapper, shards)
+            except UNEXPECTED as error:
+                raise UnknownUnitError(self.stack.explain(error)) from error
+
+    def data_parallel_group(self) -> dist.ProcessGroup:
+        return self.wrapper.seq_data_parallel_group  # type: ignore[no-any-return]
+
+    def claims(self) -> Iterator[tuple[Tensor, Claim | Excluded]]:
+        engine, dense, tied = self.wrapper, Claim(self.data_parallel_group()), dict(self._tied())
+        readable = {id(each.parameter) for each in self.owned_tensors()}
+        for path, tensor in internals.named_tensors(engine):
+            parameter: Any = tensor
+            if id(tensor) in readable:
+                yield tensor, Claim(shard_group=parameter.ds_process_group)
+            elif hasattr(tensor, "ds_tensor"):
+                yield tensor, Excluded("partitioned by ZeRO-3")
+            elif not getattr(tensor, "allreduce", True):
+                name = parameter.group_name
+                groups = engine.expert_data_parallel_group[name], engine.expert_parallel_group[name]
+                yield tensor, Claim(*groups)
+            elif ".deepspeed_experts." in path:  # Buffers carry no mark.
+                yield tensor, Excluded("an expert's buffer")
+            else:
+                yield (
+                    tensor,
+                    replace(dense, others=tied[id(tensor)]) if id(tensor) in tied else dense,
+                )
+
+    def _tied(self) -> Iterator[tuple[int, tuple[OtherReplicas]]]:
+        """The weights of a pipeline's `TiedLayerSpec`s, with the stages that share each."""
+        shared = {} if self.unknown_version else vars(self.wrapper.module).get("tied_comms", {})
+        for each in shared.values():
+            for name in each["weight_attr"]:
+                replicas = OtherReplicas(each["group"], SyncMechanism.TIED)
+                yield id(each["module"].get_parameter(name)), (replicas,)
+
+    @internals.or_none
+    def _partitioned(self) -> list[tuple[str, Any, str, Any]]:
+        """Each place at which such a parameter is registered: path, module, name, parameter."""
+        if self.unknown_version or not self.wrapper.zero_optimization_partition_weights():
+            return []
+        return [
+            (f"{path}.{name}", module, name, parameter)
+            for path, module in internals.named_modules(self.wrapper)
+            for name, parameter in internals.registries(module)[0].items()
+            if getattr(parameter, "ds_tensor", None) is not None and parameter.ds_numel
+        ]
+
+    @internals.or_none
+    def _shards(self) -> list[OwnedTensor]:
+        found: dict[int, OwnedTensor] = {}
+        for path, module, _, parameter in self._partitioned() or ():
+            if tied := found.get(id(parameter)):
+                found[id(parameter)] = replace(tied, paths=(*tied.paths, path))
+                continue
+            (start, data), shape = own_shard(parameter), tuple(parameter.ds_shape)
+            locate = functools.partial(_locate, shape, range(start, start + data.numel()))
+            found[id(parameter)] = OwnedTensor(
+                (path,), parameter, data, shape, locate, module=module
+            )
+        return list(found.values())
+
+
+def _locate(shape: tuple[int, ...], window: range) -> ShardSpec:
+    return replace(ShardSpec.all_of(shape), window=window)

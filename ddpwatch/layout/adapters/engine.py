@@ -1,0 +1,80 @@
+"""What the adapters for training libraries have in common."""
+
+import weakref
+from collections.abc import Iterator, Set
+from typing import Any, ClassVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ddpwatch.compat import internals
+from ddpwatch.compat.method_hooks import HookedMethod
+from ddpwatch.compat.stacks import UNEXPECTED, Stack, UnknownStackError
+from ddpwatch.core.report import Kind
+from ddpwatch.core.text import printable
+from ddpwatch.layout.adapter import Adapter, Claim, Excluded
+
+_UNKNOWN = Excluded("in a wrapper that ddpwatch cannot read")
+
+
+class EngineAdapter(Adapter):
+    """It finds each tensor's replicas from the marks that the library has put on it."""
+
+    wrapper_class = ("", "")
+    encloses = is_engine = True
+    stack: ClassVar[Stack]
+    reducing_method: ClassVar[str]
+    """The wrapper's method that averages whole gradients."""
+
+    def __init__(self, wrapper: Any) -> None:
+        super().__init__(wrapper)
+        self._claims: dict[int, Claim | Excluded] = {}
+        self._reductions: list[int] | None = None
+        self.unknown_version: str | None = None
+        """Why only the data-parallel groups are read."""
+        try:
+            self.stack.require_known_version()
+        except UnknownStackError as error:
+            self.unknown_version = str(error)
+
+    def claims(self) -> Iterator[tuple[Tensor, Claim | Excluded]]:
+        """For each tensor of the model. It may raise whatever a missing attribute does."""
+        raise NotImplementedError
+
+    def data_parallel_group(self) -> dist.ProcessGroup:
+        raise NotImplementedError
+
+    @internals.or_none
+    def reducer_state(self) -> int | None:
+        """The group's count of collectives will not do: losses and norms are reduced there too."""
+        if self._reductions is None and not self.unknown_version:
+            method, counter = HookedMethod.of(self.wrapper, self.reducing_method), [0]
+
+            def count() -> None:
+                counter[0] += 1
+
+            weakref.finalize(self, method.add(None, count)).atexit = False
+            self._reductions = counter
+        return self._reductions[0] if self._reductions else None
+
+    def prepare(self) -> Set[int]:
+        if self.unknown_version:
+            reason = printable(self.unknown_version)
+            self.obstacle = f"only whole data-parallel replicas are compared: {reason}"
+        try:
+            self._claims = {id(tensor): claim for tensor, claim in self.claims()}
+        except UNEXPECTED as error:
+            self._claims, reason = {}, printable(self.stack.explain(error))
+            self.obstacle = f"the weights are NOT COMPARED: {reason}"
+        return frozenset()
+
+    def claim(self, tensor: Tensor, kind: Kind, *, owned: bool) -> Claim | Excluded:
+        return self._claims.get(id(tensor), _UNKNOWN)
+
+    def claim_outside(self, *, trained: bool) -> Claim | None:
+        group = self.gradient_group()
+        return None if group is None else Claim(group, inferred=not trained)
+
+    @internals.or_none
+    def gradient_group(self) -> dist.ProcessGroup | None:
+        return self.data_parallel_group()
