@@ -9,7 +9,7 @@ NATIVE := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -na
 # Container images often set this, and each process of a test would then compile ddpwatch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-extended lint
+.PHONY: demo test test-extended test-stacks lint
 
 demo: .venv/installed
 	$(BIN)/ddpwatch demo
@@ -19,6 +19,9 @@ test: .venv/installed-dev
 
 test-extended: .venv/installed-dev
 	$(BIN)/pytest -m extended
+
+test-stacks: .venv/installed-stacks
+	$(BIN)/pytest --numprocesses=$(JOBS) --maxprocesses=4 --dist=loadfile -m stacks tests/stacks
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -42,3 +45,8 @@ BUILD_INPUTS := .venv/torch pyproject.toml setup.py CMakeLists.txt $(filter csrc
 .venv/installed-dev: $(BUILD_INPUTS)
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@ .venv/installed
+
+# Not ".[stacks]", which would build the kernels again.
+.venv/installed-stacks: .venv/installed-dev
+	DS_ACCELERATOR=cpu $(BIN)/pip install --quiet "$(TORCH)" "ddpwatch[stacks]"
+	touch $@

@@ -140,6 +140,7 @@ def watched(job, **defaults):
         monitors.append(ddpwatch.attach(model, optimizer, **options))
         return monitors[-1]
 
+    watch.adopt = monitors.append  # For one that a callback has made.
     torch.manual_seed(0)
     outcome.value = job(dist.get_rank(), watch)
     for monitor in monitors:

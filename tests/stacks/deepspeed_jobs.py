@@ -1,0 +1,388 @@
+"""Trainings with the real DeepSpeed, one after another in the same ranks."""
+
+import contextlib
+import functools
+import logging
+import sys
+from unittest import mock
+
+import deepspeed
+import deepspeed.comm.torch
+import torch
+import torch.distributed as dist
+from deepspeed.moe.layer import MoE
+from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
+from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
+from torch import nn
+
+import ddpwatch
+from tests.fsdp.jobs import registering
+from tests.stacks.harness import STEPS, as_under_the_launcher, at, flip, refusal, tokens
+
+sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # It would compile for minutes.
+deepspeed.init_distributed(dist.get_backend())
+deepspeed.utils.logger.setLevel(logging.ERROR)
+# Each engine would otherwise run Python's garbage collector several times, to print its memory.
+mock.patch("deepspeed.runtime.utils.gc").start()
+
+JOBS, ON_FOUR = {}, {}
+job = registering(JOBS)
+
+
+class Net(nn.Module):
+    """The head is tied, and a bias of 63 elements leaves padding in the last partition."""
+
+    def __init__(self, experts=0):
+        super().__init__()
+        self.embed, self.norm = nn.Embedding(128, 32), nn.LayerNorm(32)
+        mlp = nn.Sequential(nn.Linear(32, 63), nn.GELU(), nn.Linear(63, 32))
+        self.mlp = MoE(32, mlp, num_experts=2, ep_size=2, min_capacity=1) if experts else mlp
+        self.head = nn.Linear(32, 128, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, x):
+        hidden = self.embed(x)
+        mixed = self.mlp(self.norm(hidden))
+        logits = self.head(hidden + (mixed[0] if isinstance(mixed, tuple) else mixed))
+        return nn.functional.cross_entropy(logits.float().flatten(0, 1), x.roll(1, 1).flatten())
+
+
+def build(stage=0, dtype="fp32", *, model=None, fused=False, zero=None, **more):
+    model = model or Net()
+    trained = [p for p in model.parameters() if p.requires_grad]
+    groups = [{"params": trained[:1], "name": "first"}, {"params": trained[1:], "name": "rest"}]
+    groups = split_params_into_different_moe_groups_for_optimizer(groups)
+    sizes = {"reduce_bucket_size": 100_000, "allgather_bucket_size": 100_000}
+    zero = {"stage": stage, "stage3_param_persistence_threshold": 100} | sizes | (zero or {})
+    config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": zero} | more
+    config |= {} if dtype == "fp32" else {dtype: {"enabled": True}}
+    # DeepSpeed keeps flat master weights for its fused Adam alone, which it would have to compile.
+    as_fused = mock.patch("deepspeed.runtime.engine.FusedAdam", torch.optim.AdamW)
+    with as_fused if fused else contextlib.nullcontext():
+        optimizer = torch.optim.AdamW(groups, 1e-2)
+        return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+
+def loss_of(engine, step):
+    return engine(tokens(dist.get_rank(), step).to(engine.device))
+
+
+def train(engine, fault=None, steps=range(1, STEPS + 1), after=lambda: None):
+    """`fault(engine, step)` runs between backward and the update."""
+    for step in steps:
+        for _ in range(engine.gradient_accumulation_steps()):
+            engine.backward(loss_of(engine, step))
+            if fault and engine.is_gradient_accumulation_boundary():
+                fault(engine, step)
+            engine.step()
+        after()
+
+
+def training(fault=None, *arguments, **options):
+    def run(rank, watch):
+        engine = build(*arguments, **options)
+        watch(engine, engine.optimizer)
+        train(engine, fault)
+
+    return run
+
+
+def masters(engine):
+    """Those of the last parameter group."""
+    names = ("single_partition_of_fp32_groups", "fp32_groups_flat_partition", "fp32_groups_flat")
+    names += ("fp32_partitioned_groups_flat",)
+    flat = next(filter(None, (getattr(engine.optimizer, name, None) for name in names)), None)
+    return flat[-1] if flat else engine.optimizer.fp32_groups[-1][0]
+
+
+def other_rate(engine, step):
+    if at(step):
+        engine.optimizer.param_groups[1]["lr"] *= 2
+
+
+def cleared_state(engine, step):
+    if at(step):
+        engine.basic_optimizer.state.clear()
+
+
+def flipped_master(engine, step, bit=4):
+    if at(step):
+        flip(masters(engine), bit=bit)
+
+
+def nan_in_master(engine, step):
+    if at(step):
+        masters(engine).data[5] = float("nan")
+
+
+SET_UPS = {
+    **{f"{s}-{d}": {"stage": s, "dtype": d} for s in range(4) for d in ("fp32", "bf16")},
+    "0-flat": {"dtype": "bf16", "fused": True},
+    "1-fp32-gradients": {"stage": 1, "dtype": "bf16", "data_types": {"grad_accum_dtype": "fp32"}},
+}
+for name, set_up in SET_UPS.items():
+    JOBS[f"healthy {name}"] = training(gradient_accumulation_steps=2, **set_up)
+    JOBS[f"rate {name}"] = training(other_rate, **set_up)
+for name in ("0-bf16", "0-flat", "2-bf16", "3-bf16"):
+    JOBS[f"state {name}"] = training(cleared_state, **SET_UPS[name])
+for name in ("0-bf16", "0-flat"):
+    JOBS[f"low bit {name}"] = training(flipped_master, **SET_UPS[name])
+    JOBS[f"high bit {name}"] = training(functools.partial(flipped_master, bit=22), **SET_UPS[name])
+JOBS["nan 3"] = training(nan_in_master, 3, "bf16")
+JOBS["healthy round robin"] = training(None, 2, "bf16", zero={"round_robin_gradients": True})
+JOBS["healthy unpersisted"] = training(None, 3, zero={"stage3_param_persistence_threshold": 0})
+JOBS["healthy sub-groups"] = training(None, 3, "bf16", zero={"sub_group_size": 500})
+
+
+@job
+def many_micro_batches(rank, watch):
+    engine = build(2, gradient_accumulation_steps=210)
+    watch(engine, engine.optimizer)
+    train(engine, steps=[1])
+
+
+@job
+def unreduced(rank, watch):
+    engine = build()
+    watch(engine, engine.optimizer)
+    train(engine, steps=[1, 2])
+    engine.enable_backward_allreduce = False
+    train(engine, steps=[3])
+
+
+@job
+def nan_between_steps(rank, watch):
+    engine = build(2, "bf16")
+    monitor = watch(engine, engine.optimizer)
+    train(engine, steps=[1, 2])
+    nan_in_master(engine, 3)
+    return monitor.check()
+
+
+# ZeRO-3's gathers
+
+
+@job
+def corrupted_gather(rank, watch):
+    engine = build(3)
+    watch(engine, engine.optimizer)
+    train(engine, steps=[1, 2])
+    gathering = sys.modules["deepspeed.runtime.zero.partition_parameters"]
+
+    def gather(own, output, group=None, real=gathering._dist_allgather_fn):
+        (work := real(own, output, group)).wait()
+        if rank == 1:
+            flip(output, bit=20)
+        return work
+
+    with mock.patch.object(gathering, "_dist_allgather_fn", gather):
+        loss = loss_of(engine, 3)
+    engine.backward(loss)
+    engine.step()
+
+
+def swapping(*, evaluate, through_data, cure=False):
+    def run(rank, watch):
+        engine = build(3)
+        watch(engine, engine.optimizer, every=100)
+        train(engine, steps=[1, 2])
+        with torch.no_grad():
+            if evaluate:
+                loss_of(engine, 0)
+            for parameter in engine.module.parameters():
+                (parameter.ds_tensor.data if through_data else parameter.ds_tensor).add_(0.1)
+        if cure:
+            engine.empty_partition_cache()
+        train(engine, steps=[3, 4])
+
+    return run
+
+
+JOBS["stale after an evaluation"] = swapping(evaluate=True, through_data=True)
+JOBS["stale after a step"] = swapping(evaluate=False, through_data=False)
+JOBS["stale, and cured"] = swapping(evaluate=True, through_data=False, cure=True)
+
+
+@job
+def allowed_writes(rank, watch):
+    engine = build(3, "bf16")
+    watch(engine, engine.optimizer)
+    for step in range(1, STEPS + 1):
+        train(engine, steps=[step])
+        with torch.no_grad():
+            engine.module.norm.weight.data.clamp_(max=1.0)  # It is persistent, and so whole.
+            loss_of(engine, 0)
+            with deepspeed.zero.GatheredParameters(engine.module.parameters(), modifier_rank=0):
+                engine.module.mlp[0].weight.mul_(0.5 if rank == 0 else 1.0)
+            loss_of(engine, 0)
+
+
+@job
+def frozen_flip(rank, watch):
+    model = Net()
+    frozen = model.mlp[0].weight.requires_grad_(False)
+    engine = build(3, model=model)
+    watch(engine, engine.optimizer)
+    train(engine, lambda _, step: at(step) and flip(frozen.ds_tensor))
+
+
+@job
+def verified(rank, watch):
+    model = Net()
+    saved = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    engine = build(3, model=model)
+    good = ddpwatch.verify(engine, saved)
+    if rank == 1:
+        flip(model.mlp[0].weight.ds_tensor)
+    return good, ddpwatch.verify(engine, saved)
+
+
+# Other ways to attach
+
+
+def counting(stage, *, optimizer):
+    def run(rank, watch):
+        engine = build(stage, gradient_accumulation_steps=2)
+        monitor = watch(engine, engine.optimizer if optimizer else None)
+        train(engine, after=monitor.step)
+
+    return run
+
+
+for stage in (0, 2, 3):
+    JOBS[f"healthy by hand {stage}"] = counting(stage, optimizer=False)
+    JOBS[f"healthy by both {stage}"] = counting(stage, optimizer=True)
+
+
+@job
+def inner_objects(rank, watch):
+    engine = build(1, "bf16")
+    watch(engine.module, engine.basic_optimizer)
+    train(engine)
+
+
+@job
+def leaves_nothing_behind(rank, watch):
+    weights = []
+    for watched in (False, True):
+        torch.manual_seed(0)
+        engine = build(3, "bf16")
+        holders = engine, engine.optimizer, engine.optimizer.parameter_offload
+        monitor = watched and watch(engine, engine.optimizer)
+        train(engine)
+        weights.append(masters(engine).detach().clone())
+    monitor.flush()
+    dist.barrier()
+    monitor.detach()
+    return torch.equal(*weights), [
+        name
+        for h in holders
+        for name, value in vars(h).items()
+        if "ddpwatch" in type(value).__module__
+    ]
+
+
+def repairing(name, fault, *, optimizer=True):
+    def run(rank, watch):
+        engine = build(**SET_UPS[name])
+        monitor = watch(engine, engine.optimizer if optimizer else None)
+        train(engine, fault, [1, 2, 3], monitor.step)
+        repaired = monitor.resync()
+        train(engine, steps=[4, 5], after=monitor.step)
+        return repaired
+
+    return run
+
+
+for name in ("0-bf16", "0-flat", "2-bf16", "3-bf16"):
+    JOBS[f"resync {name}"] = repairing(name, other_rate)
+JOBS["resync by hand"] = repairing("0-bf16", other_rate, optimizer=False)
+
+
+def loading_on_one_rank(name):
+    def run(rank, watch):
+        engine = build(**SET_UPS[name])
+        monitor = watch(engine, engine.optimizer)
+        train(engine, steps=[1])
+        for parameter in engine.module.parameters() if rank == 0 else ():
+            parameter.data.fill_(0.5)
+        monitor.resync()
+        train(engine, steps=[2])
+        return max((p.detach().float() - 0.5).abs().max().item() for p in engine.parameters())
+
+    return run
+
+
+for name in ("0-bf16", "1-fp32-gradients", "2-bf16"):
+    JOBS[f"loaded {name}"] = loading_on_one_rank(name)
+
+
+def unknown(stage):
+    def run(rank, watch):
+        engine = build(stage, "bf16")
+        with mock.patch.object(deepspeed, "__version__", "0.99.0"):
+            monitor = watch(engine, engine.optimizer)
+            train(engine)
+            return refusal(monitor.resync)
+
+    return run
+
+
+JOBS["unknown 2"], JOBS["unknown 3"] = unknown(2), unknown(3)
+
+
+@job
+def renamed(rank, watch):
+    engine = build(2, "bf16")
+    with mock.patch.object(type(engine.optimizer), "bf16_groups", [], create=True):
+        watch(engine, engine.optimizer)
+        train(engine)
+
+
+@job
+def launched(rank, watch):
+    def run(stage, dtype):
+        train(engine := build(stage, dtype), other_rate)
+        return engine, engine.optimizer
+
+    set_ups = [(0, "fp32"), (0, "bf16"), (2, "bf16"), (3, "bf16")]
+    return [as_under_the_launcher(functools.partial(run, *each)) for each in set_ups]
+
+
+# Experts and pipelines
+
+
+def with_experts(stage, fault=None):
+    def run(rank, watch):
+        model = Net(experts=2)
+        expert = model.mlp.deepspeed_moe.experts.deepspeed_experts[0][0].weight
+        expert.data += rank % 2
+        engine = build(stage, model=model)
+        watch(engine, engine.optimizer)
+        train(engine, fault and (lambda _, step: at(step) and fault(expert)))
+
+    return run
+
+
+ON_FOUR["experts 0"], ON_FOUR["experts 2"] = with_experts(0), with_experts(2)
+ON_FOUR["flipped expert"] = with_experts(0, functools.partial(flip, bit=20))
+
+
+def pipelined(*, sums_tied):
+    def run(rank, watch):
+        layers = [TiedLayerSpec("ends", nn.Linear, 8, 8, bias=False), LayerSpec(nn.Linear, 8, 8)]
+        model = PipelineModule(
+            [*layers, *layers[::-1]], 2, loss_fn=nn.MSELoss(), partition_method="uniform"
+        )
+        engine = build(model=model, gradient_accumulation_steps=2)
+        watch(engine, engine.optimizer)
+        if not sums_tied:
+            model.get_tied_weights_and_groups = list
+        for step in range(STEPS):
+            x = tokens(rank, step).float() / 128
+            engine.train_batch(iter([(x, x)] * 2))
+
+    return run
+
+
+ON_FOUR["pipeline"], ON_FOUR["unsummed tie"] = pipelined(sums_tied=True), pipelined(sums_tied=False)

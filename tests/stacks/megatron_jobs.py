@@ -1,0 +1,324 @@
+"""Trainings with the real megatron-core, one after another in the same four ranks."""
+
+import functools
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+import ddpwatch
+from tests.fsdp.jobs import registering
+from tests.stacks import megatron_on_cpu
+from tests.stacks.harness import STEPS, as_under_the_launcher, at, flip, refusal, tokens
+
+with megatron_on_cpu.patched():
+    import megatron.core
+    from megatron.core import distributed, parallel_state
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer
+    from megatron.core.optimizer.layer_wise_optimizer import LayerWiseDistributedOptimizer
+    from megatron.core.pipeline_parallel import get_forward_backward_func
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.module import Float16Module
+
+JOBS = {}
+job = registering(JOBS)
+
+
+@functools.lru_cache(maxsize=1)
+def make_groups(tp, pp, chunks, ep, cp):
+    parallel_state.destroy_model_parallel()
+    virtual = chunks if chunks > 1 else None
+    parallel_state.initialize_model_parallel(
+        tp, pp, virtual, expert_model_parallel_size=ep, context_parallel_size=cp
+    )
+
+
+class Training:
+    def __init__(
+        self,
+        tp=1,
+        pp=1,
+        chunks=1,
+        ep=1,
+        cp=1,
+        bf16=False,
+        zero=False,
+        overlap=False,
+        by_layer=False,
+        **more,
+    ):
+        make_groups(tp, pp, chunks, ep, cp)
+        torch.manual_seed(0)
+        if torch.cuda.is_available():
+            model_parallel_cuda_manual_seed(0)
+        dtype = torch.bfloat16 if bf16 else torch.float32
+        experts = {
+            "num_moe_experts": 4,
+            "moe_token_dispatcher_type": "allgather",
+            "add_bias_linear": False,
+        }
+        self.config = config = TransformerConfig(
+            num_layers=pp * chunks,
+            hidden_size=32,
+            num_attention_heads=4,
+            use_cpu_initialization=True,
+            tensor_model_parallel_size=tp,
+            pipeline_model_parallel_size=pp,
+            virtual_pipeline_model_parallel_size=chunks if chunks > 1 else None,
+            expert_model_parallel_size=ep,
+            hidden_dropout=0.0,
+            attention_dropout=0.0,
+            qk_layernorm=True,
+            bf16=bf16,
+            params_dtype=dtype,
+            pipeline_dtype=dtype,
+            batch_p2p_comm=False,
+            finalize_model_grads_func=self.finalize,
+            **(experts if ep > 1 else {}) | more,
+        )
+        sharing = {"use_distributed_optimizer": zero or overlap, "overlap_param_gather": overlap}
+        # Small buckets, so that one gather is started as another ends.
+        ddp = distributed.DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, overlap_grad_reduce=overlap, bucket_size=4000, **sharing
+        )
+        models = [self.model(stage if chunks > 1 else None) for stage in range(chunks)]
+        self.chunks = [distributed.DistributedDataParallel(config, ddp, each) for each in models]
+        settings = OptimizerConfig(lr=1e-2, bf16=bf16, params_dtype=dtype, **sharing)
+        # Under the distributed optimizer, this group is empty on all ranks but one.
+        overrides = {ParamKey(name="*final_layernorm.weight"): {"wd_mult": 0.0}}
+        self.optimizer = get_megatron_optimizer(settings, self.chunks, overrides)
+        if by_layer:
+            groups = ProcessGroupCollection.use_mpu_process_groups()
+            self.optimizer = LayerWiseDistributedOptimizer(
+                self.optimizer.chained_optimizers, settings, groups
+            )
+        self.finalizes = True
+
+    def model(self, stage):
+        place = {"ignore_virtual": False, "vp_stage": stage}
+        model = GPTModel(
+            self.config,
+            get_gpt_layer_local_spec(self.config.num_moe_experts, qk_layernorm=True),
+            vocab_size=128,
+            max_sequence_length=8,
+            pre_process=parallel_state.is_pipeline_first_stage(**place),
+            post_process=parallel_state.is_pipeline_last_stage(**place),
+            share_embeddings_and_output_weights=True,
+            vp_stage=stage,
+        ).cuda()
+        for name, parameter in model.named_parameters():
+            if ".experts." in name:
+                parameter.data += 0.01 * parallel_state.get_expert_model_parallel_rank()
+        return Float16Module(self.config, model) if self.config.bf16 else model
+
+    def finalize(self, chunks, *args, **kwargs):
+        if self.finalizes:
+            distributed.finalize_model_grads(chunks, *args, **kwargs)
+        else:
+            for chunk in chunks:
+                chunk.finish_grad_sync()
+
+    def parameter(self, ending):
+        return next(p for name, p in self.chunks[0].named_parameters() if name.endswith(ending))
+
+    def train(self, fault=None, steps=range(1, STEPS + 1), after=lambda: None):
+        """`fault(self, step)` runs between backward and the update."""
+        for step in steps:
+            for chunk in self.chunks:
+                chunk.zero_grad_buffer()
+            self.optimizer.zero_grad()
+            batches = 1 if self.config.pipeline_model_parallel_size == 1 else 2
+            get_forward_backward_func()(
+                forward_step_func=functools.partial(forward, step),
+                data_iterator=[None] * len(self.chunks),
+                model=self.chunks,
+                num_microbatches=batches,
+                seq_length=8,
+                micro_batch_size=4,
+            )
+            if fault:
+                fault(self, step)
+            self.optimizer.step()
+            after()
+
+
+def forward(step, _, model):
+    x = tokens(parallel_state.get_data_parallel_rank(), step).cuda()
+    positions, mask = torch.arange(8).expand(4, 8), torch.ones(1, 1, 8, 8).triu(1).bool()
+    output = model(x, positions.cuda(), mask.cuda(), labels=x.roll(1, 1))
+    return output, lambda losses: (losses.float().mean(), {})
+
+
+def training(fault=None, prepare=None, **options):
+    def run(rank, watch):
+        own = Training(**options)
+        if prepare:
+            prepare(own)
+        watch(own.chunks, own.optimizer)
+        own.train(fault)
+        for chunk in own.chunks if options.get("overlap") else ():
+            chunk.disable_forward_pre_hook()  # As before an evaluation or a checkpoint.
+
+    return run
+
+
+def other_rate(own, step):
+    for group in own.optimizer.param_groups if at(step) else ():
+        group["lr"] *= 2
+
+
+def cleared_state(own, step):
+    if at(step):
+        own.optimizer.optimizer.state.clear()
+
+
+def unsummed_norms(own):
+    own.config.qk_layernorm = False
+
+
+def unsummed_embeddings(own):
+    own.finalizes = False
+
+
+def flipping(ending, attribute="data", bit=20):
+    return lambda own, step: at(step) and flip(getattr(own.parameter(ending), attribute), bit=bit)
+
+
+# Jobs with the same process groups are together, since making those takes the most time.
+
+OPTIMIZERS = {
+    "fp32": {},
+    "bf16": {"bf16": True},
+    "distributed": {"zero": True},
+    "distributed bf16": {"zero": True, "bf16": True},
+    "overlap": {"overlap": True, "bf16": True},
+}
+for name, options in OPTIMIZERS.items():
+    JOBS[f"healthy {name}"] = training(tp=2, **options)
+    JOBS[f"norm {name}"] = training(prepare=unsummed_norms, tp=2, **options)
+    JOBS[f"rate {name}"] = training(other_rate, tp=2, **options)
+JOBS["healthy sinks"] = training(tp=2, softmax_type="learnable")
+JOBS["master"] = training(flipping("linear_fc1.weight", "main_param", bit=0), tp=2, bf16=True)
+
+
+def repairing(**options):
+    def run(rank, watch):
+        own = Training(tp=2, **options)
+        unsummed_norms(own)
+        monitor = watch(own.chunks, own.optimizer, on_divergence="raise")
+        try:
+            own.train(steps=[1, 2])
+        except ddpwatch.DivergenceError as error:
+            raised = error.report
+        own.config.qk_layernorm = True
+        repaired = monitor.resync()
+        own.train(steps=[3, 4, 5])
+        return raised, repaired, monitor.check()
+
+    return run
+
+
+for name in ("bf16", "distributed bf16", "overlap"):
+    JOBS[f"resync {name}"] = repairing(**OPTIMIZERS[name])
+
+
+@job
+def blocking_checks_change_nothing(rank, watch):
+    weights, reports = [], []
+    for watched in (False, True):
+        own = Training(tp=2, **OPTIMIZERS["overlap"])
+        monitor = watched and watch(own.chunks, own.optimizer, every=2)
+
+        def check(*_, monitor=monitor, own=own):
+            reports.extend([monitor.check(), ddpwatch.check(own.chunks)] if monitor else [])
+
+        own.train(check, after=check)
+        own.chunks[0].disable_forward_pre_hook()
+        weights.append(torch.cat([p.detach().flatten() for p in own.chunks[0].parameters()]))
+    return torch.equal(*weights), {report.status for report in reports}
+
+
+def counting(name, *, optimizer):
+    def run(rank, watch):
+        own = Training(tp=2, **OPTIMIZERS[name])
+        group = parallel_state.get_data_parallel_group()
+        monitor = watch(own.chunks[0], own.optimizer if optimizer else None, group=group)
+        own.train(after=monitor.step)
+        if name == "overlap":
+            own.chunks[0].disable_forward_pre_hook()
+
+    return run
+
+
+JOBS["healthy by hand"] = counting("distributed", optimizer=False)
+JOBS["healthy by hand, overlap"] = counting("overlap", optimizer=False)
+JOBS["healthy by both"] = counting("bf16", optimizer=True)
+
+
+@job
+def unknown(rank, watch):
+    own = Training(tp=2, **OPTIMIZERS["overlap"])
+    with mock.patch.object(megatron.core, "__version__", "0.99.0rc1"):
+        monitor = watch(own.chunks, own.optimizer)
+        own.train()
+        monitor.check()
+        return refusal(monitor.resync)
+
+
+@job
+def unreduced(rank, watch):
+    own = Training()
+    watch(own.chunks, own.optimizer)
+    own.config.finalize_model_grads_func = None
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    own.train(lambda *_: dist.all_reduce(torch.ones(1).cuda(), group=group))  # As for the loss.
+
+
+JOBS["healthy by layer"] = training(by_layer=True)
+JOBS["rate by layer"] = training(other_rate, by_layer=True)
+JOBS["state distributed"] = training(cleared_state, zero=True, bf16=True)
+JOBS["rate on four"] = training(other_rate, zero=True, bf16=True)
+
+
+@job
+def fused_step_counts(rank, watch):
+    """Transformer Engine's Adam counts steps in each group in which the rank has parameters."""
+
+    def count(own, step):
+        for group in own.optimizer.param_groups:
+            group["step"] = step if group["params"] else 0
+
+    own = Training(zero=True)
+    watch(own.chunks, own.optimizer)
+    own.train(count)
+    empty = [None] * dist.get_world_size()
+    dist.all_gather_object(empty, [not group["params"] for group in own.optimizer.param_groups])
+    return empty
+
+
+# The ranks have the groups of context parallelism. Its attention needs Transformer Engine.
+JOBS["context"] = training(flipping("linear_fc1.weight"), cp=4)
+JOBS["healthy experts"] = training(ep=2, bf16=True, zero=True)
+JOBS["healthy expert bias"] = training(
+    ep=2, moe_router_enable_expert_bias=True, moe_router_score_function="sigmoid"
+)
+JOBS["expert"] = training(flipping("local_experts.0.linear_fc1.weight"), ep=2)
+JOBS["healthy pipeline"] = training(pp=2)
+JOBS["healthy pipeline, distributed"] = training(pp=2, zero=True, bf16=True)
+JOBS["embeddings"] = training(prepare=unsummed_embeddings, pp=2)
+JOBS["embeddings, distributed"] = training(prepare=unsummed_embeddings, pp=2, zero=True, bf16=True)
+JOBS["healthy interleaved"] = training(pp=2, chunks=2, bf16=True)
+
+
+@job
+def launched(rank, watch):
+    def run(options):
+        (own := Training(**options)).train(other_rate)
+        return own, own.optimizer
+
+    set_ups = [{"pp": 2, "chunks": 2}, {"tp": 2, **OPTIMIZERS["overlap"]}]
+    return [as_under_the_launcher(functools.partial(run, each)) for each in set_ups]

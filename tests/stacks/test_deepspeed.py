@@ -1,0 +1,151 @@
+"""The real DeepSpeed on CPU ranks. The jobs are in deepspeed_jobs.py."""
+
+import pytest
+
+from tests.stacks.harness import assert_found, assert_quiet, outcomes
+
+pytestmark = pytest.mark.stacks
+
+SET_UPS = [f"{stage}-{dtype}" for stage in range(4) for dtype in ("fp32", "bf16")]
+SET_UPS += ["0-flat", "1-fp32-gradients"]
+BY_HAND = [f"by {how} {stage}" for how in ("hand", "both") for stage in (0, 2, 3)]
+
+
+@pytest.fixture(scope="module")
+def found():
+    return outcomes("deepspeed_jobs", 2)
+
+
+@pytest.fixture(scope="module")
+def on_four():
+    return outcomes("deepspeed_jobs", 4, "ON_FOUR")
+
+
+@pytest.mark.parametrize("name", [*SET_UPS, *BY_HAND, "round robin", "unpersisted", "sub-groups"])
+def test_a_healthy_job_is_compared_in_full_once_for_each_update(found, name):
+    assert_quiet(found[f"healthy {name}"])
+
+
+def test_the_bare_model_and_the_inner_optimizer_will_do(found):
+    assert_quiet(found["inner_objects"])
+
+
+def test_micro_batches_are_not_taken_for_missed_steps(found):
+    assert_quiet(found["many_micro_batches"], steps=1)
+
+
+@pytest.mark.parametrize("name", SET_UPS)
+def test_another_learning_rate_is_found(found, name):
+    assert_found(outcome := found[f"rate {name}"], "hyperparameters")
+    assert "param_groups[1].lr is 0.01 on rank 0; 0.02 on rank 1" in outcome.text
+    assert outcome.first.last_good_step == 2
+
+
+@pytest.mark.parametrize("name", ["0-bf16", "0-flat"])
+def test_cleared_state_of_replicated_masters_is_named(found, name):
+    assert_found(found[f"state {name}"], "optimizer_state")
+
+
+@pytest.mark.parametrize("name", ["2-bf16", "3-bf16"])
+def test_cleared_state_of_a_partition_shows_in_its_step_count(found, name):
+    assert_found(outcome := found[f"state {name}"], "skipped_step", step=4)
+    assert "step is 3 on rank 0; 1 on rank 1" in outcome.text
+
+
+@pytest.mark.parametrize("bit", ["low", "high"])
+@pytest.mark.parametrize(
+    ("name", "tensor"), [("0-bf16", "norm.weight"), ("0-flat", "param_groups[1]")]
+)
+def test_a_flipped_bit_in_master_weights_is_located(found, bit, name, tensor):
+    assert_found(outcome := found[f"{bit} bit {name}"], "single_element")
+    assert f"differs, {tensor}.master[5]" in outcome.text
+    assert outcome.first.diverged_tensors == (1 if bit == "low" else 2)
+
+
+def test_gradients_that_were_not_averaged_are_named(found):
+    assert_found(found["unreduced"], "gradients_not_reduced")
+
+
+def test_nan_in_a_partition_is_counted_before_it_spreads(found):
+    report = found["nan_between_steps"].value
+    assert (report.non_finite, list(report.non_finite_ranks)) == (("param_groups[1].master",), [1])
+    first = next(report for report in found["nan 3"].reports if report.non_finite)
+    assert (first.step, list(first.non_finite_ranks)) == (
+        3,
+        [1],
+    ) and "norm.weight" in first.non_finite
+
+
+def test_a_corrupted_gather_is_located(found):
+    assert_found(outcome := found["corrupted_gather"], "gather_corrupted")
+    assert "embed.weight[0, 5]" in outcome.text
+
+
+@pytest.mark.parametrize("name", ["stale after an evaluation", "stale after a step"])
+def test_a_stale_copy_is_found_between_checks(found, name):
+    assert_found(found[name], "stale_gathered_weights")
+    assert "engine.empty_partition_cache()" in found[name].text
+
+
+def test_the_advice_cures_it_and_allowed_writes_raise_no_alarm(found):
+    assert_quiet(found["stale, and cured"], steps=1)
+    assert_quiet(found["allowed_writes"])
+
+
+def test_a_flip_in_a_frozen_partition_is_located(found):
+    assert_found(found["frozen_flip"], "single_element")
+    assert "which is [31, 21] of the whole" in found["frozen_flip"].text
+
+
+def test_verify_reads_the_partitions(found):
+    good, bad = found["verified"].value
+    assert (good.status, good.coverage) == ("in_sync", 1.0)
+    assert [(f.name, f.index) for f in bad.findings] == [("mlp.0.weight", (31, 21))]
+
+
+def test_a_monitor_changes_no_result_and_leaves_no_hook(found):
+    assert found["leaves_nothing_behind"].value == (True, [])
+
+
+@pytest.mark.parametrize("name", ["0-bf16", "0-flat", "2-bf16", "3-bf16", "by hand"])
+def test_the_replicas_stay_in_sync_after_resync(found, name):
+    outcome = found[f"resync {name}"]
+    assert outcome.first.step == 3
+    assert [(r.step, r.status) for r in outcome.reports[-2:]] == [(4, "in_sync"), (5, "in_sync")]
+    assert ("cannot repair" in " ".join(outcome.value.warnings)) == (name[0] in "23")
+
+
+@pytest.mark.parametrize("name", ["0-bf16", "1-fp32-gradients", "2-bf16"])
+def test_the_next_step_starts_from_the_weights_that_resync_copied(found, name):
+    assert found[f"loaded {name}"].value < 0.02 and not found[f"loaded {name}"].first
+
+
+@pytest.mark.parametrize(("stage", "status"), [(2, "in_sync"), (3, "nothing_to_compare")])
+def test_an_unknown_version_is_warned_of_and_resync_refuses(found, stage, status):
+    outcome = found[f"unknown {stage}"]
+    assert [(r.step, r.status) for r in outcome.reports] == [(step, status) for step in range(6)]
+    assert "NOT COMPARED: ddpwatch knows DeepSpeed" in outcome.text
+    assert "cannot reach the optimizer's master weights" in outcome.value
+
+
+def test_a_missing_attribute_is_warned_of(found):
+    assert found["renamed"].reports[-1].status == "in_sync"
+    assert "NOT COMPARED: this DeepSpeed is not as expected" in found["renamed"].text
+
+
+def test_the_launcher_attaches_before_the_first_update(found):
+    for reports in found["launched"].value:
+        assert [report.status for report in reports[2:4]] == ["in_sync", "diverged"]
+        assert (reports[3].step, reports[3].cause) == (3, "hyperparameters")
+    assert found["launched"].text.count("run: found DeepSpeedEngine(Net)") == 4
+
+
+@pytest.mark.parametrize("name", ["experts 0", "experts 2", "pipeline"])
+def test_experts_and_stages_are_compared_with_their_own_replicas(on_four, name):
+    assert_quiet(on_four[name])
+
+
+def test_faults_in_experts_and_in_tied_stages_are_found(on_four):
+    assert_found(on_four["flipped expert"], "single_element")
+    assert on_four["flipped expert"].first.findings[0].cohorts == ((1,), (3,))
+    assert_found(on_four["unsummed tie"], "gradients_not_reduced", step=1)

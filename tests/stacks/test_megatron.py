@@ -1,0 +1,91 @@
+"""The real megatron-core on four CPU ranks. The jobs are in megatron_jobs.py."""
+
+import pytest
+
+from tests.stacks.harness import assert_found, assert_quiet, outcomes
+
+pytestmark = pytest.mark.stacks
+
+OPTIMIZERS = ["fp32", "bf16", "distributed", "distributed bf16", "overlap"]
+LAYOUTS = ["sinks", "by layer", "experts", "expert bias", "pipeline", "pipeline, distributed"]
+LAYOUTS += ["interleaved", "by hand", "by hand, overlap", "by both"]
+
+
+@pytest.fixture(scope="module")
+def found():
+    return outcomes("megatron_jobs", 4)
+
+
+@pytest.mark.parametrize("name", [*OPTIMIZERS, *LAYOUTS])
+def test_a_healthy_job_is_compared_in_full_once_for_each_update(found, name):
+    assert_quiet(found[f"healthy {name}"])
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_norms_whose_gradients_no_tensor_parallel_rank_sums_are_named(found, name):
+    assert_found(outcome := found[f"norm {name}"], "gradients_not_reduced", step=1)
+    assert all("_layernorm." in finding.name for finding in outcome.first.findings)
+
+
+@pytest.mark.parametrize(
+    "name", [*(f"rate {each}" for each in OPTIMIZERS), "rate by layer", "rate on four"]
+)
+def test_another_learning_rate_is_one_incident_however_far_it_spreads(found, name):
+    assert_found(found[name], "hyperparameters")
+
+
+def test_cleared_state_of_a_partition_shows_in_its_step_count(found):
+    assert_found(found["state distributed"], "skipped_step", step=4)
+
+
+def test_the_step_count_of_an_empty_group_raises_no_alarm(found):
+    assert_quiet(outcome := found["fused_step_counts"])
+    assert {empty[1] for empty in outcome.value} == {False, True}
+
+
+@pytest.mark.parametrize(
+    ("name", "ending", "others"),
+    [
+        ("master", "fc1.weight.master", (3,)),
+        ("context", "fc1.weight", (0, 2, 3)),
+        ("expert", "fc1.weight", (3,)),
+    ],
+)
+def test_a_flipped_bit_is_located_among_the_right_replicas(found, name, ending, others):
+    assert_found(found[name], "single_element")
+    (finding,) = found[name].first.findings
+    assert finding.name.endswith(ending) and set(map(tuple, finding.cohorts)) == {(1,), others}
+
+
+@pytest.mark.parametrize("name", ["embeddings", "embeddings, distributed"])
+def test_embeddings_are_compared_across_stages(found, name):
+    assert_found(found[name], "gradients_not_reduced", step=1)
+    assert "stages that share embedding.word_embeddings.weight" in found[name].text
+
+
+def test_a_missing_reduction_is_named_although_the_loss_is_reduced(found):
+    assert_found(found["unreduced"], "gradients_not_reduced", step=1)
+    assert "finalize_model_grads(model_chunks)" in found["unreduced"].text
+
+
+@pytest.mark.parametrize("name", ["bf16", "distributed bf16", "overlap"])
+def test_after_raising_and_resync_the_replicas_stay_in_sync(found, name):
+    raised, repaired, last = found[f"resync {name}"].value
+    assert (raised.step, repaired.status, last.status, last.step) == (1, "in_sync", "in_sync", 4)
+
+
+def test_blocking_checks_finish_a_pending_gather_and_change_no_result(found):
+    assert found["blocking_checks_change_nothing"].value == (True, {"in_sync"})
+
+
+def test_an_unknown_version_is_warned_of_and_resync_refuses(found):
+    outcome = found["unknown"]
+    assert {report.status for report in outcome.reports} == {"in_sync"}
+    assert "only whole data-parallel replicas are compared: ddpwatch knows" in outcome.text
+    assert "cannot reach the optimizer's master weights" in outcome.value
+
+
+def test_the_launcher_attaches_to_all_chunks(found):
+    for reports in found["launched"].value:
+        assert [report.status for report in reports[:4]] == ["in_sync"] * 3 + ["diverged"]
+        assert (reports[3].cause, reports[2].coverage) == ("hyperparameters", 1.0)
