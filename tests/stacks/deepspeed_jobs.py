@@ -17,7 +17,15 @@ from torch import nn
 
 import ddpwatch
 from tests.fsdp.jobs import registering
-from tests.stacks.harness import STEPS, as_under_the_launcher, at, flip, refusal, tokens
+from tests.stacks.harness import (
+    STEPS,
+    as_under_the_launcher,
+    at,
+    by_the_recipe,
+    flip,
+    refusal,
+    tokens,
+)
 
 sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # It would compile for minutes.
 deepspeed.init_distributed(dist.get_backend())
@@ -81,7 +89,7 @@ def train(engine, fault=None, steps=range(1, STEPS + 1), after=lambda: None):
 def training(fault=None, *arguments, **options):
     def run(rank, watch):
         engine = build(*arguments, **options)
-        watch(engine, engine.optimizer)
+        by_the_recipe("DeepSpeed", watch, engine=engine)
         train(engine, fault)
 
     return run

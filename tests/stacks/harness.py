@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from ddpwatch.launch import children, watcher
 from tests.fsdp import jobs
 from tests.ranks import run_ranks
+from tests.trainers.outcomes import follow_recipe
 
 STEPS = 5
 FAULTY_STEP = 3
@@ -34,6 +36,11 @@ def refusal(call):
     except RuntimeError as error:
         return str(error)
     return None
+
+
+def by_the_recipe(heading, watch, **names):
+    """Runs the example of docs/stacks.md, with `watch` as `ddpwatch.attach`."""
+    return follow_recipe(heading, "stacks.md", ddpwatch=SimpleNamespace(attach=watch), **names)
 
 
 def as_under_the_launcher(train):

@@ -9,7 +9,15 @@ import torch.distributed as dist
 import ddpwatch
 from tests.fsdp.jobs import registering
 from tests.stacks import megatron_on_cpu
-from tests.stacks.harness import STEPS, as_under_the_launcher, at, flip, refusal, tokens
+from tests.stacks.harness import (
+    STEPS,
+    as_under_the_launcher,
+    at,
+    by_the_recipe,
+    flip,
+    refusal,
+    tokens,
+)
 
 with megatron_on_cpu.patched():
     import megatron.core
@@ -158,7 +166,7 @@ def training(fault=None, prepare=None, **options):
         own = Training(**options)
         if prepare:
             prepare(own)
-        watch(own.chunks, own.optimizer)
+        by_the_recipe("Megatron", watch, model_chunks=own.chunks, optimizer=own.optimizer)
         own.train(fault)
         for chunk in own.chunks if options.get("overlap") else ():
             chunk.disable_forward_pre_hook()  # As before an evaluation or a checkpoint.

@@ -10,7 +10,7 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from tests.stacks.harness import STEPS, as_under_the_launcher, at, flip, tokens
+from tests.stacks.harness import STEPS, as_under_the_launcher, at, by_the_recipe, flip, tokens
 
 
 class _WithoutTriton:
@@ -86,22 +86,19 @@ def trainer_for(name, **parallelism):
         return train.Trainer(config)
 
 
-def run_with(trainer, fault):
+def planted(trainer, fault):
     def train_step(data, real=trainer.train_step):
         if fault and at(trainer.step):
             fault(trainer)
         real(data)
 
     trainer.train_step = train_step
-    trainer.train()
-    return trainer, trainer.optimizers
+    return trainer
 
 
 def training(name, fault=None, **parallelism):
     def run(rank, watch):
-        trainer = trainer_for(name, **parallelism)
-        watch(trainer.model_parts, trainer.optimizers)
-        run_with(trainer, fault)
+        by_the_recipe("torchtitan", watch, trainer=planted(trainer_for(name, **parallelism), fault))
 
     return run
 
@@ -124,8 +121,7 @@ def flipping(ending):
 def experts_with_tp(rank, watch):
     """Returns the routers' placement across TP, and how far their values really differ there."""
     trainer = trainer_for("qwen3", expert_parallel=2, tensor_parallel=2)
-    watch(trainer.model_parts, trainer.optimizers)
-    run_with(trainer, None)
+    by_the_recipe("torchtitan", watch, trainer=trainer)
     router = trainer.model_parts[0].get_parameter("layers.0.moe.router.gate.weight")
     copies = [torch.empty_like(router.to_local()) for _ in range(2)]
     torch.distributed.all_gather(
@@ -148,6 +144,11 @@ JOBS["expert bias"] = training(fault=flipping("expert_bias"), **LAYOUTS["experts
 JOBS["experts with tp"] = experts_with_tp
 JOBS["healthy experts with hsdp"] = training("qwen3", expert_parallel=2, data_parallel_replicate=2)
 JOBS["healthy experts alone"] = training("qwen3", expert_parallel=4)
-JOBS["launched"] = lambda rank, watch: as_under_the_launcher(
-    lambda: run_with(trainer_for("llama3"), other_rate)
-)
+
+
+def unedited():
+    (trainer := planted(trainer_for("llama3"), other_rate)).train()
+    return trainer, trainer.optimizers
+
+
+JOBS["launched"] = lambda rank, watch: as_under_the_launcher(unedited)

@@ -46,9 +46,9 @@ def outcome_of(fit, callback, folder, pattern) -> Outcome:
     )
 
 
-def follow_recipe(heading, **names):
-    """Runs the first example under a heading of docs/trainers.md. Returns its variables."""
-    section = (ROOT / "docs/trainers.md").read_text().split(f"\n## {heading}\n")[1]
+def follow_recipe(heading, page="trainers.md", **names):
+    """Runs the first example under a heading of a page in docs/. Returns its variables."""
+    section = (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1]
     exec(section.split("```python\n")[1].split("```")[0], names)
     return names
 
@@ -62,7 +62,7 @@ def as_under_torchrun(rank):
 
 
 class Unhookable:
-    """Like DeepSpeed's and Megatron's optimizers, it is no torch.optim.Optimizer."""
+    """It is no torch.optim.Optimizer, and has no adapter."""
 
     def __init__(self, inner):
         self.inner = inner
