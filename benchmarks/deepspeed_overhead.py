@@ -52,7 +52,7 @@ def check_seconds(stage: int) -> float:
     for _ in range(STEPS):
         train(engine)
         monitor.flush()
-        spent.append(monitor.metrics()["ddpwatch/training_thread_seconds"])
+        spent.append(monitor.metrics()["ddpwatch/training_thread_seconds_total"])
     assert monitor.reports[-1].coverage == 1
     dist.barrier()
     monitor.detach()

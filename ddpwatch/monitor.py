@@ -141,7 +141,7 @@ class Monitor:
 
     def flush(self) -> None:
         """Waits for the verdicts on this rank's checks, one `timeout` at most. Not a collective."""
-        self._stepper.send_unsent()
+        self._stepper.send_alarm()
         self._stepper.flush()
         self._stepper.call_back()
 
@@ -171,9 +171,8 @@ class Monitor:
             raise ValueError(f"ddpwatch: source must be a rank from 0 to {last}; got {source}")
         with self._roll_call("monitor.resync()"):
             fingerprints.wait_for_devices(devices_of(sampler.tracker.model))
-            optimizers = repair.optimizers_to_repair(
-                self._stepper.optimizers.named(), sampler.tracker.model
-            )
+            model = sampler.tracker.model
+            optimizers = repair.optimizers_to_repair(world, self._stepper.optimizers.named(), model)
             self._finish_step(sampler)
             diagnostics, live = self._context.diagnostics, sampler.tracker.live(optimizers)
             diagnostics.verdict_thread.call(self._analyzer.forget_unraised)

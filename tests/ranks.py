@@ -91,7 +91,9 @@ def _main(function, arguments, rank, world, rendezvous, folder):
     Path(f"result-{rank}").write_bytes(pickle.dumps(outcome))
 
 
-def run_ranks(function, world, *arguments, store="tcp", folder=None, lost=()) -> list[Rank]:
+def run_ranks(
+    function, world, *arguments, store="tcp", folder=None, lost=(), patience=network.PATIENCE
+) -> list[Rank]:
     """Calls the module-level `function(rank, *arguments)` in each of `world` gloo ranks.
 
     `store` is "tcp", "file", or None for no process group. The ranks work in `folder`. Each must
@@ -113,7 +115,7 @@ def run_ranks(function, world, *arguments, store="tcp", folder=None, lost=()) ->
         try:
             for process in processes:
                 process.start()
-            _wait([(r, p) for r, p in enumerate(processes) if r not in lost], folder)
+            _wait([(r, p) for r, p in enumerate(processes) if r not in lost], folder, patience)
             codes = [process.exitcode for process in processes]
         finally:
             for process in processes:
@@ -139,9 +141,9 @@ def _outcome(folder, rank):
     return None, None
 
 
-def _wait(processes, folder):
+def _wait(processes, folder, patience):
     """Stops at the first failure, since the other ranks may wait for that one."""
-    deadline = time.monotonic() + network.PATIENCE
+    deadline = time.monotonic() + patience
     while time.monotonic() < deadline and any(p.is_alive() for _, p in processes):
         if any(not p.is_alive() and (p.exitcode or _outcome(folder, r)[1]) for r, p in processes):
             return

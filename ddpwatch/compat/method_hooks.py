@@ -28,6 +28,10 @@ class HookedMethod:
             attributes[mark] = attributes[name] = cls(owner, name)
         return attributes[mark]  # type: ignore[no-any-return]
 
+    @staticmethod
+    def is_hooked(owner: Any, name: str) -> bool:
+        return f"_ddpwatch_{name}" in vars(owner)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         owner: Any = self._owner()
         if self.on_entry:
@@ -56,3 +60,16 @@ class HookedMethod:
             del attributes[self._name], attributes[f"_ddpwatch_{self._name}"]
             if self._replaced:
                 attributes[self._name] = self._replaced
+
+
+class CallCounter:
+    """Counts the calls of a method that have returned, for as long as it lives."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.calls, held = 0, weakref.ref(self)
+
+        def count() -> None:
+            if counter := held():
+                counter.calls += 1
+
+        weakref.finalize(self, HookedMethod.of(owner, name).add(None, count)).atexit = False

@@ -25,8 +25,8 @@ Named = Mapping[str, Any]
 
 def held_by(optimizer: Any) -> dict[int, int]:
     """The position of each parameter that the optimizer trains, by its id."""
-    if adapter_of(optimizer):
-        parameters = OptimizerView({"": optimizer}).trained()
+    if adapter := adapter_of(optimizer):
+        parameters = adapter.parameters() or OptimizerView({"": optimizer}).trained()
     else:
         parameters = (p for group in optimizer.param_groups for p in group["params"])
     return {id(parameter): position for position, parameter in enumerate(parameters)}

@@ -56,8 +56,8 @@ class Master:
     parameters: Sequence[Tensor]
     """Several, if it is flat."""
     group: dict[str, Any]
-    weights: Callable[[], Tensor] | None
-    """The model's elements that it is copied into, in its own order. None if they are shards."""
+    weights: Callable[[], Sequence[Tensor]] | None
+    """The model's elements that it is copied into, end to end. None if they are shards."""
     gradient: Callable[[], Tensor] | None = None
     """Of a partition, if ranks with the same place among the owners hold the same elements."""
 
@@ -85,6 +85,10 @@ class OptimizerAdapter:
     def contents(self) -> Iterable[Any]:
         """The optimizers that it steps, at any depth. This must work on every version."""
         return filter(None, [vars(self.optimizer).get("optimizer")])
+
+    def parameters(self) -> Iterable[Tensor] | None:
+        """The model's own that it trains, if its groups do not tell in the middle of a step."""
+        return None
 
     def gathers_late(self) -> bool:
         """Whether `step()` leaves the weights unequal until the next forward pass."""

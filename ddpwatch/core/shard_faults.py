@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from ddpwatch.core.report import Cause, StrEnum
 
+BEFORE_STEP = "before the step:"
+"""It begins the keys of weights that were read before a step's own all-gather replaced them."""
+
 
 class LeftBy(StrEnum):
     """What left a unit gathered, so that a later forward pass used the same copy again."""

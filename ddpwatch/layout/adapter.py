@@ -3,7 +3,7 @@
 To support another one, add a file with a subclass of `Adapter` to `adapters/`.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Container, Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -122,12 +122,22 @@ class Adapter:
         """Whether torch's `Join` has been used, under which ranks make unequal steps."""
         return False
 
+    # For a wrapper that gathers an update only in the next forward pass
+
+    @property
+    def gathers_late(self) -> bool:
+        """The same on every rank. If false, the next three methods need not be called."""
+        return False
+
+    def note_step(self, *, ended: bool) -> None:
+        """As each optimizer step begins, and as it ends."""
+
     def gather_pending(self) -> bool:
         """Whether the last update may have yet to reach this rank's weights."""
         return False
 
-    def finish_gather(self) -> None:
-        """Makes that update arrive, and changes no later result. It is a collective."""
+    def finish_gather(self, present: Container[int]) -> None:
+        """Makes it arrive, and changes no later result. The `present` ranks all call it."""
 
     # Called when the model has changed
 

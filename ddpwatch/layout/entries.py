@@ -1,7 +1,7 @@
 """A layout as plain data. It holds no tensor, module or process group."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ddpwatch.core.ranks import ReplicaGroup
@@ -97,6 +97,8 @@ class Layout:
     shards: tuple[ShardInfo, ...] = ()
     partitioned_groups: Mapping[str, ReplicaGroup] = field(default_factory=dict)
     """By the name of a parameter group, the ranks that each update a part of it."""
+    regathered: Mapping[ReplicaGroup, Sequence[int]] = field(default_factory=dict)
+    """By such ranks, the positions of the entries that each step makes equal across them."""
 
     @property
     def compares_parameters(self) -> bool:

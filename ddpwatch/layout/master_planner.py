@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch.distributed as dist
 from torch import Tensor
 
+from ddpwatch.compat import internals
 from ddpwatch.compat.optimizers import OptimizerView
 from ddpwatch.compat.stacks import Master
 from ddpwatch.core.ranks import ReplicaGroup, shard_group_of
@@ -17,7 +18,7 @@ from ddpwatch.layout.adapter import Excluded
 from ddpwatch.layout.entries import Replication, TensorInfo
 from ddpwatch.layout.overrides import replicas_of_group
 from ddpwatch.layout.resolver import NO_REPLICA, Resolution
-from ddpwatch.layout.tensors import NamedTensor
+from ddpwatch.layout.tensors import NamedTensor, TensorRef
 
 
 class MasterPlanner:
@@ -29,6 +30,8 @@ class MasterPlanner:
         whole = filter(optimizers.is_whole_copy, optimizers.masters.values())
         self._copy_of = {id(master.parameters[0]): id(master.tensor) for master in whole}
         self._found: dict[int, tuple[str, Resolution]] = {}
+        self.regathered: dict[ReplicaGroup, list[int]] = {}
+        """As in `Layout`."""
         self._shard_group = functools.cache(_shard_group)
 
     def updated_at(self, parameter: Tensor) -> int | None:
@@ -38,6 +41,13 @@ class MasterPlanner:
     def note(self, tensor: NamedTensor, found: Resolution) -> None:
         if self._optimizers.masters:
             self._found[id(tensor.ref.tensor)] = tensor.names[0], found
+
+    def note_entry(self, position: int, ref: TensorRef) -> None:
+        owners = self._optimizers.owners.get(id(ref.tensor))
+        # An embedding with max_norm rescales the rows that it reads, and the step restores them.
+        rescaled = ref.module is not None and internals.renormalises(ref.module)
+        if owners is not None and owners.size() > 1 and not rescaled:
+            self.regathered.setdefault(self._shard_group(owners), []).append(position)
 
     def plan(self) -> Iterator[tuple[TensorInfo, int, ReplicaGroup | None]]:
         """Each master that is read, with its place and the owners of its other partitions."""

@@ -72,7 +72,8 @@ class LayoutPlanner:
 
         source_of = {ref: source for source, ref in enumerate(refs)}
         source_of.update((ref, len(refs) + position_of[id(ref.tensor)]) for ref in outside)
-        entries, skipped, sources, unmanaged = [], [], [], []
+        entries: list[TensorInfo] = []
+        skipped, sources, unmanaged = [], [], []
         shard_sources = array("q")
         slots: dict[int, int] = {}
         shared: dict[Any, Any] = {}
@@ -93,6 +94,7 @@ class LayoutPlanner:
                     skipped.append(replace(gap, wanted=False) if found.chosen else gap)
                 continue
             slot = None if position is None else slots.setdefault(position, len(slots))
+            masters.note_entry(len(entries), ref)
             entries.append(_info(tensor, found, slot, shared, frozen=companion))
             sources.append(source_of[ref])
             if shards.add(ref, entries[-1], resolver.holders_of_shards(ref)):
@@ -132,6 +134,7 @@ class LayoutPlanner:
             ),
             tuple(shards.shards),
             partitioned,
+            masters.regathered,
         )
         distributed = any(isinstance(ref.data, internals.dtensor_class()) for ref in first_refs)
         reducers, weak_group = list(resolver.reducers), internals.weak_group(group)

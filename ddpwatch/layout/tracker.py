@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ddpwatch.compat import internals, subclasses
@@ -14,6 +15,7 @@ from ddpwatch.core.context import World
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import bare_name
 from ddpwatch.layout import enclosure
+from ddpwatch.layout.adapter import Adapter
 from ddpwatch.layout.entries import Layout
 from ddpwatch.layout.overrides import LayoutOverrides
 from ddpwatch.layout.planner import LayoutPlanner, Plan
@@ -48,6 +50,8 @@ class LayoutTracker:
         self._enumerator, self._planner = TensorEnumerator(), LayoutPlanner(world, overrides)
         self._enclosure = enclosure.Enclosure(model) if isinstance(model, nn.Module) else None
         self._signature: list[Any] = []
+        self.late_gatherers: Sequence[Adapter] = ()
+        """The wrappers under which a step leaves the weights unequal until the next forward."""
 
     @property
     def units(self) -> Sequence[PlannedUnit]:
@@ -59,12 +63,13 @@ class LayoutTracker:
 
     def gather_pending(self) -> bool:
         """Whether the last update may have yet to reach this rank's weights."""
-        return any(wrapper.gather_pending() for wrapper in self._enumerator.adapters.values())
+        return any(wrapper.gather_pending() for wrapper in self.late_gatherers)
 
-    def finish_gather(self) -> None:
-        """A collective, if one is pending."""
-        for wrapper in self._enumerator.adapters.values():
-            wrapper.finish_gather()
+    def finish_gather(self, group: dist.ProcessGroup | None = None) -> None:
+        """A collective of the group or the world, if one is pending."""
+        present = set(dist.get_process_group_ranks(group)) if group else range(self._world.size)
+        for wrapper in self.late_gatherers:
+            wrapper.finish_gather(present)
 
     def find_enclosure(self) -> None:
         if not isinstance(model := self.model, nn.Module) or self._world.size == 1:
@@ -122,7 +127,9 @@ class LayoutTracker:
 
     def _refs(self) -> list[TensorRef]:
         if around := self._enclosure:
-            return self._enumerator.refs(around.root, around.prefix, self._overrides.companions)
+            refs = self._enumerator.refs(around.root, around.prefix, self._overrides.companions)
+            self.late_gatherers = [a for a in self._enumerator.adapters.values() if a.gathers_late]
+            return refs
         assert isinstance(self.model, Mapping)
         return [TensorRef(name, Kind.PARAMETER, t, t) for name, t in self.model.items()]
 

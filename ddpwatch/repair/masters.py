@@ -5,23 +5,31 @@ from torch import nn
 
 from ddpwatch.compat.optimizers import Named, OptimizerView, trainers_of
 from ddpwatch.compat.stacks import adapter_of
+from ddpwatch.compat.world import devices_of
+from ddpwatch.core.context import World
+from ddpwatch.core.text import printable
+from ddpwatch.transport.collectives import open_transport
 
 _CHUNK = 1 << 24
 
 
-def optimizers_to_repair(watched: Named, model: object) -> OptimizerView:
-    """Raises RuntimeError, before anything is copied, if master weights are out of reach."""
-    if not watched and isinstance(model, nn.Module):
-        found = trainers_of(model)
-        if len(found) > 1:
-            raise _refusal("several optimizers train this model; pass them to attach()")
-        watched = {"": found[0].optimizer} if found else {}
+def optimizers_to_repair(world: World, watched: Named, model: object) -> OptimizerView:
+    """A collective. Every rank raises RuntimeError if any cannot reach its master weights."""
+    found = trainers_of(model) if not watched and isinstance(model, nn.Module) else []
+    watched = {"": found[0].optimizer} if found else watched
     view = OptimizerView(watched)
-    if view.obstacles:
-        raise _refusal(view.obstacles[0])
-    for adapter in filter(None, map(adapter_of, watched.values())):
+    obstacles = view.obstacles + ["several optimizers train the model"] * (len(found) > 1)
+    for adapter in () if obstacles else filter(None, map(adapter_of, watched.values())):
         if setting := adapter.hidden_masters():
-            raise _refusal(f"it does not support {setting}")
+            obstacles.append(f"it does not support {setting}")
+    transport = open_transport(world, None, devices_of(model))
+    reasons = transport.gather("".join(obstacles[:1]).encode())
+    if reason := transport.broadcast(max(reasons, default=b""), transport.root):
+        raise RuntimeError(
+            "ddpwatch: resync() cannot reach the optimizer's master weights: "
+            f"{printable(reason.decode(errors='replace'))}. The next step would undo a repair, so "
+            "nothing was changed. Restart from a checkpoint"
+        )
     return view
 
 
@@ -29,14 +37,10 @@ def update_masters(optimizers: OptimizerView) -> None:
     """Only the elements that no longer round to their weights, so the rest keep their low bits."""
     for master in optimizers.masters.values():
         if master.weights and master.tensor.numel():
-            own, weights = master.tensor.detach().view(-1), master.weights().view(-1)
-            for part, new in zip(own.split(_CHUNK), weights.split(_CHUNK), strict=True):
-                new = new.to(part.device)
+            pieces = [
+                chunk for each in master.weights() for chunk in each.reshape(-1).split(_CHUNK)
+            ]
+            parts = master.tensor.detach().view(-1).split([piece.numel() for piece in pieces])
+            for part, piece in zip(parts, pieces, strict=True):
+                new = piece.to(part.device)
                 part.copy_(torch.where(part.to(new.dtype) == new, part, new))
-
-
-def _refusal(reason: str) -> RuntimeError:
-    return RuntimeError(
-        f"ddpwatch: resync() cannot reach the optimizer's master weights: {reason}. The next step "
-        "would undo a repair, so nothing was changed. Restart from a checkpoint"
-    )

@@ -83,8 +83,7 @@ def _check(
         tracker = LayoutTracker(subject, world, overrides)
         tracker.find_enclosure()
         with fingerprints.blaming(devices):
-            if group is None:  # Otherwise some of the ranks that gather may not be here.
-                tracker.finish_gather()
+            tracker.finish_gather(group)
             snapshot = Sampler(tracker, dict, Options()).on_demand()
             return RecordBuilder(world.host, 1).read_check(snapshot, frozenset())
 

@@ -9,7 +9,9 @@ from typing import Any
 from torch.optim import Optimizer
 
 from ddpwatch.compat import internals
+from ddpwatch.compat.method_hooks import HookedMethod
 from ddpwatch.compat.optimizers import held_by
+from ddpwatch.compat.stacks import adapter_of
 from ddpwatch.runtime import hooks
 
 _ENGINES = {"deepspeed": "DeepSpeed's optimizer", "megatron": "Megatron's optimizer"}
@@ -40,6 +42,12 @@ def unhookable_driver(optimizer: Optimizer) -> str | None:
         if has_groups and held_by(owner) != held_by(optimizer):
             return type(owner).__name__
     return None
+
+
+def unwatched_stack_optimizer() -> Any:
+    """The outermost caller that is a training library's own optimizer, if no monitor hooks it."""
+    owners = [owner for _, owner in _methods("step") if adapter_of(owner)]
+    return owners[-1] if owners and not HookedMethod.is_hooked(owners[-1], "step") else None
 
 
 def outermost(optimizer: Optimizer) -> Any:

@@ -20,6 +20,10 @@ from ddpwatch.sampling.sampler import LayoutError, Sampler
 
 _LAST_READINGS_SECONDS = 3.0
 _REPLAYED = "steps that are replayed from a CUDA graph run no hooks; call monitor.step() after each"
+_UNFOLLOWED = (
+    "a new {} trains the model, and its steps are NOT CHECKED. Call attach() again, with it and "
+    "the model's present wrapper"
+)
 _PENDING = (
     "with overlap_param_gather, the weights are not final at monitor.step(), so NOTHING IS "
     "CHECKED. Pass the optimizer to attach()"
@@ -48,7 +52,7 @@ class Stepper:
         self._pid = os.getpid()
         self._succession = Succession(optimizers)
         self._monitor: Callable[[], object] = lambda: None
-        self._begun = self._ends_step = False
+        self._begun = self._ends_step = self._hooked = False
         self._hooked_layout: Layout | None = None
         self._undo: list[Callable[[], object]] = []
         if sampler.gathers is not None:
@@ -90,6 +94,10 @@ class Stepper:
             return
         with self._diagnostics.guard(Stage.LAYOUT, "cannot follow a new optimizer"):
             if not self._succession.is_related(optimizer, sampler):
+                if self._succession.unfollowed and self._reporter.exporter:
+                    self._diagnostics.once(
+                        "unfollowed", _UNFOLLOWED.format(self._succession.unfollowed)
+                    )
                 return
             if watched:
                 self._counter.backward.reset()
@@ -101,7 +109,9 @@ class Stepper:
         self._begun = False
         if (sampler := self.sampler) is None:
             return
-        if sampler.deferred and number is not None:
+        self._hooked = number is not None
+        self._tell_late_gatherers(sampler, ended=False)
+        if sampler.deferred and self._hooked:
             self.send_deferred(waiting=self.policy.waits)
             self._apply_policy(sampler)
             if self.sampler is None:  # The user's callback has detached.
@@ -137,6 +147,7 @@ class Stepper:
         started, checks, counter = time.perf_counter(), self.checks, self._counter
         gathers = sampler.gathers
         try:
+            self._tell_late_gatherers(sampler, ended=True)
             if gathers:
                 gathers.note_update()
             if not self._ends_step:
@@ -188,10 +199,8 @@ class Stepper:
                 self._counter.stepping = False
                 self._diagnostics.training_seconds += time.perf_counter() - started
 
-    def send_unsent(self) -> None:
-        """What no step has followed: a deferred check, or a fault in a forward pass."""
-        if (sampler := self.sampler) and sampler.deferred and not sampler.tracker.gather_pending():
-            self.send_deferred()
+    def send_alarm(self) -> None:
+        """For a fault in a forward pass that no step has followed."""
         if (sampler := self.sampler) and sampler.gathers and os.getpid() == self._pid:
             with self._diagnostics.guard(Stage.FINGERPRINT):
                 sampler.gathers.wait(_LAST_READINGS_SECONDS)
@@ -215,12 +224,18 @@ class Stepper:
                     self.calling_back = False
 
     def close(self) -> None:
-        self.send_unsent()
+        if self.sampler and not self.sampler.tracker.gather_pending():
+            self.send_deferred()
+        self.send_alarm()
         self._counter.stepping = False
         undo, self._undo, self.sampler = self._undo, [], None
         for call in undo:
             call()
         self._counter.backward.unwatch()
+
+    def _tell_late_gatherers(self, sampler: Sampler, *, ended: bool) -> None:
+        for wrapper in sampler.tracker.late_gatherers if self._hooked else ():
+            wrapper.note_step(ended=ended)
 
     def _apply_policy(self, sampler: Sampler) -> None:
         if verdict := self.policy.to_raise(self._counter.steps):

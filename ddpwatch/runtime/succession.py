@@ -94,6 +94,8 @@ class Succession:
         self._side_by_side = False
         self._taken_over_at = -1
         self._searches = 0
+        self.unfollowed: str | None = None
+        """The class of a training library's optimizer that has taken over, with a new wrapper."""
 
     def on_watched_step(self) -> None:
         if self._unwatched_steps:
@@ -142,6 +144,9 @@ class Succession:
     def _relation(self, optimizer: Optimizer, sampler: Sampler) -> _Relation:
         held = held_by(optimizer)
         if not self._ends_an_update(optimizer):
+            outer = drivers.unwatched_stack_optimizer()
+            if outer and sampler.tracker.holds_any(held_by(outer)):
+                self.unfollowed = type(outer).__name__
             return _Relation.NONE
         if self._optimizers.sharing(held):
             return _Relation.SAME_PARAMETERS

@@ -21,6 +21,7 @@ from ddpwatch.sampling.snapshot import (
     Inputs,
     ShardReadings,
     Snapshot,
+    read_before_gather,
     read_entering,
     read_gradients,
     read_settings,
@@ -172,6 +173,8 @@ class Sampler:
             entering = read_entering(live, stepped)
         may_skip = hasattr(optimizer, "found_inf") or adapter_of(optimizer) is not None
         inputs = dataclasses.replace(inputs, entering=entering, closure=closure, may_skip=may_skip)
+        if not (self._parameters_only or self.tracker.late_gatherers or self._inputs):
+            inputs = dataclasses.replace(inputs, copies=read_before_gather(live))
         if closure:  # Backward has yet to run, with collectives that are not the optimizer's.
             self._stepping = _Stepping(name, live, inputs, None)
         else:
@@ -202,12 +205,12 @@ class Sampler:
         self.counter.steps += 1
         snapshot = None
         try:
-            pending = self._due and comparable and self.tracker.gather_pending()
-            if pending and self._optimizers():
+            due = self._due and comparable
+            if due and self.tracker.late_gatherers and self._optimizers():
                 self._due, self._last_checked = False, self.counter.steps
                 self.finish_inputs()
                 self.deferred = _Deferred(tuple(self._inputs.values()), self._inputs_layout)
-            elif self._due and comparable and not pending:
+            elif due and not self.tracker.gather_pending():
                 self._due, self._last_checked = False, self.counter.steps
                 live = self.finish_inputs() or self._guarded_live()
                 read = self._inputs.values() if live.layout is self._inputs_layout else ()

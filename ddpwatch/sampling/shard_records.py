@@ -39,7 +39,8 @@ class ShardRecords:
         gathers = readings.gathers
         self._slots = gathers.slots if gathers else ()
         self._rows: dict[ReplicaGroup, list[_Row]] = defaultdict(list)
-        for copy in (gathers and gathers.copies) or ():
+        before_step = (copy for inputs in snapshot.inputs for copy in inputs.copies)
+        for copy in (*((gathers and gathers.copies) or ()), *before_step):
             batch = copy.read.result()
             rows = ((row, batch, at) for at, row in enumerate(copy.rows))
             self._rows[copy.group] += (row for row in rows if row[2] not in batch.unreadable)

@@ -12,10 +12,12 @@ from ddpwatch import fingerprints
 from ddpwatch.compat import internals
 from ddpwatch.compat.optimizers import OptimizerView
 from ddpwatch.core.records import StepLabel
+from ddpwatch.core.shard_faults import BEFORE_STEP
 from ddpwatch.fingerprints import Pending
 from ddpwatch.fingerprints.tables import PendingChecksums, PendingFingerprints, start_checksums
 from ddpwatch.layout import Layout, LiveTensors
 from ddpwatch.sampling.frozen import FrozenHistory
+from ddpwatch.sampling.gather_readings import CopyReading, CopyRow
 from ddpwatch.sampling.gathers import GatherReadings
 
 _FEW_GRADIENTS = 4
@@ -73,7 +75,7 @@ class ShardInputs:
 
 @dataclass(frozen=True)
 class Inputs:
-    """What went into one optimizer's step. It explains a divergence, and never raises the alarm."""
+    """What went into one optimizer's step. It explains a divergence."""
 
     slots: Sequence[int]
     """Those that the optimizer holds."""
@@ -93,11 +95,14 @@ class Inputs:
     shards: ShardInputs | None = None
     slot_groups: Sequence[int] = ()
     """For each of `slots`, the position in `groups` of the one that updates it, or -1."""
+    copies: Sequence[CopyReading] = ()
+    """The weights that the step's all-gather will make equal. Only these can raise the alarm."""
 
     def reads(self) -> Iterator[Pending | PendingChecksums]:
         for part in (self.hyperparameters, self.state, self.entering, self.gradients):
             if part is not None:
                 yield part.tensors
+        yield from (each.read for each in self.copies)
         if self.gradients:
             yield self.gradients.fingerprints
         if self.shards:
@@ -208,6 +213,16 @@ def read_entering(live: LiveTensors, stepped: Collection[int | None]) -> Enterin
         return Entering(range(len(live.tensors)), start_checksums(live.tensors))
     positions = [p for p, entry in enumerate(live.layout.entries) if entry.slot not in stepped]
     return Entering(positions, start_checksums([live.tensors[p] for p in positions]))
+
+
+def read_before_gather(live: LiveTensors) -> list[CopyReading]:
+    readings = []
+    for owners, positions in live.layout.regathered.items():
+        entries = [live.layout.entries[position] for position in positions]
+        rows = [CopyRow(BEFORE_STEP + e.name, e.name, e.shape, e.dtype) for e in entries]
+        read = fingerprints.start([live.tensors[position] for position in positions])
+        readings.append(CopyReading(owners, rows, read))
+    return readings
 
 
 def read_gradients(

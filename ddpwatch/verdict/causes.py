@@ -174,8 +174,8 @@ def _gradients_not_reduced(case: Divergence) -> Match | None:
     if tied := [tensor.weight.name for tensor in case.with_bad_gradient(SyncMechanism.TIED)]:
         return Match(
             f"The pipeline stages that share {listed(tied)} have different gradients for it.",
-            "Sum them over those stages before each step. Megatron does so in "
-            "finalize_model_grads: set config.finalize_model_grads_func, or call it yourself.",
+            "Sum them over those stages before each step, as Megatron's finalize_model_grads "
+            "does: set config.finalize_model_grads_func, or call it yourself.",
         )
     if grown := _grown_noise(case):
         return grown

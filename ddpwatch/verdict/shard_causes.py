@@ -44,12 +44,28 @@ def spell_settings(findings: Sequence[Finding]) -> str:
     return f"{printable(first.name)} {values}" + f" ({more} more differ)" * bool(more)
 
 
+def unequal_before_step(findings: Sequence[Finding], hosts: Mapping[int, str]) -> Suspect:
+    first = findings[0]
+    largest, others, suspected = _sides(first)
+    evidence = (
+        f"In this step, {spell(others)} computed with other values than {spell(largest)} for "
+        f"{_tensors(first.name, first.index, len(findings))}. The step's all-gather has made them "
+        "equal again."
+    )
+    if len(findings) == 1 and first.index is not None:
+        return Suspect(Cause.SINGLE_ELEMENT, evidence, _hardware(sorted(suspected), hosts))
+    return Suspect(
+        Cause.WRITTEN_OUTSIDE_STEP,
+        evidence,
+        "Look for code that changes weights between steps on some ranks or from local data, such "
+        "as load_state_dict or .data assignments. Each step replaces the weights with the "
+        "optimizer's master weights, so load through the library's own checkpoints.",
+    )
+
+
 def unequal_copies(findings: Sequence[Finding], hosts: Mapping[int, str]) -> Suspect:
     first = findings[0]
-    largest = max(first.cohorts, key=len)
-    others = [rank for cohort in first.cohorts if cohort is not largest for rank in cohort]
-    # Without a majority, any of the ranks may be the one at fault.
-    suspected = others if len(others) < len(largest) else [*largest, *others]
+    largest, others, suspected = _sides(first)
     return Suspect(
         Cause.GATHER_CORRUPTED,
         f"One all-gather gave {spell(others)} other values than {spell(largest)} for "
@@ -77,6 +93,13 @@ def of_fault(fault: ShardFault, ranks: Ranks, hosts: Mapping[int, str]) -> Suspe
         f"flipped bit: {list(first.index or ())} of the shard on rank {ranks[0]}{whole}.",
         f"{_hardware(ranks, hosts)} {_RESTART} If the script writes to it, name it in ignore=.",
     )
+
+
+def _sides(finding: Finding) -> tuple[Ranks, list[int], list[int]]:
+    """The largest cohort, the other ranks, and the suspects: without a majority, all of them."""
+    largest = max(finding.cohorts, key=len)
+    others = [rank for cohort in finding.cohorts if cohort is not largest for rank in cohort]
+    return largest, others, others if len(others) < len(largest) else [*largest, *others]
 
 
 def _stale(fault: ShardFault, unit: UnitInfo, reuse: Reuse) -> Suspect:

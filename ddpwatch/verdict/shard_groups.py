@@ -8,6 +8,7 @@ from ddpwatch.core import hyperparameters
 from ddpwatch.core.detail import Detail
 from ddpwatch.core.ranks import NOBODY, Ranks, group_ranks
 from ddpwatch.core.report import Finding, Kind, Status, Suspect
+from ddpwatch.core.shard_faults import BEFORE_STEP
 from ddpwatch.verdict import settings, shard_causes, weights
 from ddpwatch.verdict.cohorts import Cohorts, weights_of
 from ddpwatch.verdict.groups import CompareOptions
@@ -59,14 +60,17 @@ def _compare_copies(
     own = {rank: detail for rank, detail in details.items() if rank in read}
     cohorts = Cohorts(replace(check, digests=read), own, weights_of)
     found: dict[str, Finding] = {}
-    common = False
+    common = before_step = False
     for held in cohorts.tensors() if len(cohorts.groups) > 1 else ():
         common |= all(held)
         if split := cohorts.split(held, lambda weight: weight.hash):
-            found.setdefault(split.held[0].name, weights.measured(split))
+            first = split.held[0]
+            found.setdefault(first.name, weights.measured(split))
+            before_step |= first.key.startswith(BEFORE_STEP)
     tolerance = options.settings.tolerance
     alarming = tuple(f for f in found.values() if f.drift is None or f.drift >= tolerance)
-    suspects = (shard_causes.unequal_copies(alarming, options.hosts),) if alarming else ()
+    explain = shard_causes.unequal_before_step if before_step else shard_causes.unequal_copies
+    suspects = (explain(alarming, options.hosts),) if alarming else ()
     return _Part(alarming or tuple(found.values()), suspects, common, cohorts.unexamined)
 
 

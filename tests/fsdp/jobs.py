@@ -115,6 +115,8 @@ class Outcome:
 
     value: object = None
     reports: list = field(default_factory=list)
+    final_reports: list = field(default_factory=list)
+    """After `detach`, which may make one more check."""
     first: ddpwatch.Report | None = None
     metrics: dict = field(default_factory=dict)
     log: list = field(default_factory=list)
@@ -150,6 +152,7 @@ def watched(job, **defaults):
         outcome.reports, outcome.first = monitor.reports, monitor.first_divergence
         outcome.metrics = monitor.metrics()
         monitor.detach()
+        outcome.final_reports = monitor.reports
     logging.getLogger("ddpwatch").removeHandler(handler)
     return outcome
 

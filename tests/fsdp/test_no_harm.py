@@ -99,7 +99,7 @@ def standing_down(patch):
 
 JOBS |= {
     "a newer torch": standing_down(lambda: mock.patch.object(torch, "__version__", "3.1.0a0+git")),
-    "another FSDP": standing_down(lambda: mock.patch.object(FSDP2Unit, "method", "renamed")),
+    "another FSDP": standing_down(lambda: mock.patch.object(FSDP2Unit, "methods", ["renamed"])),
 }
 
 

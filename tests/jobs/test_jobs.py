@@ -61,8 +61,14 @@ def _check_faulty(job, ranks, every):
     assert sum("DIVERGED" in line for line in ranks[0].said) == 1 or job.world > 3
 
 
-@pytest.mark.parametrize(("every", "store"), [(1, "tcp"), (3, "file")])
-@pytest.mark.parametrize("name", JOBS)
+def _cases():
+    """At a longer interval, every fourth job runs with each commit."""
+    for number, name in enumerate(JOBS):
+        yield name, 1, "tcp"
+        yield pytest.param(name, 3, "file", marks=[pytest.mark.extended] * bool(number % 4))
+
+
+@pytest.mark.parametrize(("name", "every", "store"), list(_cases()))
 def test_job_is_judged_correctly(name, every, store):
     job = JOBS[name]
     if "fully_shard" in job.function.__code__.co_names:

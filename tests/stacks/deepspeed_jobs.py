@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import sys
 from unittest import mock
@@ -10,9 +11,11 @@ import deepspeed
 import deepspeed.comm.torch
 import torch
 import torch.distributed as dist
+from deepspeed.linear import LoRAConfig, OptimizedLinear
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
+from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from torch import nn
 
 import ddpwatch
@@ -30,8 +33,6 @@ from tests.stacks.harness import (
 sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # It would compile for minutes.
 deepspeed.init_distributed(dist.get_backend())
 deepspeed.utils.logger.setLevel(logging.ERROR)
-# Each engine would otherwise run Python's garbage collector several times, to print its memory.
-mock.patch("deepspeed.runtime.utils.gc").start()
 
 JOBS, ON_FOUR = {}, {}
 job = registering(JOBS)
@@ -167,7 +168,76 @@ def nan_between_steps(rank, watch):
     return monitor.check()
 
 
+def writing(write):
+    def run(rank, watch):
+        engine = build(2, "bf16")
+        watch(engine, engine.optimizer)
+        for step in range(1, STEPS + 1):
+            if at(step):
+                write(engine.module.mlp[0].weight.data)
+            train(engine, steps=[step])
+
+    return run
+
+
+JOBS["written"], JOBS["flipped"] = writing(lambda weight: weight.mul_(3)), writing(flip)
+
+
+@job
+def sharded_base(rank, watch):
+    model, lora = Net(), LoRAConfig(lora_r=2, base_weight_sharding=2)
+    model.mlp[0] = OptimizedLinear(32, 64, lora_config=lora, dtype=torch.float32)
+    model.mlp[2] = nn.Linear(64, 32)
+    model.mlp[0].weight.data += rank
+    engine = build(model=model)
+    watch(engine, engine.optimizer)
+    train(engine)
+
+
+@job
+def offloaded(rank, watch):
+    engine = build(2, "bf16")
+    monitor = watch(engine, engine.optimizer)
+    train(engine)
+    engine.offload_states(include=[OffloadStateTypeEnum.hp_params], pin_memory=False)
+    return monitor.check(), refusal(monitor.resync)
+
+
+@job
+def another_engine(rank, watch):
+    engine = build(2)
+    watch(engine, engine.optimizer)
+    train(engine, steps=[1])
+    engine.destroy()
+    train(build(2, model=engine.module), steps=[2])
+
+
 # ZeRO-3's gathers
+
+
+@job
+def on_nvme(rank, watch):
+    """DeepSpeed's NVMe needs a compiled extension, so this only plants what it leaves in memory."""
+    engine = build(3)
+    partition = engine.module.mlp[0].weight.ds_tensor
+    saved, partition.data, partition.final_location = partition.data, torch.tensor(1.0), "nvme"
+    report = watch(engine, engine.optimizer).check()
+    partition.data, partition.final_location = saved, None
+    return report
+
+
+@job
+def loading_a_checkpoint(rank, watch):
+    engine = build(3)
+    watch(engine, engine.optimizer, every=100)
+    train(engine, steps=[1])
+    engine.save_checkpoint("saved")
+    train(engine, steps=[2])
+    with torch.no_grad():
+        loss_of(engine, 0)
+    engine.load_checkpoint("saved")
+    engine.module.norm.weight.data.clamp_(max=1.0)
+    train(engine, steps=[3])
 
 
 @job
@@ -282,6 +352,7 @@ def leaves_nothing_behind(rank, watch):
     monitor.flush()
     dist.barrier()
     monitor.detach()
+    gc.collect()
     return torch.equal(*weights), [
         name
         for h in holders
@@ -312,6 +383,8 @@ def loading_on_one_rank(name):
         engine = build(**SET_UPS[name])
         monitor = watch(engine, engine.optimizer)
         train(engine, steps=[1])
+        for parameter in engine.module.parameters() if name == "0-flat" else ():
+            parameter.data = parameter.data.clone()  # As after a trip to another device.
         for parameter in engine.module.parameters() if rank == 0 else ():
             parameter.data.fill_(0.5)
         monitor.resync()
@@ -321,7 +394,7 @@ def loading_on_one_rank(name):
     return run
 
 
-for name in ("0-bf16", "1-fp32-gradients", "2-bf16"):
+for name in ("0-bf16", "0-flat", "1-fp32-gradients", "2-bf16"):
     JOBS[f"loaded {name}"] = loading_on_one_rank(name)
 
 
@@ -376,21 +449,14 @@ ON_FOUR["experts 0"], ON_FOUR["experts 2"] = with_experts(0), with_experts(2)
 ON_FOUR["flipped expert"] = with_experts(0, functools.partial(flip, bit=20))
 
 
-def pipelined(*, sums_tied):
-    def run(rank, watch):
-        layers = [TiedLayerSpec("ends", nn.Linear, 8, 8, bias=False), LayerSpec(nn.Linear, 8, 8)]
-        model = PipelineModule(
-            [*layers, *layers[::-1]], 2, loss_fn=nn.MSELoss(), partition_method="uniform"
-        )
-        engine = build(model=model, gradient_accumulation_steps=2)
-        watch(engine, engine.optimizer)
-        if not sums_tied:
-            model.get_tied_weights_and_groups = list
-        for step in range(STEPS):
-            x = tokens(rank, step).float() / 128
-            engine.train_batch(iter([(x, x)] * 2))
-
-    return run
-
-
-ON_FOUR["pipeline"], ON_FOUR["unsummed tie"] = pipelined(sums_tied=True), pipelined(sums_tied=False)
+@registering(ON_FOUR)
+def pipeline(rank, watch):
+    layers = [TiedLayerSpec("ends", nn.Linear, 8, 8, bias=False), LayerSpec(nn.Linear, 8, 8)]
+    model = PipelineModule(
+        [*layers, *layers[::-1]], 2, loss_fn=nn.MSELoss(), partition_method="uniform"
+    )
+    engine = build(model=model, gradient_accumulation_steps=2)
+    watch(engine, engine.optimizer)
+    for step in range(STEPS):
+        x = tokens(rank, step).float() / 128
+        engine.train_batch(iter([(x, x)] * 2))

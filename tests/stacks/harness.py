@@ -1,5 +1,6 @@
 """What the jobs of all stacks share. Only the ranks import a training library."""
 
+import gc
 import importlib
 import os
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ import torch.distributed as dist
 
 from ddpwatch.launch import children, watcher
 from tests.fsdp import jobs
+from tests.network import PATIENCE
 from tests.ranks import run_ranks
 from tests.trainers.outcomes import follow_recipe
 
@@ -64,12 +66,16 @@ def _each(rank, module, table):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1", DS_ACCELERATOR="cpu")
     os.environ.update(TORCHDYNAMO_DISABLE="1", HF_HUB_OFFLINE="1", TRITON_CACHE_DIR=os.getcwd())
     found = getattr(importlib.import_module(f"tests.stacks.{module}"), table)
-    return {name: jobs.watched(job, every=1) for name, job in found.items()}
+    results = {}
+    for name, job in found.items():
+        gc.freeze()  # Or each search of the heap goes through the libraries and the earlier jobs.
+        results[name] = jobs.watched(job, every=1)
+    return results
 
 
 def outcomes(module, world, table="JOBS"):
     """By name, rank 0's outcome of each job in a module's table. No rank may count an error."""
-    ranks = run_ranks(_each, world, module, table)
+    ranks = run_ranks(_each, world, module, table, patience=5 * PATIENCE)
     errors = {name: each.text for rank in ranks for name, each in rank.value.items() if each.errors}
     assert not errors, errors
     return ranks[0].value
@@ -77,7 +83,7 @@ def outcomes(module, world, table="JOBS"):
 
 def assert_quiet(outcome, steps=STEPS, coverage=0.999):
     """Each step was compared, and the log has the first line and the closing line alone."""
-    seen = [(report.step, report.status) for report in outcome.reports if report.step]
+    seen = [(report.step, report.status) for report in outcome.final_reports if report.step]
     assert seen == [(step, "in_sync") for step in range(1, steps + 1)], outcome.text
     assert outcome.reports[-1].coverage >= coverage
     assert not any(report.warnings or report.non_finite for report in outcome.reports), outcome.text

@@ -57,9 +57,11 @@ class Training:
         zero=False,
         overlap=False,
         by_layer=False,
+        frozen=None,
         **more,
     ):
         make_groups(tp, pp, chunks, ep, cp)
+        self.tied = frozen is None
         torch.manual_seed(0)
         if torch.cuda.is_available():
             model_parallel_cuda_manual_seed(0)
@@ -94,6 +96,8 @@ class Training:
             grad_reduce_in_fp32=True, overlap_grad_reduce=overlap, bucket_size=4000, **sharing
         )
         models = [self.model(stage if chunks > 1 else None) for stage in range(chunks)]
+        for model in models if frozen else ():
+            model.requires_grad_(False)
         self.chunks = [distributed.DistributedDataParallel(config, ddp, each) for each in models]
         settings = OptimizerConfig(lr=1e-2, bf16=bf16, params_dtype=dtype, **sharing)
         # Under the distributed optimizer, this group is empty on all ranks but one.
@@ -115,7 +119,7 @@ class Training:
             max_sequence_length=8,
             pre_process=parallel_state.is_pipeline_first_stage(**place),
             post_process=parallel_state.is_pipeline_last_stage(**place),
-            share_embeddings_and_output_weights=True,
+            share_embeddings_and_output_weights=self.tied,
             vp_stage=stage,
         ).cuda()
         for name, parameter in model.named_parameters():
@@ -250,6 +254,54 @@ def blocking_checks_change_nothing(rank, watch):
     return torch.equal(*weights), {report.status for report in reports}
 
 
+@job
+def check_before_training(rank, watch):
+    own = Training(tp=2, overlap=True)
+    weight = own.parameter("linear_fc1.weight")
+    weight.data += rank == 1
+    before = weight.detach().clone()
+    return ddpwatch.check(own.chunks).status, torch.equal(weight, before)
+
+
+@job
+def check_within_a_group(rank, watch):
+    (own := Training(tp=2, overlap=True)).train(steps=[1])
+    return ddpwatch.check(own.chunks, group=parallel_state.get_data_parallel_group()).status
+
+
+@job
+def replayed(rank, watch):
+    """As in a CUDA graph, the gathers run and the flags that tell of them stay as they were."""
+    own = Training(tp=2, overlap=True)
+    monitor = watch(own.chunks, own.optimizer)
+
+    def set_flags(value):
+        for group in own.chunks[0].bucket_groups:
+            group.param_gather_dispatched = value
+
+    for step in range(1, STEPS + 1):
+        set_flags(False)
+        own.train(lambda *_: set_flags(True), [step])
+    return monitor.check().status
+
+
+class SplitNorm(torch.nn.LayerNorm):
+    """As Mamba's: each tensor-parallel rank has other channels, and only checkpoints are told."""
+
+    def sharded_state_dict(self):
+        raise NotImplementedError
+
+
+def split_norms(own):
+    unsummed_norms(own)
+    for name, module in own.chunks[0].named_modules():
+        if name.endswith(("q_layernorm", "k_layernorm")):
+            module.__class__ = SplitNorm
+
+
+JOBS["healthy split norms"] = training(prepare=split_norms, tp=2)
+
+
 def counting(name, *, optimizer):
     def run(rank, watch):
         own = Training(tp=2, **OPTIMIZERS[name])
@@ -315,6 +367,34 @@ JOBS["healthy expert bias"] = training(
     ep=2, moe_router_enable_expert_bias=True, moe_router_score_function="sigmoid"
 )
 JOBS["expert"] = training(flipping("local_experts.0.linear_fc1.weight"), ep=2)
+JOBS["healthy expert buffers"] = training(
+    prepare=lambda own: (
+        own.chunks[0]
+        .module.decoder.layers[0]
+        .mlp.experts.register_buffer(
+            "amax", torch.tensor(parallel_state.get_expert_model_parallel_rank()).cuda()
+        )
+    ),
+    ep=2,
+)
+
+
+@job
+def refusal_on_one_stage(rank, watch):
+    own = Training(pp=2, bf16=True)
+    own.optimizer.config.optimizer_cpu_offload = rank >= 2
+    return refusal(watch(own.chunks, own.optimizer).resync)
+
+
+@job
+def frozen_stage(rank, watch):
+    """A stage that waited for its verdict inside step() would hold up the others' forward pass."""
+    own = Training(pp=2, overlap=True, frozen=rank >= 2)
+    watch(own.chunks, own.optimizer, on_divergence="raise")
+    own.train()
+    own.chunks[0].disable_forward_pre_hook()
+
+
 JOBS["healthy pipeline"] = training(pp=2)
 JOBS["healthy pipeline, distributed"] = training(pp=2, zero=True, bf16=True)
 JOBS["embeddings"] = training(prepare=unsummed_embeddings, pp=2)

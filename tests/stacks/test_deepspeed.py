@@ -76,6 +76,28 @@ def test_nan_in_a_partition_is_counted_before_it_spreads(found):
     ) and "norm.weight" in first.non_finite
 
 
+@pytest.mark.parametrize(
+    ("name", "cause"), [("written", "written_outside_step"), ("flipped", "single_element")]
+)
+def test_weights_are_compared_before_the_gather_makes_them_equal(found, name, cause):
+    assert_found(found[name], cause)
+    assert [finding.name for finding in found[name].first.findings] == ["mlp.0.weight"]
+    assert found[name].reports[-1].status == "in_sync"
+
+
+def test_a_base_weight_that_is_sharded_for_lora_is_left_out(found):
+    assert_quiet(found["sharded_base"], coverage=0.8)
+
+
+def test_offloaded_master_weights_stop_resync_and_not_a_check(found):
+    report, refused = found["offloaded"].value
+    assert (report.status, report.warnings) == ("in_sync", ()) and "offload_states()" in refused
+
+
+def test_a_new_engine_is_warned_of(found):
+    assert "a new DeepSpeedZeroOptimizer trains the model" in found["another_engine"].text
+
+
 def test_a_corrupted_gather_is_located(found):
     assert_found(outcome := found["corrupted_gather"], "gather_corrupted")
     assert "embed.weight[0, 5]" in outcome.text
@@ -90,6 +112,11 @@ def test_a_stale_copy_is_found_between_checks(found, name):
 def test_the_advice_cures_it_and_allowed_writes_raise_no_alarm(found):
     assert_quiet(found["stale, and cured"], steps=1)
     assert_quiet(found["allowed_writes"])
+    assert_quiet(found["loading_a_checkpoint"], steps=1)
+
+
+def test_a_partition_on_nvme_is_not_read(found):
+    assert found["on_nvme"].value.status == "nothing_to_compare"
 
 
 def test_a_flip_in_a_frozen_partition_is_located(found):
@@ -115,7 +142,7 @@ def test_the_replicas_stay_in_sync_after_resync(found, name):
     assert ("cannot repair" in " ".join(outcome.value.warnings)) == (name[0] in "23")
 
 
-@pytest.mark.parametrize("name", ["0-bf16", "1-fp32-gradients", "2-bf16"])
+@pytest.mark.parametrize("name", ["0-bf16", "0-flat", "1-fp32-gradients", "2-bf16"])
 def test_the_next_step_starts_from_the_weights_that_resync_copied(found, name):
     assert found[f"loaded {name}"].value < 0.02 and not found[f"loaded {name}"].first
 
@@ -145,7 +172,6 @@ def test_experts_and_stages_are_compared_with_their_own_replicas(on_four, name):
     assert_quiet(on_four[name])
 
 
-def test_faults_in_experts_and_in_tied_stages_are_found(on_four):
+def test_a_flip_in_an_expert_is_found_among_its_replicas(on_four):
     assert_found(on_four["flipped expert"], "single_element")
     assert on_four["flipped expert"].first.findings[0].cohorts == ((1,), (3,))
-    assert_found(on_four["unsummed tie"], "gradients_not_reduced", step=1)

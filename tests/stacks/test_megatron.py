@@ -8,7 +8,14 @@ pytestmark = pytest.mark.stacks
 
 OPTIMIZERS = ["fp32", "bf16", "distributed", "distributed bf16", "overlap"]
 LAYOUTS = ["sinks", "by layer", "experts", "expert bias", "pipeline", "pipeline, distributed"]
-LAYOUTS += ["interleaved", "by hand", "by hand, overlap", "by both"]
+LAYOUTS += [
+    "split norms",
+    "expert buffers",
+    "interleaved",
+    "by hand",
+    "by hand, overlap",
+    "by both",
+]
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +83,26 @@ def test_after_raising_and_resync_the_replicas_stay_in_sync(found, name):
 
 def test_blocking_checks_finish_a_pending_gather_and_change_no_result(found):
     assert found["blocking_checks_change_nothing"].value == (True, {"in_sync"})
+
+
+def test_a_check_before_the_first_step_gathers_nothing(found):
+    assert found["check_before_training"].value == ("diverged", True)
+
+
+def test_a_check_within_the_data_parallel_group_finishes_the_gather(found):
+    assert found["check_within_a_group"].value == "in_sync"
+
+
+def test_flags_that_a_cuda_graph_leaves_set_are_not_trusted(found):
+    assert found["replayed"].value == "in_sync" and not found["replayed"].first
+
+
+def test_a_frozen_stage_defers_its_checks_with_the_others(found):
+    assert_quiet(found["frozen_stage"])
+
+
+def test_all_ranks_refuse_to_resync_if_one_must(found):
+    assert "does not support optimizer_cpu_offload" in found["refusal_on_one_stage"].value
 
 
 def test_an_unknown_version_is_warned_of_and_resync_refuses(found):

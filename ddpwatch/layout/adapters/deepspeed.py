@@ -10,12 +10,12 @@ from torch import Tensor
 
 from ddpwatch.compat import internals
 from ddpwatch.compat.stacks import UNEXPECTED
-from ddpwatch.core.records import Reducer, SyncMechanism
-from ddpwatch.layout.adapter import Claim, Excluded, OtherReplicas, OwnedTensor
+from ddpwatch.core.records import Reducer
+from ddpwatch.layout.adapter import Claim, Excluded, OwnedTensor
 from ddpwatch.layout.adapters.deepspeed_optimizer import DEEPSPEED
-from ddpwatch.layout.adapters.deepspeed_unit import own_shard, zero3_units
+from ddpwatch.layout.adapters.deepspeed_unit import is_on_nvme, own_shard, zero3_units
 from ddpwatch.layout.adapters.engine import EngineAdapter
-from ddpwatch.layout.shards import ShardSpec
+from ddpwatch.layout.shards import ShardSpec, UnknownShardError
 from ddpwatch.layout.units import Unit, UnknownUnitError
 
 
@@ -50,7 +50,7 @@ class DeepSpeedAdapter(EngineAdapter):
         return self.wrapper.seq_data_parallel_group  # type: ignore[no-any-return]
 
     def claims(self) -> Iterator[tuple[Tensor, Claim | Excluded]]:
-        engine, dense, tied = self.wrapper, Claim(self.data_parallel_group()), dict(self._tied())
+        engine, dense = self.wrapper, Claim(self.data_parallel_group())
         readable = {id(each.parameter) for each in self.owned_tensors()}
         for path, tensor in internals.named_tensors(engine):
             parameter: Any = tensor
@@ -58,6 +58,8 @@ class DeepSpeedAdapter(EngineAdapter):
                 yield tensor, Claim(shard_group=parameter.ds_process_group)
             elif hasattr(tensor, "ds_tensor"):
                 yield tensor, Excluded("partitioned by ZeRO-3")
+            elif hasattr(tensor, "ds_optim_param") and tensor.dim() == 1:
+                yield tensor, Excluded("sharded by OptimizedLinear")
             elif not getattr(tensor, "allreduce", True):
                 name = parameter.group_name
                 groups = engine.expert_data_parallel_group[name], engine.expert_parallel_group[name]
@@ -65,18 +67,7 @@ class DeepSpeedAdapter(EngineAdapter):
             elif ".deepspeed_experts." in path:  # Buffers carry no mark.
                 yield tensor, Excluded("an expert's buffer")
             else:
-                yield (
-                    tensor,
-                    replace(dense, others=tied[id(tensor)]) if id(tensor) in tied else dense,
-                )
-
-    def _tied(self) -> Iterator[tuple[int, tuple[OtherReplicas]]]:
-        """The weights of a pipeline's `TiedLayerSpec`s, with the stages that share each."""
-        shared = {} if self.unknown_version else vars(self.wrapper.module).get("tied_comms", {})
-        for each in shared.values():
-            for name in each["weight_attr"]:
-                replicas = OtherReplicas(each["group"], SyncMechanism.TIED)
-                yield id(each["module"].get_parameter(name)), (replicas,)
+                yield tensor, dense
 
     @internals.or_none
     def _partitioned(self) -> list[tuple[str, Any, str, Any]]:
@@ -98,12 +89,14 @@ class DeepSpeedAdapter(EngineAdapter):
                 found[id(parameter)] = replace(tied, paths=(*tied.paths, path))
                 continue
             (start, data), shape = own_shard(parameter), tuple(parameter.ds_shape)
-            locate = functools.partial(_locate, shape, range(start, start + data.numel()))
+            locate = functools.partial(_locate, parameter, range(start, start + data.numel()))
             found[id(parameter)] = OwnedTensor(
                 (path,), parameter, data, shape, locate, module=module
             )
         return list(found.values())
 
 
-def _locate(shape: tuple[int, ...], window: range) -> ShardSpec:
-    return replace(ShardSpec.all_of(shape), window=window)
+def _locate(parameter: Any, window: range) -> ShardSpec:
+    if is_on_nvme(parameter):
+        raise UnknownShardError("its partition is on NVMe")
+    return replace(ShardSpec.all_of(parameter.ds_shape), window=window)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ddpwatch.compat import internals
+from ddpwatch.compat.method_hooks import CallCounter
 from ddpwatch.core.shard_faults import UnitInfo
 from ddpwatch.core.text import bare_name
 from ddpwatch.layout.adapter import OwnedTensor
@@ -21,16 +22,25 @@ _FOLLOWED = 2
 """Of the persistent modules, and of the others. A model has hundreds, and each reading costs."""
 
 
+def is_on_nvme(parameter: Any) -> bool:
+    """Its partition is then in memory only at times, in a buffer that others use too."""
+    return bool(parameter.ds_tensor.final_location == "nvme")
+
+
 def own_shard(parameter: Any) -> tuple[int, Tensor]:
     """Where this rank's partition starts, and its elements without the padding."""
     partition = parameter.ds_tensor
     start = dist.get_rank(parameter.ds_process_group) * partition.ds_numel
+    if is_on_nvme(parameter):
+        return start, partition.new_empty(0)
     return start, partition.detach()[: max(parameter.ds_numel - start, 0)]
 
 
 def zero3_units(engine: Any, shards: Sequence[OwnedTensor]) -> Iterator["ZeRO3Unit"]:
     """A tied parameter belongs to the first module that has it."""
     unclaimed, followed = {id(each.parameter): each for each in shards}, {False: 0, True: 0}
+    owner = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+    releases = CallCounter(owner, "partition_all_parameters")
     for path, module in internals.named_modules(engine.module):
         leaf = vars(module).get("_z3_leaf")  # It is gathered with all that is inside it.
         inside = [each for _, each in internals.named_modules(module)] if leaf else [module]
@@ -40,7 +50,9 @@ def zero3_units(engine: Any, shards: Sequence[OwnedTensor]) -> Iterator["ZeRO3Un
         if own:
             persistent = all(each.parameter.ds_persist for each in own)
             followed[persistent] += 1
-            yield ZeRO3Unit(engine, path, module, own, followed=followed[persistent] <= _FOLLOWED)
+            yield ZeRO3Unit(
+                engine, releases, path, module, own, followed=followed[persistent] <= _FOLLOWED
+            )
 
 
 class ZeRO3Unit(Unit):
@@ -57,6 +69,7 @@ class ZeRO3Unit(Unit):
     def __init__(
         self,
         engine: Any,
+        releases: CallCounter,
         path: str,
         module: nn.Module,
         shards: Sequence[OwnedTensor],
@@ -75,6 +88,7 @@ class ZeRO3Unit(Unit):
         ]
         self._available = sys.modules["deepspeed.runtime.zero"].ZeroParamStatus.AVAILABLE
         self._prefetched = engine.module.ds_inflight_param_registry.data
+        self._releases, self._seen_releases = releases, releases.calls
         self._fresh = [False] * len(shards)
         self._version, self._outdated, self._updated = self.shard_version(), False, True
 
@@ -92,7 +106,10 @@ class ZeRO3Unit(Unit):
         available, prefetched = self._available, self._prefetched
         fresh = [p.ds_status is not available or p in prefetched for p in self._parameters]
         kind, updated = _BACKWARD if _in_backward() else _FORWARD, self._updated
+        # Loading a checkpoint also frees every copy, and gathers the persistent ones again.
+        updated = updated or self._releases.calls != self._seen_releases
         self._fresh, self._updated, self._outdated = fresh, False, False
+        self._seen_releases = self._releases.calls
         if kind is _FORWARD and (version := self.shard_version()) != self._version:
             self._version, self._outdated = version, True not in fresh
         if self._outdated:

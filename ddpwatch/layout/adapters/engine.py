@@ -1,6 +1,5 @@
 """What the adapters for training libraries have in common."""
 
-import weakref
 from collections.abc import Iterator, Set
 from typing import Any, ClassVar
 
@@ -8,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ddpwatch.compat import internals
-from ddpwatch.compat.method_hooks import HookedMethod
+from ddpwatch.compat.method_hooks import CallCounter
 from ddpwatch.compat.stacks import UNEXPECTED, Stack, UnknownStackError
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import printable
@@ -29,7 +28,7 @@ class EngineAdapter(Adapter):
     def __init__(self, wrapper: Any) -> None:
         super().__init__(wrapper)
         self._claims: dict[int, Claim | Excluded] = {}
-        self._reductions: list[int] | None = None
+        self._reductions: CallCounter | None = None
         self.unknown_version: str | None = None
         """Why only the data-parallel groups are read."""
         try:
@@ -48,14 +47,8 @@ class EngineAdapter(Adapter):
     def reducer_state(self) -> int | None:
         """The group's count of collectives will not do: losses and norms are reduced there too."""
         if self._reductions is None and not self.unknown_version:
-            method, counter = HookedMethod.of(self.wrapper, self.reducing_method), [0]
-
-            def count() -> None:
-                counter[0] += 1
-
-            weakref.finalize(self, method.add(None, count)).atexit = False
-            self._reductions = counter
-        return self._reductions[0] if self._reductions else None
+            self._reductions = CallCounter(self.wrapper, self.reducing_method)
+        return self._reductions.calls if self._reductions else None
 
     def prepare(self) -> Set[int]:
         if self.unknown_version:

@@ -1,6 +1,7 @@
 """megatron-core's `DistributedDataParallel`, which wraps one model chunk."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -10,7 +11,12 @@ from ddpwatch.compat import internals
 from ddpwatch.core.records import Reducer, SyncMechanism
 from ddpwatch.layout.adapter import Claim, OtherReplicas
 from ddpwatch.layout.adapters.engine import EngineAdapter
+from ddpwatch.layout.adapters.megatron_gathers import LateGathers
 from ddpwatch.layout.adapters.megatron_optimizer import MEGATRON
+
+_PARALLEL_LAYERS = "megatron.core.tensor_parallel.layers"
+_MARKING = ("megatron.core.transformer.module", "megatron.core.extensions.transformer_engine")
+"""With `_PARALLEL_LAYERS`, the homes of the classes that mark each parameter that they split."""
 
 
 class MegatronAdapter(EngineAdapter):
@@ -25,64 +31,72 @@ class MegatronAdapter(EngineAdapter):
         "config.finalize_model_grads_func so that the pipeline schedule does.",
     )
 
+    @functools.cached_property
+    def gathers_late(self) -> bool:
+        config = getattr(self.wrapper, "ddp_config", None)
+        settings = ("use_distributed_optimizer", "overlap_param_gather")
+        return all(getattr(config, name, False) for name in settings)
+
+    @internals.or_none
+    def note_step(self, *, ended: bool) -> None:
+        self._gathers.note_step(ended=ended)
+
+    def gather_pending(self) -> bool:
+        return self.gathers_late and bool(internals.or_none(lambda: self._gathers.pending())())
+
+    @internals.or_none
+    def finish_gather(self, present: Container[int]) -> None:
+        if self.gathers_late:
+            self._gathers.finish(present)
+
     def data_parallel_group(self) -> dist.ProcessGroup:
         return self.wrapper.dp_cp_group  # type: ignore[no-any-return]
 
     def claims(self) -> Iterator[tuple[Tensor, Claim]]:
         ddp, tied = self.wrapper, dict(self._tied())
-        reduced = set(map(id, ddp.params_with_grad))
-        self._ungathered()  # If this cannot be read, no moment is safe for a comparison.
-        for path, tensor in internals.named_tensors(ddp):
-            others, known = tied.get(id(tensor), ()), id(tensor) in reduced
-            if not getattr(tensor, "allreduce", True):
-                yield tensor, Claim(ddp.expt_dp_group, ddp.ep_group, known)
-            elif self.unknown_version or self._may_be_split(path, tensor):
-                yield tensor, Claim(ddp.dp_cp_group, ddp.tp_group, known, others=others)
-            else:
-                # Other layers may be the user's own, which split a tensor and leave no mark.
-                inferred = "norm" not in path and ".router." not in path
-                others += (OtherReplicas(ddp.tp_group, SyncMechanism.MESH, inferred),)
-                yield tensor, Claim(ddp.dp_cp_group, None, known, others=others)
+        trained = set(map(id, ddp.params_with_grad))
+        if self.gathers_late:  # If this cannot be read, no moment is safe for a comparison.
+            self._gathers.pending()
+        for path, module in internals.named_modules(ddp):
+            parameters, buffers, _ = internals.registries(module)
+            in_expert = ".experts." in f"{path}."
+            for name, tensor in (*parameters.items(), *buffers.items()):
+                if tensor is None:
+                    continue
+                others, reduced = tied.get(id(tensor), ()), id(tensor) in trained
+                if not getattr(tensor, "allreduce", True) or (in_expert and name in buffers):
+                    yield tensor, Claim(ddp.expt_dp_group, ddp.ep_group, reduced)
+                elif in_expert or self._may_be_split(module, name, tensor):
+                    yield tensor, Claim(ddp.dp_cp_group, ddp.tp_group, reduced, others=others)
+                else:
+                    kind = f"{type(module).__name__}.{name}".lower()
+                    inferred = "norm" not in kind and "router" not in kind
+                    others += (OtherReplicas(ddp.tp_group, SyncMechanism.MESH, inferred),)
+                    yield tensor, Claim(ddp.dp_cp_group, None, reduced, others=others)
 
-    def gather_pending(self) -> bool:
-        """Megatron keeps no note of a step, so this is also true from backward until the step."""
-        return internals.or_none(self._ungathered)() != []
+    @functools.cached_property
+    def _gathers(self) -> LateGathers:
+        return LateGathers(self.wrapper)
 
-    @internals.or_none
-    def finish_gather(self) -> None:
-        if self.wrapper.ddp_config.reuse_grad_buf_for_mxfp8_param_ag:
-            return  # It would overwrite gradients. The step has left the model's weights alone.
-        for bucket_group in self._ungathered():
-            if bucket_group.param_gather_handle is not None:
-                bucket_group.param_gather_handle.wait()
-            else:
-                bucket_group.start_param_sync(force_sync=True)
-                bucket_group.param_gather_dispatched = False  # A step may yet come before forward.
-
-    def _ungathered(self) -> list[Any]:
-        ddp = self.wrapper
-        if not (ddp.ddp_config.use_distributed_optimizer and ddp.ddp_config.overlap_param_gather):
-            return []
-        groups = (*ddp.bucket_groups, *ddp.expert_parallel_bucket_groups)
-        return [g for g in groups if not g.param_gather_dispatched or g.param_gather_handle]
-
-    def _may_be_split(self, path: str, tensor: Tensor) -> bool:
+    def _may_be_split(self, module: nn.Module, name: str, tensor: Tensor) -> bool:
         """Whether the tensor-parallel ranks may each hold another part of it."""
-        if getattr(tensor, "tensor_model_parallel", False):
+        if self.unknown_version or getattr(tensor, "tensor_model_parallel", False):
             return True
-        # These have no mark: attention sinks, experts in Transformer Engine, and any matrix of a
-        # model that was built without initial values.
-        unmarked = not self.wrapper.config.perform_initialization and tensor.dim() > 1
-        return unmarked or path.endswith(".softmax_offset") or ".experts." in path
+        # A layer that splits a tensor without marking it must still say so for checkpoints.
+        sharders = (kind for kind in type(module).__mro__ if "sharded_state_dict" in vars(kind))
+        home = next((kind.__module__ for kind in sharders), _MARKING[0])
+        if home == _PARALLEL_LAYERS:  # These mark a matrix only as they give it initial values.
+            return tensor.dim() > 1
+        return home not in _MARKING or name == "softmax_offset"
 
     def _tied(self) -> Iterator[tuple[int, tuple[OtherReplicas, ...]]]:
         """The word embeddings, of which the last stage keeps a copy as its output layer."""
-        for _, module in () if self.unknown_version else internals.named_modules(self.wrapper):
-            if (group := vars(module).get("embd_group")) and _shares_embedding(module):
-                replicas = OtherReplicas(group, SyncMechanism.TIED, alias="#word_embeddings")
-                yield id(module.shared_embedding_or_output_weight()), (replicas,)  # type: ignore[operator]
-
-
-def _shares_embedding(module: Any) -> bool:
-    weight: nn.Parameter | None = module.shared_embedding_or_output_weight()
-    return getattr(weight, "shared_embedding", False) and bool(module._is_in_embd_group())
+        for _, each in () if self.unknown_version else internals.named_modules(self.wrapper):
+            if group := vars(each).get("embd_group"):
+                model: Any = each
+                weight = model.shared_embedding_or_output_weight()
+                if getattr(weight, "shared_embedding", False) and model._is_in_embd_group():
+                    yield (
+                        id(weight),
+                        (OtherReplicas(group, SyncMechanism.TIED, alias="#embeddings"),),
+                    )

@@ -1,7 +1,6 @@
 """megatron-core's optimizers: plain, with master weights, distributed, and chains of those."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +9,11 @@ from ddpwatch.compat.stacks import Master, OptimizerAdapter, Partitioning, Stack
 
 MEGATRON = Stack("megatron-core", "megatron.core", oldest=(0, 15), newest=(0, 16))
 
-_HIDING_MASTERS = ("use_precision_aware_optimizer", "reuse_grad_buf_for_mxfp8_param_ag")
+_HIDING_MASTERS = (
+    "use_precision_aware_optimizer",
+    "reuse_grad_buf_for_mxfp8_param_ag",
+    "optimizer_cpu_offload",
+)
 
 
 class MegatronOptimizerAdapter(OptimizerAdapter):
@@ -26,7 +29,7 @@ class MegatronOptimizerAdapter(OptimizerAdapter):
         return _contents(self.optimizer)
 
     def gathers_late(self) -> bool:
-        configs = (getattr(each, "ddp_config", None) for each in self._members())
+        configs = (getattr(each, "ddp_config", None) for each in (self.optimizer, *self.contents()))
         return any(getattr(config, "overlap_param_gather", False) for config in configs)
 
     def torch_optimizers(self) -> list[Any]:
@@ -40,7 +43,7 @@ class MegatronOptimizerAdapter(OptimizerAdapter):
                 groups = each.param_groups, each.fp32_from_float16_groups, each.float16_groups
                 for group, copies, parameters in zip(*groups, strict=True):
                     for copy, parameter in zip(copies, parameters, strict=True):
-                        yield Master(copy, [parameter], group, parameter.detach)
+                        yield Master(copy, [parameter], group, [parameter].copy)
 
     def partitionings(self) -> Iterator[Partitioning]:
         for each in (self.optimizer, *self.contents()):
@@ -90,12 +93,18 @@ def _partitions(outer: Any) -> Iterator[Master]:
     for number, group in enumerate(outer.param_groups):
         parameters = (*outer.model_fp32_groups[number], *outer.model_float16_groups[number])
         for shard, parameter in zip(group["params"], parameters, strict=True):
-            own = functools.partial(_cut, outer._get_model_param_range_map(parameter)["param"])
-            yield Master(shard, [parameter], group, own(parameter), own(parameter.main_grad))
+            yield _partition(shard, parameter, group, outer._get_model_param_range_map(parameter))
 
 
-def _cut(part: Any, whole: Tensor) -> Callable[[], Tensor]:
-    return lambda: whole.detach().view(-1)[part.start : part.end]
+def _partition(shard: Tensor, parameter: Any, group: dict[str, Any], ranges: Any) -> Master:
+    own = slice(ranges["param"].start, ranges["param"].end)
+    return Master(
+        shard,
+        [parameter],
+        group,
+        lambda: [parameter.detach().view(-1)[own]],
+        lambda: parameter.main_grad.view(-1)[own],
+    )
 
 
 def _by_layer(outer: Any) -> Iterator[Partitioning]:
