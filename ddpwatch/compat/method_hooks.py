@@ -30,7 +30,8 @@ class HookedMethod:
 
     @staticmethod
     def is_hooked(owner: Any, name: str) -> bool:
-        return f"_ddpwatch_{name}" in vars(owner)
+        method = vars(owner).get(f"_ddpwatch_{name}")
+        return bool(method and method._hooks)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         owner: Any = self._owner()

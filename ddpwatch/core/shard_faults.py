@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ddpwatch.core.report import Cause, StrEnum
 
 BEFORE_STEP = "before the step:"
-"""It begins the keys of weights that were read before a step's own all-gather replaced them."""
+"""It begins the keys of weights that the script may have written to since their last gather."""
 
 
 class LeftBy(StrEnum):

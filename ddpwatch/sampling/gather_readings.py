@@ -10,7 +10,7 @@ from ddpwatch import fingerprints
 from ddpwatch.core.fingerprint import relative_distance, unravel
 from ddpwatch.core.ranks import ReplicaGroup
 from ddpwatch.core.report import Cause
-from ddpwatch.core.shard_faults import FaultyTensor, Reuse, ShardFault, UnitInfo
+from ddpwatch.core.shard_faults import BEFORE_STEP, FaultyTensor, Reuse, ShardFault, UnitInfo
 from ddpwatch.fingerprints import Pending
 from ddpwatch.fingerprints.plain import PLAIN_TYPES
 from ddpwatch.layout import ShardInfo
@@ -45,7 +45,8 @@ def read_copy(gathered: Gathered, group: ReplicaGroup, label: str) -> CopyReadin
     for shard, each in gathered:
         for number, part in enumerate(each.parts):
             name, dtype = shard.tensor.name, str(part.dtype).removeprefix("torch.")
-            rows.append(CopyRow(f"{label}:{number}:{name}", name, tuple(part.shape), dtype))
+            key = BEFORE_STEP * (each.outdated is not None) + f"{label}:{number}:{name}"
+            rows.append(CopyRow(key, name, tuple(part.shape), dtype))
             tensors.append(part)
     return CopyReading(group, rows, fingerprints.start(tensors))
 

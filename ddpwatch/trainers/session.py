@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ddpwatch.compat.optimizers import held_by
+from ddpwatch.compat.optimizers import held_by, trainers_of
 from ddpwatch.compat.world import current_world
 from ddpwatch.core import environment
 from ddpwatch.core.context import World
@@ -78,13 +78,14 @@ class TrainerSession:
         try:
             hookable = [hooks.hookable(optimizer) for optimizer in optimizers]
         except TypeError:
-            hookable = []
+            # A trainer may have a wrapper of its own around Megatron's optimizer, as NeMo does.
+            hookable = [each.optimizer for each in trainers_of(model)]
             names = " and ".join(type(hooks.unwrapped(each)).__name__ for each in optimizers)
             text = (
                 f"{names} cannot be hooked, so the callback calls monitor.step() after each "
                 "update. Without the gradients, a divergence may have an unknown cause"
             )
-            if world.rank == 0:
+            if world.rank == 0 and not hookable:
                 diagnostics.once("unhooked", text, logging.INFO)
         barrier = SaveBarrier(world, options.timeout)
         self._fit = fit = _Fit(options, diagnostics, barrier, bool(hookable), step)

@@ -70,6 +70,8 @@ def _skipped_optimizer(case: Divergence) -> Match | None:
 def _hyperparameters(case: Divergence) -> Match | None:
     if not case.hyperparameters or not case.names(lambda t: t.weight.form.trained):
         return None
+    if case.with_bad_gradient(SyncMechanism.TIED):  # Stages may number their groups differently.
+        return None
     first, more = case.hyperparameters[0], len(case.hyperparameters) - 1
     values = f"is {by_rank(first)}" if first.values else "differs between ranks"
     return Match(

@@ -60,13 +60,13 @@ def _compare_copies(
     own = {rank: detail for rank, detail in details.items() if rank in read}
     cohorts = Cohorts(replace(check, digests=read), own, weights_of)
     found: dict[str, Finding] = {}
-    common = before_step = False
+    common, before_step = False, True
     for held in cohorts.tensors() if len(cohorts.groups) > 1 else ():
         common |= all(held)
         if split := cohorts.split(held, lambda weight: weight.hash):
             first = split.held[0]
             found.setdefault(first.name, weights.measured(split))
-            before_step |= first.key.startswith(BEFORE_STEP)
+            before_step &= first.key.startswith(BEFORE_STEP)
     tolerance = options.settings.tolerance
     alarming = tuple(f for f in found.values() if f.drift is None or f.drift >= tolerance)
     explain = shard_causes.unequal_before_step if before_step else shard_causes.unequal_copies

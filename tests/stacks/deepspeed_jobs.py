@@ -168,9 +168,9 @@ def nan_between_steps(rank, watch):
     return monitor.check()
 
 
-def writing(write):
+def writing(write, stage=2):
     def run(rank, watch):
-        engine = build(2, "bf16")
+        engine = build(stage, "bf16", zero={"stage3_param_persistence_threshold": 3000})
         watch(engine, engine.optimizer)
         for step in range(1, STEPS + 1):
             if at(step):
@@ -181,6 +181,7 @@ def writing(write):
 
 
 JOBS["written"], JOBS["flipped"] = writing(lambda weight: weight.mul_(3)), writing(flip)
+JOBS["written persistent"] = writing(lambda weight: weight.mul_(3), stage=3)
 
 
 @job

@@ -1,12 +1,14 @@
 """Trainings with the real megatron-core, one after another in the same four ranks."""
 
 import functools
+import itertools
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 import ddpwatch
+from ddpwatch.trainers import TrainerSession
 from tests.fsdp.jobs import registering
 from tests.stacks import megatron_on_cpu
 from tests.stacks.harness import (
@@ -18,6 +20,7 @@ from tests.stacks.harness import (
     refusal,
     tokens,
 )
+from tests.trainers.outcomes import Unhookable
 
 with megatron_on_cpu.patched():
     import megatron.core
@@ -297,6 +300,15 @@ def split_norms(own):
     for name, module in own.chunks[0].named_modules():
         if name.endswith(("q_layernorm", "k_layernorm")):
             module.__class__ = SplitNorm
+
+
+@job
+def under_a_callback(rank, watch):
+    own, session = Training(tp=2, zero=True), TrainerSession({"every": 1, "report_dir": None})
+    session.start(torch.nn.ModuleList(own.chunks), [Unhookable(own.optimizer)], 0)
+    watch.adopt(*session.monitors)
+    steps = itertools.count(1)
+    own.train(other_rate, after=lambda: session.stepped(next(steps)))
 
 
 JOBS["healthy split norms"] = training(prepare=split_norms, tp=2)

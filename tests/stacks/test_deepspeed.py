@@ -77,7 +77,12 @@ def test_nan_in_a_partition_is_counted_before_it_spreads(found):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("written", "written_outside_step"), ("flipped", "single_element")]
+    ("name", "cause"),
+    [
+        ("written", "written_outside_step"),
+        ("written persistent", "written_outside_step"),
+        ("flipped", "single_element"),
+    ],
 )
 def test_weights_are_compared_before_the_gather_makes_them_equal(found, name, cause):
     assert_found(found[name], cause)

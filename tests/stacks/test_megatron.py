@@ -35,7 +35,8 @@ def test_norms_whose_gradients_no_tensor_parallel_rank_sums_are_named(found, nam
 
 
 @pytest.mark.parametrize(
-    "name", [*(f"rate {each}" for each in OPTIMIZERS), "rate by layer", "rate on four"]
+    "name",
+    [*(f"rate {each}" for each in OPTIMIZERS), "rate by layer", "rate on four", "under_a_callback"],
 )
 def test_another_learning_rate_is_one_incident_however_far_it_spreads(found, name):
     assert_found(found[name], "hyperparameters")

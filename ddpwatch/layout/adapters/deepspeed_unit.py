@@ -140,6 +140,7 @@ class ZeRO3Unit(Unit):
 
     def _gathered(self, parameter: Any, fresh: bool, written: bool) -> GatheredTensor:
         whole, (start, shard) = parameter.detach(), own_shard(parameter)
+        outdated = None if fresh else self._outdated
         # ZeRO++ gathers quantized weights, and torch_autocast may gather them in 16 bits.
         lossy = not self._exact or shard.dtype != whole.dtype
         if (
@@ -147,7 +148,6 @@ class ZeRO3Unit(Unit):
             or getattr(parameter, "comm_dtype", whole.dtype) != whole.dtype
             or not shard.numel()
         ):
-            return GatheredTensor([whole], written=written)
+            return GatheredTensor([whole], written=written, outdated=outdated)
         slot = whole.reshape(-1)[start : start + shard.numel()]
-        outdated = None if fresh else self._outdated
         return GatheredTensor([whole], slot, shard, (start,), written, outdated)
