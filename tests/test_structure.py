@@ -29,3 +29,13 @@ def test_each_class_says_what_it_is_and_each_name_has_one_meaning():
     assert [node.name for node in classes if not ast.get_docstring(node)] == []
     uses = collections.Counter(node.name.lstrip("_") for node in classes)
     assert [name for name, count in uses.items() if count > 1] == ["DDPWatchCallback"]
+
+
+def test_no_training_library_is_imported():
+    code = """
+import sys, torch, ddpwatch
+model = torch.nn.Linear(2, 2)
+ddpwatch.attach(model, torch.optim.SGD(model.parameters()), port=None).detach()
+assert not {"deepspeed", "megatron", "torchft", "torchtitan", "trl"} & sys.modules.keys()
+"""
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

@@ -99,9 +99,8 @@ class LayoutPlanner:
             sources.append(source_of[ref])
             if shards.add(ref, entries[-1], resolver.holders_of_shards(ref)):
                 shard_sources.append(source_of[ref])
-            if (position is not None or not (optimizers or companion)) and _is_unmanaged(
-                ref, found
-            ):
+            may_be_trained = position is not None or not (optimizers or companion)
+            if may_be_trained and _is_unmanaged(ref, found):
                 unmanaged.append(tensor.names[0])
         for info, position, owners in masters.plan():
             if info.replications:

@@ -94,3 +94,9 @@ def test_ddpwatch_run_needs_no_callback(ranks):
     after = ranks[0].output.split("run: found DistributedDataParallel(Model), trained by AdamW")[1]
     assert "DIVERGED at step 1 (in sync at step 0)" in after
     assert "reducer did not run" in after
+
+
+def test_a_trainers_other_models_are_watched_once_each(found, ranks):
+    (finding,) = found["reference"].findings
+    assert (finding.name, finding.index) == ("ref_model.net.0.weight", (3, 4))
+    assert "ddpwatch: also watching the trainer's ref_model, reward_funcs_2" in ranks[0].said

@@ -64,6 +64,17 @@ def train(folder, callback, *more, **options):
     return outcome_of(trainer.train, callback, folder, "checkpoint-*")
 
 
+def with_other_reference(rank):
+    callback = DDPWatchCallback(every=1, report_dir=None)
+    trainer = trainer_for("reference", callback)
+    trainer.reward_funcs = [len, trainer.model.net, nn.Linear(2, 2)]
+    trainer.ref_model = Model()
+    if rank == 1:
+        training.flip(trainer.ref_model.net[0].weight, (3, 4))
+    trainer.train()
+    return callback.monitors[0].first_divergence
+
+
 def accelerated(bypass):
     # The loader of a Trainer that raised stays at its end until it is collected.
     plugin = GradientAccumulationPlugin(num_steps=2, sync_with_dataloader=False)
@@ -155,6 +166,8 @@ def all_of_them(rank):
     found["recipe"] = outcome_of(lambda: None, callback, "recipe", "checkpoint-*")
 
     found["llama"], found["llama_swapped"] = llama(resharding=True), llama(resharding=False)
+
+    found["reference"] = with_other_reference(rank)
 
     watcher.arm(children.AttachMarker.fresh())
     trainer_for("run", kind=Bypassing).train()

@@ -76,7 +76,7 @@ class ZeRO3Unit(Unit):
         *,
         followed: bool,
     ) -> None:
-        """Only if it is `followed` is a copy read when its reuse shows no sign of a write."""
+        """If it is not `followed`, a reused copy is read only after a write in place."""
         owner = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
         super().__init__(owner, engine.device, module)
         self._exact = not (owner.zero_quantized_weights or getattr(owner, "zenflow", False))
@@ -142,12 +142,8 @@ class ZeRO3Unit(Unit):
         whole, (start, shard) = parameter.detach(), own_shard(parameter)
         outdated = None if fresh else self._outdated
         # ZeRO++ gathers quantized weights, and torch_autocast may gather them in 16 bits.
-        lossy = not self._exact or shard.dtype != whole.dtype
-        if (
-            lossy
-            or getattr(parameter, "comm_dtype", whole.dtype) != whole.dtype
-            or not shard.numel()
-        ):
+        dtypes = {whole.dtype, shard.dtype, getattr(parameter, "comm_dtype", whole.dtype)}
+        if not self._exact or len(dtypes) > 1 or not shard.numel():
             return GatheredTensor([whole], written=written, outdated=outdated)
         slot = whole.reshape(-1)[start : start + shard.numel()]
         return GatheredTensor([whole], slot, shard, (start,), written, outdated)

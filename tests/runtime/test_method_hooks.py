@@ -1,0 +1,96 @@
+"""Hooks on the methods of a training library's objects, and the versions that are accepted."""
+
+import gc
+import sys
+import weakref
+from types import SimpleNamespace
+
+import pytest
+
+from ddpwatch.compat.method_hooks import CallCounter, HookedMethod
+from ddpwatch.compat.stacks import Stack, UnknownStackError
+
+
+class Engine:
+    def __init__(self):
+        self.calls = []
+
+    def step(self, value=None):
+        self.calls.append("step")
+        return value
+
+
+def hook(engine, name, calls):
+    return HookedMethod.of(engine, "step").add(
+        lambda: calls.append(name), lambda: calls.append(name.upper())
+    )
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_hooks_run_around_the_call_and_leave_nothing_behind(order):
+    engine = Engine()
+    removers = [hook(engine, name, engine.calls) for name in "ab"]
+    assert engine.step(value=3) == 3 and engine.calls == ["a", "b", "step", "A", "B"]
+    for remove in removers[::order]:
+        remove()
+    assert vars(engine).keys() == {"calls"}
+
+
+def test_the_wrappers_of_others_are_kept():
+    engine = Engine()
+    engine.step = earlier = lambda: engine.calls.append("earlier")
+    hook(engine, "a", engine.calls)()
+    assert engine.step is earlier
+    remove = hook(engine, "a", engine.calls)
+    engine.step = lambda ours=engine.step: (engine.calls.append("later"), ours())
+    remove()
+    engine.step()
+    assert engine.calls == ["later", "earlier"] and not HookedMethod.is_hooked(engine, "step")
+
+
+def test_a_hook_that_is_added_on_entry_sees_that_call():
+    engine = Engine()
+    HookedMethod.of(engine, "step").on_entry = lambda owner: hook(owner, "a", owner.calls)
+    engine.step()
+    assert engine.calls == ["a", "step", "A"]
+
+
+def test_hooks_do_not_keep_their_object_alive():
+    gc.disable()
+    try:
+        remove, alive = hook(engine := Engine(), "a", []), weakref.ref(engine)
+        del engine
+        assert alive() is None
+        remove()
+    finally:
+        gc.enable()
+
+
+def test_a_counter_unhooks_as_it_is_freed():
+    counter = CallCounter(engine := Engine(), "step")
+    engine.step()
+    assert counter.calls == 1
+    del counter
+    assert vars(engine).keys() == {"calls"}
+
+
+@pytest.mark.parametrize(
+    ("version", "known"),
+    [
+        ("0.16.0", True),
+        ("0.20.3+a1b2c3", True),
+        ("0.20rc1", True),
+        ("0.2.0", False),
+        ("0.21.0", False),
+        ("1.16", False),
+        ("unknown", False),
+    ],
+)
+def test_versions_are_compared_as_numbers(monkeypatch, version, known):
+    monkeypatch.setitem(sys.modules, "library", SimpleNamespace(__version__=version))
+    stack = Stack("Library", "library", (0, 16), (0, 20))
+    if known:
+        assert stack.require_known_version() is None
+    else:
+        with pytest.raises(UnknownStackError, match=r"knows Library 0\.16 to 0\.20"):
+            stack.require_known_version()
