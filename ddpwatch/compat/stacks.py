@@ -131,7 +131,8 @@ def live_adapters() -> list[OptimizerAdapter]:
     kinds = [kind for _, kind in _loaded()]
     found = list(filter(None, map(adapter_of, instances(*kinds)))) if kinds else []
     inside = {id(inner) for each in found for inner in each.contents()}
-    return [each for each in found if id(each.optimizer) not in inside]
+    # Lightning's proxy has the class of the optimizer that it stands for, and no contents.
+    return [each for each in found if id(each.optimizer) not in inside and any(each.contents())]
 
 
 def optimizer_classes() -> list[tuple[str, str]]:

@@ -122,6 +122,11 @@ class Adapter:
         """Whether torch's `Join` has been used, under which ranks make unequal steps."""
         return False
 
+    @property
+    def whole_step(self) -> str | None:
+        """The wrapper's method, if any, that steps the optimizer and has more to do after that."""
+        return None
+
     # For a wrapper that gathers an update only in the next forward pass
 
     @property

@@ -196,8 +196,9 @@ class LayoutPlanner:
             yield JobWarning(
                 "copies",
                 "the optimizer holds none of the model's parameters. Build it after wrapping or "
-                "sharding the model; if it trains copies of them, attach with optimizer=None and "
-                "call monitor.step() after each update",
+                "sharding the model. Under DeepSpeed, pass engine and engine.optimizer. If another "
+                "optimizer trains copies of them, attach with optimizer=None and call "
+                "monitor.step() after each update",
             )
         if unmanaged:
             yield JobWarning(

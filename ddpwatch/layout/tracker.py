@@ -58,8 +58,8 @@ class LayoutTracker:
         return self.plan.units if self.plan else ()
 
     @property
-    def has_engine(self) -> bool:
-        return any(wrapper.is_engine for wrapper in self._enumerator.adapters.values())
+    def engines(self) -> list[Adapter]:
+        return [wrapper for wrapper in self._enumerator.adapters.values() if wrapper.is_engine]
 
     def gather_pending(self) -> bool:
         """Whether the last update may have yet to reach this rank's weights."""

@@ -45,9 +45,10 @@ def unhookable_driver(optimizer: Optimizer) -> str | None:
 
 
 def unwatched_stack_optimizer() -> Any:
-    """The outermost caller that is a training library's own optimizer, if no monitor hooks it."""
+    """The outermost caller that is a training library's own optimizer, if none is hooked."""
     owners = [owner for _, owner in _methods("step") if adapter_of(owner)]
-    return owners[-1] if owners and not HookedMethod.is_hooked(owners[-1], "step") else None
+    hooked = any(HookedMethod.is_hooked(owner, "step") for owner in owners)
+    return owners[-1] if owners and not hooked else None
 
 
 def outermost(optimizer: Optimizer) -> Any:

@@ -92,6 +92,17 @@ def install(optimizer: Any, number: int, listener: Listener) -> Callable[[], Non
     return lambda: alive.remove(handles) if (alive := installed()) else None
 
 
+def around(owner: Any, method: str, listener: Callable[..., None]) -> Callable[[], None]:
+    """Calls `listener(ended=...)`, a bound method, without keeping its object alive."""
+    held = weakref.WeakMethod(listener)
+
+    def tell(ended: bool) -> None:
+        if call := held():
+            call(ended=ended)
+
+    return HookedMethod.of(owner, method).add(lambda: tell(False), lambda: tell(True))
+
+
 class _StepHooks:
     """A subclass that calls `super().step()` fires the hooks twice; only the outer pair counts."""
 

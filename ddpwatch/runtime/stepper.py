@@ -24,6 +24,10 @@ _UNFOLLOWED = (
     "a new {} trains the model, and its steps are NOT CHECKED. Call attach() again, with it and "
     "the model's present wrapper"
 )
+_BY_HAND = (
+    "with monitor.step(), a wrong learning rate or a fault in master weights may go unseen. Pass "
+    "attach() DeepSpeed's or Megatron's optimizer to compare those too"
+)
 _PENDING = (
     "with overlap_param_gather, the weights are not final at monitor.step(), so NOTHING IS "
     "CHECKED. Pass the optimizer to attach()"
@@ -52,7 +56,7 @@ class Stepper:
         self._pid = os.getpid()
         self._succession = Succession(optimizers)
         self._monitor: Callable[[], object] = lambda: None
-        self._begun = self._ends_step = self._hooked = False
+        self._begun = self._ends_step = self._hooked = self._within_engine = False
         self._hooked_layout: Layout | None = None
         self._undo: list[Callable[[], object]] = []
         if sampler.gathers is not None:
@@ -81,6 +85,14 @@ class Stepper:
         """Installs the hooks, through which the optimizers keep this object alive."""
         for number, optimizer in self.optimizers.numbered().items():
             self._undo.append(hooks.install(optimizer, number, self))
+        for engine in (
+            self.sampler.tracker.engines if self.sampler and self.optimizers.named() else ()
+        ):
+            if engine.whole_step:
+                with self._diagnostics.guard(Stage.LAYOUT, "cannot follow the engine's steps"):
+                    self._undo.append(
+                        hooks.around(engine.wrapper, engine.whole_step, self._on_engine_step)
+                    )
 
     def follow_successors(self, monitor: object, end: Callable[[], None]) -> None:
         self._monitor, self.end = weakref.ref(monitor), end
@@ -113,9 +125,6 @@ class Stepper:
         self._tell_late_gatherers(sampler, ended=False)
         if sampler.deferred and self._hooked:
             self.send_deferred(waiting=self.policy.waits)
-            self._apply_policy(sampler)
-            if self.sampler is None:  # The user's callback has detached.
-                return
         started = time.perf_counter()
         try:
             if fingerprints.capturing():
@@ -168,16 +177,18 @@ class Stepper:
         finally:
             self._begun, counter.stepping = False, sampler.deferred is not None
             self._diagnostics.training_seconds += time.perf_counter() - started
-        if not sampler.deferred:
-            self._apply_policy(sampler)
+        if not self._within_engine:
+            self._apply_policy()
 
     def step(self) -> None:
         """Under a training library whose optimizer is hooked, the hooks have counted the step."""
-        if (sampler := self.sampler) and sampler.tracker.has_engine:
+        if (sampler := self.sampler) and sampler.tracker.engines:
             if self.optimizers.named():
                 return
             if sampler.tracker.gather_pending():
                 self._diagnostics.once("pending", _PENDING)
+            elif self._reporter.exporter:
+                self._diagnostics.once("by hand", _BY_HAND, logging.INFO)
         self.before(None, closure=False)
         self.after()
 
@@ -237,10 +248,16 @@ class Stepper:
         for wrapper in sampler.tracker.late_gatherers if self._hooked else ():
             wrapper.note_step(ended=ended)
 
-    def _apply_policy(self, sampler: Sampler) -> None:
+    def _on_engine_step(self, *, ended: bool) -> None:
+        """An error from within an engine's step would leave it half done."""
+        self._within_engine = not ended
+        if ended and self.sampler:
+            self._apply_policy()
+
+    def _apply_policy(self) -> None:
         if verdict := self.policy.to_raise(self._counter.steps):
-            if sampler.gathers:
-                sampler.gathers.allow_alarm()
+            if self.sampler and self.sampler.gathers:
+                self.sampler.gathers.allow_alarm()
             if not verdict.committed:  # A committed one was sent only after its alert.
                 self._reporter.wait_for_alert()
             raise DivergenceError(verdict.report)
@@ -262,7 +279,7 @@ class Stepper:
             self._hooked_layout = layout
             with self._diagnostics.guard(Stage.LAYOUT, "cannot count backward passes"):
                 tracker = sampler.tracker
-                self._counter.backward.watch(tracker.hookable(), accumulating=tracker.has_engine)
+                self._counter.backward.watch(tracker.hookable(), accumulating=bool(tracker.engines))
 
     def _hand_over_when_freed(self, optimizer: Any) -> None:
         hand_over = weakref.WeakMethod(self._hand_over)

@@ -53,7 +53,10 @@ def unequal_before_step(findings: Sequence[Finding], hosts: Mapping[int, str]) -
         "equal again."
     )
     if len(findings) == 1 and first.index is not None:
-        return Suspect(Cause.SINGLE_ELEMENT, evidence, _hardware(sorted(suspected), hosts))
+        fix = (
+            f"{_hardware(sorted(suspected), hosts)} If it recurs, look for code that writes to it."
+        )
+        return Suspect(Cause.SINGLE_ELEMENT, evidence, fix)
     return Suspect(
         Cause.WRITTEN_OUTSIDE_STEP,
         evidence,

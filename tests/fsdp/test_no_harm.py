@@ -201,7 +201,7 @@ def test_no_graph_break_or_recompile_is_added(found, name):
 @pytest.mark.parametrize("name", ["classify", "gathered"])
 def test_an_error_is_logged_once_and_counted(found, name):
     outcome = found[name][0]
-    assert outcome.text.count("cannot read FSDP's gathered weights (KeyError") == 1
+    assert outcome.text.count("cannot read the gathered weights (KeyError") == 1
     assert outcome.errors and outcome.first is None
     assert outcome.reports[-1].status == "nothing_to_compare"
     assert outcome.reports[-1].warning_codes == ("low_coverage",)
@@ -215,7 +215,7 @@ def test_a_unit_that_keeps_failing_is_left_alone(found):
 def test_an_unknown_fsdp_is_not_wrapped_and_its_shards_are_still_checked(found, name):
     outcome = found[name][0]
     assert outcome.value == [] and not outcome.errors
-    assert outcome.text.count("FSDP's gathered weights are NOT COMPARED") == 1
+    assert outcome.text.count("the gathered weights are NOT COMPARED") == 1
     assert outcome.first.cause == "hyperparameters"
 
 

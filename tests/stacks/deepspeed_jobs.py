@@ -379,6 +379,25 @@ for name in ("0-bf16", "0-flat", "2-bf16", "3-bf16"):
 JOBS["resync by hand"] = repairing("0-bf16", other_rate, optimizer=False)
 
 
+def raising(stage):
+    def run(rank, watch):
+        engine = build(stage, gradient_accumulation_steps=2)
+        monitor, raised, left = watch(engine, engine.optimizer, on_divergence="raise"), [], False
+        for step in range(1, STEPS + 1):
+            try:
+                train(engine, other_rate, [step])
+            except ddpwatch.DivergenceError:
+                raised.append(step)
+                left = any(parameter.grad is not None for parameter in engine.parameters())
+                monitor.resync()
+        return raised, engine.global_steps, engine.micro_steps, left
+
+    return run
+
+
+JOBS["raising 0"], JOBS["raising 2"] = raising(0), raising(2)
+
+
 def loading_on_one_rank(name):
     def run(rank, watch):
         engine = build(**SET_UPS[name])
@@ -419,6 +438,13 @@ def renamed(rank, watch):
     with mock.patch.object(type(engine.optimizer), "bf16_groups", [], create=True):
         watch(engine, engine.optimizer)
         train(engine)
+
+
+@job
+def under_lightning(rank, watch):
+    from tests.stacks import lightning_on_deepspeed
+
+    watch.adopt(*lightning_on_deepspeed.fit(Net()))
 
 
 @job

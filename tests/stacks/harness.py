@@ -81,13 +81,13 @@ def outcomes(module, world, table="JOBS"):
     return ranks[0].value
 
 
-def assert_quiet(outcome, steps=STEPS, coverage=0.999):
+def assert_quiet(outcome, steps=STEPS, coverage=0.999, lines=2):
     """Each step was compared, and the log has the first line and the closing line alone."""
     seen = [(report.step, report.status) for report in outcome.final_reports if report.step]
     assert seen == [(step, "in_sync") for step in range(1, steps + 1)], outcome.text
     assert outcome.reports[-1].coverage >= coverage
     assert not any(report.warnings or report.non_finite for report in outcome.reports), outcome.text
-    assert len(outcome.log) == 2, outcome.log
+    assert len(outcome.log) == lines, outcome.log
 
 
 def assert_found(outcome, cause, step=FAULTY_STEP):

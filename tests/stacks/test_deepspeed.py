@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.stacks.harness import assert_found, assert_quiet, outcomes
+from tests.stacks.harness import STEPS, assert_found, assert_quiet, outcomes
 
 pytestmark = pytest.mark.stacks
 
@@ -23,7 +23,7 @@ def on_four():
 
 @pytest.mark.parametrize("name", [*SET_UPS, *BY_HAND, "round robin", "unpersisted", "sub-groups"])
 def test_a_healthy_job_is_compared_in_full_once_for_each_update(found, name):
-    assert_quiet(found[f"healthy {name}"])
+    assert_quiet(found[f"healthy {name}"], lines=2 + ("by hand" in name))
 
 
 def test_the_bare_model_and_the_inner_optimizer_will_do(found):
@@ -152,6 +152,11 @@ def test_the_next_step_starts_from_the_weights_that_resync_copied(found, name):
     assert found[f"loaded {name}"].value < 0.02 and not found[f"loaded {name}"].first
 
 
+@pytest.mark.parametrize("stage", [0, 2])
+def test_the_error_leaves_the_engine_ready_for_the_next_step(found, stage):
+    assert found[f"raising {stage}"].value == ([3], STEPS, 2 * STEPS, False)
+
+
 @pytest.mark.parametrize(("stage", "status"), [(2, "in_sync"), (3, "nothing_to_compare")])
 def test_an_unknown_version_is_warned_of_and_resync_refuses(found, stage, status):
     outcome = found[f"unknown {stage}"]
@@ -163,6 +168,11 @@ def test_an_unknown_version_is_warned_of_and_resync_refuses(found, stage, status
 def test_a_missing_attribute_is_warned_of(found):
     assert found["renamed"].reports[-1].status == "in_sync"
     assert "NOT COMPARED: this DeepSpeed is not as expected" in found["renamed"].text
+
+
+def test_lightnings_callback_follows_the_engine(found):
+    assert_found(outcome := found["under_lightning"], "hyperparameters")
+    assert len(outcome.log) == 3, outcome.log
 
 
 def test_the_launcher_attaches_before_the_first_update(found):

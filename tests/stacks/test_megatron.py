@@ -25,7 +25,7 @@ def found():
 
 @pytest.mark.parametrize("name", [*OPTIMIZERS, *LAYOUTS])
 def test_a_healthy_job_is_compared_in_full_once_for_each_update(found, name):
-    assert_quiet(found[f"healthy {name}"])
+    assert_quiet(found[f"healthy {name}"], lines=2 + (name == "by hand"))
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -79,7 +79,8 @@ def test_a_missing_reduction_is_named_although_the_loss_is_reduced(found):
 @pytest.mark.parametrize("name", ["bf16", "distributed bf16", "overlap"])
 def test_after_raising_and_resync_the_replicas_stay_in_sync(found, name):
     raised, repaired, last = found[f"resync {name}"].value
-    assert (raised.step, repaired.status, last.status, last.step) == (1, "in_sync", "in_sync", 4)
+    assert (raised.step, repaired.status, last.status) == (1, "in_sync", "in_sync")
+    assert last.step == 4 + (name == "overlap")  # There the second step raises, after its update.
 
 
 def test_blocking_checks_finish_a_pending_gather_and_change_no_result(found):

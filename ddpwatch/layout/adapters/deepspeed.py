@@ -31,6 +31,11 @@ class DeepSpeedAdapter(EngineAdapter):
         "enable_backward_allreduce off, call engine.allreduce_gradients() before engine.step().",
     )
 
+    @property
+    def whole_step(self) -> str:
+        """It goes on to clear the gradients, step the scheduler and count micro-batches."""
+        return "train_batch" if hasattr(type(self.wrapper), "train_batch") else "step"
+
     def owned_tensors(self) -> list[OwnedTensor]:
         return self._shards() or []
 
