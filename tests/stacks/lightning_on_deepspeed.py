@@ -58,5 +58,5 @@ def fit(net):
     )
     initialize = functools.partial(_without_arguments, deepspeed.initialize)
     with mock.patch.object(deepspeed, "initialize", initialize):
-        trainer.fit(Module(net), [tokens(trainer.global_rank, step) for step in range(2 * STEPS)])
+        trainer.fit(Module(net), (tokens(trainer.global_rank, n) for n in range(2 * STEPS)))
     return callback.monitors
