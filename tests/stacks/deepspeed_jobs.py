@@ -15,6 +15,7 @@ from deepspeed.linear import LoRAConfig, OptimizedLinear
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
+from deepspeed.runtime.pipe.topology import PipelineParallelGrid, ProcessTopology
 from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from torch import nn
 
@@ -56,7 +57,7 @@ class Net(nn.Module):
         return nn.functional.cross_entropy(logits.float().flatten(0, 1), x.roll(1, 1).flatten())
 
 
-def build(stage=0, dtype="fp32", *, model=None, fused=False, zero=None, **more):
+def build(stage=0, dtype="fp32", *, model=None, fused=False, zero=None, mpu=None, **more):
     model = model or Net()
     trained = [p for p in model.parameters() if p.requires_grad]
     groups = [{"params": trained[:1], "name": "first"}, {"params": trained[1:], "name": "rest"}]
@@ -69,7 +70,7 @@ def build(stage=0, dtype="fp32", *, model=None, fused=False, zero=None, **more):
     as_fused = mock.patch("deepspeed.runtime.engine.FusedAdam", torch.optim.AdamW)
     with as_fused if fused else contextlib.nullcontext():
         optimizer = torch.optim.AdamW(groups, 1e-2)
-        return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        return deepspeed.initialize(model=model, optimizer=optimizer, config=config, mpu=mpu)[0]
 
 
 def loss_of(engine, step):
@@ -457,7 +458,7 @@ def launched(rank, watch):
     return [as_under_the_launcher(functools.partial(run, *each)) for each in set_ups]
 
 
-# Experts and pipelines
+# Experts, tensor parallelism and pipelines
 
 
 def with_experts(stage, fault=None):
@@ -474,6 +475,25 @@ def with_experts(stage, fault=None):
 
 ON_FOUR["experts 0"], ON_FOUR["experts 2"] = with_experts(0), with_experts(2)
 ON_FOUR["flipped expert"] = with_experts(0, functools.partial(flip, bit=20))
+
+
+def with_tensor_parallelism(stage, *, declared):
+    """Each tensor-parallel rank has another MLP, and nothing sums the norm's gradients."""
+
+    def run(rank, watch):
+        topology = ProcessTopology(["pipe", "data", "model"], [1, 2, 2])
+        model = Net()
+        model.mlp[0].weight.data += 0.1 * (rank % 2)
+        engine = build(stage, "bf16", model=model, mpu=PipelineParallelGrid(topology))
+        watch(engine, engine.optimizer, replicas={"norm.*": dist.group.WORLD} if declared else None)
+        train(engine)
+
+    return run
+
+
+for stage in (0, 1):
+    ON_FOUR[f"tp {stage}"] = with_tensor_parallelism(stage, declared=False)
+    ON_FOUR[f"declared norm {stage}"] = with_tensor_parallelism(stage, declared=True)
 
 
 @registering(ON_FOUR)

@@ -12,6 +12,7 @@ from ddpwatch.trainers import TrainerSession
 from tests.fsdp.jobs import registering
 from tests.stacks import megatron_on_cpu
 from tests.stacks.harness import (
+    FAULTY_STEP,
     STEPS,
     as_under_the_launcher,
     at,
@@ -218,6 +219,30 @@ for name, options in OPTIMIZERS.items():
     JOBS[f"rate {name}"] = training(other_rate, tp=2, **options)
 JOBS["healthy sinks"] = training(tp=2, softmax_type="learnable")
 JOBS["master"] = training(flipping("linear_fc1.weight", "main_param", bit=0), tp=2, bf16=True)
+
+
+def duplicating(fault=None, **options):
+    """Transformer Engine marks a duplicated layer's weight as split, like this one."""
+
+    def run(rank, watch):
+        own = Training(tp=2, **options)
+        own.parameter("position_embeddings.weight").tensor_model_parallel = True
+        holders = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
+        watch(own.chunks, own.optimizer, replicas={"*.position_embeddings.weight": holders})
+        own.train(fault)
+
+    return run
+
+
+def other_gradient_across_tp(own, step):
+    """Each data-parallel group stays equal within itself."""
+    if step == FAULTY_STEP and parallel_state.get_tensor_model_parallel_rank():
+        own.parameter("position_embeddings.weight").main_grad.neg_()
+
+
+for name in ("bf16", "distributed bf16"):
+    JOBS[f"healthy duplicated {name}"] = duplicating(**OPTIMIZERS[name])
+    JOBS[f"duplicated {name}"] = duplicating(other_gradient_across_tp, **OPTIMIZERS[name])
 
 
 def repairing(**options):

@@ -190,3 +190,11 @@ def test_experts_and_stages_are_compared_with_their_own_replicas(on_four, name):
 def test_a_flip_in_an_expert_is_found_among_its_replicas(on_four):
     assert_found(on_four["flipped expert"], "single_element")
     assert on_four["flipped expert"].first.findings[0].cohorts == ((1,), (3,))
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_a_norm_is_compared_across_tensor_parallelism_once_declared(on_four, stage):
+    assert_quiet(on_four[f"tp {stage}"])
+    report = on_four[f"declared norm {stage}"].first
+    assert report.step == 1 and all(each.name.startswith("norm.") for each in report.findings)
+    assert set(report.findings[0].cohorts) == {(0, 2), (1, 3)}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.stacks.harness import assert_found, assert_quiet, outcomes
+from tests.stacks.harness import FAULTY_STEP, assert_found, assert_quiet, outcomes
 
 pytestmark = pytest.mark.stacks
 
@@ -69,6 +69,15 @@ def test_a_flipped_bit_is_located_among_the_right_replicas(found, name, ending, 
 def test_embeddings_are_compared_across_stages(found, name):
     assert_found(found[name], "gradients_not_reduced", step=1)
     assert "stages that share embedding.word_embeddings.weight" in found[name].text
+
+
+@pytest.mark.parametrize("name", ["bf16", "distributed bf16"])
+def test_a_duplicated_layer_that_is_marked_as_split_can_be_declared(found, name):
+    assert_quiet(found[f"healthy duplicated {name}"])
+    report = found[f"duplicated {name}"].first
+    assert report.step == FAULTY_STEP
+    assert all("position_embeddings.weight" in finding.name for finding in report.findings)
+    assert set(map(tuple, report.findings[0].cohorts)) == {(0, 2), (1, 3)}
 
 
 def test_a_missing_reduction_is_named_although_the_loss_is_reduced(found):
