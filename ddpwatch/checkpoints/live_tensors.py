@@ -42,7 +42,7 @@ def live_tensor(value: object) -> StoredTensor | None:
     spec = Spec.of(value.dtype, value.shape, sparse)
     address = 0 if sparse else value.data_ptr()
     source = (value.device, address, value.stride(), spec) if address else None
-    return Computed(spec, lambda: _on_cpu(value), source)
+    return Computed(spec, lambda: on_cpu(value), source)
 
 
 def _only_local_part(tensor: Any, kind: str) -> Any:
@@ -52,6 +52,9 @@ def _only_local_part(tensor: Any, kind: str) -> Any:
     return shards[0].tensor if len(shards) == 1 else None
 
 
-def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach().cpu()
-    return tensor.dequantize() if tensor.is_quantized else tensor.resolve_conj().resolve_neg()
+def on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor's values, in plain host memory."""
+    if tensor.is_quantized:
+        return tensor.detach().cpu().dequantize()
+    # Resolved first, since torch's strided copy from a GPU would conjugate or negate twice.
+    return tensor.detach().resolve_conj().resolve_neg().cpu()

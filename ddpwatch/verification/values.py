@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ddpwatch.checkpoints.checkpoint import open_checkpoint
 from ddpwatch.checkpoints.diff.values import Change, measure
+from ddpwatch.checkpoints.live_tensors import on_cpu
 from ddpwatch.checkpoints.stored import split_blocks
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import counted
@@ -26,7 +27,7 @@ def compare(
     expected = saved.to(data.dtype)  # As `load_state_dict` casts it.
     if fingerprint([expected])[0] == held:
         return None
-    data = data.detach().cpu()
+    data = on_cpu(data)
     change = _measure(expected, data)
     if not change.differing:
         return None

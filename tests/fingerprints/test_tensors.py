@@ -48,10 +48,12 @@ def test_views_read_as_their_copies(backend, dtype, monkeypatch):
 
 
 def test_lazy_conjugates_and_negatives_are_resolved(backend):
-    base = normal(3000, dtype=torch.complex64).to(backend.device)
-    views = [base.conj(), base.conj().imag, base.conj().imag[7]]
+    base = normal(3000, dtype=torch.complex64)
+    lazy = base.to(backend.device).conj()
+    views = [lazy, lazy.imag, lazy.imag[7]]
     assert views[0].is_conj() and views[1].is_neg() and views[2].is_neg()
-    assert_same(backend(*views), backend(*map(dense_copy, views)))
+    # Not copies of the views: torch's strided copy from a GPU negates twice.
+    assert_same(backend(*views), backend(base.conj_physical(), -base.imag, -base.imag[7]))
 
 
 def test_wrappers_of_plain_memory():

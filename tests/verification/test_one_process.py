@@ -279,3 +279,26 @@ def test_bad_input_names_its_cause(tmp_path, path):
         ddpwatch.verify(Net(), path, ignore=3)
     with pytest.raises(TypeError, match="group must be a process group"):
         ddpwatch.verify(Net(), path, group=[0])
+
+
+class CopyingAsFromAGpu(torch.overrides.TorchFunctionMode):
+    """torch's strided copy to the host resolves a lazy negation, and then applies it again."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function is torch.Tensor.cpu and args[0].is_neg() and not args[0].is_contiguous():
+            return -result
+        return result
+
+
+@pytest.mark.parametrize("lazy_side", ["model", "state dict"])
+def test_a_lazily_negated_view_reaches_the_host_with_its_values(lazy_side):
+    lazy = torch.complex(torch.zeros(100), torch.arange(1.0, 101)).conj().imag
+    plain = lazy.resolve_neg()
+    plain[7] += 1
+    held, saved = (lazy, plain) if lazy_side == "model" else (plain, lazy)
+    model = nn.Module()
+    model.register_buffer("phase", held)
+    with CopyingAsFromAGpu():
+        (finding,) = ddpwatch.verify(model, {"phase": saved}).findings
+    assert finding.index == (7,)
