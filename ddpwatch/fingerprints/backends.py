@@ -19,7 +19,7 @@ _CPU = torch.device("cpu")
 _CPU_NAMES = ("avx512", "avx2", "portable")
 _STAGING_COST = (
     "each check copies the weights, gradients and optimizer state to the host while training "
-    "waits, for roughly 1 s per 4 GB"
+    "waits, for roughly 1 s per 8 GB"
 )
 
 

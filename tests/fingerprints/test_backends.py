@@ -97,7 +97,7 @@ def test_a_device_without_a_kernel_is_staged_and_told_the_cost(
     monkeypatch.setattr(torch.version, "hip", hip)
     assert prepare([CPU, device]) == f"staged + {FASTEST}"
     (record,) = caplog.records
-    assert cause in record.message and "1 s per 4 GB" in record.message
+    assert cause in record.message and "1 s per 8 GB" in record.message
     assert "parameters_only=True" in record.message
     assert ("reinstall" in record.message) == ("reinstall" in cause)
 
