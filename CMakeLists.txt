@@ -10,6 +10,7 @@ find_package(Threads REQUIRED)
 
 Python_add_library(_native MODULE
   csrc/module.cpp
+  csrc/sample_reader.cpp
   csrc/cpu/kernels.cpp
   csrc/cpu/portable.cpp
   csrc/cpu/scalar.cpp

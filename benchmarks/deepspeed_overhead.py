@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from gloo_ranks import on_two_ranks
 from interleave import fastest_seconds
 from isolation import isolate
 from markdown_table import print_table
 from torch import nn
-from two_ranks import on_two_ranks
 
 import ddpwatch
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from gloo_ranks import on_two_ranks
 from interleave import fastest_seconds
 from isolation import isolate
 from markdown_table import print_table
@@ -23,7 +24,6 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-from two_ranks import on_two_ranks
 
 import ddpwatch
 

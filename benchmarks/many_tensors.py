@@ -5,9 +5,9 @@ import logging
 import tempfile
 from pathlib import Path
 
+from gloo_ranks import on_two_ranks
 from isolation import isolate, mebibytes
 from markdown_table import print_table
-from two_ranks import on_two_ranks
 
 import ddpwatch
 

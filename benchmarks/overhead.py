@@ -16,12 +16,12 @@ from unittest import mock
 
 import tensor_lists
 import torch
+from gloo_ranks import on_two_ranks
 from interleave import fastest_seconds
 from isolation import isolate
 from markdown_table import print_table
 from methods import READ_LOOP, ReadLoop
 from torch.optim.optimizer import _global_optimizer_pre_hooks
-from two_ranks import on_two_ranks
 
 import ddpwatch
 

@@ -176,8 +176,8 @@ class Rank:
     def read(self, snapshot: Snapshot, auto_ignored: frozenset[str]) -> Rank:
         return self
 
-    def detail(self, key: int) -> Detail:
-        return self._model.read(self._shift)[1].detail(key)
+    def detail(self, key: int, steps: int) -> Detail:
+        return self._model.read(self._shift)[1].detail(key, steps)
 
     def on_verdict(self, verdict: Verdict) -> None:
         self.report = verdict.report if self.info.host == "node0" else None

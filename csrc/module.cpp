@@ -11,11 +11,10 @@
 #include <vector>
 
 #include "cpu/threads.h"
+#include "python.h"
 #ifdef DDPWATCH_CUDA_ARCHITECTURES
 #include "cuda/launch.h"
 #endif
-
-namespace py = pybind11;
 
 namespace ddpwatch {
 namespace {
@@ -36,21 +35,6 @@ std::vector<Span> parse_spans(const Table& table) {
                      (table[i + 3] & kChecksumRequest) != 0});
   }
   return spans;
-}
-
-// Not gil_scoped_release: Python ends a daemon thread that wants the GIL during shutdown, and
-// ending a thread inside a destructor aborts the process.
-template <class Work>
-void without_gil(Work work) {
-  PyThreadState* const state = PyEval_SaveThread();
-  std::exception_ptr error;
-  try {
-    work();
-  } catch (const std::exception&) {
-    error = std::current_exception();
-  }
-  PyEval_RestoreThread(state);
-  if (error) std::rethrow_exception(error);
 }
 
 py::dict cpu_kernels() {
@@ -134,5 +118,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("cpu_read", ddpwatch::cpu_read);
   module.def("combine", ddpwatch::combine);
   module.def("flag_is_set", ddpwatch::flag_is_set);
+  ddpwatch::bind_sample_reader(module);
   ddpwatch::bind_cuda(module);
 }

@@ -1,8 +1,11 @@
-"""The compiled kernels (csrc/module.cpp).
+"""The compiled kernels (csrc/module.cpp and csrc/sample_reader.cpp).
 
 A *table* holds four numbers for each span of contiguous memory: its address, its length in bytes,
 its offset in the tensor's logical bytes, and its format. A *record* is a packed `Sums`.
 """
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 SPAN_ALIGNMENT: int
 """Every span's offset is a multiple of this."""
@@ -26,6 +29,27 @@ def combine(
 
     Returns `count` records, their hashes, and the positions that hold a NaN or an Inf.
     """
+
+class SampleReader:
+    """Writes a token of each of some tensors (csrc/sample.h) into its column of a row.
+
+    `rows` is the address of 64-bit words. On `device` the work is only queued, and word 1 then
+    gets the index of the last word that it will write.
+    `ddpwatch.fingerprints.samples.Request` describes a request.
+    """
+
+    def __init__(
+        self,
+        requests: Sequence[tuple[int, int, int]],
+        rows: int,
+        device: int,
+        plain_types: tuple[type, ...],
+        formats: dict[Any, int],
+        stream_of: Callable[[int], int],
+        /,
+    ) -> None: ...
+    def read(self, values: list[Any], start: int, /) -> None:
+        """Into the row at word `start`. None has a token, and what is unreadable has none."""
 
 def flag_is_set(address: int, /) -> bool:
     """Whether the byte there is not 0. Makes no CUDA call."""

@@ -59,6 +59,7 @@ def attach(
     textfile: str | os.PathLike[str] | None = UNSET,
     scrape_wait: float = UNSET,
     start_step: int | None = UNSET,
+    history: bool = UNSET,
 ) -> "Monitor":
     """Watches the model's replicas from now on. Call it on every rank, after wrapping the model.
 
@@ -86,11 +87,12 @@ class Monitor:
         self._context = context = MonitorContext(world, options, Diagnostics(world.rank))
         optimizers = WatchedOptimizers(spec.optimizers)
         tracker = LayoutTracker(spec.model, world, spec.overrides)
-        sampler = Sampler(tracker, optimizers.named, options, GatherProbe(context.diagnostics))
+        gathers = GatherProbe(context.diagnostics)
+        sampler = Sampler(tracker, optimizers.named, options, gathers, context.diagnostics)
         kernel, counter = fingerprints.prepare(devices_of(spec.model)), sampler.counter
         self._builder = RecordBuilder(world.host, options.every)
-        self._analyzer = Analyzer(options)
         self._reporter = reporter = Reporter(context, counter, kernel)
+        self._analyzer = Analyzer(options, shown=reporter.numbering.shown)
         self._exchange = exchange = ExchangeThread(context, counter, self._analyzer, reporter)
 
         def report_timeout(step: int) -> None:
@@ -179,6 +181,8 @@ class Monitor:
             rank_local = diagnostics.verdict_thread.call(self._analyzer.rank_local)
             units = [each.unit for each in sampler.tracker.units]
             repair.resync(world, int(source), live, optimizers, rank_local, units)
+            if sampler.history:
+                sampler.history.restart()
             report = self._check(raising=False)
         self._stepper.policy.reset()
         if left := repair.beyond_repair(live.layout):

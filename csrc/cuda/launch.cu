@@ -1,5 +1,8 @@
+#include <algorithm>
+
 #include "kernel.cuh"
 #include "launch.h"
+#include "sample.cuh"
 
 namespace ddpwatch::cuda {
 namespace {
@@ -12,10 +15,19 @@ void check(cudaError_t status, const char* action) {
 
 // cudaSetDevice() would replace a context of the caller's, such as a green one, with the primary
 // context, whose default stream is another.
-void select_device(int device) {
+// Returns the device that was current.
+int select_device(int device) {
   int current;
   check(cudaGetDevice(&current), "select the device");
   if (current != device) check(cudaSetDevice(device), "select the device");
+  return current;
+}
+
+// A replay of the graph would write to buffers that have long since been put to another use.
+bool is_captured(cudaStream_t stream) {
+  cudaStreamCaptureStatus capture;
+  check(cudaStreamIsCapturing(stream, &capture), "query the stream");
+  return capture != cudaStreamCaptureStatusNone;
 }
 
 // The stream runs this only after the copy of the results has completed.
@@ -39,10 +51,7 @@ void launch(const std::vector<Span>& spans, int device, void* stream_handle, uin
   const auto stream = static_cast<cudaStream_t>(stream_handle);
   select_device(device);
 
-  // A replay of the graph would write to buffers that were long since lent to another launch.
-  cudaStreamCaptureStatus capture;
-  check(cudaStreamIsCapturing(stream, &capture), "query the stream");
-  if (capture != cudaStreamCaptureStatusNone) {
+  if (is_captured(stream)) {
     throw std::runtime_error("tensors cannot be fingerprinted while a CUDA graph is captured");
   }
 
@@ -74,6 +83,30 @@ void launch(const std::vector<Span>& spans, int device, void* stream_handle, uin
         "copy the results");
   const cudaLaunchConfig_t config = configure(1, 1, stream);
   check(cudaLaunchKernelEx(&config, signal_kernel, static_cast<uint8_t*>(flag)), "set the flag");
+}
+
+bool launch_samples(const std::vector<SampleTask>& tasks, int device, void* stream_handle,
+                    uint64_t* row) {
+  const auto stream = static_cast<cudaStream_t>(stream_handle);
+  struct Restore {
+    int previous, selected;
+    ~Restore() {
+      if (previous != selected) cudaSetDevice(previous);
+    }
+  } const restore = {select_device(device), device};
+  if (is_captured(stream)) return false;
+
+  void* mapped;
+  check(cudaHostGetDevicePointer(&mapped, row, 0), "map the pinned buffer");
+  for (size_t first = 0; first < tasks.size(); first += SampleTasks::kCapacity) {
+    const size_t count = std::min<size_t>(tasks.size() - first, SampleTasks::kCapacity);
+    SampleTasks all = {};
+    std::copy_n(tasks.begin() + first, count, all.tasks);
+    const cudaLaunchConfig_t config = configure(uint32_t(count), kWarpSize, stream);
+    check(cudaLaunchKernelEx(&config, sample_kernel, all, static_cast<uint64_t*>(mapped)),
+          "launch the sampling kernel");
+  }
+  return true;
 }
 
 std::string toolkit_version() {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "../sample.h"
 #include "plan.h"
 
 namespace ddpwatch::cuda {
@@ -22,6 +23,10 @@ struct Layout {
 // are in it. `scratch` is device memory. Throws std::runtime_error if CUDA refuses.
 void launch(const std::vector<Span>& spans, int device, void* stream, uint8_t* pinned,
             uint8_t* scratch);
+
+// Queues the tasks on `stream` without waiting for them, and leaves the current device as it was.
+// `row` is page-locked host memory. While the stream is captured, it queues nothing and is false.
+bool launch_samples(const std::vector<SampleTask>& tasks, int device, void* stream, uint64_t* row);
 
 std::string toolkit_version();
 

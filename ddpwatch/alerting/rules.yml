@@ -42,6 +42,9 @@ groups:
             {{ else -}}
             The replicas were back in sync before they were scraped.
             {{ end -}}
+            {{ range printf "max_over_time(ddpwatch_first_bad_step%s) > 0" $of | query -}}
+            First bad step: {{ printf "%.0f" .Value }}
+            {{ end -}}
             {{ range printf "sort_desc(topk(3, last_over_time(ddpwatch_tensor_drift_ratio%s)))" $of | query -}}
             Tensor: {{ .Labels.tensor }}{{ .Labels.element }}, drift {{ printf "%.2g" .Value }}
             {{ end -}}

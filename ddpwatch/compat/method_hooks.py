@@ -17,7 +17,7 @@ class HookedMethod:
         """It is given the object, and may add hooks for the call that is beginning."""
         self._owner, self._name = weakref.ref(owner), name
         self._replaced = vars(owner).get(name)
-        self._hooks: dict[object, tuple[Hook | None, Hook]] = {}
+        self._hooks: dict[object, tuple[Hook | None, Hook | None]] = {}
 
     @classmethod
     def of(cls, owner: Any, name: str) -> "HookedMethod":
@@ -44,10 +44,11 @@ class HookedMethod:
         method = self._replaced or getattr(type(owner), self._name).__get__(owner)
         result = method(*args, **kwargs)
         for _, after in hooks:
-            after()
+            if after:
+                after()
         return result
 
-    def add(self, before: Hook | None, after: Hook) -> Callable[[], None]:
+    def add(self, before: Hook | None, after: Hook | None) -> Callable[[], None]:
         """Returns the function that removes the hooks. It keeps nothing alive."""
         key, held = object(), weakref.ref(self)
         self._hooks[key] = before, after

@@ -68,6 +68,8 @@ class OptimizerView:
     def __init__(self, optimizers: Named) -> None:
         self.groups: dict[str, dict[str, Any]] = {}
         """By name, such as "optimizers[1].param_groups[0]"."""
+        self.places: dict[str, tuple[Any, int]] = {}
+        """By the same names, the torch optimizer that holds the group, and its index there."""
         self.updating_groups: list[str] = []
         """Those whose learning rate counts. A container's own groups are not among them."""
         self.hides_state = False
@@ -176,6 +178,7 @@ class OptimizerView:
             for number, group in enumerate(each.param_groups):
                 name = self._names.setdefault(id(group), f"{path}param_groups[{number}]")
                 self.groups[name], self._held[name] = group, group["params"]
+                self.places[name] = each, number
                 if each is optimizer:
                     self._listed[name] = None
                 if each is not optimizer or not inner:
@@ -200,6 +203,8 @@ class OptimizerView:
             name, own = names[id(group)], held[id(group)].items()
             self.groups[name], self._adapters[name] = group, adapter
             self._held[name] = [tensor for key, tensor in own if key not in partitioned]
+        for each in inner:
+            self.places.update((names[id(g)], (each, n)) for n, g in enumerate(each.param_groups))
         self._optimizers += inner
         self._listed |= dict.fromkeys(names.values())
         self._partitioned += partitioned.values()

@@ -4,6 +4,7 @@ Reports on disk and messages from peers both come through here, so nothing is ev
 a value of the wrong type is refused. msgspec or pydantic would add a compiled dependency.
 """
 
+import base64
 import dataclasses
 import enum
 import functools
@@ -87,6 +88,8 @@ def _codec(kind: Any, runs: bool) -> _Codec:
         return list, _ranks
     if kind in (int, str, bool):
         return kind, _expect(kind)
+    if kind is bytes:
+        return lambda v: base64.b64encode(v).decode(), lambda d: base64.b64decode(_str(d))
     if kind is float:
         return float, _float
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)

@@ -13,6 +13,7 @@ from ddpwatch.core import codec
 from ddpwatch.core.fingerprint import Fingerprint
 from ddpwatch.core.records import Packing, Reducer, SyncMechanism
 from ddpwatch.core.report import Kind
+from ddpwatch.core.step_history import StepHistory
 from ddpwatch.core.sums import RECORD_BYTES, Sums
 
 _TRAILER = struct.Struct("<QI")
@@ -98,6 +99,8 @@ class DetailHeader:
     """Those of the hyperparameters that `Digest.settings` stands for."""
     shards: tuple[ShardSettings, ...] = ()
     """In a shard group, whose rows are the gathered copies."""
+    history: StepHistory | None = None
+    """If it was asked for."""
 
 
 def pack_row(form: int, hashes: tuple[int, int, int], sums: bytes, state: bytes) -> bytes:

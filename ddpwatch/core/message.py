@@ -52,13 +52,21 @@ def headline(report: Report) -> str:
         return f"nothing to compare {at}: each parameter lacks a replica or is left out"
     if report.status is Status.INCONCLUSIVE:
         return f"the check {at} is inconclusive"
-    good = _shown_good_step(report)
-    return f"replicas DIVERGED {at}" + f" (in sync at step {good})" * (good is not None)
+    good, first = _shown_good_step(report), shown_first_bad_step(report)
+    notes = [f"in sync at step {good}"] * (good is not None)
+    obvious = report.first_bad_step == report.step == (report.last_good_step or 0) + 1
+    if first is not None and not obvious:
+        notes.insert(0, f"first seen at step {first}")
+    return f"replicas DIVERGED {at}" + f" ({'; '.join(notes)})" * bool(notes)
 
 
 def shown_step(report: Report) -> int:
     """By the trainer's count, if that is known."""
     return report.step if report.global_step is None else report.global_step
+
+
+def shown_first_bad_step(report: Report) -> int | None:
+    return report.first_bad_global_step or report.first_bad_step
 
 
 def _shown_good_step(report: Report) -> int | None:
@@ -115,6 +123,12 @@ def _rows(report: Report) -> Iterator[Row]:
             yield "ranks", _ranks(report, list(report.findings))
         yield from _worst(report, weights)
         yield from _onset(report)
+        if report.from_history:
+            yield (
+                "note",
+                "Found as the job ended, in the samples that each step takes of a few tensors. "
+                "More tensors may differ.",
+            )
         if shown_step(report) != report.step:
             yield "note", f"Counted from attach, this is optimizer step {report.step}."
         if any(finding.inferred for finding in weights):
@@ -193,8 +207,12 @@ def _worst(report: Report, weights: list[Finding]) -> Iterator[Row]:
 
 def _onset(report: Report) -> Iterator[Row]:
     good, step = report.last_good_step, report.incident_step or report.step
-    if report.first_bad_step is not None:
-        yield "onset", f"in step {report.first_bad_global_step or report.first_bad_step}"
+    first = shown_first_bad_step(report)
+    if first is not None and report.cause is Cause.UNKNOWN and good not in (None, step - 1):
+        # Without its cause, the fault may have begun earlier, in elements that are not sampled.
+        yield "onset", f"after step {_shown_good_step(report)} and by step {first}"
+    elif first is not None:
+        yield "onset", f"in step {first}; restart from a checkpoint from before that step"
     elif good is not None and step - good > 1:
         window = f"after step {_shown_good_step(report)} and by step {_shown_incident_step(report)}"
         narrows = report.cause not in (Cause.UNKNOWN, Cause.GATHER_CORRUPTED) and report.every != 1

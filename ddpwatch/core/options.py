@@ -42,6 +42,7 @@ class Options:
     textfile: str | None = None
     scrape_wait: float = 30.0
     start_step: int | None = None
+    history: bool = True
 
     @property
     def raises(self) -> bool:
@@ -144,6 +145,7 @@ _RULES = {
         "seconds, from 0 to a day", lambda v: _number(v, numbers.Real, 0, _DAY), float, off=0.0
     ),
     "start_step": _Rule("the steps made before attach, 0 or more", _step, int, True, None),
+    "history": _Rule("true or false", lambda v: _of_type(bool, v), environment.flag),
 }
 
 

@@ -64,7 +64,8 @@ class Digest(NamedTuple):
     """Five hashes that stand for all of a rank's tensors in one replica group.
 
     In a shard group, the first three are of which gathers were read, of the gathered weights, and
-    of how many gathers there have been. The first is 0 if none was read.
+    of how many gathers there have been. The first is 0 if none was read. The last is of the
+    hyperparameters in all steps of the interval.
     """
 
     layout: int
@@ -109,6 +110,17 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class NonFiniteSource:
+    """Since when one rank's own gradients have held NaN or Inf."""
+
+    step: int
+    collectives: int
+    """They order the ranks' steps under `Join`."""
+    backward: int
+    """How many backward passes of that step came before."""
+
+
+@dataclass(frozen=True)
 class RankInfo:
     """What seldom changes from one check to the next."""
 
@@ -127,6 +139,7 @@ class RankInfo:
     faults: tuple[ShardFault, ...] = ()
     non_finite_early: bool = False
     """Its own shards held NaN or Inf before this step's gathers spread them."""
+    non_finite_source: NonFiniteSource | None = None
 
 
 @dataclass(frozen=True)
@@ -143,6 +156,8 @@ class CheckSummary:
     """False for a check that was made only to bring the ranks together."""
     alarm: bool = False
     """It has no digests: the rank has found a fault between two checks, which its info gives."""
+    batch: int = 0
+    """A hash of its own gradients in the last few steps, or 0. Equal batches make it equal."""
 
     @property
     def count(self) -> int:

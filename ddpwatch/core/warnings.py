@@ -14,6 +14,8 @@ class WarningCode(StrEnum):
     WEIGHTS_NOT_UPDATING = "weights_not_updating"
     ROUNDING_NOISE = "rounding_noise"
     HYPERPARAMETERS_DIFFER = "hyperparameters_differ"
+    SAME_BATCH = "same_batch"
+    NON_FINITE_SOURCE = "non_finite_source"
 
 
 SHARDS_ONLY = "shards only"

@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import replace
 
 from ddpwatch.core.context import MonitorContext
-from ddpwatch.exchange.coordinator.commands import Command, Fault, Publish
+from ddpwatch.exchange.coordinator.commands import Command, Fault, LogWarnings, Publish
 from ddpwatch.exchange.coordinator.coordinator import Coordinator, Input
 from ddpwatch.exchange.coordinator_endpoint import CoordinatorEndpoint
 from ddpwatch.exchange.messages import CoordinatorMessage, ErrorCount
@@ -64,12 +64,23 @@ class CoordinatorDriver:
         self._send_ready(everything=True)
         self._endpoint.send(CoordinatorMessage(closing=True))
         self._endpoint.write_queued()
+        self._worker.send_ending()
         deadline = time.monotonic() + timeout
+        self._received += self._endpoint.receive()
         while not self._endpoint.all_exited and time.monotonic() < deadline:
             time.sleep(_EXIT_POLL_SECONDS)
-            self._received = list(self._endpoint.receive())
+            self._received += self._endpoint.receive()
+        self._compare_endings()
         if self._endpoint.all_exited:
             self._endpoint.clear()
+
+    def _compare_endings(self) -> None:
+        end = functools.partial(self._coordinator.end, self._received, self._clock())
+        for command in self._diagnostics.verdict_thread.call(end):
+            if isinstance(command, Publish):
+                self._worker.queues.events.put(self._outputs.publish(command.verdict))
+            else:
+                self._execute(command)
 
     def _execute(self, command: Command) -> None:
         match command:
@@ -80,6 +91,8 @@ class CoordinatorDriver:
                 self._endpoint.send(command)
             case Publish():
                 self._publish(command)
+            case LogWarnings(warnings):
+                self._outputs.log_warnings(warnings)
             case Fault(stage, error, what):
                 self._diagnostics.fault(stage, error, what)
             case ErrorCount(_, stage, errors):

@@ -9,6 +9,7 @@ from ddpwatch.core.context import MonitorContext
 from ddpwatch.core.detail import Detail
 from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.report import Status
+from ddpwatch.core.step_history import StepHistory
 from ddpwatch.exchange import commit, keys, wire
 from ddpwatch.exchange.coordinator.coordinator import Input
 from ddpwatch.exchange.coordinator.details import ReceivedDetail
@@ -18,10 +19,12 @@ from ddpwatch.exchange.messages import (
     CoordinatorMessage,
     DetailMessage,
     DetailRequest,
+    EndingMessage,
     PositionMessage,
 )
 from ddpwatch.transport.rendezvous import RendezvousHost
 from ddpwatch.transport.store import StoreClient
+from ddpwatch.verdict.history.ending import RankEnding
 
 
 class CoordinatorEndpoint:
@@ -66,6 +69,8 @@ class CoordinatorEndpoint:
                     self._diagnostics.fault(Stage.EXCHANGE, ValueError("no such rank"), MALFORMED)
                 elif isinstance(message, DetailMessage):
                     yield self._read_detail(message)
+                elif isinstance(message, EndingMessage):
+                    yield self._read_ending(message)
                 else:
                     self._registered.add(message.rank)
                     if isinstance(message, PositionMessage) and message.activity is Activity.EXITED:
@@ -106,6 +111,15 @@ class CoordinatorEndpoint:
             self._store.delete(self._keys.message(number))
         for key in (self._keys.recap, self._keys.commit):
             self._store.delete(key)
+
+    def _read_ending(self, message: EndingMessage) -> RankEnding:
+        history = None
+        try:
+            if data := self._store.take_parts(self._keys.history(message.rank), message.parts):
+                history = codec.decode(StepHistory, bytes(data))
+        except ValueError as error:
+            self._diagnostics.fault(Stage.EXCHANGE, error, MALFORMED)
+        return RankEnding(message.rank, message.last, message.non_finite_source, history)
 
     def _read_detail(self, message: DetailMessage) -> ReceivedDetail:
         request, detail = DetailRequest(message.rank, message.step, message.key), None

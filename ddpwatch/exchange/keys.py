@@ -24,6 +24,9 @@ class RunKeys:
     def detail(self, rank: int, step: int, key: int) -> str:
         return f"{self.prefix}/d{rank}/{step}/{key:x}"
 
+    def history(self, rank: int) -> str:
+        return f"{self.prefix}/h{rank}"
+
     def message(self, number: int) -> str:
         return f"{self.prefix}/b{number % KEPT_MESSAGES}"
 

@@ -1,11 +1,12 @@
 """What ranks say to each other through the store."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.ranks import NOBODY, Ranks
-from ddpwatch.core.records import CheckSummary, RankInfo
+from ddpwatch.core.records import CheckSummary, NonFiniteSource, RankInfo
 from ddpwatch.core.report import Report, StrEnum
+from ddpwatch.core.step_history import LastStep
 from ddpwatch.verdict.results import Verdict
 
 MALFORMED = "passing over a malformed record in the store"
@@ -80,7 +81,19 @@ class ErrorCount:
     errors: int
 
 
-WorkerMessage = RankInfoMessage | DigestMessage | PositionMessage | DetailMessage | ErrorCount
+@dataclass(frozen=True)
+class EndingMessage:
+    """A `RankEnding`. Its history lies in the store, in so many parts."""
+
+    rank: int
+    last: LastStep
+    non_finite_source: NonFiniteSource | None = None
+    parts: int = 0
+
+
+WorkerMessage = (
+    RankInfoMessage | DigestMessage | PositionMessage | DetailMessage | ErrorCount | EndingMessage
+)
 
 # From the coordinator to all workers
 
@@ -100,6 +113,8 @@ class DetailRequest:
     rank: int
     step: int
     key: int
+    history: int = field(default=0, compare=False)
+    """How many steps of its history it is to add."""
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from ddpwatch.core.report import Report
+from ddpwatch.core.warnings import JobWarning
 from ddpwatch.exchange.messages import ScheduleUpdate
 from ddpwatch.sampling.gathers import Alarm
 from ddpwatch.sampling.snapshot import Snapshot
@@ -66,6 +67,7 @@ class Outputs(Protocol):
 
     def publish(self, verdict: Verdict) -> Verdict: ...
     def deliver_alert(self, then: Callable[[], None]) -> threading.Event: ...
+    def log_warnings(self, warnings: Sequence[JobWarning]) -> None: ...
     def on_verdict(self, verdict: Verdict) -> None: ...
     def on_missed_divergence(self, report: Report) -> None: ...
     def on_store_lost(self, reason: str) -> None: ...

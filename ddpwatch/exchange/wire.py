@@ -9,10 +9,11 @@ from ddpwatch.core import codec
 from ddpwatch.core.records import CheckSummary, Digest, StepLabel
 from ddpwatch.exchange.messages import DigestMessage, WorkerMessage
 
-_MAGIC = b"\xdd\x03"
+_MAGIC = b"\xdd\x04"
 """The second byte is the protocol's version."""
 _FRAME = struct.Struct("<2sBII")
-_HEAD = struct.Struct("<IHBQiqI")
+_HEAD = struct.Struct("<IHB6si6sII")
+"""The counts of steps and of collectives have six bytes each."""
 _DIGEST = struct.Struct("<IQQII")
 _KINDS: tuple[type[WorkerMessage], ...] = typing.get_args(WorkerMessage)
 _HAS_LABEL, _REGULAR, _AFTER_GAP, _WAITING, _ALARM = 1, 2, 4, 8, 16
@@ -54,20 +55,28 @@ def _read_frame(data: bytes, start: int) -> tuple[WorkerMessage, int]:
         raise ValueError("a record is cut short") from error
 
 
+def _to_bytes(count: int) -> bytes:
+    return count.to_bytes(6, "little", signed=True)
+
+
+def _from_bytes(data: bytes) -> int:
+    return int.from_bytes(data, "little", signed=True)
+
+
 def _pack(message: DigestMessage) -> bytes:
     summary = message.summary
     flags = _HAS_LABEL * (summary.label is not None) | _REGULAR * summary.regular
     flags |= _AFTER_GAP * message.after_gap | _WAITING * message.waiting | _ALARM * summary.alarm
-    label = summary.label or (0, 0)
-    head = _HEAD.pack(message.rank, message.version, flags, summary.step, summary.offset, *label)
+    collectives, since = summary.label or (0, 0)
+    counts = _to_bytes(summary.step), summary.offset, _to_bytes(collectives), since
+    head = _HEAD.pack(message.rank, message.version, flags, *counts, summary.batch)
     return head + b"".join(_DIGEST.pack(*digest) for digest in summary.digests)
 
 
 def _unpack(body: bytes) -> DigestMessage:
-    rank, version, flags, step, offset, collectives, since = _HEAD.unpack_from(body)
+    rank, version, flags, step, offset, collectives, since, batch = _HEAD.unpack_from(body)
     digests = tuple(map(Digest._make, _DIGEST.iter_unpack(body[_HEAD.size :])))
-    label = StepLabel(collectives, since) if flags & _HAS_LABEL else None
-    summary = CheckSummary(
-        step, label, digests, offset, bool(flags & _REGULAR), bool(flags & _ALARM)
-    )
+    label = StepLabel(_from_bytes(collectives), since) if flags & _HAS_LABEL else None
+    regular, alarm = bool(flags & _REGULAR), bool(flags & _ALARM)
+    summary = CheckSummary(_from_bytes(step), label, digests, offset, regular, alarm, batch)
     return DigestMessage(rank, version, summary, bool(flags & _AFTER_GAP), bool(flags & _WAITING))

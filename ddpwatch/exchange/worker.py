@@ -6,6 +6,8 @@ from collections.abc import Callable
 from ddpwatch.core.context import MonitorContext
 from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.ranks import includes
+from ddpwatch.core.report import Report, Status
+from ddpwatch.exchange.ending import ending_of
 from ddpwatch.exchange.messages import (
     Activity,
     CoordinatorMessage,
@@ -49,6 +51,8 @@ class Worker:
         self._position_requested = False
         self._detail_requests = 0
         self._last_queued: object = None
+        self._good_step = 0
+        """This rank's step at the last check that found nothing wrong with any rank."""
 
     @property
     def quiet(self) -> bool:
@@ -121,7 +125,16 @@ class Worker:
         for check in self.pending.awaited():
             self._extend(check, now)
 
+    def send_ending(self) -> None:
+        ending, info = None, self.endpoint.info
+        if info and self.endpoint.registered and self._sent_activity is not Activity.EXITED:
+            with self._diagnostics.guard(Stage.FINGERPRINT):
+                ending = ending_of(self._rank, info, self._counter, self._good_step)
+        if ending:
+            self.endpoint.send_ending(ending)
+
     def say_exited(self) -> None:
+        self.send_ending()
         if self.endpoint.registered and self._sent_activity is not Activity.EXITED:
             self._sent_activity = Activity.EXITED
             self.endpoint.send(
@@ -178,6 +191,8 @@ class Worker:
         for finished in message.finished:
             if includes(finished.ranks, rank):
                 self._finish(finished.step)
+                if message.verdict and _is_good(message.verdict.report):
+                    self._good_step = finished.step
         for request in message.detail_requests:
             if request.rank == rank:
                 self._send_detail(request)
@@ -199,7 +214,8 @@ class Worker:
     def _send_detail(self, request: DetailRequest) -> None:
         check, detail = self.pending.get(request.step), None
         with self._diagnostics.guard(Stage.FINGERPRINT):
-            detail = check.records.detail(request.key) if check and check.records else None
+            if check and check.records:
+                detail = check.records.detail(request.key, request.history)
         self.endpoint.send_detail(request, detail)
 
     def _finish(self, step: int) -> None:
@@ -230,3 +246,7 @@ class Worker:
         check.timed_out, self._last_queued = True, None
         self._outputs.on_timeout(check.step, reason)
         self.queues.events.put(CheckEnded(check.step, timed_out=True))
+
+
+def _is_good(report: Report) -> bool:
+    return report.status in (Status.IN_SYNC, Status.NOTHING_TO_COMPARE) and not report.missing_ranks

@@ -13,11 +13,13 @@ from ddpwatch.exchange.messages import (
     DetailMessage,
     DetailRequest,
     DigestMessage,
+    EndingMessage,
     RankInfoMessage,
     WorkerMessage,
 )
 from ddpwatch.transport.rendezvous import RendezvousGuest
 from ddpwatch.transport.store import StoreClient
+from ddpwatch.verdict.history.ending import RankEnding
 
 _MAX_ATTEMPTS = 8
 
@@ -73,6 +75,11 @@ class WorkerEndpoint:
         elif detail:
             parts = self._store.put_parts(key, detail)
         self.send(DetailMessage(self._rank, request.step, request.key, parts))
+
+    def send_ending(self, ending: RankEnding) -> None:
+        key, history = self._keys.history(self._rank), ending.history
+        parts = self._store.put_parts(key, codec.encode(history)) if history else 0
+        self.send(EndingMessage(self._rank, ending.last, ending.non_finite_source, parts))
 
     def try_abort(self, step: int) -> bool:
         """Whether this rank may go on without the verdict on its check."""

@@ -10,7 +10,7 @@ from ddpwatch.fingerprints.spans import Kernel, Poll, Queued, Spans
 
 _REINSTALL = "`DDPWATCH_CUDA=1 pip install --no-cache-dir --force-reinstall --no-deps .`"
 
-_pool = Pool()
+pool = Pool()
 
 
 def refuse_capture() -> None:
@@ -49,7 +49,7 @@ def _read(spans: Spans) -> Poll:
         # torch reuses freed memory in stream order, so this may be dropped before the launch runs.
         scratch = torch.empty(nbytes, dtype=torch.uint8, device=spans.device)
         stream = torch.cuda.current_stream()
-        transfer = _pool.lend(range(_native.cuda_results_offset(count), nbytes))
+        transfer = pool.lend(range(_native.cuda_results_offset(count), nbytes))
         try:
             _native.cuda_launch(
                 spans.table,
@@ -59,7 +59,7 @@ def _read(spans: Spans) -> Poll:
                 scratch.data_ptr(),
             )
         except RuntimeError:
-            _pool.abandon(transfer)
+            pool.abandon(transfer)
             raise
     return Queued(transfer.poll, lambda: wait_for(stream))
 

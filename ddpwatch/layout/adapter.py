@@ -162,6 +162,10 @@ class Adapter:
         """For a plain tensor that no wrapper has claimed."""
         return None
 
+    def averages_after_hooks(self) -> dist.ProcessGroup | None:
+        """Its group, if a parameter's post-accumulate hook still sees this rank's own gradient."""
+        return None
+
     def gradient_group(self) -> dist.ProcessGroup | None:
         """The group that averages the gradients last. Its count of collectives labels checks."""
         raise NotImplementedError

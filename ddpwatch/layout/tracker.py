@@ -16,7 +16,7 @@ from ddpwatch.core.report import Kind
 from ddpwatch.core.text import bare_name
 from ddpwatch.layout import enclosure
 from ddpwatch.layout.adapter import Adapter
-from ddpwatch.layout.entries import Layout
+from ddpwatch.layout.entries import Layout, TensorInfo
 from ddpwatch.layout.overrides import LayoutOverrides
 from ddpwatch.layout.planner import LayoutPlanner, Plan
 from ddpwatch.layout.shard_planner import PlannedUnit
@@ -111,18 +111,20 @@ class LayoutTracker:
         held = (ref for ref in self._refs() if id(ref.tensor) in ids)
         return any(self._overrides.exclusion(bare_name(ref.path)) is None for ref in held)
 
-    def hookable(self) -> list[Tensor]:
-        """Compared parameters that can take a gradient hook: the optimizers', if they hold any."""
+    def parameters(self) -> list[tuple[TensorInfo, TensorRef]]:
+        """The model's own that are compared, as replicas or as they are gathered."""
         if self.plan is None:
             return []
         refs, plan = self._refs(), self.plan
         shards = zip(plan.layout.shards, plan.shard_sources, strict=True)
         lone = ((s.tensor, at) for s, at in shards if s.gatherers and not s.tensor.replications)
         pairs = [*zip(plan.layout.entries, plan.sources, strict=True), *lone]
-        trainable = (
-            (e, refs[at]) for e, at in pairs if e.trainable and e.nbytes and at < len(refs)
-        )
-        found = [(entry, ref.tensor) for entry, ref in trainable if _keeps_hooks(ref)]
+        return [(e, refs[at]) for e, at in pairs if e.kind is Kind.PARAMETER and at < len(refs)]
+
+    def hookable(self) -> list[Tensor]:
+        """Compared parameters that can take a gradient hook: the optimizers', if they hold any."""
+        trainable = ((e, ref) for e, ref in self.parameters() if e.trainable and e.nbytes)
+        found = [(entry, ref.tensor) for entry, ref in trainable if keeps_hooks(ref)]
         return [p for entry, p in found if entry.slot is not None] or [p for _, p in found]
 
     def _refs(self) -> list[TensorRef]:
@@ -134,7 +136,7 @@ class LayoutTracker:
         return [TensorRef(name, Kind.PARAMETER, t, t) for name, t in self.model.items()]
 
 
-def _keeps_hooks(ref: TensorRef) -> bool:
+def keeps_hooks(ref: TensorRef) -> bool:
     """Once `Module.to` has swapped a hooked parameter, the user's later hooks on it never run."""
     if subclasses.dispatches(ref.tensor):  # fully_shard calls its DTensors' hooks by itself.
         return bool(ref.wrappers) and isinstance(ref.tensor, internals.dtensor_class())

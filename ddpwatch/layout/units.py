@@ -64,6 +64,8 @@ class Unit:
     keeps_after_backward: ClassVar[str]
     """These two are as in `UnitInfo`."""
 
+    reduces: ClassVar[str | None] = None
+    """The method of `owner` that averages the gradients, if `local_gradient` works before it."""
     title: ClassVar[str] = "FSDP unit"
     counts_gathers: ClassVar[bool] = True
     """Each origin other than `KEPT` is a collective, so the ranks' counts of those agree."""
@@ -115,6 +117,10 @@ class Unit:
 
     def gathered(self) -> Sequence[GatheredTensor]:
         """Just after one of `methods`, in the order of `keys`."""
+        raise NotImplementedError
+
+    def local_gradient(self, place: int) -> Tensor | None:
+        """This rank's own, of the whole parameter at this place in `keys`."""
         raise NotImplementedError
 
     def release(self) -> None:

@@ -26,6 +26,8 @@ def closing_line(state: MonitorState, history: History, *, orphaned: bool) -> st
         text = (
             f"no parameter was compared ({share} of the model); {unchecked if steps else _NO_STEP}"
         )
+    elif last.from_history:
+        text = f"the replicas still differ at step {shown_step(last)}, the job's last"
     elif steps == 0:
         text = f"{_result(last, history)}; {_NO_STEP}"
     else:

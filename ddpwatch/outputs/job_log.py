@@ -54,11 +54,11 @@ class JobLog:
         if under_torchft:  # If nothing else is compared, this is all that there is to say.
             self._diagnostics.once("torchft" if layout.compares_parameters else topic, _TORCHFT)
         self._diagnostics.once(topic, line, logging.INFO)
-        self._warn(layout.warnings)
+        self.warn(layout.warnings)
 
     def announce(self, verdict: Verdict) -> None:
         report, step = verdict.report, shown_step(verdict.report)
-        self._warn(verdict.warnings)
+        self.warn(verdict.warnings)
         if verdict.new_incident:
             self._incident(report)
         elif self._open and not verdict.incident_open:
@@ -81,7 +81,7 @@ class JobLog:
         self._unconfirmed(verdict)
         self._participants(report, verdict.late_ranks)
 
-    def _warn(self, warnings: Sequence[JobWarning]) -> None:
+    def warn(self, warnings: Sequence[JobWarning]) -> None:
         """One line for a topic, however many layers, groups and stages have something to say."""
         new: dict[str, list[JobWarning]] = {}
         for warning in warnings:

@@ -27,6 +27,10 @@ class StepNumbering:
         earlier = (offset for steps, offset in reversed(offsets) if steps < step + between_steps)
         return step + next(earlier, offsets[0][1])
 
+    def shown(self, step: int) -> int:
+        """As messages give it."""
+        return self.global_step(step) or step
+
     def numbered(self, report: Report, *, between_steps: bool = False) -> Report:
         step = self.global_step(report.step, between_steps=between_steps)
         good, incident, first_bad = (

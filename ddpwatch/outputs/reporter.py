@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -14,6 +14,7 @@ from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.ranks import ranks_of
 from ddpwatch.core.report import Report, Status
 from ddpwatch.core.text import printable
+from ddpwatch.core.warnings import JobWarning
 from ddpwatch.outputs.closing_line import closing_line
 from ddpwatch.outputs.files import ReportFiles
 from ddpwatch.outputs.history import History
@@ -102,6 +103,9 @@ class Reporter:
         self._thread.submit(start)
         return alerted
 
+    def log_warnings(self, warnings: Sequence[JobWarning]) -> None:
+        self._thread.submit(lambda: self.job_log.warn(warnings))
+
     def wait_for_alert(self) -> None:
         if self.exporter:
             self.deliver_alert().wait(self._options.scrape_wait + 1)
@@ -147,7 +151,7 @@ class Reporter:
             return
         self._timed_out.append(step)
         world, history = self._world, self.history
-        shown = self.numbering.global_step(step) or step
+        shown = self.numbering.shown(step)
         warning = f"rank {world.rank} has no verdict on step {shown}: {reason}"
         silent = ranks_of([0] if world.rank else range(1, world.size))
         report = Report(

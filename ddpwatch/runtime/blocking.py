@@ -7,7 +7,7 @@ from ddpwatch.core import codec
 from ddpwatch.core.detail import Detail
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.ranks import Ranks, ReplicaGroup, ranks_of, spell
-from ddpwatch.core.records import Digest, GroupInfo, RankInfo
+from ddpwatch.core.records import CheckSummary, Digest, GroupInfo, RankInfo
 from ddpwatch.core.report import Report, Status
 from ddpwatch.core.warnings import JobWarning
 from ddpwatch.exchange import wire
@@ -22,7 +22,7 @@ from ddpwatch.sampling.record_builder import CheckRecords
 from ddpwatch.transport.collectives import CollectiveTransport
 from ddpwatch.verdict.analyzer import DETAILS_PER_CHECK, Analyzer
 from ddpwatch.verdict.participants import Participants
-from ddpwatch.verdict.results import GroupCheck, Verdict
+from ddpwatch.verdict.results import GroupCheck, Verdict, is_same_batch
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class BlockingCheck:
             data = b""
             if request.rank == transport.rank and records:
                 with self.diagnostics.guard(Stage.FINGERPRINT):
-                    data = bytes(records.detail(request.key))
+                    data = bytes(records.detail(request.key, request.history))
             if (data := transport.broadcast(data, request.rank)) and requests:
                 details[request] = data
         return details
@@ -118,13 +118,13 @@ class BlockingCheck:
 
 def _match_digests(gathered: list[bytes], trained: bool) -> _Gathered:
     infos: dict[int, RankInfo] = {}
-    steps: dict[int, int] = {}
+    summaries: dict[int, CheckSummary] = {}
     replica_groups: dict[int, tuple[GroupInfo, dict[int, Digest]]] = {}
     for message in wire.unframe(b"".join(gathered)):
         if isinstance(message, RankInfoMessage):
             infos[message.rank] = message.info
         elif isinstance(message, DigestMessage):
-            steps[message.rank] = message.summary.step
+            summaries[message.rank] = message.summary
             own = infos[message.rank].replica_groups
             for each, digest in zip(own, message.summary.digests, strict=True):
                 replica_groups.setdefault(each.key, (each, {}))[1][message.rank] = digest
@@ -132,27 +132,28 @@ def _match_digests(gathered: list[bytes], trained: bool) -> _Gathered:
         GroupCheck(
             ReplicaGroup(group_info.key, group_info.ranks),
             digests,
-            {rank: steps[rank] for rank in digests},
+            {rank: summaries[rank].step for rank in digests},
             group_info.tensors,
             explicit=True,
             trained=trained,
             sharded=group_info.sharded,
+            same_batch=is_same_batch([summaries[rank].batch for rank in digests]),
         )
         for group_info, digests in replica_groups.values()
     ]
     # Groups whose weights differ are the first to be asked for details.
     checks.sort(key=lambda check: len({d.weights for d in check.digests.values()}) == 1)
     hosts = {rank: info.host for rank, info in infos.items()}
-    return _Gathered(
-        checks, Participants(max(steps.values(), default=0), infos, hosts, explicit=True)
-    )
+    step = max((summary.step for summary in summaries.values()), default=0)
+    return _Gathered(checks, Participants(step, infos, hosts, explicit=True))
 
 
 def _requests(gathered: _Gathered, analyzer: Analyzer) -> tuple[DetailRequest, ...]:
     requests: list[DetailRequest] = []
     for check in gathered.checks:
         ranks = analyzer.wanted(check, DETAILS_PER_CHECK - len(requests))
-        requests += [DetailRequest(rank, check.steps[rank], check.replicas.key) for rank in ranks]
+        key, steps = check.replicas.key, analyzer.history_steps(check)
+        requests += [DetailRequest(rank, check.steps[rank], key, steps) for rank in ranks]
     return tuple(requests)
 
 

@@ -59,6 +59,8 @@ class Stepper:
         self._begun = self._ends_step = self._hooked = self._within_engine = False
         self._hooked_layout: Layout | None = None
         self._undo: list[Callable[[], object]] = []
+        if sampler.history:
+            self._undo.append(sampler.history.close)
         if sampler.gathers is not None:
             self._undo.append(sampler.gathers.close)
             # Weakly: the probe holds the model, which may hold the optimizer and so this object.
@@ -142,6 +144,9 @@ class Stepper:
                 due = sampler.begin(force_check=self.policy.force_check)
             else:
                 due = sampler.expects_check() or self.policy.force_check
+            if sampler.history:
+                name = self.optimizers.name(number) if inputs and number is not None else None
+                sampler.history.before(name, closure)
             if due and os.getpid() != self._pid:  # A forked child has no thread to take its checks.
                 self.sampler = None
             elif due and inputs and number is not None:
@@ -159,6 +164,8 @@ class Stepper:
             self._tell_late_gatherers(sampler, ended=True)
             if gathers:
                 gathers.note_update()
+            if sampler.history:
+                sampler.history.after(comparable and not sampler.tracker.late_gatherers)
             if not self._ends_step:
                 sampler.finish_inputs()
                 return
@@ -270,6 +277,8 @@ class Stepper:
         number = self.optimizers.take_over(takeover.optimizer, beside=takeover.beside)
         self._undo.append(hooks.install(takeover.optimizer, number, self))
         self._hand_over_when_freed(takeover.optimizer)
+        if sampler.history:
+            sampler.history.forget_optimizer(self.optimizers.name(number))
         if self._reporter.exporter:
             text = f"following a new optimizer, {type(takeover.optimizer).__name__}"
             self._diagnostics.once(text, text, logging.INFO)

@@ -5,12 +5,15 @@ from typing import Any
 
 from ddpwatch.core.detail import DetailHeader, NamedValue, WeightForm, pack_detail, pack_row
 from ddpwatch.core.records import Reducer
+from ddpwatch.core.step_history import StepHistory
 from ddpwatch.sampling.selection import GroupTensors
 from ddpwatch.sampling.snapshot import Snapshot
 from ddpwatch.sampling.step_inputs import StepInputs
 
 
-def build_detail(snapshot: Snapshot, part: GroupTensors, inputs: StepInputs) -> bytearray:
+def build_detail(
+    snapshot: Snapshot, part: GroupTensors, inputs: StepInputs, history: StepHistory | None
+) -> bytearray:
     entries, weights = snapshot.layout.entries, snapshot.weights.result()
     entering, gradients, state = inputs.entering(), inputs.gradients(), inputs.state()
     slots = [-1 if (slot := entries[at].slot) is None else slot for at in part.positions]
@@ -48,6 +51,7 @@ def build_detail(snapshot: Snapshot, part: GroupTensors, inputs: StepInputs) -> 
         any(each.closure for each in snapshot.inputs),
         sum(each.collectives for each in snapshot.inputs),
         inputs.settings_of(part.slots),
+        history=history,
     )
     rows = (
         pack_row(

@@ -45,6 +45,11 @@ class RecordBuilder:
         if not last or last.layout is not snapshot.layout or last.auto_ignored != auto_ignored:
             last = self._compared = ComparedTensors(snapshot.layout, auto_ignored)
         records = CheckRecords(snapshot, last, self._info, self._standstill)
+        if records.info.non_finite_tensors:
+            # The history forgets where they came from.
+            ring, source = snapshot.ring, self._last_info.non_finite_source
+            source = source or (ring.non_finite_source(snapshot.step) if ring else None)
+            records.info = replace(records.info, non_finite_source=source)
         self._last_info = records.info
         return records
 
@@ -56,7 +61,7 @@ class AlarmRecords:
     info: RankInfo
     summary: CheckSummary
 
-    def detail(self, key: int) -> None:
+    def detail(self, key: int, steps: int = 0) -> None:
         return None
 
 
@@ -95,18 +100,21 @@ class CheckRecords:
         )
         gradients, state = self._inputs.gradients(), self._inputs.state_sums()
         digests = tuple(self._digest(part, gradients, state) for part in compared.parts)
-        digests += tuple(shards.digests() if shards else ())
+        digests += tuple(shards.digests(info.every) if shards else ())
+        batch = snapshot.ring.batch(snapshot.step) if snapshot.ring else 0
         self.summary = CheckSummary(
-            snapshot.step, snapshot.label, digests, snapshot.offset, snapshot.regular
+            snapshot.step, snapshot.label, digests, snapshot.offset, snapshot.regular, batch=batch
         )
 
-    def detail(self, key: int) -> bytearray:
-        """Everything about the group with this key, as `Detail` reads it."""
+    def detail(self, key: int, steps: int = 0) -> bytearray:
+        """Everything about the group with this key, and the history of so many steps."""
+        ring = self._snapshot.ring
+        history = ring.history(self._snapshot.step, steps) if ring and steps else None
         for part in self._compared.parts:
             if part.group_info.key == key:
-                return build_detail(self._snapshot, part, self._inputs)
+                return build_detail(self._snapshot, part, self._inputs, history)
         assert self._shards
-        return self._shards.detail(key)
+        return self._shards.detail(key, history)
 
     def _unmoved(self, standstill: Standstill) -> list[JobWarning]:
         positions, snapshot = self._compared.trainable, self._snapshot

@@ -9,6 +9,7 @@ from ddpwatch import fingerprints
 from ddpwatch.compat import internals
 from ddpwatch.compat.optimizers import Named, OptimizerView
 from ddpwatch.compat.stacks import adapter_of
+from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.core.options import Options
 from ddpwatch.core.records import StepLabel
 from ddpwatch.fingerprints.tables import start_fingerprints
@@ -16,6 +17,7 @@ from ddpwatch.layout import Layout, LayoutTracker, LiveTensors
 from ddpwatch.layout.adapter import Adapter
 from ddpwatch.sampling.frozen import FrozenBaselines
 from ddpwatch.sampling.gathers import GatherProbe
+from ddpwatch.sampling.history.recorder import HistoryRecorder
 from ddpwatch.sampling.schedule import StepCounter
 from ddpwatch.sampling.snapshot import (
     Inputs,
@@ -70,10 +72,17 @@ class Sampler:
         optimizers: Callable[[], Named],
         options: Options,
         gathers: GatherProbe | None = None,
+        diagnostics: Diagnostics | None = None,
     ) -> None:
-        """`optimizers` holds them weakly: their hooks are what keeps a monitor alive."""
+        """`optimizers` holds them weakly: their hooks are what keeps a monitor alive.
+
+        Only a monitor's sampler has `diagnostics`, and so only that one keeps a step history.
+        """
         self.counter = StepCounter(options.every)
         self.tracker, self.gathers = tracker, gathers
+        self.history = None
+        if diagnostics and options.history:
+            self.history = HistoryRecorder(self.counter, diagnostics)
         self._frozen = FrozenBaselines()
         self._optimizers = optimizers
         self._parameters_only = options.parameters_only
@@ -105,6 +114,7 @@ class Sampler:
         if self._optimizers() and self.tracker.gather_pending():
             self.deferred = _Deferred((), None)
         snapshot = None if self.deferred else self._snapshot(live, ())
+        self._plan_history(live)
         self._last_checked, self._reducer_states = 0, self._read_reducers()
         self._begin_next_step()
         return live.layout, snapshot
@@ -202,7 +212,7 @@ class Sampler:
 
     def end(self, *, comparable: bool = True) -> Snapshot | None:
         """Call as a step ends. It is not `comparable` if the replicas differ now by design."""
-        self.counter.steps += 1
+        self._count_step()
         snapshot = None
         try:
             due = self._due and comparable
@@ -215,6 +225,8 @@ class Sampler:
                 live = self.finish_inputs() or self._guarded_live()
                 read = self._inputs.values() if live.layout is self._inputs_layout else ()
                 snapshot = self._snapshot(live, read)
+            elif self.history and self.history.outdated:
+                self._plan_history(self._guarded_live())
         finally:
             self._stepping, self._inputs = None, {}
             self._begin_next_step()
@@ -224,16 +236,25 @@ class Sampler:
 
     def count_missed_step(self) -> None:
         """For one that ended unnoticed. A check that was due then is made at the next step."""
-        self.counter.steps += 1
+        self._count_step()
         if self.counter.schedule.regular(self.counter.steps):
             self._due = self._regular = True
         self._inputs, self._reducer_states = {}, None
         if self.gathers:  # The gathers of the step in progress are over.
             self.gathers.begin_step(self.counter.steps + 1, checked=False)
 
+    def _count_step(self) -> None:
+        if self.history:
+            self.history.end_row()
+        self.counter.steps += 1
+
     def _begin_next_step(self) -> None:
         if self.gathers:
             self.gathers.begin_step(self.counter.steps + 1, checked=self.expects_check())
+
+    def _plan_history(self, live: LiveTensors) -> None:
+        if self.history:
+            self.history.follow(self.tracker, live, self._optimizers())
 
     def _find_enclosure(self) -> None:
         try:
@@ -252,6 +273,8 @@ class Sampler:
     ) -> Snapshot:
         joined = any(wrapper.under_join() for wrapper in self._reducers())
         weights, sharded = start_fingerprints(live.tensors), live.layout.shard_groups
+        ring = self.counter.ring  # A rank whose model has changed may be the one at fault.
+        self._plan_history(live)
         return Snapshot(
             self.counter.steps,
             self._label,
@@ -263,6 +286,7 @@ class Sampler:
             self._regular,
             self._read_shards(live, after_step=not between_steps) if sharded else None,
             between_steps,
+            ring,
         )
 
     def _read_shards(self, live: LiveTensors, *, after_step: bool) -> ShardReadings:

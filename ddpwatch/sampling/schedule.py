@@ -5,6 +5,7 @@ import torch.distributed as dist
 from ddpwatch.compat import internals
 from ddpwatch.core.records import MAX_EXTRA_CHECKS, StepLabel
 from ddpwatch.sampling.backward import BackwardCounter
+from ddpwatch.sampling.history.ring import StepRing
 
 
 class CollectiveCounter:
@@ -62,6 +63,10 @@ class Schedule:
     def regular(self, step: int) -> bool:
         return step <= self.first_steps or (step + self.offset) % self._every == 0
 
+    def steps_to_check(self, step: int) -> int:
+        """From this step to the next multiple of `every`."""
+        return -(step + self.offset) % self._every
+
     def due(self, step: int, label: StepLabel | None) -> bool:
         """Call once in each step."""
         if self.offset != self._ordered_offset:
@@ -104,6 +109,8 @@ class StepCounter:
         self.collectives_counter = CollectiveCounter()
         self.backward = BackwardCounter(every)
         self.schedule = Schedule(every)
+        self.ring: StepRing | None = None
+        """The step history, if one is kept."""
 
     def position(self) -> tuple[int, int | None, int] | None:
         """A count of steps and a label's two counts, up to which no check is still to be made."""

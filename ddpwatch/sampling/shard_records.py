@@ -18,6 +18,7 @@ from ddpwatch.core.ranks import ReplicaGroup
 from ddpwatch.core.records import Digest, GroupInfo, SyncMechanism
 from ddpwatch.core.report import Kind
 from ddpwatch.core.shard_faults import ShardFault
+from ddpwatch.core.step_history import StepHistory
 from ddpwatch.core.sums import RECORD_BYTES
 from ddpwatch.core.warnings import SHARDS_ONLY, JobWarning
 from ddpwatch.fingerprints import Batch
@@ -60,16 +61,18 @@ class ShardRecords:
             by_collectives = group in layout.by_collectives
             yield GroupInfo(group.key, group.ranks, by_collectives, len(layout.shards), True)
 
-    def digests(self) -> Iterator[Digest]:
-        gathers = self._readings.gathers
+    def digests(self, every: int) -> Iterator[Digest]:
+        gathers, ring = self._readings.gathers, self._snapshot.ring
         for group in self._layout.shard_groups:
             rows, count = self._rows.get(group, ()), gathers.counts.get(group) if gathers else 0
             keys = token("\0".join(row.key for row, *_ in rows), 4) | 1 if rows else 0
             weights = fold([count or 0, *(batch.hashes[at] for _, batch, at in rows)])
             settings = sum(map(_token_of, self._settings.get(group, ()))) % 2**32
-            yield Digest(keys, weights, count or 0, settings)
+            # No replica would show what a learning rate did between two checks.
+            earlier = ring.settings_token(group.key, self._snapshot.step, every) if ring else 0
+            yield Digest(keys, weights, count or 0, settings, earlier)
 
-    def detail(self, key: int) -> bytearray:
+    def detail(self, key: int, history: StepHistory | None) -> bytearray:
         group = next(group for group in self._layout.shard_groups if group.key == key)
         rows, forms = self._rows.get(group, []), dict[tuple[tuple[int, ...], str], int]()
         packed = [
@@ -86,6 +89,7 @@ class ShardRecords:
             tuple(row.name for row, *_ in rows),
             tuple(WeightForm(Kind.PARAMETER, *form, SyncMechanism.WRAPPER) for form in forms),
             shards=tuple(self._settings.get(group, ())),
+            history=history,
         )
         return pack_detail(header, packed, sum(map(len, packed)))
 

@@ -19,6 +19,7 @@ from ddpwatch.layout import Layout, LiveTensors
 from ddpwatch.sampling.frozen import FrozenHistory
 from ddpwatch.sampling.gather_readings import CopyReading, CopyRow
 from ddpwatch.sampling.gathers import GatherReadings
+from ddpwatch.sampling.history.ring import StepRing
 
 _FEW_GRADIENTS = 4
 _MAX_DEPTH = 4
@@ -142,6 +143,7 @@ class Snapshot:
     regular: bool = True
     shards: ShardReadings | None = None
     between_steps: bool = False
+    ring: StepRing | None = None
 
     def done(self) -> bool:
         """Whether the device has delivered all of its fingerprints."""

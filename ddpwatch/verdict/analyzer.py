@@ -6,14 +6,30 @@ from dataclasses import replace
 
 from ddpwatch.core.detail import Detail
 from ddpwatch.core.options import Options
-from ddpwatch.core.ranks import ReplicaGroup
+from ddpwatch.core.ranks import Ranks, ReplicaGroup, ranks_of
+from ddpwatch.core.records import GroupInfo
 from ddpwatch.core.report import Kind, Report, Status
 from ddpwatch.core.warnings import JobWarning
 from ddpwatch.verdict import cohorts, groups, settings, shard_faults, shard_groups, warnings
+from ddpwatch.verdict.history import dating
+from ddpwatch.verdict.history.ending import EndComparison, RankEnding
 from ddpwatch.verdict.incidents import Incidents
 from ddpwatch.verdict.participants import Participants
-from ddpwatch.verdict.report_builder import merge, total_coverage, with_warnings, without_set_aside
-from ddpwatch.verdict.results import GroupCheck, GroupResult, GroupState, RankLocal, Verdict
+from ddpwatch.verdict.report_builder import (
+    build_report,
+    merge,
+    total_coverage,
+    with_warnings,
+    without_set_aside,
+)
+from ddpwatch.verdict.results import (
+    GroupCheck,
+    GroupResult,
+    GroupState,
+    RankLocal,
+    Verdict,
+    is_same_batch,
+)
 
 DETAILS_PER_CHECK = 64
 _EVIDENCE_REPRESENTATIVES = 8
@@ -22,9 +38,13 @@ _EVIDENCE_REPRESENTATIVES = 8
 class Analyzer:
     """Turns the ranks' records into verdicts, and remembers what earlier checks showed."""
 
-    def __init__(self, options: Options, prior: GroupState | None = None) -> None:
+    def __init__(
+        self, options: Options, prior: GroupState | None = None, shown: dating.Shown = int
+    ) -> None:
         self.auto_ignored: frozenset[str] = frozenset()
-        self._settings = options
+        self._settings, self._shown = options, shown
+        self._same_batch: dict[int, Ranks] = {}
+        """By the key of their group."""
         self._prior = prior or GroupState()
         self._states: dict[ReplicaGroup, GroupState] = {}
         self._evidence_mismatches: Counter[ReplicaGroup] = Counter()
@@ -55,10 +75,26 @@ class Analyzer:
             return []
         return cohorts.representatives(check, _EVIDENCE_REPRESENTATIVES)
 
+    def history_steps(self, check: GroupCheck) -> int:
+        """How many steps of history the `wanted` ranks are to add to their details."""
+        state = self._states.get(check.replicas, self._prior)
+        if check.sharded:
+            optimizers = {digest.optimizer for digest in check.digests.values()}
+            differ = settings.differ(check) or len(optimizers) > 1
+            needed = differ or len(set(check.steps.values())) > 1
+        else:
+            needed = groups.weights_differ(check) and not self._incidents.covers(check.replicas)
+        scope = dating.scope_of(check, state, self._settings.every)
+        return check.step - scope.start + scope.baseline + 1 if needed and scope else 0
+
     def compare_group(
         self, check: GroupCheck, details: Mapping[int, Detail], hosts: Mapping[int, str]
     ) -> GroupResult:
-        options = groups.CompareOptions(self._settings, self.auto_ignored, hosts)
+        options = groups.CompareOptions(self._settings, self.auto_ignored, hosts, self._shown)
+        if check.same_batch:
+            self._same_batch[check.replicas.key] = ranks_of(check.digests)
+        elif len(check.digests) > 1:
+            self._same_batch.pop(check.replicas.key, None)
         state = self._states.get(check.replicas, self._prior)
         compare = shard_groups.compare_group if check.sharded else groups.compare_group
         result, self._states[check.replicas] = compare(check, details, state, options)
@@ -73,6 +109,36 @@ class Analyzer:
         found = self._warnings(report, results, participants)
         verdict = self._incidents.conclude(with_warnings(report, found), results)
         return replace(verdict, warnings=found, late_ranks=participants.late)
+
+    def conclude_job(
+        self, endings: Sequence[RankEnding], participants: Participants
+    ) -> tuple[Verdict | None, tuple[JobWarning, ...]]:
+        """On the steps after the last check: a verdict if an incident began there, and warnings."""
+        infos, results = participants.infos, list[GroupResult]()
+        members: dict[int, tuple[GroupInfo, list[RankEnding]]] = {}
+        for ending in endings:
+            for group in infos[ending.rank].replica_groups:
+                members.setdefault(group.key, (group, []))[1].append(ending)
+        joined = any(info.joined for info in infos.values())
+        comparison = EndComparison(self._settings, self._shown, joined=joined)
+        for group, own in sorted(
+            members.values(), key=lambda m: -sum(bool(e.history) for e in m[1])
+        ):
+            if is_same_batch([ending.last.batch for ending in own]):
+                self._same_batch[group.key] = ranks_of(ending.rank for ending in own)
+            state = self._states.get(ReplicaGroup(group.key, group.ranks), self._prior)
+            results += filter(None, [comparison.compare(group, own, state)])
+        found = self._about_gradients(participants)
+        if not results:
+            return None, found
+        report = replace(
+            build_report(Status.DIVERGED, results, participants),
+            every=self._settings.every,
+            from_history=True,
+        )
+        report = with_warnings(report, self._warnings(report, results, participants))
+        verdict = self._incidents.conclude(report, results)
+        return verdict if verdict.new_incident else None, found
 
     def forget_unraised(self) -> None:
         """The ranks are about to raise for the last verdict, or to repair what they can."""
@@ -124,7 +190,11 @@ class Analyzer:
         found += warnings.of_settings(
             [f for s in self._states.values() for f in s.unequal_settings]
         )
-        return warnings.combined(found)
+        return warnings.combined([*found, *self._about_gradients(participants)])
+
+    def _about_gradients(self, participants: Participants) -> tuple[JobWarning, ...]:
+        same = warnings.of_same_batch(set(self._same_batch.values()))
+        return (*same, *warnings.of_non_finite(participants, self._shown))
 
 
 def _is_good(result: GroupResult, state: GroupState) -> bool:

@@ -8,7 +8,7 @@ from ddpwatch.core.ranks import spell
 from ddpwatch.core.records import SyncMechanism
 from ddpwatch.core.report import MASTER, MIN_ELEMENTS, Cause, Kind, Suspect
 from ddpwatch.core.text import counted, listed, printable
-from ddpwatch.verdict import rounding
+from ddpwatch.verdict import fixes, rounding
 from ddpwatch.verdict.divergence import Divergence
 from ddpwatch.verdict.weights import by_rank
 
@@ -48,9 +48,7 @@ def _skipped_step(case: Divergence) -> Match | None:
         f"The ranks have made different numbers of optimizer steps: {counts}."
         if case.counts
         else "The ranks made this step after different numbers of collectives.",
-        "Skip a step on all ranks or on none: all-reduce the flag that decides it. Under Join, "
-        "the optimizer's state and the scheduler fall behind on ranks with fewer batches; even "
-        "out the batches, or call monitor.resync() after each epoch.",
+        fixes.SKIPPED_STEP,
         # Join evens out the weights, so there the counts matter only through what it leaves.
         proven=not case.joined
         or bool(case.hyperparameters or case.names(lambda t: t.inputs.state)),
@@ -63,7 +61,7 @@ def _skipped_optimizer(case: Divergence) -> Match | None:
     names = [name or "the first optimizer" for name in case.one_sided]
     return Match(
         f"Only some ranks stepped {listed(names)} in this step.",
-        "Step every optimizer on all ranks or on none: all-reduce the flag that decides it.",
+        fixes.SKIPPED_OPTIMIZER,
     )
 
 
@@ -76,8 +74,7 @@ def _hyperparameters(case: Divergence) -> Match | None:
     values = f"is {by_rank(first)}" if first.values else "differs between ranks"
     return Match(
         f"{printable(first.name)} {values}{f' ({more} more differ)' if more else ''}.",
-        "Step and restore the scheduler on every rank. Give ReduceLROnPlateau a metric that was "
-        "averaged over the ranks.",
+        fixes.HYPERPARAMETERS,
     )
 
 
@@ -104,11 +101,7 @@ def _single_element(case: Divergence) -> Match | None:
 def _written_outside_step(case: Divergence) -> Match | None:
     parameters = [t for t in case.tensors if t.weight.form.kind is Kind.PARAMETER]
     written = [t.weight.name for t in parameters if t.inputs.entering or case.explicit]
-    fix = (
-        "Look for code that changes weights between steps on some ranks or from local data: "
-        "load_state_dict, .data assignments, Embedding(max_norm=...), or another optimizer "
-        "whose gradients are not averaged."
-    )
+    fix = fixes.WRITTEN
     if case.just_equal and written:
         return Match(f"{listed(written)} changed between two optimizer steps.", fix)
     if untrained := [t.weight.name for t in parameters if not t.weight.form.trained]:
@@ -133,10 +126,7 @@ def _buffer_drift(case: Divergence) -> Match | None:
 
 def _not_wrapped(case: Divergence) -> Match | None:
     unwrapped = case.trained(SyncMechanism.NOBODY)
-    fix = (
-        "Wrap the model, model = DistributedDataParallel(model), and call the wrapper. If you "
-        "average gradients by hand, all-reduce every one of them before each step."
-    )
+    fix = fixes.NOT_WRAPPED
     if case.with_bad_gradient(SyncMechanism.NOBODY):
         return Match("Gradients differ, and the model has no DDP or FSDP wrapper.", fix)
     if case.explicit and unwrapped:
@@ -153,8 +143,7 @@ def _unmanaged_parameter(case: Divergence) -> Match | None:
     return Match(
         f"Nothing averages the gradients of parameters that the wrapper does not know: "
         f"{listed(unmanaged)}.",
-        "Make them part of the model, and add, replace or unfreeze them before wrapping; "
-        "otherwise wrap the model again, or all-reduce their gradients yourself.",
+        fixes.UNMANAGED,
         proven=not (case.explicit or case.with_bad_gradient(SyncMechanism.WRAPPER)),
     )
 
@@ -176,8 +165,7 @@ def _gradients_not_reduced(case: Divergence) -> Match | None:
     if tied := [tensor.weight.name for tensor in case.with_bad_gradient(SyncMechanism.TIED)]:
         return Match(
             f"The pipeline stages that share {listed(tied)} have different gradients for it.",
-            "Sum them over those stages before each step, as Megatron's finalize_model_grads "
-            "does: set config.finalize_model_grads_func, or call it yourself.",
+            fixes.TIED,
         )
     if grown := _grown_noise(case):
         return grown
@@ -186,9 +174,7 @@ def _gradients_not_reduced(case: Divergence) -> Match | None:
         return _unreduced_earlier(case)
     return Match(
         f"The replicas of {listed(names)} computed different gradients, and nothing sums them.",
-        "First see whether these ranks are fed the same batch, with the same dropout seed, as "
-        'tensor-parallel ranks must be: ddpwatch.check({"input": x}, group=...) tells. Only if '
-        "they are, and each sees just a part of the activations, all-reduce these gradients.",
+        fixes.REDUNDANT,
         first,
     )
 
@@ -218,11 +204,7 @@ def _unreduced_earlier(case: Divergence) -> Match | None:
 
 
 def _gradients_modified(case: Divergence) -> Match | None:
-    fix = (
-        "Between backward and step, treat gradients alike on all ranks: clip by a norm that is "
-        "the same everywhere, draw noise from a shared seed, and keep one loss scale. Check any "
-        "communication hook too."
-    )
+    fix = fixes.GRADIENTS_MODIFIED
     tensors = case.with_bad_gradient(SyncMechanism.WRAPPER)
     if any(tensor.inputs.reduced for tensor in tensors):
         return Match("Gradients differ although the reducer ran in this step.", fix)
@@ -242,7 +224,7 @@ def _optimizer_state(case: Divergence) -> Match | None:
     )
     return Match(
         f"The optimizer's state differs: {listed(names)}.",
-        "Load the optimizer's state_dict on every rank, and reset it on all ranks or on none.",
+        fixes.OPTIMIZER_STATE,
         proven=any(
             t.inputs.entering is False and (t.weight.form.has_gradient or flat) for t in tensors
         ),
@@ -261,7 +243,7 @@ def _optimizer_update(case: Divergence) -> Match | None:
         return Match(ran, _COMMUNICATION, proven=False) if matters else None
     if not any(tensor.weight.form.has_gradient for tensor in trained):
         return None
-    fix = _COMMUNICATION if case.collectives else _RANDOMNESS
+    fix = _COMMUNICATION if case.collectives else fixes.RANDOMNESS
     if not (seen := [each for each in inputs if each.entering is False]):
         evidence = "The optimizer may update differently from rank to rank."
         return Match(f"{evidence} {ran}" if case.collectives else evidence, fix, proven=False)
@@ -287,11 +269,6 @@ _COMMUNICATION = (
     "Look at the optimizer's collectives: each must include every replica, and cover every "
     "parameter. If it defers a gather to after step(), attach with optimizer=None and call "
     "monitor.step() once the gather has finished."
-)
-_RANDOMNESS = (
-    "Give stochastic rounding and noise in the optimizer a generator that is seeded alike on all "
-    "ranks, and look for settings that it keeps outside param_groups. If the ranks gather its "
-    "result after step(), attach with optimizer=None and call monitor.step() after the gather."
 )
 
 _RULES: dict[Cause, Callable[[Divergence], Match | None]] = {

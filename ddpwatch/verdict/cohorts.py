@@ -41,7 +41,9 @@ def representatives(check: GroupCheck, limit: int = MAX_REPRESENTATIVES) -> list
         others = others[turn:] + others[:turn]
     keys: tuple[Callable[[Digest], Hashable], ...] = (lambda digest: digest.settings, tuple)
     finer = (ranks[0] for key in keys for ranks in grouped(check.digests, key))
-    return list(dict.fromkeys(itertools.chain([first], others, finer)))[:limit]
+    # A skipped step leaves no mark in the digest of shards that have no optimizer state.
+    by_steps = (ranks[0] for ranks in group_ranks(check.steps.items()).values() if check.sharded)
+    return list(dict.fromkeys(itertools.chain([first], others, finer, by_steps)))[:limit]
 
 
 @dataclass(slots=True)

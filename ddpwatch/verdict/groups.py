@@ -13,6 +13,7 @@ from ddpwatch.verdict import causes, evidence, rank_local, rounding, settings, w
 from ddpwatch.verdict.cohorts import Cohorts, weights_of
 from ddpwatch.verdict.divergence import DivergedTensor, Divergence
 from ddpwatch.verdict.evidence import Evidence
+from ddpwatch.verdict.history import dating
 from ddpwatch.verdict.results import GroupCheck, GroupResult, GroupState, Noise
 from ddpwatch.verdict.weights import WeightComparison, WeightDifference
 
@@ -27,6 +28,7 @@ class CompareOptions:
     settings: Options
     auto_ignored: frozenset[str]
     hosts: Mapping[int, str]
+    shown: dating.Shown = int
 
 
 def weights_differ(check: GroupCheck) -> bool:
@@ -84,6 +86,7 @@ def compare_group(
             keys = {difference.weight.key for difference in alarming}
             found = evidence.gather(Cohorts(check, details, tuple), state.by_design, keys)
         result = _diverged(result, alarming, cohorts, found, state, options)
+        result = _dated(result, alarming, details, found, state, options)
         return result, replace(state, diverged=True, unequal_settings=())
     if comparison.mismatches:
         return result, state
@@ -157,6 +160,8 @@ def _in_sync(
     if check.complete:
         step = check.step
         lags = {rank: step - steps for rank, steps in check.steps.items() if steps != step}
+        if state.diverged or state.last_good is None:
+            state = replace(state, good_since=step)
         state = replace(
             state, last_good=step, exact=exact, lags=lags, compared=True, diverged=False
         )
@@ -207,6 +212,32 @@ def _diverged(
         omitted_findings=found.omitted_findings,
         suspects=causes.diagnose(case),
         outliers=outliers,
+    )
+
+
+def _dated(
+    result: GroupResult,
+    differences: list[WeightDifference],
+    details: Mapping[int, Detail],
+    found: Evidence,
+    state: GroupState,
+    options: CompareOptions,
+) -> GroupResult:
+    check = result.check
+    if _just_equal(check, state) and not (check.explicit or check.out_of_step):
+        result = replace(result, first_bad=check.step)
+    if (scope := dating.scope_of(check, state, options.settings.every)) is None:
+        return result
+    weights = [difference.weight for difference in differences]
+    trained = [found.inputs[weight.key] for weight in weights if weight.form.trained]
+    return dating.of_replicas(
+        result,
+        details,
+        state,
+        replace(scope, keys={weight.name for weight in weights}),
+        options.shown,
+        trained=bool(trained),
+        state_is_equal=all(inputs.state is False for inputs in trained),
     )
 
 

@@ -91,6 +91,10 @@ class Incidents:
         )
         return Verdict(report, new_incident, incident_open=True)
 
+    def covers(self, replicas: ReplicaGroup) -> bool:
+        """Whether an open incident accounts for any difference in these replicas' parameters."""
+        return replicas in self._in_parameters
+
     def _has_ended(self, result: GroupResult) -> bool:
         """A shard group's check that saw no gather says nothing about gathers."""
         if result.status is not Status.NOTHING_TO_COMPARE:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ddpwatch.core.ranks import NOBODY, Ranks
-from ddpwatch.core.records import RankInfo
+from ddpwatch.core.records import NonFiniteSource, RankInfo
 
 
 @dataclass(frozen=True)
@@ -26,3 +26,13 @@ class Participants:
     """They run many backward passes, and no step."""
     explicit: bool = False
     """All ranks called for this check, between two steps."""
+
+    def first_non_finite(self) -> dict[int, NonFiniteSource]:
+        """The ranks whose own gradients were the first to hold NaN or Inf."""
+        joined = any(info.joined for info in self.infos.values())
+        sources = {
+            r: source for r, info in self.infos.items() if (source := info.non_finite_source)
+        }
+        times = {r: (s.collectives if joined else s.step, s.backward) for r, s in sources.items()}
+        first = min(times.values(), default=None)
+        return {rank: source for rank, source in sources.items() if times[rank] == first}

@@ -92,6 +92,7 @@ def build_report(
     listed = [Outlier(r, participants.hosts.get(r, ""), n) for r, n in _most(outliers)]
     non_finite = dict.fromkeys(name for p in infos.values() for name in p.non_finite)
     broken = [rank for rank, info in infos.items() if info.non_finite_early]
+    broken = broken or list(participants.first_non_finite())
     broken = broken or [rank for rank, info in infos.items() if info.non_finite]
     uncompared = _uncompared(list(infos.values()))
     return Report(
@@ -172,7 +173,14 @@ def _worst(found: list[Finding], ranks: int, *, tolerated: bool) -> tuple[Findin
 
 def likeliest(diverged: Sequence[Result]) -> tuple[Suspect, ...]:
     order = list(Cause)
-    ranked = sorted(diverged, key=lambda result: order.index(result.suspects[0].cause))
+
+    def precedence(result: Result) -> tuple[bool, float, int]:
+        """A fault spreads from the group in which it was first."""
+        cause = result.suspects[0].cause
+        return cause is Cause.UNKNOWN, result.first_bad or latest, order.index(cause)
+
+    latest = max((result.first_bad or 0 for result in diverged), default=0)
+    ranked = sorted(diverged, key=precedence)
     suspects: dict[Cause, Suspect] = {}
     for suspect in (*ranked[0].suspects, *(o.suspects[0] for o in ranked)) if ranked else ():
         if suspect.cause is not Cause.UNKNOWN or not suspects:

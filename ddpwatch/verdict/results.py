@@ -1,6 +1,6 @@
 """The data that the verdict takes, remembers and gives."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from ddpwatch.core.ranks import NOBODY, Ranks, ReplicaGroup
@@ -30,6 +30,8 @@ class GroupCheck:
     """The model has made steps that were not counted."""
     sharded: bool = False
     """It is a shard group."""
+    same_batch: bool = False
+    """The ranks' own gradients were equal in the last few steps."""
 
     @property
     def step(self) -> int:
@@ -42,6 +44,11 @@ class GroupCheck:
     @property
     def complete(self) -> bool:
         return len(self.digests) == len(self.replicas.ranks)
+
+
+def is_same_batch(batches: Collection[int]) -> bool:
+    """Of the ranks' `CheckSummary.batch`."""
+    return len(batches) > 1 and len(set(batches)) == 1 and 0 not in batches
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,10 @@ class GroupState:
     last_good: int | None = None
     exact: bool = False
     """At `last_good` the bytes were equal, and not just within the tolerance."""
+    good_since: int = 0
+    """The first of the checks up to `last_good` that were all in sync."""
+    last_bad: int = 0
+    """Of a shard group, the last check that it failed."""
     weights: int | None = None
     lags: Mapping[int, int] = field(default_factory=dict)
     """By rank, how many steps it was behind at `last_good`. Zeros are left out."""

@@ -6,6 +6,7 @@ from ddpwatch.core.ranks import Ranks, spell
 from ddpwatch.core.report import Cause, Finding, Suspect
 from ddpwatch.core.shard_faults import LeftBy, Reuse, ShardFault, UnitInfo
 from ddpwatch.core.text import counted, listed, printable
+from ddpwatch.verdict import fixes
 from ddpwatch.verdict.weights import by_rank
 
 _RESTART = "No rank holds a second copy of a shard, so restart from a checkpoint from before that."
@@ -33,8 +34,7 @@ def unequal_hyperparameters(findings: Sequence[Finding]) -> Suspect:
     return Suspect(
         Cause.HYPERPARAMETERS,
         f"{spell_settings(findings)}, so the shards of one tensor are updated differently.",
-        "Step and restore the scheduler on every rank. Give ReduceLROnPlateau a metric that was "
-        "averaged over the ranks.",
+        fixes.HYPERPARAMETERS,
     )
 
 

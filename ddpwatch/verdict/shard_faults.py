@@ -63,7 +63,7 @@ def _with(result: GroupResult, faults: _ByRank, hosts: Mapping[int, str]) -> Gro
         omitted_findings=result.omitted_findings + first.count - len(first.tensors),
         suspects=tuple(suspects[cause] for cause in Cause if cause in suspects),
         outliers=outliers if decided else {**result.outliers, **outliers},
-        first_bad=first.step or result.first_bad,
+        first_bad=min(filter(None, (first.step, result.first_bad)), default=None),
     )
 
 

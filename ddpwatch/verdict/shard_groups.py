@@ -12,6 +12,7 @@ from ddpwatch.core.shard_faults import BEFORE_STEP
 from ddpwatch.verdict import settings, shard_causes, weights
 from ddpwatch.verdict.cohorts import Cohorts, weights_of
 from ddpwatch.verdict.groups import CompareOptions
+from ddpwatch.verdict.history import dating
 from ddpwatch.verdict.results import GroupCheck, GroupResult, GroupState
 
 
@@ -33,6 +34,15 @@ def compare_group(
     check: GroupCheck, details: Mapping[int, Detail], state: GroupState, options: CompareOptions
 ) -> tuple[GroupResult, GroupState]:
     """The status is `nothing_to_compare` if all is well, but no gathered copy was read."""
+    result, after = _compare_now(check, details, state, options)
+    if check.aligned and (scope := dating.scope_of(check, state, options.settings.every)):
+        result = dating.of_shards(result, details, state, scope, options.shown)
+    return result, replace(after, last_bad=check.step) if result.suspects else after
+
+
+def _compare_now(
+    check: GroupCheck, details: Mapping[int, Detail], state: GroupState, options: CompareOptions
+) -> tuple[GroupResult, GroupState]:
     result = GroupResult(Status.INCONCLUSIVE, state.last_good, check=check)
     if len(check.digests) < 2 or (not check.aligned and len(set(check.digests.values())) > 1):
         return result, state

@@ -1,13 +1,13 @@
 """The warnings of one check: those of the ranks, of the groups, and of the job as a whole."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from ddpwatch.core.ranks import group_ranks, spell
+from ddpwatch.core.ranks import Ranks, group_ranks, spell
 from ddpwatch.core.records import Coverage
 from ddpwatch.core.report import Finding, Uncompared
-from ddpwatch.core.text import listed, printable, spell_share
+from ddpwatch.core.text import counted, listed, printable, spell_share
 from ddpwatch.core.warnings import JobWarning, WarningCode
 from ddpwatch.verdict import rounding
 from ddpwatch.verdict.participants import Participants
@@ -88,6 +88,43 @@ def of_settings(findings: Sequence[Finding]) -> Iterator[JobWarning]:
             "the weights agree. If each rank updates a part of them and the result is gathered, "
             "those parts are trained differently. Step and restore the scheduler on every rank",
         )
+
+
+def of_same_batch(groups: Collection[Ranks]) -> Iterator[JobWarning]:
+    if groups:
+        first = min(groups)
+        more = f" (and those of {counted(len(groups) - 1, 'more group')})" * (len(groups) > 1)
+        yield JobWarning(
+            WarningCode.SAME_BATCH,
+            f"{spell(first)}{more} computed the same gradients before averaging them, so they read "
+            "the SAME BATCHES, and train no faster than one rank would. Give each data-parallel "
+            "rank its own part of the data: use a DistributedSampler, split an IterableDataset by "
+            "rank, and add the rank to the seed that draws the batches",
+        )
+
+
+def of_non_finite(participants: Participants, shown: Callable[[int], int]) -> Iterator[JobWarning]:
+    if not (sources := participants.first_non_finite()):
+        return
+    step = shown(max(source.step for source in sources.values()))
+    if len(sources) < len(participants.infos):
+        hosts = listed(list(dict.fromkeys(participants.hosts.get(r, "") for r in sources)), 2)
+        text = (
+            f"NaN or Inf first entered on {spell(sources)} ({hosts}), in its own gradient of step "
+            f"{step}, and has reached the weights. Look at the batch that it read in that step, "
+            "and at its host if the batch is sound"
+        )
+    else:
+        text = (
+            f"NaN or Inf was in the own gradients of all ranks at once, from step {step} on, and "
+            "has reached the weights. Look for an overflow in that step's passes, or in the update "
+            "before it, as from too high a learning rate"
+        )
+    yield JobWarning(
+        WarningCode.NON_FINITE_SOURCE,
+        f"{text}. Restart from an earlier checkpoint, and skip a step on all ranks if the averaged "
+        "gradient is not finite",
+    )
 
 
 def of_noise(noises: Sequence[Noise]) -> Iterator[JobWarning]:

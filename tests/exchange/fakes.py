@@ -54,7 +54,7 @@ class FakeCheck:
     def done(self):
         return self.delivered()
 
-    def detail(self, key):
+    def detail(self, key, steps=0):
         return detail_of(self.summary.digests[0].weights)
 
 

@@ -70,7 +70,7 @@ def test_results_can_be_collected_while_more_memory_is_pinned():
 
 @pytest.fixture
 def without_a_device(monkeypatch):
-    monkeypatch.setattr(cuda, "_pool", Pool(unpinned))
+    monkeypatch.setattr(cuda, "pool", Pool(unpinned))
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=STREAM))
 

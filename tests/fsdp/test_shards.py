@@ -271,7 +271,7 @@ def test_unequal_hyperparameters(found, name):
 
 
 def test_the_message_gives_the_values(found):
-    assert "param_groups[0].lr is 0.01 on ranks 0, 2, 3; 0.1 on rank 1" in found["lr"][0].text
+    assert ": 0.01 on ranks 0, 2, 3; 0.1 on rank 1. [hyperparameters]" in found["lr"][0].text
 
 
 @pytest.mark.parametrize("name", SKIPPED)

@@ -1,5 +1,6 @@
 """From a flipped bit in a torchrun job to Prometheus, Alertmanager and a webhook."""
 
+import re
 import socket
 from pathlib import Path
 
@@ -26,7 +27,8 @@ def assert_paged(stack, **labels: str) -> None:
     assert alert["labels"]["alertname"] == "DdpwatchDiverged"
     assert alert["labels"]["severity"] == "critical"
     description = alert["annotations"]["description"]
-    assert description.startswith("Cause: single_element\nTensor: 0.weight[3, 5], drift ")
+    lines = r"Cause: single_element\nFirst bad step: \d+\nTensor: 0.weight\[3, 5\], drift "
+    assert re.match(lines, description)
     assert f" on {socket.gethostname()}\n" in description
 
 

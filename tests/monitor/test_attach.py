@@ -218,7 +218,10 @@ def _unreferenced(rank):
 
 
 def test_optimizer_keeps_the_monitor_alive_and_the_last_check_is_logged_at_exit():
-    assert "DIVERGED at step 6 (in sync at step 3)" in run_ranks(_unreferenced, 2)[0].said[1]
+    assert (
+        "DIVERGED at step 6 (first seen at step 6; in sync at step 3)"
+        in run_ranks(_unreferenced, 2)[0].said[1]
+    )
 
 
 def _with_teacher(rank, replicas):

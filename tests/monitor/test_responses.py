@@ -45,7 +45,7 @@ def test_every_rank_raises_from_the_step_that_found_it_after_the_report_is_writt
         step, error, stored = rank.value
         assert step == error.report.step == 8
         assert stored == error.report.to_dict()
-        assert str(error).startswith("ddpwatch: replicas DIVERGED at step 8 (in sync at step 4)")
+        assert str(error).startswith("ddpwatch: replicas DIVERGED at step 8 (first seen at step 6;")
 
 
 def _apart_at_attach(rank):
@@ -197,7 +197,8 @@ def _exploding(rank):
 def test_nan_on_every_rank_is_reported_but_is_no_divergence():
     ranks = run_ranks(_exploding, 2)
     assert (ranks[0].value.status, "2.bias" in ranks[0].value.non_finite) == ("in_sync", True)
-    assert "NaN or Inf in" in ranks[0].said[1]
+    assert "all ranks at once, from step 1 on" in ranks[0].said[1]
+    assert "NaN or Inf in" in ranks[0].said[2]
 
 
 def test_error_survives_pickling_for_launchers_that_pass_it_on():

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.warnings import JobWarning
 from ddpwatch.exchange.messages import CoordinatorMessage, ErrorCount, FinishedCheck
 from ddpwatch.verdict.results import Verdict
 
@@ -28,7 +29,14 @@ class Fault:
     what: str | None = None
 
 
-Command = CoordinatorMessage | Publish | Fault | ErrorCount
+@dataclass(frozen=True)
+class LogWarnings:
+    """Log those that are new, although there is no verdict to carry them."""
+
+    warnings: tuple[JobWarning, ...]
+
+
+Command = CoordinatorMessage | Publish | Fault | ErrorCount | LogWarnings
 """A CoordinatorMessage is to be sent to all ranks, and an ErrorCount added to the metrics."""
 
 

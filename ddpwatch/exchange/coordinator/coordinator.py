@@ -9,6 +9,7 @@ from ddpwatch.core.report import Status
 from ddpwatch.exchange.coordinator.aggregator import StepAggregator, StepResults
 from ddpwatch.exchange.coordinator.commands import Command, Fault, Publish, faults_into
 from ddpwatch.exchange.coordinator.details import DetailFetcher, ReceivedDetail
+from ddpwatch.exchange.coordinator.endings import Endings
 from ddpwatch.exchange.coordinator.matcher import StepMatcher
 from ddpwatch.exchange.coordinator.membership import Membership, ReceivedCheck
 from ddpwatch.exchange.messages import (
@@ -25,9 +26,10 @@ from ddpwatch.exchange.messages import (
 )
 from ddpwatch.exchange.timing import Timing
 from ddpwatch.verdict.analyzer import Analyzer
+from ddpwatch.verdict.history.ending import RankEnding
 from ddpwatch.verdict.participants import Participants
 
-Input = RankInfoMessage | DigestMessage | PositionMessage | ReceivedDetail | ErrorCount
+Input = RankInfoMessage | DigestMessage | PositionMessage | ReceivedDetail | ErrorCount | RankEnding
 
 _FIRST_POSITION_REQUEST = 0.1
 _MAX_POSTPONEMENTS = 3
@@ -44,6 +46,7 @@ class Coordinator:
         self._busy_matchers: dict[int, StepMatcher] = {}
         self._details = DetailFetcher(analyzer, self._membership, self._commands)
         self._aggregator = StepAggregator(self._membership, timing)
+        self._endings = Endings(analyzer, self._membership)
         self._finished: list[tuple[int, int]] = []
         """The rank and step of checks that end without a verdict."""
         self._without_info: set[int] = set()
@@ -84,6 +87,16 @@ class Coordinator:
         self._commands.clear()
         return commands
 
+    def end(self, inputs: Iterable[Input], now: float) -> list[Command]:
+        """Call last, with what has arrived since `process`."""
+        commands: list[Command] = []
+        for message in inputs:
+            if isinstance(message, RankEnding):
+                self._endings.add(message)
+        with faults_into(commands, Stage.VERDICT):
+            commands += self._endings.conclude(now)
+        return commands
+
     def _receive(self, message: Input, now: float, sent: float) -> None:
         match message:
             case DigestMessage():
@@ -94,6 +107,8 @@ class Coordinator:
                 self._membership.on_position(message, now)
             case ReceivedDetail():
                 self._details.receive(message)
+            case RankEnding():
+                self._endings.add(message)
             case ErrorCount() if message.errors > 0:
                 self._commands.append(message)
 

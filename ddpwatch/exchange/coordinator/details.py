@@ -61,8 +61,9 @@ class DetailFetcher:
             fetch = self._waiting.popleft()
             self._begun.append(fetch)
             fetch.asked, check = now, fetch.check
+            steps = self._analyzer.history_steps(check)
             fetch.awaited = {
-                DetailRequest(rank, check.steps[rank], check.replicas.key)
+                DetailRequest(rank, check.steps[rank], check.replicas.key, steps)
                 for rank in self._wanted(check)
             }
             self._awaited.update(dict.fromkeys(fetch.awaited, fetch))

@@ -10,7 +10,7 @@ from ddpwatch.exchange.coordinator.alignment import Alignment, ReceivedDigest
 from ddpwatch.exchange.coordinator.attendance import Attendance
 from ddpwatch.exchange.coordinator.membership import Membership, RankState, ReceivedCheck
 from ddpwatch.exchange.timing import Timing
-from ddpwatch.verdict.results import GroupCheck
+from ddpwatch.verdict.results import GroupCheck, is_same_batch
 
 Label = tuple[int, int]
 _AT_ATTACH: Label = (-1, 0)
@@ -202,6 +202,7 @@ class StepMatcher:
             out_of_step=alignment.out_of_step(by_rank),
             joined=any(check.info.joined for check in checks),
             sharded=self._sharded,
+            same_batch=is_same_batch([check.summary.batch for check in checks]),
         )
         incidental = alignment.is_incidental(by_rank)
         if not incidental and label != _AT_ATTACH:

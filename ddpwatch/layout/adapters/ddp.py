@@ -63,6 +63,13 @@ class DDPAdapter(Adapter):
         # What this optimizer does not train may be any rank's private tensor.
         return Claim(self.ddp.process_group, inferred=not trained)
 
+    def averages_after_hooks(self) -> dist.ProcessGroup | None:
+        ddp = self.ddp
+        in_hooks = ("_use_python_reducer", "_delay_all_reduce_params")
+        if ddp is None or any(getattr(ddp, name, False) for name in in_hooks):
+            return None
+        return self.gradient_group()
+
     def gradient_group(self) -> dist.ProcessGroup | None:
         return self.ddp.process_group  # type: ignore[no-any-return]
 

@@ -19,6 +19,7 @@ class FSDP2Unit(Unit):
     """`owner` is an `FSDPParamGroup`."""
 
     methods = ("wait_for_unshard",)
+    reduces = "post_backward"
     reshard = "reshard()"
     keeps_after_backward = "set_reshard_after_backward(False)"
 
@@ -75,6 +76,10 @@ class FSDP2Unit(Unit):
     def gathered(self) -> Sequence[GatheredTensor]:
         rank = self.owner.mesh_info.shard_mesh_rank
         return [_gathered(parameter, rank) for parameter in self.owner.fsdp_params]
+
+    def local_gradient(self, place: int) -> Tensor | None:
+        copy = getattr(self.owner.fsdp_params[place], "_unsharded_param", None)
+        return None if copy is None else copy.grad
 
     def release(self) -> None:
         self.owner._to_sharded()

@@ -9,6 +9,7 @@ import torch
 
 from ddpwatch.core import release
 from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.message import shown_first_bad_step
 from ddpwatch.core.report import Cause, Report, Status
 from ddpwatch.core.warnings import WarningCode
 from ddpwatch.outputs.metrics import worst
@@ -150,6 +151,11 @@ FIXED = (
     ),
     _one("last_check_step", "Step of the last check, or -1.", lambda s: _latest(s).step),
     _one("last_good_step", "Last step with all ranks found in sync, or -1.", _last_good_step),
+    _one(
+        "first_bad_step",
+        "Step at which the open incident was first seen, by the trainer's count, or -1.",
+        lambda s: shown_first_bad_step(_incident(s)) or -1,
+    ),
     _one("steps_total", "Optimizer steps of rank 0 since attach.", lambda s: s.steps),
     _one("check_interval_steps", "Steps between checks.", lambda s: s.every),
     _one(

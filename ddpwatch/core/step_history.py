@@ -1,0 +1,168 @@
+"""What a rank records about every step, so that a divergence can be dated afterwards.
+
+A step is one row of 64-bit words, and a word is 0 where nothing was read. A *token* is the hash of
+a few elements of a tensor, with the flags of csrc/sample.h. docs/history.md explains the design.
+"""
+
+import struct
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ddpwatch.core.records import Reducer, SyncMechanism
+
+MAX_ROWS = 2047
+MAX_SENTINELS = 8
+MAX_SETTINGS = 40
+MAX_OPTIMIZERS = 8
+BASELINE_ROWS = 128
+"""So many steps before the last good check tell what differs between ranks by design."""
+
+# The words of a row. Counts of collectives are 1 too high.
+STEP = 0
+COLLECTIVES = 1
+"""Since attach, on the group that reduces gradients."""
+BEFORE_UPDATE = 2
+"""Those between the last step and this one's update."""
+IN_BACKWARD, IN_LAST_BACKWARD = 3, 4
+"""Those that DDP's backward passes started, in all and in the last one."""
+STEPPED, RESET = 5, 6
+"""A bit for each optimizer that stepped, and for each whose state had been cleared or loaded."""
+CLOSURE = 7
+LAST_LAYER = 8
+"""The token of its local gradient in the first backward pass, in the steps just before a check."""
+FIRST_LAYER = range(9, 16)
+"""The same in each backward pass of every step. The last word serves all later passes."""
+SETTINGS = 16
+"""From here, `MAX_SETTINGS` float64 values. Then come tokens, by sentinel."""
+ENTERING, GRADIENT, LEAVING, STATE = (SETTINGS + MAX_SETTINGS + n * MAX_SENTINELS for n in range(4))
+STATE_ENTRIES = 2
+ROW_WORDS = 128
+"""Not all are used. With a power of two, the ring fills a pinned buffer."""
+ROW_BYTES = 8 * ROW_WORDS
+
+NON_FINITE, NON_ZERO = 2, 4
+FLAG_BITS = 3
+
+Row = Sequence[int]
+
+
+def state_columns(sentinel: int) -> range:
+    return range(STATE + STATE_ENTRIES * sentinel, STATE + STATE_ENTRIES * (sentinel + 1))
+
+
+def setting_value(word: int) -> float:
+    """A value of 0 is held as -0."""
+    return float(struct.unpack("<d", word.to_bytes(8, "little"))[0]) + 0.0
+
+
+def is_informative(token: int) -> bool:
+    """Whether ranks prove anything by having it in common, as zeros and NaN do not."""
+    return token & (NON_ZERO | NON_FINITE) == NON_ZERO
+
+
+@dataclass(frozen=True)
+class SentinelLink:
+    """A sentinel's place in one replica group."""
+
+    group: int
+    key: str
+    sync: SyncMechanism
+    inferred: bool = False
+    reducer: Reducer | None = None
+    counted: bool = False
+    """The rows' counts of collectives include that reducer's."""
+
+    @property
+    def exact(self) -> bool:
+        """Whether its replicas may differ neither by rounding nor on purpose."""
+        return not self.inferred and self.sync is not SyncMechanism.MESH
+
+
+@dataclass(frozen=True)
+class Sentinel:
+    """A parameter of which a few elements are read at every step."""
+
+    name: str
+    links: tuple[SentinelLink, ...]
+    """There are none for a shard, which only shows NaN and Inf."""
+    optimizer: int | None = None
+    """The bit of the one that updates it."""
+    has_state: bool = False
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """What pairs a parameter group with that of other ranks, which may number it differently."""
+
+    group: int
+    """A replica group or a shard group."""
+    tensor: str
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A hyperparameter that is read at every step."""
+
+    name: str
+    anchors: tuple[Anchor, ...]
+
+
+@dataclass(frozen=True)
+class HistoryHeader:
+    """What the words of the rows stand for."""
+
+    sentinels: tuple[Sentinel, ...] = ()
+    settings: tuple[Setting, ...] = ()
+    opaque: bool = False
+    """The update has inputs that the rows lack, such as master weights."""
+
+
+@dataclass(frozen=True)
+class StepHistory:
+    """One rank's rows of consecutive steps."""
+
+    header: HistoryHeader
+    packed: bytes
+
+    @classmethod
+    def of(cls, header: HistoryHeader, rows: Iterable[bytes]) -> "StepHistory":
+        compressor = zlib.compressobj(1)
+        return cls(header, b"".join([*map(compressor.compress, rows), compressor.flush()]))
+
+    def rows(self) -> list[Row]:
+        """Raises ValueError if they are damaged."""
+        header, inflater = self.header, zlib.decompressobj()
+        try:
+            data = inflater.decompress(self.packed, MAX_ROWS * ROW_BYTES + 1)
+        except zlib.error as error:
+            raise ValueError(str(error)) from error
+        too_many = len(header.sentinels) > MAX_SENTINELS or len(header.settings) > MAX_SETTINGS
+        too_many |= any(not 0 <= (s.optimizer or 0) < MAX_OPTIMIZERS for s in header.sentinels)
+        if too_many or len(data) % ROW_BYTES or not inflater.eof:
+            raise ValueError("a step history does not fit its format")
+        words = memoryview(data).cast("Q")
+        return [words[start : start + ROW_WORDS] for start in range(0, len(words), ROW_WORDS)]
+
+
+@dataclass(frozen=True)
+class GroupEnd:
+    """Stands for a rank's last row, as far as one replica group or shard group goes."""
+
+    group: int
+    form: int
+    """A hash of what was sampled."""
+    token: int
+    exact: bool
+    """Unequal tokens of one form and one step prove a divergence."""
+
+
+@dataclass(frozen=True)
+class LastStep:
+    """What every rank says at the end, if it has made steps since it was found in sync."""
+
+    step: int
+    collectives: int
+    groups: tuple[GroupEnd, ...]
+    batch: int = 0
+    """As in `CheckSummary`."""

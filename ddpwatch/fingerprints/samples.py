@@ -1,0 +1,99 @@
+"""Hashes a few elements of some tensors into rows of host memory. It never waits for a GPU."""
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ddpwatch import _native
+from ddpwatch.compat import internals
+from ddpwatch.core.log import log
+from ddpwatch.core.step_history import MAX_ROWS, ROW_BYTES, ROW_WORDS
+from ddpwatch.fingerprints import cuda
+from ddpwatch.fingerprints.backends import kernel_for
+from ddpwatch.fingerprints.formats import FORMAT_OF_DTYPE
+from ddpwatch.fingerprints.plain import PLAIN_TYPES
+
+_FORMATS = {dtype: code for dtype, code in FORMAT_OF_DTYPE.items() if "torch.q" not in str(dtype)}
+_LAST_QUEUED = 1
+
+
+class Request(NamedTuple):
+    """What is to be written into one word of a row."""
+
+    word: int
+    runs: int = 4
+    """Of 64 bytes each, spread over the tensor."""
+    item: int = -1
+
+    @classmethod
+    def value(cls, word: int, item: int | None) -> "Request":
+        """A number or a scalar tensor, or that item of a sequence of them, as a float64."""
+        return cls(word, 0, -1 if item is None else item)
+
+
+def can_sample(tensor: Tensor) -> bool:
+    local = internals.local_tensor(tensor)
+    plain = type(local) in PLAIN_TYPES and local.layout is torch.strided
+    return plain and local.is_contiguous() and local.numel() > 0 and local.dtype in _FORMATS
+
+
+class RowMemory:
+    """A ring of rows. With a GPU it is pinned memory, which that one writes its tokens to."""
+
+    def __init__(self, gpu: torch.device | None = None) -> None:
+        self.gpu = gpu
+        size = (MAX_ROWS + 1) * ROW_BYTES  # The first row's place is for the pool and the kernel.
+        if gpu is None:
+            memory = (ctypes.c_char * size)()
+        else:
+            memory = (ctypes.c_char * size).from_address(cuda.pool.lend(range(size, size)).address)
+            ctypes.memset(memory, 0, size)
+        self._address = ctypes.addressof(memory)
+        raw = memoryview(memory).cast("B")
+        self.words, self.floats = raw.cast("Q"), raw.cast("d")
+        if gpu is not None:
+            weakref.finalize(self, _give_back, self.words).atexit = False
+
+    @staticmethod
+    def start_of(step: int) -> int:
+        """Where in `words` this step's row begins."""
+        return (1 + step % MAX_ROWS) * ROW_WORDS
+
+    def reader(self, requests: Sequence[Request]) -> _native.SampleReader:
+        """Whoever holds the reader must hold this object too."""
+        device, stream_of = -1 if self.gpu is None else self.gpu.index, internals.raw_stream
+        return _native.SampleReader(
+            requests, self._address, device, PLAIN_TYPES, _FORMATS, stream_of
+        )
+
+
+def _give_back(words: memoryview) -> None:
+    """Sets the pool's flag. Memory that the GPU may still write to is never lent again."""
+    if not words[_LAST_QUEUED] or words[words[_LAST_QUEUED]]:
+        words[0] = 1
+
+
+@functools.cache
+def works_on(gpu: torch.device) -> bool:
+    """Whether the GPU gives the CPU's tokens. The first call waits for it."""
+    if gpu.type != "cuda" or kernel_for(gpu) is not cuda.KERNEL:
+        return False
+    values = (torch.arange(3001, device="cpu") * 7919 % 509 - 254).float() / 64
+    values[-1] = torch.inf
+    on_host = [values, values.bfloat16(), values[:3].half(), values[:70] * 0]
+    tensors, memory = [*on_host, *(each.to(gpu) for each in on_host)], RowMemory(gpu)
+    start = memory.start_of(0)
+    memory.reader([Request(word, 32) for word in range(len(tensors))]).read(tensors, start)
+    torch.cuda.current_stream(gpu).synchronize()
+    tokens = memory.words[start : start + len(tensors)].tolist()
+    if not (passed := tokens[: len(on_host)] == tokens[len(on_host) :]):
+        log.warning(
+            f"ddpwatch: the step history's kernel gave a wrong answer on {gpu}, so no tensor is "
+            "sampled there. The checks are not affected"
+        )
+    return passed

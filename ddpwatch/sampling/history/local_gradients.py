@@ -1,0 +1,178 @@
+"""Samples two of this rank's own gradients, before they are averaged with those of other ranks.
+
+A NaN from anywhere in a pass reaches the first layer's. The last layer's is made before any
+non-deterministic backward kernel has run, so it is equal on ranks that read the same batch.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from ddpwatch.compat import internals
+from ddpwatch.compat.method_hooks import HookedMethod
+from ddpwatch.core import step_history as row
+from ddpwatch.fingerprints.samples import Request, RowMemory
+from ddpwatch.layout.overrides import replicas_of_group
+from ddpwatch.layout.shard_planner import PlannedUnit
+from ddpwatch.layout.tensors import TensorRef, shape_of
+from ddpwatch.layout.tracker import keeps_hooks
+from ddpwatch.layout.units import Unit
+from ddpwatch.sampling.history.plan import Parameters, is_embedding
+
+_RUNS = 32
+_LAST_PASS = len(row.FIRST_LAYER) - 1
+_is_capturing = torch.cuda.is_current_stream_capturing
+
+
+@dataclass(frozen=True, eq=False)
+class GradientSource:
+    """A parameter whose local gradient can be seen."""
+
+    parameter: Tensor
+    ranks: int
+    """The key of the group whose ranks should each have read another batch."""
+    group: Callable[[], dist.ProcessGroup | None] = lambda: None
+    """Under DDP, the one on which its reducer's collectives are counted."""
+    unit: Unit | None = None
+    place: int = 0
+
+    def device(self) -> torch.device:
+        return self.unit.device if self.unit else self.parameter.device
+
+
+def gradient_sources(parameters: Parameters, units: Sequence[PlannedUnit]) -> list[GradientSource]:
+    """The first and the last weight matrix. A bias's gradient may not depend on the batch."""
+    sharded = {
+        id(shard.tensor): (planned, place)
+        for planned in units
+        for place, shard in planned.shards.items()
+        if planned.unit.reduces
+    }
+    found = [
+        (info, ref)
+        for info, ref in parameters
+        if info.trainable
+        if id(info) in sharded or (info.replications and _hooked_group(ref) is not None)
+    ]
+    dense = [each for each in found if not is_embedding(each[1])] or found
+    matrices = [each for each in dense if len(shape_of(each[1].tensor)) > 1] or dense
+    sources = []
+    for info, ref in matrices[:1] + matrices[1:][-1:]:
+        if id(info) in sharded:
+            planned, place = sharded[id(info)]
+            sources.append(
+                GradientSource(ref.tensor, planned.group.key, unit=planned.unit, place=place)
+            )
+        elif (group := _hooked_group(ref)) is not None:
+            key = replicas_of_group(group).key
+            counted = None if internals.sequence_number(group) is None else group
+            sources.append(GradientSource(ref.tensor, key, internals.weak_group(counted)))
+    return sources
+
+
+def _hooked_group(ref: TensorRef) -> dist.ProcessGroup | None:
+    if not (ref.wrappers and ref.tensor.is_leaf and keeps_hooks(ref)):
+        return None
+    return ref.wrappers[0].averages_after_hooks()
+
+
+class BackwardPasses:
+    """What the hooks write to. The model holds them, so this must keep no monitor alive.
+
+    Autograd's thread calls it, while the training thread waits in `backward`. A compiled training
+    step makes that call while the compiler looks for frames, so these methods call no other.
+    """
+
+    def __init__(self, memory: RowMemory, on_fault: Callable[[Exception], None]) -> None:
+        self.memory, self._on_fault = memory, on_fault
+        self._first = [memory.reader([Request(column, _RUNS)]) for column in row.FIRST_LAYER]
+        self._last = memory.reader([Request(row.LAST_LAYER, _RUNS)])
+        self._start = self._passes = self._count = 0
+        self.awaits_last_layer = False
+        self._counter: Callable[[], int] | None = None
+        """While a backward pass runs. `_count` is what it gave at the first layer's hook."""
+
+    def begin_row(self, start: int, last_layer: bool) -> None:
+        self._start, self._passes, self._counter = start, 0, None
+        self.awaits_last_layer = last_layer
+
+    def on_gradient(self, gradient: Tensor | None, first: bool, group: object) -> None:
+        try:
+            if gradient is None or (self.memory.gpu and _is_capturing()):
+                return
+            if not first:
+                self.awaits_last_layer = False
+                return self._last.read([gradient], self._start)
+            self._first[min(self._passes, _LAST_PASS)].read([gradient], self._start)
+            self._passes += 1
+            # DDP's own record of a reduction takes time in proportion to the number of tensors.
+            if group is not None and self._counter is None:
+                self._counter = counter = getattr(group, internals.SEQUENCE_NUMBER)
+                self._count = counter()
+                internals.after_backward(self.after_pass)
+        except Exception as error:
+            self._on_fault(error)
+
+    def after_pass(self) -> None:
+        counter, self._counter = self._counter, None
+        try:
+            if counter:
+                words, start, started = self.memory.words, self._start, counter() - self._count
+                words[start + row.IN_BACKWARD] = (words[start + row.IN_BACKWARD] or 1) + started
+                words[start + row.IN_LAST_BACKWARD] = 1 + started
+        except Exception as error:
+            self._on_fault(error)
+
+
+class GradientHooks:
+    """Keeps the hooks on the present sources."""
+
+    def __init__(self) -> None:
+        self._target: list[BackwardPasses] = []
+        self._hooked: list[tuple[int, int]] = []
+        self._undo: list[Callable[[], object]] = []
+
+    def follow(self, sources: Sequence[GradientSource], passes: BackwardPasses) -> None:
+        # Hooking anew would make compiled autograd compile again.
+        if (hooked := [(id(s.parameter), id(s.group())) for s in sources]) != self._hooked:
+            self.close()
+            self._hooked = hooked
+            self._undo = [_install(s, s is sources[0], self._target) for s in sources]
+        self._target[:] = [passes]
+
+    def close(self) -> None:
+        undo, self._undo, self._hooked, self._target[:] = self._undo, [], [], []
+        for call in undo:
+            call()
+
+
+def _install(
+    source: GradientSource, first: bool, target: list[BackwardPasses]
+) -> Callable[[], object]:
+    """Returns the function that removes the hook."""
+    unit, place, group = source.unit, source.place, source.group
+    is_compiling = torch.compiler.is_dynamo_compiling
+
+    def on_parameter(parameter: Tensor) -> None:
+        if not is_compiling():  # Compiled autograd then finds nothing to guard on.
+            for passes in target:
+                if first or passes.awaits_last_layer:
+                    passes.on_gradient(parameter.grad, first, group())
+
+    def on_unit() -> None:
+        if not is_compiling() and unit:
+            for passes in target:
+                if first or passes.awaits_last_layer:
+                    passes.on_gradient(unit.local_gradient(place), first, None)
+
+    for function in (on_parameter, on_unit, BackwardPasses.on_gradient, BackwardPasses.after_pass):
+        internals.never_compile(function)
+    if unit and unit.reduces:
+        internals.never_compile(unit.local_gradient)
+        return HookedMethod.of(unit.owner, unit.reduces).add(on_unit, None)
+    handle: RemovableHandle = source.parameter.register_post_accumulate_grad_hook(on_parameter)
+    return handle.remove

@@ -1,0 +1,92 @@
+"""Writes what goes into one optimizer's step, and what comes out, into the step's row."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ddpwatch.core import step_history as row
+from ddpwatch.fingerprints.samples import Request, RowMemory
+from ddpwatch.sampling.history.plan import Holder, OptimizerPlan
+
+_NO_STATE = [None] * row.STATE_ENTRIES
+_gradient_of = operator.attrgetter("grad")
+
+
+class OptimizerProbe:
+    """Its cost depends on the plan alone, and so not on the size of the model."""
+
+    def __init__(self, plan: OptimizerPlan, tensors: Sequence[Tensor], memory: RowMemory) -> None:
+        self._plan, self._memory, self._bit = plan, memory, 1 << plan.bit
+        self._weights: list[object] = [tensors[at] for at in plan.sentinels]
+        self._trained = [tensors[at] for at in plan.with_gradient]
+        self._holders = [_HolderReader(holder, tensors) for holder in plan.holders.values()]
+        entering = [Request(row.ENTERING + at) for at in plan.sentinels]
+        entering += (Request(word) for each in self._holders for word in each.state_words)
+        late = [Request(row.GRADIENT + at) for at in plan.with_gradient]
+        late += (request for each in self._holders for request in each.setting_requests)
+        leaving = [Request(row.LEAVING + at) for at in plan.sentinels]
+        # By whether there is a closure, which runs the passes only within the step.
+        self._before = memory.reader(entering + late), memory.reader(entering)
+        self._after = memory.reader(leaving), memory.reader(leaving + late)
+
+    def before(self, start: int, closure: bool) -> None:
+        words, values = self._memory.words, self._weights.copy()
+        words[start + row.STEPPED] |= self._bit
+        for holder in self._holders:
+            if holder.add_state(values):
+                words[start + row.RESET] |= self._bit
+        self._before[closure].read(values if closure else self._with_late_inputs(values), start)
+
+    def after(self, start: int, closure: bool) -> None:
+        values = self._with_late_inputs(self._weights.copy()) if closure else self._weights
+        self._after[closure].read(values, start)
+
+    def _with_late_inputs(self, values: list[object]) -> list[object]:
+        """Those that a closure may still change: the gradients and the hyperparameters."""
+        adapter = self._plan.adapter
+        gradient_of = adapter(self._plan.optimizer()).gradient if adapter else _gradient_of
+        values += map(gradient_of, self._trained)
+        for holder in self._holders:
+            groups = holder.optimizer().param_groups
+            for index, keys in holder.settings:
+                values += map((groups[index] if index < len(groups) else {}).get, keys)
+        return values
+
+
+class _HolderReader:
+    """Finds the state and the hyperparameters in one torch optimizer."""
+
+    def __init__(self, holder: Holder, tensors: Sequence[Tensor]) -> None:
+        self.optimizer: Callable[[], Any] = holder.optimizer
+        self.state_words = [word for at in holder.with_state for word in row.state_columns(at)]
+        sources = sorted(holder.settings, key=lambda each: each.group)
+        self.setting_requests = [Request.value(row.SETTINGS + s.position, s.item) for s in sources]
+        groups = dict.fromkeys(each.group for each in sources)
+        self.settings = [(g, [each.key for each in sources if each.group == g]) for g in groups]
+        self._entries: list[tuple[Tensor, list[str]]] = [
+            (tensors[at], []) for at in holder.with_state
+        ]
+        self._identity, self._size = 0, 0
+        self.add_state([])
+
+    def add_state(self, values: list[object]) -> bool:
+        """Returns whether the state was cleared or loaded since the last call."""
+        state = self.optimizer().state
+        for parameter, names in self._entries:
+            if (entries := state.get(parameter)) and isinstance(entries, dict):
+                names += () if names else _sampled_entries(entries)
+                values += map(entries.get, names)
+            else:
+                values += _NO_STATE
+        was_reset = id(state) != self._identity or len(state) < self._size
+        self._identity, self._size = id(state), len(state)
+        return was_reset
+
+
+def _sampled_entries(entries: Mapping[Any, Any]) -> list[str]:
+    """Reading bitsandbytes' paged state would move it off the GPU."""
+    held = (name for name, value in entries.items() if type(value) is Tensor and name != "step")
+    names = sorted((name for name in held if not hasattr(entries[name], "is_paged")), key=str)
+    return (names + [""] * row.STATE_ENTRIES)[: row.STATE_ENTRIES]

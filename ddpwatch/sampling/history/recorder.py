@@ -1,0 +1,164 @@
+"""Writes one row of the step history for each step, on the training thread."""
+
+import functools
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ddpwatch._native import SampleReader
+from ddpwatch.compat import internals
+from ddpwatch.core import step_history as row
+from ddpwatch.core.diagnostics import Diagnostics, Stage
+from ddpwatch.fingerprints.samples import Request, RowMemory, works_on
+from ddpwatch.layout import Layout, LayoutTracker, LiveTensors
+from ddpwatch.sampling.history.local_gradients import (
+    BackwardPasses,
+    GradientHooks,
+    GradientSource,
+    gradient_sources,
+)
+from ddpwatch.sampling.history.optimizer_probe import OptimizerProbe
+from ddpwatch.sampling.history.plan import HistoryPlanner
+from ddpwatch.sampling.history.ring import BATCH_STEPS, StepRing
+from ddpwatch.sampling.schedule import StepCounter
+
+_EMPTY_ROW = memoryview(bytes(row.ROW_BYTES)).cast("Q")
+_FAILED = "cannot record the step history, so a divergence may not be dated"
+
+
+class HistoryRecorder:
+    """Puts its ring into the counter. After a fault, it records nothing until the next check."""
+
+    def __init__(self, counter: StepCounter, diagnostics: Diagnostics) -> None:
+        self.outdated = False
+        """An optimizer has stepped that the plan does not know."""
+        self._counter, self._diagnostics = counter, diagnostics
+        self._count = counter.collectives_counter.collectives
+        self._hooks = GradientHooks()
+        self._passes: BackwardPasses | None = None
+        self._sources: list[GradientSource] = []
+        """Held so that no other parameter takes the id of a hooked one."""
+        weakref.finalize(self, self._hooks.close).atexit = False
+        self._memory: RowMemory | None = None
+        self._layout: Layout | None = None
+        self._optimizers: list[int] = []
+        self._probes: dict[str, OptimizerProbe] = {}
+        self._sentinels: list[object] = []
+        self._by_hand: SampleReader | None = None
+        self._stepping: OptimizerProbe | None = None
+        self._closure = False
+        self._start = self._last_count = 0
+
+    def follow(
+        self, tracker: LayoutTracker, live: LiveTensors, optimizers: Mapping[str, Any]
+    ) -> None:
+        """Call between two steps."""
+        identities = list(map(id, optimizers.values()))
+        if live.layout is self._layout and identities == self._optimizers and not self.outdated:
+            return
+        self._layout, self._optimizers, self.outdated = live.layout, identities, False
+        try:
+            self._plan(tracker, live, optimizers)
+        except Exception as error:
+            self._fault(error)
+
+    def restart(self) -> None:
+        """Forgets the steps so far, whose differences a repair has removed."""
+        if ring := self._counter.ring:
+            self._counter.ring = ring.starting_at(self._counter.steps + 1)
+
+    def close(self) -> None:
+        """The ring stays, for the comparison at the end of the job."""
+        self._hooks.close()
+        self._memory, self._probes, self._sentinels, self._sources = None, {}, [], []
+
+    def before(self, name: str | None, closure: bool) -> None:
+        """As the optimizer of this name begins its step. None for a step without hooks."""
+        self._stepping = None
+        if (memory := self._memory) is None:
+            return
+        try:
+            words, start = memory.words, self._start
+            if (count := self._count()) is not None:
+                words[start + row.COLLECTIVES] = words[start + row.COLLECTIVES] or 1 + count
+                words[start + row.BEFORE_UPDATE] = 1 + max(count - self._last_count, 0)
+            if name is None:
+                return
+            if (probe := self._probes.get(name)) is None:
+                self.outdated = self.outdated or len(self._probes) < row.MAX_OPTIMIZERS
+                return
+            with internals.without_overrides():
+                probe.before(start, closure)
+            self._stepping, self._closure = probe, closure
+        except Exception as error:
+            self._fault(error)
+
+    def after(self, final: bool) -> None:
+        """As that step ends. The weights are `final` if the replicas should now agree."""
+        probe, self._stepping = self._stepping, None
+        if (memory := self._memory) is None or not final:
+            return
+        try:
+            with internals.without_overrides():
+                if probe:
+                    probe.after(self._start, self._closure)
+                elif self._by_hand and not self.outdated:
+                    self._by_hand.read(self._sentinels, self._start)
+            if probe and self._closure:
+                memory.words[self._start + row.CLOSURE] = 1
+                if (count := self._count()) is not None:
+                    started = max(count - self._last_count, 0)
+                    memory.words[self._start + row.BEFORE_UPDATE] = 1 + started
+        except Exception as error:
+            self._fault(error)
+
+    def end_row(self) -> None:
+        """Call just before the step is counted: other threads expect a row for each that is."""
+        if memory := self._memory:
+            memory.words[self._start + row.STEP] = step = self._counter.steps + 1
+            self._begin_row(memory, step + 1)
+
+    def forget_optimizer(self, name: str) -> None:
+        """A successor has taken its name."""
+        self._probes.pop(name, None)
+
+    def _begin_row(self, memory: RowMemory, step: int) -> None:
+        self._start = start = memory.start_of(step)
+        memory.words[start : start + row.ROW_WORDS] = _EMPTY_ROW
+        self._last_count = self._count() or 0
+        if self._passes:
+            self._passes.begin_row(start, self._counter.schedule.steps_to_check(step) < BATCH_STEPS)
+
+    def _plan(
+        self, tracker: LayoutTracker, live: LiveTensors, optimizers: Mapping[str, Any]
+    ) -> None:
+        if not (tracker.plan and (live.layout.replica_groups or live.layout.shard_groups)):
+            self._counter.ring = None
+            return self.close()
+        parameters = tracker.parameters()
+        plan = HistoryPlanner(tracker.plan, live, optimizers).plan(parameters)
+        sources = gradient_sources(parameters, tracker.units)
+        devices = [*(each.device for each in plan.tensors), *(each.device() for each in sources)]
+        gpu = next(filter(works_on, devices), None)
+        ring, salt = self._counter.ring, sources[0].ranks if sources else 0
+        memory = self._memory if self._memory and self._memory.gpu == gpu else RowMemory(gpu)
+        if not self._passes or self._passes.memory is not memory:
+            on_fault = functools.partial(self._diagnostics.fault, Stage.FINGERPRINT, what=_FAILED)
+            self._passes = BackwardPasses(memory, torch.compiler.disable(on_fault))
+        if not ring or (ring.memory, ring.header, ring.salt) != (memory, plan.header, salt):
+            self._counter.ring = StepRing(memory, plan.header, salt, self._counter.steps + 1)
+            self._begin_row(memory, self._counter.steps + 1)
+        self._memory, self._sentinels = memory, list(plan.tensors)
+        self._probes = {
+            n: OptimizerProbe(p, plan.tensors, memory) for n, p in plan.optimizers.items()
+        }
+        leaving = range(row.LEAVING, row.LEAVING + len(plan.tensors))
+        self._by_hand = memory.reader(list(map(Request, leaving)))
+        self._hooks.follow(sources, self._passes)
+        self._sources = sources
+
+    def _fault(self, error: Exception) -> None:
+        self._diagnostics.fault(Stage.FINGERPRINT, error, _FAILED)
+        self._memory = self._layout = None

@@ -1,0 +1,154 @@
+"""Adds the first bad step and its cause to the result of a check that has found a difference."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ddpwatch.core.detail import Detail
+from ddpwatch.core.ranks import Ranks, group_ranks, ranks_of
+from ddpwatch.core.report import Cause, Kind, Status, Suspect
+from ddpwatch.core.step_history import BASELINE_ROWS, StepHistory
+from ddpwatch.verdict.cohorts import weights_of
+from ddpwatch.verdict.history.causes import Explanation, FirstStep, explain
+from ddpwatch.verdict.history.onset import Onset, PairResult, Scope, compare_pair
+from ddpwatch.verdict.history.pairing import Timeline
+from ddpwatch.verdict.results import GroupCheck, GroupResult, GroupState
+
+Shown = Callable[[int], int]
+"""Turns a step into the trainer's number for it."""
+
+
+@dataclass(frozen=True)
+class Dating:
+    """The first bad step, and what the inputs of that step say."""
+
+    onset: Onset
+    explanation: Explanation
+    sampled: bool
+    """The samples of the weights show it, and not just a setting or a count."""
+
+    @property
+    def shows_unequal_settings(self) -> bool:
+        """Among ranks that hold shards, that is itself the divergence."""
+        causes = (suspect.cause for suspect in self.explanation.proven)
+        return self.onset.pair.sure and Cause.HYPERPARAMETERS in causes
+
+
+def scope_of(check: GroupCheck, state: GroupState, every: int) -> Scope | None:
+    """None if the ranks were never seen to agree."""
+    start = state.last_good
+    if check.sharded:  # What an earlier check has reported is over, even if shards bear its mark.
+        start = max(start or 0, state.last_bad)
+    if start is None:
+        return None
+    baseline = 0 if check.sharded else min(start - state.good_since, every, BASELINE_ROWS)
+    return Scope(check.replicas.key, start, baseline, state.exact, check.joined)
+
+
+def compare_cohorts(
+    cohorts: Sequence[Ranks], histories: Mapping[int, StepHistory], scope: Scope, state: GroupState
+) -> list[PairResult]:
+    """The first that has a history, with each of the others that have."""
+    pairs = ((each, next(filter(histories.__contains__, each), None)) for each in cohorts)
+    timelines = (
+        Timeline(each, histories[r].header, histories[r].rows(), scope.start - state.lags.get(r, 0))
+        for each, r in pairs
+        if r is not None
+    )
+    first = next(timelines, None)
+    return [compare_pair((first, other), scope) for other in timelines] if first else []
+
+
+def date(
+    results: Sequence[PairResult], scope: Scope, shown: Shown, *, state_is_equal: bool = False
+) -> Dating | None:
+    """None if the histories saw nothing, or not its beginning."""
+    ranks = ranks_of(rank for result in results for side in result.sides for rank in side.ranks)
+
+    def earliest(onsets: Sequence[Onset], *, sampled: bool) -> Dating | None:
+        step = min((onset.step for onset in onsets), default=None)
+        if not (first := [onset for onset in onsets if onset.step == step]):
+            return None
+        case = FirstStep(first, ranks, shown, state_is_equal, scope.joined)
+        return Dating(first[0], explain(case), sampled)
+
+    runs = [result.run for result in results if result.run]
+    if not all(run.follows_equal for run in runs):
+        return None
+    run = earliest(runs, sampled=True)
+    fact = earliest([result.fact for result in results if result.fact], sampled=False)
+    if fact and not fact.onset.has_beginning:
+        fact = None
+    # A small change of master weights may take many steps to show in the model's.
+    if run and (run.explanation.proven or not fact or fact.onset.step > run.onset.step):
+        return run
+    return fact
+
+
+def of_replicas(
+    result: GroupResult,
+    details: Mapping[int, Detail],
+    state: GroupState,
+    scope: Scope,
+    shown: Shown,
+    *,
+    trained: bool,
+    state_is_equal: bool,
+) -> GroupResult:
+    """`result` is diverged. If its check saw the first bad step itself, its cause stands."""
+    cause = result.suspects[0].cause
+    if cause is Cause.INITIAL_STATE or (result.first_bad and cause is not Cause.UNKNOWN):
+        return result
+    keys = {rank: weights_of(digest) for rank, digest in result.check.digests.items()}
+    results = compare_cohorts(_cohorts(keys), _histories(details), scope, state)
+    found = date(results, scope, shown, state_is_equal=state_is_equal)
+    if not found or not (found.sampled or (trained and cause is not Cause.SINGLE_ELEMENT)):
+        return result
+    result = replace(result, first_bad=result.first_bad or found.onset.step)
+    return result if cause is Cause.SINGLE_ELEMENT else _explained(result, found.explanation)
+
+
+def of_shards(
+    result: GroupResult,
+    details: Mapping[int, Detail],
+    state: GroupState,
+    scope: Scope,
+    shown: Shown,
+) -> GroupResult:
+    """The check sees only the present settings, so the histories may find what it did not."""
+    check = result.check
+    keys = {rank: (d.optimizer, d.settings, check.steps[rank]) for rank, d in check.digests.items()}
+    reset = any(finding.kind is Kind.OPTIMIZER_STATE for finding in result.findings)
+    scope = replace(scope, reset=reset)
+    found = date(compare_cohorts(_cohorts(keys), _histories(details), scope, state), scope, shown)
+    if found and found.shows_unequal_settings:
+        if result.status is not Status.DIVERGED:
+            outliers = dict.fromkeys(found.onset.sides[1].ranks, 1)
+            result = replace(result, status=Status.DIVERGED, findings=(), outliers=outliers)
+        return _explained(replace(result, first_bad=found.onset.step), found.explanation)
+    return replace(result, first_bad=found.onset.step) if found and reset else result
+
+
+def _explained(result: GroupResult, explanation: Explanation) -> GroupResult:
+    """The cause of the first bad step comes first. What the check saw may be its effect."""
+    own = result.suspects
+    unknown = bool(own) and own[0].cause is Cause.UNKNOWN
+    if explanation.proven:
+        suspects = (*explanation.proven, *(() if unknown else own))
+    elif unknown and explanation.hints:  # These fit better than the check's.
+        suspects = (own[0], *explanation.hints)
+    else:
+        suspects = own
+    known = {finding.name for finding in result.findings}
+    findings = (*result.findings, *(f for f in explanation.findings if f.name not in known))
+    distinct: dict[Cause, Suspect] = {}
+    for suspect in suspects:
+        distinct.setdefault(suspect.cause, suspect)
+    return replace(result, suspects=tuple(distinct.values()), findings=findings)
+
+
+def _cohorts(keys: Mapping[int, Hashable]) -> list[Ranks]:
+    return sorted(group_ranks(keys.items()).values(), key=lambda ranks: (-len(ranks), ranks[0]))
+
+
+def _histories(details: Mapping[int, Detail]) -> dict[int, StepHistory]:
+    return {rank: d.header.history for rank, d in details.items() if d.header.history}
