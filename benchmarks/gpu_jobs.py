@@ -67,9 +67,8 @@ class Training:
         torch.manual_seed(seed)
         self.batch = torch.randn(32, WIDTH, device=device)
         self.optimizer = torch.optim.AdamW(model.parameters(), capturable=capturable)
-        self.monitor = ddpwatch.attach(
-            model, self.optimizer, every=1, port=None, report_dir=None, timeout=15.0, **options
-        )
+        options = {"every": 1, "port": None, "report_dir": None, "timeout": 15.0} | options
+        self.monitor = ddpwatch.attach(model, self.optimizer, **options)
 
     def step(self, count: int = 1) -> None:
         for _ in range(count):
@@ -120,6 +119,25 @@ def planted_flip(device: torch.device) -> None:
         training.step()
         assert training.reports()[-1].step == 4
         assert_flip_found(training.monitor.first_divergence)
+
+
+def dated_fault(device: torch.device) -> None:
+    """Only the step history's samples can show a write between two checks."""
+    with under_ddp(device, every=10) as training:
+        training.step(4)
+        for parameter in training.bare.parameters() if dist.get_rank() == 1 else ():
+            parameter.data.mul_(0.5)
+        training.step(6)
+        report = training.reports()[-1]
+        assert (report.cause, report.first_bad_step) == ("written_outside_step", 5), report
+
+
+def same_batch(device: torch.device) -> None:
+    for wrap in (DistributedDataParallel, fully_shard):
+        with watched(bare := network(device), wrap(bare), every=10) as training:
+            dist.broadcast(training.batch, 0)
+            training.step(10)
+            assert training.reports()[-1].warning_codes == ("same_batch",), training.reports()
 
 
 def raise_and_resync(device: torch.device) -> None:
@@ -269,6 +287,8 @@ JOBS: dict[str, list[Callable[[torch.device], None]]] = {
     "collectives": [
         healthy,
         planted_flip,
+        dated_fault,
+        same_batch,
         raise_and_resync,
         verify,
         sharded,

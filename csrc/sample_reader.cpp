@@ -59,7 +59,7 @@ class SampleReader {
         py::object value = values[i];
         if (items_[i] >= 0) value = checked(PySequence_GetItem(value.ptr(), items_[i]));
         if (!task.runs && (PyFloat_Check(value.ptr()) || PyLong_Check(value.ptr()))) {
-          row[task.column] = word_of(value.cast<double>());
+          row[task.column] = word_of(py::float_(value));
           continue;
         }
         locate(std::move(value), task);

@@ -45,7 +45,7 @@ class SampleReader:
         device: int,
         plain_types: tuple[type, ...],
         formats: dict[Any, int],
-        stream_of: Callable[[int], int],
+        stream_of: Callable[[int], int] | None,
         /,
     ) -> None: ...
     def read(self, values: list[Any], start: int, /) -> None:

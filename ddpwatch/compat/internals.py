@@ -152,9 +152,8 @@ after_backward = torch.autograd.Variable._execution_engine.queue_callback
 """From within a backward pass, has the function called as that pass ends."""
 
 
-def raw_stream(device: int) -> int:
-    """The current CUDA stream's handle, ten times faster than `torch.cuda.current_stream`."""
-    return torch._C._cuda_getCurrentRawStream(device)
+raw_stream: Callable[[int], int] | None = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+"""A device's current stream, without a Python frame. None in a build without CUDA."""
 
 
 without_overrides: Callable[[], contextlib.AbstractContextManager[None]]

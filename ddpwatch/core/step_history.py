@@ -23,22 +23,21 @@ STEP = 0
 COLLECTIVES = 1
 """Since attach, on the group that reduces gradients."""
 BEFORE_UPDATE = 2
-"""Those between the last step and this one's update."""
-IN_BACKWARD, IN_LAST_BACKWARD = 3, 4
-"""Those that DDP's backward passes started, in all and in the last one."""
-STEPPED, RESET = 5, 6
+"""Those since the last step's update began."""
+IN_BACKWARD = 3
+"""Those that DDP's last backward pass started once it had reached the first layer."""
+STEPPED, RESET = 4, 5
 """A bit for each optimizer that stepped, and for each whose state had been cleared or loaded."""
-CLOSURE = 7
-LAST_LAYER = 8
-"""The token of its local gradient in the first backward pass, in the steps just before a check."""
-FIRST_LAYER = range(9, 16)
-"""The same in each backward pass of every step. The last word serves all later passes."""
+CLOSURE = 6
+LAST_LAYERS = range(8, 12)
+"""Tokens of two local gradients, in the first and the last backward pass, just before a check."""
 SETTINGS = 16
 """From here, `MAX_SETTINGS` float64 values. Then come tokens, by sentinel."""
 ENTERING, GRADIENT, LEAVING, STATE = (SETTINGS + MAX_SETTINGS + n * MAX_SENTINELS for n in range(4))
 STATE_ENTRIES = 2
+FIRST_LAYER = range(96, 128)
+"""The token of its local gradient in each backward pass. The last word serves all later passes."""
 ROW_WORDS = 128
-"""Not all are used. With a power of two, the ring fills a pinned buffer."""
 ROW_BYTES = 8 * ROW_WORDS
 
 NON_FINITE, NON_ZERO = 2, 4
@@ -116,6 +115,8 @@ class HistoryHeader:
     settings: tuple[Setting, ...] = ()
     opaque: bool = False
     """The update has inputs that the rows lack, such as master weights."""
+    reducers: int = 1
+    """The count within the backward pass shows only the first one's collectives."""
 
 
 @dataclass(frozen=True)

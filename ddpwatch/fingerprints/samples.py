@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import time
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from ddpwatch.fingerprints.plain import PLAIN_TYPES
 
 _FORMATS = {dtype: code for dtype, code in FORMAT_OF_DTYPE.items() if "torch.q" not in str(dtype)}
 _LAST_QUEUED = 1
+_POLL_SECONDS = 0.005
 
 
 class Request(NamedTuple):
@@ -64,6 +66,12 @@ class RowMemory:
         """Where in `words` this step's row begins."""
         return (1 + step % MAX_ROWS) * ROW_WORDS
 
+    def wait(self, seconds: float) -> None:
+        """Until the GPU has written its tokens. It makes no CUDA call, which could hang."""
+        deadline = time.monotonic() + seconds
+        while not _is_delivered(self.words) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
     def reader(self, requests: Sequence[Request]) -> _native.SampleReader:
         """Whoever holds the reader must hold this object too."""
         device, stream_of = -1 if self.gpu is None else self.gpu.index, internals.raw_stream
@@ -72,17 +80,23 @@ class RowMemory:
         )
 
 
+def _is_delivered(words: memoryview) -> bool:
+    return not words[_LAST_QUEUED] or words[words[_LAST_QUEUED]] != 0
+
+
 def _give_back(words: memoryview) -> None:
     """Sets the pool's flag. Memory that the GPU may still write to is never lent again."""
-    if not words[_LAST_QUEUED] or words[words[_LAST_QUEUED]]:
+    if _is_delivered(words):
         words[0] = 1
 
 
+def works_on(device: torch.device) -> bool:
+    """Whether it is a GPU whose tensors can be sampled. The first call waits for it."""
+    return device.type == "cuda" and kernel_for(device) is cuda.KERNEL and _agrees(device)
+
+
 @functools.cache
-def works_on(gpu: torch.device) -> bool:
-    """Whether the GPU gives the CPU's tokens. The first call waits for it."""
-    if gpu.type != "cuda" or kernel_for(gpu) is not cuda.KERNEL:
-        return False
+def _agrees(gpu: torch.device) -> bool:
     values = (torch.arange(3001, device="cpu") * 7919 % 509 - 254).float() / 64
     values[-1] = torch.inf
     on_host = [values, values.bfloat16(), values[:3].half(), values[:70] * 0]

@@ -27,7 +27,7 @@ def closing_line(state: MonitorState, history: History, *, orphaned: bool) -> st
             f"no parameter was compared ({share} of the model); {unchecked if steps else _NO_STEP}"
         )
     elif last.from_history:
-        text = f"the replicas still differ at step {shown_step(last)}, the job's last"
+        text = f"the replicas differed as step {shown_step(last)}, the job's last, ended"
     elif steps == 0:
         text = f"{_result(last, history)}; {_NO_STEP}"
     else:

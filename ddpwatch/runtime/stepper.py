@@ -146,7 +146,7 @@ class Stepper:
                 due = sampler.expects_check() or self.policy.force_check
             if sampler.history:
                 name = self.optimizers.name(number) if inputs and number is not None else None
-                sampler.history.before(name, closure)
+                sampler.history.before(name, closure, sampler.label if self._ends_step else None)
             if due and os.getpid() != self._pid:  # A forked child has no thread to take its checks.
                 self.sampler = None
             elif due and inputs and number is not None:
@@ -245,6 +245,8 @@ class Stepper:
         if self.sampler and not self.sampler.tracker.gather_pending():
             self.send_deferred()
         self.send_alarm()
+        if ring := self._counter.ring:
+            ring.memory.wait(_LAST_READINGS_SECONDS)
         self._counter.stepping = False
         undo, self._undo, self.sampler = self._undo, [], None
         for call in undo:
@@ -277,8 +279,7 @@ class Stepper:
         number = self.optimizers.take_over(takeover.optimizer, beside=takeover.beside)
         self._undo.append(hooks.install(takeover.optimizer, number, self))
         self._hand_over_when_freed(takeover.optimizer)
-        if sampler.history:
-            sampler.history.forget_optimizer(self.optimizers.name(number))
+        sampler.note_new_optimizer()
         if self._reporter.exporter:
             text = f"following a new optimizer, {type(takeover.optimizer).__name__}"
             self._diagnostics.once(text, text, logging.INFO)

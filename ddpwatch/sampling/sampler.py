@@ -88,7 +88,7 @@ class Sampler:
         self._parameters_only = options.parameters_only
         self._due = False
         self._regular = True
-        self._label: StepLabel | None = None
+        self.label: StepLabel | None = None
         self._last_checked = -1
         self._reducer_states: list[object] | None = None
         self._stepping: _Stepping | None = None
@@ -159,10 +159,10 @@ class Sampler:
     def begin(self, *, force_check: bool = False) -> bool:
         """Call as a step begins. Returns whether a check is due."""
         self._stepping = None
-        self._label = self.counter.collectives_counter.tick()
+        self.label = self.counter.collectives_counter.tick()
         schedule, step = self.counter.schedule, self.counter.steps + 1
         # A check stays due until a step ends with the replicas meant to agree.
-        if schedule.due(step, self._label) or force_check:
+        if schedule.due(step, self.label) or force_check:
             self._regular = force_check or schedule.regular(step) or (self._due and self._regular)
             self._due = True
         if self.counter.steps == 0:
@@ -225,14 +225,17 @@ class Sampler:
                 live = self.finish_inputs() or self._guarded_live()
                 read = self._inputs.values() if live.layout is self._inputs_layout else ()
                 snapshot = self._snapshot(live, read)
-            elif self.history and self.history.outdated:
-                self._plan_history(self._guarded_live())
         finally:
             self._stepping, self._inputs = None, {}
             self._begin_next_step()
         checks_next = self.counter.schedule.regular(self.counter.steps + 1)
         self._reducer_states = self._read_reducers() if checks_next else None
         return snapshot
+
+    def note_new_optimizer(self) -> None:
+        """Call before its first update."""
+        if self.history:
+            self._plan_history(self.live())
 
     def count_missed_step(self) -> None:
         """For one that ended unnoticed. A check that was due then is made at the next step."""
@@ -277,7 +280,7 @@ class Sampler:
         self._plan_history(live)
         return Snapshot(
             self.counter.steps,
-            self._label,
+            self.label,
             live.layout,
             weights,
             tuple(inputs),

@@ -42,7 +42,8 @@ def representatives(check: GroupCheck, limit: int = MAX_REPRESENTATIVES) -> list
     keys: tuple[Callable[[Digest], Hashable], ...] = (lambda digest: digest.settings, tuple)
     finer = (ranks[0] for key in keys for ranks in grouped(check.digests, key))
     # A skipped step leaves no mark in the digest of shards that have no optimizer state.
-    by_steps = (ranks[0] for ranks in group_ranks(check.steps.items()).values() if check.sharded)
+    by_steps = [ranks[0] for ranks in group_ranks(check.steps.items()).values() if check.sharded]
+    by_steps += [max(check.steps, key=check.steps.__getitem__)] * check.joined  # It numbers them.
     return list(dict.fromkeys(itertools.chain([first], others, finer, by_steps)))[:limit]
 
 

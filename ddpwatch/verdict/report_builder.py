@@ -91,9 +91,7 @@ def build_report(
     good = [r.last_good for r in sources if r.status is not Status.NOTHING_TO_COMPARE]
     listed = [Outlier(r, participants.hosts.get(r, ""), n) for r, n in _most(outliers)]
     non_finite = dict.fromkeys(name for p in infos.values() for name in p.non_finite)
-    broken = [rank for rank, info in infos.items() if info.non_finite_early]
-    broken = broken or list(participants.first_non_finite())
-    broken = broken or [rank for rank, info in infos.items() if info.non_finite]
+    broken = _non_finite_ranks(participants)
     uncompared = _uncompared(list(infos.values()))
     return Report(
         status,
@@ -121,6 +119,15 @@ def build_report(
         non_finite_ranks=ranks_of(broken),
         coverage=0.0 if status is Status.INCONCLUSIVE else total_coverage(infos.values()).share,
     )
+
+
+def _non_finite_ranks(participants: Participants) -> list[int]:
+    """The fewest that are known to have had NaN or Inf first."""
+    infos = participants.infos.items()
+    in_shards = [rank for rank, info in infos if info.non_finite_early]
+    in_weights = [rank for rank, info in infos if info.non_finite]
+    candidates = (in_shards or in_weights, list(participants.first_non_finite()))
+    return min(filter(None, reversed(candidates)), key=len, default=[])
 
 
 def _absent(result: GroupResult) -> Iterable[int]:

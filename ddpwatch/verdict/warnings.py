@@ -96,10 +96,10 @@ def of_same_batch(groups: Collection[Ranks]) -> Iterator[JobWarning]:
         more = f" (and those of {counted(len(groups) - 1, 'more group')})" * (len(groups) > 1)
         yield JobWarning(
             WarningCode.SAME_BATCH,
-            f"{spell(first)}{more} computed the same gradients before averaging them, so they read "
-            "the SAME BATCHES, and train no faster than one rank would. Give each data-parallel "
-            "rank its own part of the data: use a DistributedSampler, split an IterableDataset by "
-            "rank, and add the rank to the seed that draws the batches",
+            f"{spell(first)}{more} computed the same gradients before averaging them, so they seem "
+            "to read the SAME BATCHES, and then train no faster than one rank would. Give each "
+            "data-parallel rank its own part of the data: use a DistributedSampler, split an "
+            "IterableDataset by rank, and add the rank to the seed that draws the batches",
         )
 
 
@@ -110,13 +110,13 @@ def of_non_finite(participants: Participants, shown: Callable[[int], int]) -> It
     if len(sources) < len(participants.infos):
         hosts = listed(list(dict.fromkeys(participants.hosts.get(r, "") for r in sources)), 2)
         text = (
-            f"NaN or Inf first entered on {spell(sources)} ({hosts}), in its own gradient of step "
-            f"{step}, and has reached the weights. Look at the batch that it read in that step, "
-            "and at its host if the batch is sound"
+            f"NaN or Inf first entered on {spell(sources)} ({hosts}), in the local gradient of "
+            f"step {step}, and has reached the weights. Look at the batch that was read there, and "
+            "at the host if the batch is sound"
         )
     else:
         text = (
-            f"NaN or Inf was in the own gradients of all ranks at once, from step {step} on, and "
+            f"NaN or Inf was in the local gradients of all ranks at once, from step {step} on, and "
             "has reached the weights. Look for an overflow in that step's passes, or in the update "
             "before it, as from too high a learning rate"
         )

@@ -1,10 +1,13 @@
 """The CUDA kernel's own source and its launch, run on the CPU; and all kernels under sanitizers."""
 
 import shutil
+import struct
 
 import pytest
 import torch
 
+from ddpwatch.core.step_history import NON_FINITE
+from ddpwatch.core.sums import RECORD_BYTES
 from ddpwatch.fingerprints import Pending, reference
 from ddpwatch.fingerprints.formats import FORMAT_OF_DTYPE
 from ddpwatch.fingerprints.spans import Spans
@@ -55,6 +58,19 @@ def test_chunks_of_several_sizes(sanitized, multiprocessors):
     tensors = [normal(300_001), normal(3), normal(500_003, dtype=torch.bfloat16)]
     tensors[0][123_456] = torch.inf
     assert_agrees(tensors, sanitized, "cuda", multiprocessors)
+
+
+def test_the_sampling_kernel_gives_the_tokens_of_the_cpu(sanitized):
+    spans, dtypes = Spans(torch.device("cpu")), (torch.float32, torch.bfloat16, torch.int8)
+    for size in (2, 4, 9, 64, 65, 66, 129, 257, 513, 1025, 2049, 2050, 9001, 70_000, 70_003):
+        for dtype in (*dtypes, torch.float16):  # More tensors than one launch takes.
+            tensor = normal(size, dtype=dtype)[1:]
+            tensor[-1] = torch.inf if dtype is torch.float16 else 1
+            spans.add(0, tensor, 0, FORMAT_OF_DTYPE[dtype])
+    records = driver.as_kernel(sanitized, "samples").read(spans)()
+    tokens = [struct.unpack_from("<2Q", records, at) for at in range(0, len(records), RECORD_BYTES)]
+    assert all(on_cpu == on_gpu for on_cpu, on_gpu in tokens)
+    assert len(set(tokens)) > 55 and sum(bool(each & NON_FINITE) for each, _ in tokens) == 15
 
 
 def test_a_launch_with_nothing_to_read(sanitized):

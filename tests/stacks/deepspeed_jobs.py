@@ -214,6 +214,29 @@ def another_engine(rank, watch):
     train(build(2, model=engine.module), steps=[2])
 
 
+# Between two checks
+
+
+def between_checks(fault, steps=6, **options):
+    def run(rank, watch):
+        engine = build(**options)
+        watch(engine, engine.optimizer, every=6)
+        train(engine, fault, range(1, steps + 1))
+
+    return run
+
+
+def rate_for_one_step(engine, step):
+    engine.optimizer.param_groups[1]["lr"] = 0.02 if at(step) else 0.01
+
+
+for name in ("0-fp32", "0-bf16", "1-fp32", "2-bf16", "3-bf16"):
+    JOBS[f"passing rate {name}"] = between_checks(rate_for_one_step, **SET_UPS[name])
+    JOBS[f"healthy to the end {name}"] = between_checks(None, steps=8, **SET_UPS[name])
+JOBS["passing rate at the end"] = between_checks(rate_for_one_step, steps=5, stage=2)
+JOBS["passing state"] = between_checks(cleared_state, stage=2)
+
+
 # ZeRO-3's gathers
 
 

@@ -169,11 +169,12 @@ def forward(step, _, model):
     return output, lambda losses: (losses.float().mean(), {})
 
 
-def training(fault=None, prepare=None, **options):
+def training(fault=None, prepare=None, every=1, **options):
     def run(rank, watch):
         own = Training(**options)
         if prepare:
             prepare(own)
+        watch = functools.partial(watch, every=every)
         by_the_recipe("Megatron", watch, model_chunks=own.chunks, optimizer=own.optimizer)
         own.train(fault)
         for chunk in own.chunks if options.get("overlap") else ():
@@ -185,6 +186,16 @@ def training(fault=None, prepare=None, **options):
 def other_rate(own, step):
     for group in own.optimizer.param_groups if at(step) else ():
         group["lr"] *= 2
+
+
+def rate_for_one_step(own, step):
+    for group in own.optimizer.param_groups:
+        group["lr"] = 0.02 if at(step) else 0.01
+
+
+def halved_gradients(own, step):
+    for parameter in own.chunks[0].parameters() if at(step) else ():
+        parameter.main_grad.mul_(0.5)
 
 
 def cleared_state(own, step):
@@ -217,6 +228,9 @@ for name, options in OPTIMIZERS.items():
     JOBS[f"healthy {name}"] = training(tp=2, **options)
     JOBS[f"norm {name}"] = training(prepare=unsummed_norms, tp=2, **options)
     JOBS[f"rate {name}"] = training(other_rate, tp=2, **options)
+    JOBS[f"passing rate {name}"] = training(rate_for_one_step, every=4, tp=2, **options)
+    JOBS[f"healthy to the end {name}"] = training(every=3, tp=2, **options)
+JOBS["passing gradients"] = training(halved_gradients, every=4, tp=2, bf16=True)
 JOBS["healthy sinks"] = training(tp=2, softmax_type="learnable")
 JOBS["master"] = training(flipping("linear_fc1.weight", "main_param", bit=0), tp=2, bf16=True)
 

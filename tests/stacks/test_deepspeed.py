@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.stacks.harness import STEPS, assert_found, assert_quiet, outcomes
+from tests.stacks.harness import STEPS, assert_dated, assert_found, assert_quiet, outcomes
 
 pytestmark = pytest.mark.stacks
 
@@ -37,7 +37,9 @@ def test_micro_batches_are_not_taken_for_missed_steps(found):
 @pytest.mark.parametrize("name", SET_UPS)
 def test_another_learning_rate_is_found(found, name):
     assert_found(outcome := found[f"rate {name}"], "hyperparameters")
-    assert "param_groups[1].lr is 0.01 on rank 0; 0.02 on rank 1" in outcome.text
+    assert (
+        "param_groups[1].lr " in outcome.text and "0.01 on rank 0; 0.02 on rank 1" in outcome.text
+    )
     assert outcome.first.last_good_step == 2
 
 
@@ -60,6 +62,17 @@ def test_a_flipped_bit_in_master_weights_is_located(found, bit, name, tensor):
     assert_found(outcome := found[f"{bit} bit {name}"], "single_element")
     assert f"differs, {tensor}.master[5]" in outcome.text
     assert outcome.first.diverged_tensors == (1 if bit == "low" else 2)
+
+
+@pytest.mark.parametrize("name", ["0-fp32", "0-bf16", "1-fp32", "2-bf16", "3-bf16"])
+def test_a_learning_rate_that_differed_between_two_checks_is_dated(found, name):
+    assert_dated(found[f"passing rate {name}"], "hyperparameters")
+    assert len(found[f"healthy to the end {name}"].log) == 2
+
+
+def test_so_are_one_after_the_last_check_and_cleared_state(found):
+    assert_dated(found["passing rate at the end"], "hyperparameters")
+    assert_dated(found["passing state"], "optimizer_state")
 
 
 def test_gradients_that_were_not_averaged_are_named(found):

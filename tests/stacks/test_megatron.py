@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.stacks.harness import FAULTY_STEP, assert_found, assert_quiet, outcomes
+from tests.stacks.harness import FAULTY_STEP, assert_dated, assert_found, assert_quiet, outcomes
 
 pytestmark = pytest.mark.stacks
 
@@ -40,6 +40,16 @@ def test_norms_whose_gradients_no_tensor_parallel_rank_sums_are_named(found, nam
 )
 def test_another_learning_rate_is_one_incident_however_far_it_spreads(found, name):
     assert_found(found[name], "hyperparameters")
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_learning_rate_that_differed_between_two_checks_is_dated(found, name):
+    assert_dated(found[f"passing rate {name}"], "hyperparameters")
+    assert len(found[f"healthy to the end {name}"].log) == 2
+
+
+def test_so_are_gradients_that_one_rank_changed(found):
+    assert_dated(found["passing gradients"], "gradients_modified")
 
 
 def test_cleared_state_of_a_partition_shows_in_its_step_count(found):

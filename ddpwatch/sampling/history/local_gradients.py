@@ -1,7 +1,7 @@
-"""Samples two of this rank's own gradients, before they are averaged with those of other ranks.
+"""Samples three of this rank's own gradients, before they are averaged with those of other ranks.
 
-A NaN from anywhere in a pass reaches the first layer's. The last layer's is made before any
-non-deterministic backward kernel has run, so it is equal on ranks that read the same batch.
+A NaN from anywhere in a pass reaches the first layer's. The last layers' are made before any
+non-deterministic backward kernel has run, so they are equal on ranks that read the same batch.
 """
 
 from collections.abc import Callable, Sequence
@@ -45,7 +45,11 @@ class GradientSource:
 
 
 def gradient_sources(parameters: Parameters, units: Sequence[PlannedUnit]) -> list[GradientSource]:
-    """The first and the last weight matrix. A bias's gradient may not depend on the batch."""
+    """The first and the last weight matrix, and the parameter before the last.
+
+    A bias's gradient may not depend on the batch. Nor may the last matrix's, if only a regulariser
+    reaches it or it is applied to gathered features.
+    """
     sharded = {
         id(shard.tensor): (planned, place)
         for planned in units
@@ -59,9 +63,10 @@ def gradient_sources(parameters: Parameters, units: Sequence[PlannedUnit]) -> li
         if id(info) in sharded or (info.replications and _hooked_group(ref) is not None)
     ]
     dense = [each for each in found if not is_embedding(each[1])] or found
-    matrices = [each for each in dense if len(shape_of(each[1].tensor)) > 1] or dense
+    matrices = [at for at, (_, ref) in enumerate(dense) if len(shape_of(ref.tensor)) > 1]
+    first, last = (matrices[0], matrices[-1]) if matrices else (0, len(dense) - 1)
     sources = []
-    for info, ref in matrices[:1] + matrices[1:][-1:]:
+    for info, ref in (dense[at] for at in (first, last, max(last - 1, 0)) if dense):
         if id(info) in sharded:
             planned, place = sharded[id(info)]
             sources.append(
@@ -90,27 +95,28 @@ class BackwardPasses:
     def __init__(self, memory: RowMemory, on_fault: Callable[[Exception], None]) -> None:
         self.memory, self._on_fault = memory, on_fault
         self._first = [memory.reader([Request(column, _RUNS)]) for column in row.FIRST_LAYER]
-        self._last = memory.reader([Request(row.LAST_LAYER, _RUNS)])
-        self._start = self._passes = self._count = 0
-        self.awaits_last_layer = False
+        self._last = [memory.reader([Request(column, _RUNS)]) for column in row.LAST_LAYERS]
+        self.step = self.start = self.done = 0
+        """The step, where its row begins, and its passes so far. The recorder sets them."""
+        self.reads_last_layers = False
+        self._last_read = [0] * 3
+        """By source, the step in which it was last read."""
         self._counter: Callable[[], int] | None = None
-        """While a backward pass runs. `_count` is what it gave at the first layer's hook."""
+        self._count = 0
+        """What that counter of collectives gave as this pass reached the first layer."""
 
-    def begin_row(self, start: int, last_layer: bool) -> None:
-        self._start, self._passes, self._counter = start, 0, None
-        self.awaits_last_layer = last_layer
-
-    def on_gradient(self, gradient: Tensor | None, first: bool, group: object) -> None:
+    def on_gradient(self, gradient: Tensor | None, number: int, group: object) -> None:
         try:
             if gradient is None or (self.memory.gpu and _is_capturing()):
                 return
-            if not first:
-                self.awaits_last_layer = False
-                return self._last.read([gradient], self._start)
-            self._first[min(self._passes, _LAST_PASS)].read([gradient], self._start)
-            self._passes += 1
+            if number:
+                at = 2 * (number - 1) + (self._last_read[number] == self.step)
+                self._last_read[number] = self.step
+                return self._last[at].read([gradient], self.start)
+            self._first[min(self.done, _LAST_PASS)].read([gradient], self.start)
+            self.done += 1
             # DDP's own record of a reduction takes time in proportion to the number of tensors.
-            if group is not None and self._counter is None:
+            if group is not None:
                 self._counter = counter = getattr(group, internals.SEQUENCE_NUMBER)
                 self._count = counter()
                 internals.after_backward(self.after_pass)
@@ -118,12 +124,10 @@ class BackwardPasses:
             self._on_fault(error)
 
     def after_pass(self) -> None:
-        counter, self._counter = self._counter, None
+        counter, self._counter = self._counter, None  # It holds the process group.
         try:
             if counter:
-                words, start, started = self.memory.words, self._start, counter() - self._count
-                words[start + row.IN_BACKWARD] = (words[start + row.IN_BACKWARD] or 1) + started
-                words[start + row.IN_LAST_BACKWARD] = 1 + started
+                self.memory.words[self.start + row.IN_BACKWARD] = 1 + counter() - self._count
         except Exception as error:
             self._on_fault(error)
 
@@ -141,7 +145,7 @@ class GradientHooks:
         if (hooked := [(id(s.parameter), id(s.group())) for s in sources]) != self._hooked:
             self.close()
             self._hooked = hooked
-            self._undo = [_install(s, s is sources[0], self._target) for s in sources]
+            self._undo = [_install(each, n, self._target) for n, each in enumerate(sources)]
         self._target[:] = [passes]
 
     def close(self) -> None:
@@ -151,7 +155,7 @@ class GradientHooks:
 
 
 def _install(
-    source: GradientSource, first: bool, target: list[BackwardPasses]
+    source: GradientSource, number: int, target: list[BackwardPasses]
 ) -> Callable[[], object]:
     """Returns the function that removes the hook."""
     unit, place, group = source.unit, source.place, source.group
@@ -160,14 +164,14 @@ def _install(
     def on_parameter(parameter: Tensor) -> None:
         if not is_compiling():  # Compiled autograd then finds nothing to guard on.
             for passes in target:
-                if first or passes.awaits_last_layer:
-                    passes.on_gradient(parameter.grad, first, group())
+                if passes.reads_last_layers or not number:
+                    passes.on_gradient(parameter.grad, number, group())
 
     def on_unit() -> None:
         if not is_compiling() and unit:
             for passes in target:
-                if first or passes.awaits_last_layer:
-                    passes.on_gradient(unit.local_gradient(place), first, None)
+                if passes.reads_last_layers or not number:
+                    passes.on_gradient(unit.local_gradient(place), number, None)
 
     for function in (on_parameter, on_unit, BackwardPasses.on_gradient, BackwardPasses.after_pass):
         internals.never_compile(function)

@@ -19,7 +19,7 @@ class OptimizerProbe:
 
     def __init__(self, plan: OptimizerPlan, tensors: Sequence[Tensor], memory: RowMemory) -> None:
         self._plan, self._memory, self._bit = plan, memory, 1 << plan.bit
-        self._weights: list[object] = [tensors[at] for at in plan.sentinels]
+        self.weights: list[object] = [tensors[at] for at in plan.sentinels]
         self._trained = [tensors[at] for at in plan.with_gradient]
         self._holders = [_HolderReader(holder, tensors) for holder in plan.holders.values()]
         entering = [Request(row.ENTERING + at) for at in plan.sentinels]
@@ -27,21 +27,24 @@ class OptimizerProbe:
         late = [Request(row.GRADIENT + at) for at in plan.with_gradient]
         late += (request for each in self._holders for request in each.setting_requests)
         leaving = [Request(row.LEAVING + at) for at in plan.sentinels]
-        # By whether there is a closure, which runs the passes only within the step.
-        self._before = memory.reader(entering + late), memory.reader(entering)
-        self._after = memory.reader(leaving), memory.reader(leaving + late)
+        self._entering, self.leaving = memory.reader(entering + late), memory.reader(leaving)
+        # A closure runs the passes only within the step.
+        self._before_closure = memory.reader(entering)
+        self._after_closure = memory.reader(leaving + late)
 
     def before(self, start: int, closure: bool) -> None:
-        words, values = self._memory.words, self._weights.copy()
+        words, values = self._memory.words, self.weights.copy()
         words[start + row.STEPPED] |= self._bit
         for holder in self._holders:
             if holder.add_state(values):
                 words[start + row.RESET] |= self._bit
-        self._before[closure].read(values if closure else self._with_late_inputs(values), start)
+        if closure:
+            self._before_closure.read(values, start)
+        else:
+            self._entering.read(self._with_late_inputs(values), start)
 
-    def after(self, start: int, closure: bool) -> None:
-        values = self._with_late_inputs(self._weights.copy()) if closure else self._weights
-        self._after[closure].read(values, start)
+    def after_closure(self, start: int) -> None:
+        self._after_closure.read(self._with_late_inputs(self.weights.copy()), start)
 
     def _with_late_inputs(self, values: list[object]) -> list[object]:
         """Those that a closure may still change: the gradients and the hyperparameters."""

@@ -113,7 +113,7 @@ class HistoryPlanner:
                 group.holder.with_state.append(at)
                 sentinels[at] = replace(sentinels[at], has_state=True)
         settings = self._settings()
-        header = HistoryHeader(tuple(sentinels), settings, self._opaque)
+        header = HistoryHeader(tuple(sentinels), settings, self._opaque, len(self._plan.reducers))
         return HistoryPlan(header, tensors, self._optimizers)
 
     def _add(self, name: str, optimizer: Any) -> None:

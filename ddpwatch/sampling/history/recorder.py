@@ -11,6 +11,7 @@ from ddpwatch._native import SampleReader
 from ddpwatch.compat import internals
 from ddpwatch.core import step_history as row
 from ddpwatch.core.diagnostics import Diagnostics, Stage
+from ddpwatch.core.records import StepLabel
 from ddpwatch.fingerprints.samples import Request, RowMemory, works_on
 from ddpwatch.layout import Layout, LayoutTracker, LiveTensors
 from ddpwatch.sampling.history.local_gradients import (
@@ -32,8 +33,6 @@ class HistoryRecorder:
     """Puts its ring into the counter. After a fault, it records nothing until the next check."""
 
     def __init__(self, counter: StepCounter, diagnostics: Diagnostics) -> None:
-        self.outdated = False
-        """An optimizer has stepped that the plan does not know."""
         self._counter, self._diagnostics = counter, diagnostics
         self._count = counter.collectives_counter.collectives
         self._hooks = GradientHooks()
@@ -43,22 +42,24 @@ class HistoryRecorder:
         weakref.finalize(self, self._hooks.close).atexit = False
         self._memory: RowMemory | None = None
         self._layout: Layout | None = None
-        self._optimizers: list[int] = []
+        self._optimizers: list[weakref.ref[Any]] = []
         self._probes: dict[str, OptimizerProbe] = {}
         self._sentinels: list[object] = []
         self._by_hand: SampleReader | None = None
         self._stepping: OptimizerProbe | None = None
-        self._closure = False
-        self._start = self._last_count = 0
+        self._closure = self._hooked = False
+        self._start = self._at_last_update = 0
+        self._at_update: int | None = None
+        """These two are counts of collectives."""
 
     def follow(
         self, tracker: LayoutTracker, live: LiveTensors, optimizers: Mapping[str, Any]
     ) -> None:
-        """Call between two steps."""
-        identities = list(map(id, optimizers.values()))
-        if live.layout is self._layout and identities == self._optimizers and not self.outdated:
+        """Call between two updates."""
+        identities = list(map(weakref.ref, optimizers.values()))
+        if live.layout is self._layout and identities == self._optimizers:
             return
-        self._layout, self._optimizers, self.outdated = live.layout, identities, False
+        self._layout, self._optimizers = live.layout, identities
         try:
             self._plan(tracker, live, optimizers)
         except Exception as error:
@@ -74,20 +75,21 @@ class HistoryRecorder:
         self._hooks.close()
         self._memory, self._probes, self._sentinels, self._sources = None, {}, [], []
 
-    def before(self, name: str | None, closure: bool) -> None:
-        """As the optimizer of this name begins its step. None for a step without hooks."""
+    def before(self, name: str | None, closure: bool, label: StepLabel | None) -> None:
+        """As the optimizer of this name begins its step. None for a step without hooks.
+
+        `label` saves reading the count of collectives, if the caller has just done that.
+        """
         self._stepping = None
         if (memory := self._memory) is None:
             return
         try:
             words, start = memory.words, self._start
-            if (count := self._count()) is not None:
-                words[start + row.COLLECTIVES] = words[start + row.COLLECTIVES] or 1 + count
-                words[start + row.BEFORE_UPDATE] = 1 + max(count - self._last_count, 0)
-            if name is None:
-                return
-            if (probe := self._probes.get(name)) is None:
-                self.outdated = self.outdated or len(self._probes) < row.MAX_OPTIMIZERS
+            count = self._at_update = label.collectives if label else self._count()
+            if count is not None and not words[start + row.COLLECTIVES]:
+                words[start + row.COLLECTIVES] = 1 + count
+            self._hooked = name is not None
+            if name is None or (probe := self._probes.get(name)) is None:
                 return
             with internals.without_overrides():
                 probe.before(start, closure)
@@ -102,34 +104,33 @@ class HistoryRecorder:
             return
         try:
             with internals.without_overrides():
-                if probe:
-                    probe.after(self._start, self._closure)
-                elif self._by_hand and not self.outdated:
+                if probe and not self._closure:
+                    probe.leaving.read(probe.weights, self._start)
+                elif probe:
+                    probe.after_closure(self._start)
+                    memory.words[self._start + row.CLOSURE], self._at_update = 1, self._count()
+                elif self._by_hand and not self._hooked:
                     self._by_hand.read(self._sentinels, self._start)
-            if probe and self._closure:
-                memory.words[self._start + row.CLOSURE] = 1
-                if (count := self._count()) is not None:
-                    started = max(count - self._last_count, 0)
-                    memory.words[self._start + row.BEFORE_UPDATE] = 1 + started
         except Exception as error:
             self._fault(error)
 
     def end_row(self) -> None:
         """Call just before the step is counted: other threads expect a row for each that is."""
-        if memory := self._memory:
-            memory.words[self._start + row.STEP] = step = self._counter.steps + 1
-            self._begin_row(memory, step + 1)
-
-    def forget_optimizer(self, name: str) -> None:
-        """A successor has taken its name."""
-        self._probes.pop(name, None)
+        if (memory := self._memory) is None:
+            return
+        words, start, step = memory.words, self._start, self._counter.steps + 1
+        if (count := self._at_update) is not None and count >= self._at_last_update:
+            words[start + row.BEFORE_UPDATE] = 1 + count - self._at_last_update
+            self._at_last_update = count
+        words[start + row.STEP] = step
+        self._begin_row(memory, step + 1)
 
     def _begin_row(self, memory: RowMemory, step: int) -> None:
         self._start = start = memory.start_of(step)
         memory.words[start : start + row.ROW_WORDS] = _EMPTY_ROW
-        self._last_count = self._count() or 0
-        if self._passes:
-            self._passes.begin_row(start, self._counter.schedule.steps_to_check(step) < BATCH_STEPS)
+        if passes := self._passes:
+            passes.step, passes.start, passes.done = step, start, 0
+            passes.reads_last_layers = self._counter.schedule.steps_to_check(step) < BATCH_STEPS
 
     def _plan(
         self, tracker: LayoutTracker, live: LiveTensors, optimizers: Mapping[str, Any]
@@ -141,15 +142,16 @@ class HistoryRecorder:
         plan = HistoryPlanner(tracker.plan, live, optimizers).plan(parameters)
         sources = gradient_sources(parameters, tracker.units)
         devices = [*(each.device for each in plan.tensors), *(each.device() for each in sources)]
-        gpu = next(filter(works_on, devices), None)
+        gpu = next(filter(works_on, dict.fromkeys(devices)), None)
         ring, salt = self._counter.ring, sources[0].ranks if sources else 0
         memory = self._memory if self._memory and self._memory.gpu == gpu else RowMemory(gpu)
         if not self._passes or self._passes.memory is not memory:
             on_fault = functools.partial(self._diagnostics.fault, Stage.FINGERPRINT, what=_FAILED)
             self._passes = BackwardPasses(memory, torch.compiler.disable(on_fault))
         if not ring or (ring.memory, ring.header, ring.salt) != (memory, plan.header, salt):
-            self._counter.ring = StepRing(memory, plan.header, salt, self._counter.steps + 1)
-            self._begin_row(memory, self._counter.steps + 1)
+            step, accumulates = self._counter.steps + 1, not any(each.unit for each in sources)
+            self._counter.ring = StepRing(memory, plan.header, salt, step, accumulates)
+            self._begin_row(memory, step)
         self._memory, self._sentinels = memory, list(plan.tensors)
         self._probes = {
             n: OptimizerProbe(p, plan.tensors, memory) for n, p in plan.optimizers.items()

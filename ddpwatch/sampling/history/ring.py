@@ -2,7 +2,7 @@
 
 import array
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ddpwatch.core import step_history as row
@@ -14,6 +14,7 @@ from ddpwatch.sampling.selection import fold, token
 
 BATCH_STEPS = 4
 """A job may begin with a step or two on one dummy batch."""
+_RECENT = 64
 _LASTING = row.MAX_ROWS - 256
 """So many rows before a check are still there on every rank, although training has gone on."""
 
@@ -27,6 +28,8 @@ class StepRing:
     salt: int
     """The key of the ranks whose batches should differ."""
     first: int
+    accumulates: bool = True
+    """A local gradient holds those of the step's earlier passes too, as it does not under FSDP."""
 
     def starting_at(self, step: int) -> "StepRing":
         return replace(self, first=step)
@@ -39,10 +42,14 @@ class StepRing:
     def batch(self, last: int) -> int:
         """As in `CheckSummary`."""
         rows = itertools.islice(self._backwards(last), BATCH_STEPS)
-        tokens = [each[row.LAST_LAYER] or each[row.FIRST_LAYER[0]] for each in rows]
-        if sum(map(row.is_informative, tokens)) < BATCH_STEPS - 1:
+        last_layers, first_layer = row.LAST_LAYERS, row.FIRST_LAYER
+        by_step = [
+            [each[at] for at in (last_layers if each[last_layers[0]] else first_layer)]
+            for each in rows
+        ]
+        if sum(row.is_informative(tokens[0]) for tokens in by_step) < BATCH_STEPS - 1:
             return 0
-        return fold([self.salt, *tokens], 4) | 1
+        return fold(itertools.chain([self.salt], *by_step), 4) | 1
 
     def settings_token(self, group: int, last: int, count: int) -> int:
         """Stands for the hyperparameters of the group's tensors, in `count` steps up to `last`."""
@@ -66,11 +73,13 @@ class StepRing:
         source, oldest = None, 0
         for each in self._backwards(last):
             oldest = each[row.STEP]
-            for number, column in reversed(list(enumerate(row.FIRST_LAYER))):
-                if each[column] & row.NON_FINITE:
-                    source = NonFiniteSource(oldest, each[row.COLLECTIVES], number)
-                elif each[column]:
+            passes = [(number, each[at]) for number, at in enumerate(row.FIRST_LAYER) if each[at]]
+            if not self.accumulates:
+                passes = [pair for pair in passes if pair[1] & row.NON_FINITE] or passes
+            for number, word in reversed(passes):
+                if not word & row.NON_FINITE:
                     return source
+                source = NonFiniteSource(oldest, each[row.COLLECTIVES], number)
         return source if oldest == 1 else None
 
     def ends_non_finite(self, last: int) -> bool:
@@ -81,23 +90,21 @@ class StepRing:
 
     def last_step(self, last: int, count: int) -> LastStep | None:
         """`count` steps have passed since the last good check."""
-        if (words := next(self._backwards(last), None)) is None:
+        if not (rows := list(itertools.islice(self._backwards(last), min(count, _RECENT)))):
             return None
         links = [(link, at) for at, each in enumerate(self.header.sentinels) for link in each.links]
         groups = {link.group for link, _ in links}
         groups.update(anchor.group for each in self.header.settings for anchor in each.anchors)
         ends = []
         for group in sorted(groups):
-            own = sorted((link.key, link.exact, at) for link, at in links if link.group == group)
-            # Weights that are gathered late are final only as the next step begins.
-            read = [
-                (key, words[row.LEAVING + at] or words[row.ENTERING + at]) for key, _, at in own
-            ]
-            tokens = [word >> row.FLAG_BITS for _, word in read]
-            form = token(repr([key for key, word in read if word]), 4)
+            own = [(link, at) for link, at in links if link.group == group]
+            read = sorted((link.key, *_latest(rows, at)) for link, at in own)
+            form = token(repr([each[:-1] for each in read]), 4)
+            tokens = [each[-1] for each in read]
             content = fold(tokens or [self.settings_token(group, last, count)])
-            ends.append(GroupEnd(group, form, content, any(tokens) and all(e for _, e, _ in own)))
-        return LastStep(last, words[row.COLLECTIVES], tuple(ends), self.batch(last))
+            exact = any(tokens) and all(link.exact for link, _ in own)
+            ends.append(GroupEnd(group, form, content, exact))
+        return LastStep(last, rows[0][row.COLLECTIVES], tuple(ends), self.batch(last))
 
     def _backwards(self, last: int) -> Iterator[Row]:
         return (memoryview(data).cast("Q") for data in self._copies(last))
@@ -110,3 +117,15 @@ class StepRing:
         start = self.memory.start_of(step)
         data = self.memory.words[start : start + row.ROW_WORDS].tobytes()
         return data if memoryview(data).cast("Q")[row.STEP] == step else b""
+
+
+def _latest(rows: Sequence[Row], sentinel: int) -> tuple[int, int, int]:
+    """How many steps ago a sentinel was last read, at which point of that step, and its hash.
+
+    Its optimizer may not step every time, and a GPU may not have finished the last step.
+    """
+    for age, words in enumerate(rows):
+        for point in (row.LEAVING, row.ENTERING):
+            if word := words[point + sentinel]:
+                return age, point, word >> row.FLAG_BITS
+    return 0, 0, 0

@@ -16,6 +16,10 @@ from ddpwatch.verdict.weights import by_rank
 
 _USUAL_STEPS = 8
 """So many earlier steps tell how many collectives a reduction takes."""
+_STEADY = 3
+"""Of fewer, each may be unusual: DDP rebuilds its buckets after the first."""
+_NONE = 1
+"""A count of no collectives."""
 
 
 @dataclass(frozen=True)
@@ -138,10 +142,12 @@ def _written(case: FirstStep) -> Iterator[_Answer]:
 
 
 def _was_written(onset: Onset, side: int) -> bool:
-    earlier, now = _earlier(onset, side)[-1:], onset.rows[side]
-    words = (column.words[side] for column in onset.differing(Reading.ENTERING))
-    tokens = ((each[at - row.ENTERING + row.LEAVING], now[at]) for at in words for each in earlier)
-    return any(left and left != entered for left, entered in tokens)
+    earlier = onset.sides[side].rows[: onset.pair.indices[side]]
+    for word in (column.words[side] for column in onset.differing(Reading.ENTERING)):
+        last = next((each for each in reversed(earlier) if each[word]), None)
+        if last and last[word - row.ENTERING + row.LEAVING] not in (0, onset.rows[side][word]):
+            return True
+    return False
 
 
 def _gradients(case: FirstStep) -> Iterator[_Answer]:
@@ -192,30 +198,39 @@ def _reduction(case: FirstStep, column: RowColumn) -> Iterator[_Answer]:
 def _reducer_ran(onset: Onset, side: int) -> bool | None:
     """By the step's counts of collectives, beside those of the healthy steps before it."""
     now, earlier = onset.rows[side], _earlier(onset, side)
-    words = (row.BEFORE_UPDATE, row.IN_BACKWARD, row.IN_LAST_BACKWARD)
-    usual = {word: [each[word] for each in earlier if each[word] and now[word]] for word in words}
-    if now[row.BEFORE_UPDATE] == 1 or any(now[w] < min(usual[w], default=0) for w in words):
+
+    def usual(word: int) -> list[int]:
+        return [each[word] for each in earlier if each[word] and now[word]]
+
+    def fewer(word: int) -> bool:
+        known = usual(word)
+        return len(known) >= (1 if now[word] == _NONE else _STEADY) and now[word] < min(known)
+
+    if now[row.BEFORE_UPDATE] == _NONE or fewer(row.IN_BACKWARD):
         return False
-    if now[row.IN_BACKWARD] > 1:
-        return now[row.IN_BACKWARD] >= max(usual[row.IN_BACKWARD], default=0) or None
-    # These include the script's own, such as an all-reduce of the loss in some steps.
-    return set(usual[row.BEFORE_UPDATE]) == {now[row.BEFORE_UPDATE]} or None
+    # This count includes the script's own collectives, and those of each synchronised micro-batch.
+    suspicious = fewer(row.BEFORE_UPDATE)
+    if now[row.IN_BACKWARD] > _NONE and onset.sides[side].header.reducers == 1:
+        return None if suspicious else True
+    if suspicious:
+        return False
+    return set(usual(row.BEFORE_UPDATE)) == {now[row.BEFORE_UPDATE]} or None
 
 
 def _state(case: FirstStep) -> Iterator[_Answer]:
     onset = case.onset
     resetters = case.ranks_where(lambda o, side: o.rows[side][row.RESET])
-    one_sided = bool(onset.rows[0][row.RESET]) != bool(onset.rows[1][row.RESET])
     inputs = onset.differing(Reading.ENTERING, Reading.GRADIENT, Reading.SETTING)
-    if one_sided and (onset.differing(Reading.STATE) or not inputs):
+    if proven := onset.has_one_sided_reset and bool(onset.differing(Reading.STATE) or not inputs):
         evidence = f"The optimizer's state was cleared or loaded on {spell(resetters)} before "
         evidence += f"step {case.step}."
     elif columns := onset.differing(Reading.STATE):
         evidence = f"As step {case.step} began, the optimizer's state for {_names(columns)} "
         evidence += f"differed: {_against(case)}."
+        proven = not onset.follows_unequal_gradients
     else:
         return
-    yield Suspect(Cause.OPTIMIZER_STATE, evidence, fixes.OPTIMIZER_STATE), True
+    yield Suspect(Cause.OPTIMIZER_STATE, evidence, fixes.OPTIMIZER_STATE), proven
 
 
 def _update(case: FirstStep) -> Iterator[_Answer]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ddpwatch.core.detail import Detail
-from ddpwatch.core.ranks import Ranks, group_ranks, ranks_of
+from ddpwatch.core.ranks import group_ranks, ranks_of
 from ddpwatch.core.report import Cause, Kind, Status, Suspect
 from ddpwatch.core.step_history import BASELINE_ROWS, StepHistory
 from ddpwatch.verdict.cohorts import weights_of
@@ -45,10 +45,13 @@ def scope_of(check: GroupCheck, state: GroupState, every: int) -> Scope | None:
 
 
 def compare_cohorts(
-    cohorts: Sequence[Ranks], histories: Mapping[int, StepHistory], scope: Scope, state: GroupState
+    cohorts: Sequence[Sequence[int]],
+    histories: Mapping[int, StepHistory],
+    scope: Scope,
+    state: GroupState,
 ) -> list[PairResult]:
-    """The first that has a history, with each of the others that have."""
-    pairs = ((each, next(filter(histories.__contains__, each), None)) for each in cohorts)
+    """The first that has a history with each other, by the first rank of each that has one."""
+    pairs = ((ranks_of(each), next((r for r in each if r in histories), None)) for each in cohorts)
     timelines = (
         Timeline(each, histories[r].header, histories[r].rows(), scope.start - state.lags.get(r, 0))
         for each, r in pairs
@@ -99,11 +102,13 @@ def of_replicas(
     if cause is Cause.INITIAL_STATE or (result.first_bad and cause is not Cause.UNKNOWN):
         return result
     keys = {rank: weights_of(digest) for rank, digest in result.check.digests.items()}
-    results = compare_cohorts(_cohorts(keys), _histories(details), scope, state)
+    results = compare_cohorts(_cohorts(keys, result.check), _histories(details), scope, state)
     found = date(results, scope, shown, state_is_equal=state_is_equal)
     if not found or not (found.sampled or (trained and cause is not Cause.SINGLE_ELEMENT)):
         return result
-    result = replace(result, first_bad=result.first_bad or found.onset.step)
+    # Ranks whose samples are all equal have met another fault, which may have been the earlier.
+    if all(each.run or each.fact for each in results):
+        result = replace(result, first_bad=result.first_bad or found.onset.step)
     return result if cause is Cause.SINGLE_ELEMENT else _explained(result, found.explanation)
 
 
@@ -119,13 +124,15 @@ def of_shards(
     keys = {rank: (d.optimizer, d.settings, check.steps[rank]) for rank, d in check.digests.items()}
     reset = any(finding.kind is Kind.OPTIMIZER_STATE for finding in result.findings)
     scope = replace(scope, reset=reset)
-    found = date(compare_cohorts(_cohorts(keys), _histories(details), scope, state), scope, shown)
-    if found and found.shows_unequal_settings:
-        if result.status is not Status.DIVERGED:
-            outliers = dict.fromkeys(found.onset.sides[1].ranks, 1)
-            result = replace(result, status=Status.DIVERGED, findings=(), outliers=outliers)
+    results = compare_cohorts(_cohorts(keys, check), _histories(details), scope, state)
+    if not (found := date(results, scope, shown)):
+        return result
+    if found.shows_unequal_settings and result.status is not Status.DIVERGED:
+        outliers = dict.fromkeys(found.onset.sides[1].ranks, 1)
+        result = replace(result, status=Status.DIVERGED, findings=(), outliers=outliers)
+    if found.shows_unequal_settings or reset:
         return _explained(replace(result, first_bad=found.onset.step), found.explanation)
-    return replace(result, first_bad=found.onset.step) if found and reset else result
+    return result
 
 
 def _explained(result: GroupResult, explanation: Explanation) -> GroupResult:
@@ -146,8 +153,11 @@ def _explained(result: GroupResult, explanation: Explanation) -> GroupResult:
     return replace(result, suspects=tuple(distinct.values()), findings=findings)
 
 
-def _cohorts(keys: Mapping[int, Hashable]) -> list[Ranks]:
-    return sorted(group_ranks(keys.items()).values(), key=lambda ranks: (-len(ranks), ranks[0]))
+def _cohorts(keys: Mapping[int, Hashable], check: GroupCheck) -> list[list[int]]:
+    """The largest first. Under `Join`, steps go by the highest count, so that rank comes first."""
+    steps = check.steps if check.joined else dict.fromkeys(check.steps, 0)
+    cohorts = (sorted(each, key=lambda r: -steps[r]) for each in group_ranks(keys.items()).values())
+    return sorted(cohorts, key=lambda ranks: (-steps[ranks[0]], -len(ranks), ranks[0]))
 
 
 def _histories(details: Mapping[int, Detail]) -> dict[int, StepHistory]:

@@ -66,7 +66,7 @@ class EndComparison:
         self._by_design |= any(each.by_design for each in results)
         found = dating.date(results, scope, self._shown)
         if group.sharded:
-            findings = found.explanation.findings if found and found.shows_unequal_settings else ()
+            findings = _unequal_updates(found, steps)
         elif self._by_design:
             return None
         elif findings := tuple(_unequal_samples(results, found)):
@@ -90,6 +90,14 @@ class EndComparison:
             return result
         suspects = found.explanation.proven or (_UNKNOWN, *found.explanation.hints)
         return replace(result, suspects=suspects, first_bad=found.onset.step)
+
+
+def _unequal_updates(found: dating.Dating | None, steps: Mapping[int, int]) -> tuple[Finding, ...]:
+    """Of ranks that hold shards of one tensor."""
+    if found and found.onset.absence and len(counts := group_ranks(steps.items())) > 1:
+        cohorts, values = tuple(counts.values()), tuple(map(str, counts))
+        return (Finding(Kind.OPTIMIZER_STATE, "optimizer steps", cohorts, values=values),)
+    return found.explanation.findings if found and found.shows_unequal_settings else ()
 
 
 def _unequal_samples(

@@ -1,9 +1,10 @@
 """Finds the iteration from which two ranks' histories differ."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 from ddpwatch.core import step_history as row
+from ddpwatch.core.records import SyncMechanism
 from ddpwatch.core.step_history import Row
 from ddpwatch.verdict.history.columns import (
     WEIGHT_READINGS,
@@ -43,7 +44,9 @@ class Onset:
     compared: Mapping[RowColumn, bool]
     """Whether each column differs. Those that may do so by design are left out."""
     follows_equal: bool
-    """The step before was seen to leave equal weights."""
+    """The weights were seen to be equal just before it."""
+    follows_unequal_gradients: bool
+    """As after a step at a learning rate of 0, which leaves its mark only in the state."""
     has_beginning: bool
     """The histories reach back to the step before."""
     absence: RowPair | None = None
@@ -52,10 +55,16 @@ class Onset:
     """The bits of the sentinels' optimizers that only one rank stepped."""
     last_steps: dict[RowColumn, int] = field(default_factory=dict)
     """By setting that differs, the last step for which it went on doing so."""
+    lasting: set[RowColumn] = field(default_factory=set)
+    """Those that have not been seen equal since."""
 
     @property
     def rows(self) -> tuple[Row, Row]:
         return self.sides[0].rows[self.pair.indices[0]], self.sides[1].rows[self.pair.indices[1]]
+
+    @property
+    def has_one_sided_reset(self) -> bool:
+        return bool(self.rows[0][row.RESET]) != bool(self.rows[1][row.RESET])
 
     def differing(self, *readings: Reading) -> list[RowColumn]:
         return [c for c, differs in self.compared.items() if differs and c.reading in readings]
@@ -71,7 +80,7 @@ class PairResult:
     fact: Onset | None = None
     """The first unequal setting or skipped step whose effect the samples did not show."""
     weights: tuple[RowColumn, ...] = ()
-    """Those that differ in the last pair of rows."""
+    """Those that differed when they were last read."""
     last: RowPair | None = None
     by_design: bool = False
     """Weights differed between earlier checks too, as under local SGD."""
@@ -80,13 +89,31 @@ class PairResult:
 def compare_pair(sides: tuple[Timeline, Timeline], scope: Scope) -> PairResult:
     columns = common_columns(sides[0].header, sides[1].header, scope.group, scope.keys)
     pairing = Pairing(sides, columns)
-    earlier = [compare_rows(columns, *rows) for rows in pairing.earlier(scope.baseline)]
-    by_design = {column for each in earlier for column, differs in each.items() if differs}
+    earlier = [(compare_rows(columns, *rows), rows[0]) for rows in pairing.earlier(scope.baseline)]
+    # Weights that stood still, as at a learning rate of 0, say nothing about their inputs.
+    telling = (each for each, first in earlier if _moved(first))
+    by_design = {column for each in telling for column, differs in each.items() if differs}
     search = _Search(sides, scope, [each for each in columns if each not in by_design])
-    search.trust(column for each in earlier for column in each)
+    for compared, _ in reversed(earlier):
+        search.note(compared)
     for pair in pairing.later():
         search.add(pair)
     return search.result(by_design=any(c.reading in WEIGHT_READINGS for c in by_design))
+
+
+def _moved(words: Row) -> bool:
+    """True if that is not known."""
+    entering, leaving = (
+        list(words[at : at + row.MAX_SENTINELS]) for at in (row.ENTERING, row.LEAVING)
+    )
+    return entering != leaving or not any(entering)
+
+
+def _must_be_equal(column: RowColumn) -> bool:
+    """Any other input counts only once it has been seen equal."""
+    averaged = column.link is not None and column.link.sync is SyncMechanism.WRAPPER
+    always = (*WEIGHT_READINGS, Reading.SETTING)
+    return column.reading in always or (column.reading is Reading.GRADIENT and averaged)
 
 
 class _Search:
@@ -96,20 +123,24 @@ class _Search:
         self, sides: tuple[Timeline, Timeline], scope: Scope, columns: list[RowColumn]
     ) -> None:
         self._sides, self._scope, self._columns = sides, scope, columns
-        # An input counts only once it has been seen equal. Shards' settings must always be.
-        always = (*WEIGHT_READINGS, Reading.SETTING)
-        self._trusted = {each for each in columns if each.reading in always}
+        self._trusted = set(filter(_must_be_equal, columns))
+        self._unequal_gradients = False
         self._optimizers = sum({1 << c.optimizer for c in columns if c.optimizer is not None})
         self._run: Onset | None = None
         self._fact: Onset | None = None
         self._absence: RowPair | None = None
         self._last: RowPair | None = None
-        self._weights: list[RowColumn] = []
-        self._equal: list[RowColumn] = []
-        """The weights that the last pair showed to be equal."""
+        self._resets: list[Onset] = []
+        self._unequal: dict[str, RowColumn] = {}
+        """By name, the weights that differed when last read. An optimizer may step seldom."""
+        self._seen_equal = False
+        """The last pair has read weights, and left none unequal."""
 
-    def trust(self, columns: Iterable[RowColumn]) -> None:
-        self._trusted.update(columns)
+    def note(self, compared: Mapping[RowColumn, bool]) -> None:
+        """Learns from a pair of rows, for the next."""
+        self._trusted.update(column for column, differs in compared.items() if not differs)
+        gradients = (each for c, each in compared.items() if c.reading is Reading.GRADIENT)
+        self._unequal_gradients = any(gradients)
 
     def add(self, pair: RowPair) -> None:
         if pair.absent is not None:
@@ -121,49 +152,69 @@ class _Search:
         read = [column for column in here.compared if column.reading in WEIGHT_READINGS]
         weights = here.differing(*WEIGHT_READINGS)
         inputs = here.differing(Reading.GRADIENT, Reading.STATE, Reading.SETTING)
+        were_unequal = bool(self._unequal)
+        for column in read:  # What a step leaves comes last.
+            self._unequal.pop(column.name, None)
+            self._unequal.update({column.name: column} if here.compared[column] else {})
         if weights or inputs or here.one_sided:
             self._run = self._run or here
-        elif read:
+        elif read and not self._unequal:
             self._run = None
-            if self._weights:  # They were made equal again, as by a broadcast.
+            if were_unequal:  # They were made equal again, as by a broadcast.
                 self._fact = None
-        if here.differing(Reading.SETTING) or (not read and self._is_unseen_fault(here)):
+        skipped = here.absence and not self._scope.joined
+        if here.differing(Reading.SETTING) or (skipped and not read):
             self._fact = self._fact or here
+        elif self._scope.reset and here.has_one_sided_reset and not self._fact:
+            self._resets.append(here)
         self._extend_settings(here)
-        if read:
-            leaving = [column for column in read if column.reading is Reading.LEAVING]
-            self._weights = [column for column in leaving or read if here.compared[column]]
-        self._equal = [] if self._weights else read
+        self._seen_equal = bool(read) and not self._unequal
         self._absence, self._last = None, pair
 
     def result(self, *, by_design: bool) -> PairResult:
-        run = self._run if self._weights else None
-        return PairResult(self._sides, run, self._fact, tuple(self._weights), self._last, by_design)
+        run, weights = self._run if self._unequal else None, tuple(self._unequal.values())
+        # To load the state that a rank has already is harmless. Of several, any may be the fault.
+        facts = [*self._resets, *filter(None, [self._fact])]
+        fact = facts[0] if len(facts) == 1 else None
+        if self._fact and self._fact.differing(Reading.SETTING):
+            fact = self._fact
+        return PairResult(self._sides, run, fact, weights, self._last, by_design)
 
     def _onset_at(self, pair: RowPair) -> Onset:
         sides, scope, absence = self._sides, self._scope, self._absence
         rows = [side.rows[index] for side, index in zip(sides, pair.indices, strict=True)]
         one_sided = (rows[0][row.STEPPED] ^ rows[1][row.STEPPED]) & self._optimizers
         compared = compare_rows(self._columns, *rows)
-        self.trust(column for column, differs in compared.items() if not differs)
+        unequal_gradients = self._unequal_gradients
+        self.note(compared)
         compared = {column: each for column, each in compared.items() if column in self._trusted}
         # Under Join, ranks with fewer batches skip steps by design, and get the weights later.
         first = absence if absence and not scope.joined else pair
         at_start = self._last is None and (absence or pair).elapsed == 1
-        follows_equal = (at_start and scope.exact) or bool(self._equal)
+        entering = {differs for c, differs in compared.items() if c.reading is Reading.ENTERING}
+        follows_equal = (at_start and scope.exact) or self._seen_equal
+        follows_equal |= entering == {False} and not absence
         has_beginning = at_start or self._last is not None
         step = scope.start + first.elapsed
-        return Onset(sides, pair, step, compared, follows_equal, has_beginning, absence, one_sided)
-
-    def _is_unseen_fault(self, here: Onset) -> bool:
-        first, second = here.rows
-        if here.absence and not self._scope.joined:
-            return True
-        return self._scope.reset and bool(first[row.RESET]) != bool(second[row.RESET])
+        return Onset(
+            sides,
+            pair,
+            step,
+            compared,
+            follows_equal,
+            unequal_gradients,
+            has_beginning,
+            absence,
+            one_sided,
+        )
 
     def _extend_settings(self, here: Onset) -> None:
         step = self._scope.start + here.pair.elapsed
         for onset in filter(None, (self._run, self._fact)):
-            for column in here.differing(Reading.SETTING, Reading.OTHER_SETTING):
-                if onset is here or onset.last_steps.get(column) == step - 1:
+            if onset is here:
+                onset.lasting.update(here.differing(Reading.SETTING, Reading.OTHER_SETTING))
+            for column in onset.lasting & here.compared.keys():
+                if here.compared[column]:
                     onset.last_steps[column] = step
+                else:
+                    onset.lasting.remove(column)

@@ -51,54 +51,51 @@ class Pairing:
         self._leaving = [each for each in columns if each.reading is Reading.LEAVING]
         self._shift = 0
         """By how much the first rank's count of collectives is known to be ahead."""
-        if last := next(self.earlier(1), None):
-            self._shift = self._gap(*last)
+        if (last := self._start()) is not None:
+            self._shift = self._gap(last)
 
     def earlier(self, count: int) -> Iterator[tuple[Row, Row]]:
         """Back from the start, for as long as the ranks made the same steps."""
-        first, second = (reversed(s.rows[: s.index_of(s.start + 1)]) for s in self._sides)
-        gaps = set()
-        for back, *rows in zip(range(count), first, second, strict=False):
-            gaps.add(self._gap(*rows))
-            steps = (
-                side.start - each[row.STEP] for side, each in zip(self._sides, rows, strict=True)
-            )
-            if set(steps) != {back} or (len(gaps) > 1 and not self._equal(self._gradients, *rows)):
+        if (last := self._start()) is None:
+            return
+        for back in range(min(count, min(last) + 1)):
+            at = [index - back for index in last]
+            if self._gap(at) != self._gap(last) and not self._equal(self._gradients, at):
                 return
-            yield rows[0], rows[1]
+            yield self._rows(at)
 
     def later(self) -> Iterator[RowPair]:
         sides = self._sides
         lost = max((s.rows[0][row.STEP] - s.start for s in sides if s.rows), default=0)
         at, sure = [side.index_of(side.start + max(lost, 1)) for side in sides], True
         while all(index < len(side.rows) for index, side in zip(at, sides, strict=True)):
-            rows = sides[0].rows[at[0]], sides[1].rows[at[1]]
-            elapsed = max(r[row.STEP] - side.start for r, side in zip(rows, sides, strict=True))
-            if self._equal(self._gradients, *rows):
+            elapsed = max(self._elapsed(at))
+            if self._equal(self._gradients, at):
                 sure = True
             elif skip := self._skip(at):
                 behind, index = skip
                 yield RowPair((at[0], at[1]), elapsed, absent=1 - behind)
                 at[behind] = index
                 continue
-            elif self._gap(*rows):
-                sure = self._equal(self._leaving, *rows)
-            self._shift += self._gap(*rows)
+            elif self._gap(at):
+                sure = self._equal(self._leaving, at)
+            self._shift += self._gap(at)
             yield RowPair((at[0], at[1]), elapsed, sure)
             at = [at[0] + 1, at[1] + 1]
 
+    def _start(self) -> list[int] | None:
+        """Where the rows of that step are, if both histories have one."""
+        at = [side.index_of(side.start + 1) - 1 for side in self._sides]
+        return at if min(at) >= 0 and not any(self._elapsed(at)) else None
+
     def _skip(self, at: Sequence[int]) -> tuple[int, int] | None:
         """If one rank has skipped steps here: the other, and its row that catches up with it."""
-        first, second = (side.rows for side in self._sides)
-        gap = self._gap(first[at[0]], second[at[1]])
-        for behind in (1, 0):
-            sign, rows = 2 * behind - 1, (first, second)[behind]
-            for index in range(at[behind] + 1, len(rows)):
-                pair = (first[at[0]], rows[index]) if behind else (rows[index], second[at[1]])
-                left = sign * self._gap(*pair)
-                if self._equal(self._gradients, *pair):
-                    return behind, index
-                if sign * gap > 0 and left == 0 and self._end_together:
+        for behind, sign in ((1, 1), (0, -1)):
+            for index in range(at[behind] + 1, len(self._sides[behind].rows)):
+                tried = (at[0], index) if behind else (index, at[1])
+                left = sign * self._gap(tried)
+                by_counts = sign * self._gap(at) > 0 and left == 0 and self._end_together
+                if by_counts or self._equal(self._gradients, tried):
                     return behind, index
                 if left <= 0:
                     break
@@ -107,16 +104,26 @@ class Pairing:
     @functools.cached_property
     def _end_together(self) -> bool:
         """Whether the counts of collectives can be trusted throughout."""
-        last = [side.rows[-1] for side in self._sides]
-        counts = {each[row.STEP] - side.start for each, side in zip(last, self._sides, strict=True)}
-        return not self._gap(*last) and len(counts) > 1
+        return not self._gap((-1, -1)) and len(set(self._elapsed((-1, -1)))) > 1
 
-    def _gap(self, first: Row, second: Row) -> int:
-        one, other = first[row.COLLECTIVES], second[row.COLLECTIVES]
+    def _rows(self, at: Sequence[int]) -> tuple[Row, Row]:
+        return self._sides[0].rows[at[0]], self._sides[1].rows[at[1]]
+
+    def _elapsed(self, at: Sequence[int]) -> list[int]:
+        return [
+            side.rows[i][row.STEP] - side.start for side, i in zip(self._sides, at, strict=True)
+        ]
+
+    def _gap(self, at: Sequence[int]) -> int:
+        one, other = (each[row.COLLECTIVES] for each in self._rows(at))
         return one - other - self._shift if one and other else 0
 
-    @staticmethod
-    def _equal(columns: Sequence[RowColumn], first: Row, second: Row) -> bool:
-        """Whether some sample proves that the rows are from one iteration."""
-        tokens = ((first[each.words[0]], second[each.words[1]]) for each in columns)
-        return any(one == other and row.is_informative(one) for one, other in tokens)
+    def _equal(self, columns: Sequence[RowColumn], at: Sequence[int]) -> bool:
+        """Whether a sample proves that the rows are from one iteration. A constant one cannot."""
+        (first, second), before = self._rows(at), self._rows([max(index - 1, 0) for index in at])
+        for one, other in (column.words for column in columns):
+            token = first[one]
+            constant = min(at) > 0 and token == before[0][one] == before[1][other]
+            if token == second[other] and row.is_informative(token) and not constant:
+                return True
+        return False

@@ -2,6 +2,8 @@
 //
 //   driver KERNEL [MULTIPROCESSORS [BLOCK_LIMIT]] < spans > records
 //
+// The kernel "samples" gives the CPU's and the GPU's token of each span, in place of a record.
+//
 // Each span on standard input is a Header and then its bytes.
 #include <sys/mman.h>
 
@@ -55,6 +57,25 @@ static void emulate(const std::vector<Span>& spans, Sums* results) {
   assert(pinned[0]);
   memcpy(results, pinned.data() + layout.results, layout.end - layout.results);
 }
+
+static void emulate_samples(const std::vector<Span>& spans, Sums* results) {
+  std::vector<SampleTask> tasks;
+  for (const Span& span : spans) {
+    const uint8_t runs = tasks.size() % 2 ? 32 : 4;
+    tasks.push_back({span.data, span.nbytes, span.format, uint16_t(tasks.size()), runs, kDevice});
+  }
+  std::vector<uint64_t> row(tasks.size());
+  shim::Stream stream;
+  stream.capturing = true;
+  assert(!cuda::launch_samples(tasks, 0, &stream, row.data()) && stream.queue.empty());
+  stream.capturing = false;
+  assert(cuda::launch_samples(tasks, 0, &stream, row.data()) && !shim::context_replaced);
+  for (const auto& work : stream.queue) work();
+  for (const SampleTask& task : tasks) {
+    results[task.column].mixed = token_of(task, sample_sums(task, 0, 1));
+    results[task.column].moment = row[task.column];
+  }
+}
 #endif
 
 int main(int argc, char** argv) {
@@ -71,6 +92,7 @@ int main(int argc, char** argv) {
   if (argc > 2) shim::multiprocessors = atoi(argv[2]);
   if (argc > 3) shim::block_limit = atoi(argv[3]);
   if (name == "cuda") emulate(spans, results.data());
+  if (name == "samples") emulate_samples(spans, results.data());
 #endif
   fwrite(results.data(), sizeof(Sums), results.size(), stdout);
 }

@@ -13,6 +13,7 @@ namespace shim {
 struct Stream {
   std::vector<std::function<void()>> queue;
   unsigned launches = 0;
+  bool capturing = false;
 };
 
 inline int multiprocessors = 1;
@@ -24,7 +25,7 @@ using cudaStream_t = shim::Stream*;
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
-enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
 
 struct cudaLaunchConfig_t {
   dim3 gridDim = dim3(), blockDim = dim3();
@@ -43,8 +44,8 @@ inline cudaError_t cudaSetDevice(int) {
   return cudaSuccess;
 }
 
-inline cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  *status = cudaStreamCaptureStatusNone;
+inline cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  *status = stream->capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   return cudaSuccess;
 }
 

@@ -1,0 +1,151 @@
+"""The step history on real ranks. The jobs are in jobs.py."""
+
+import pytest
+
+from tests.fsdp.jobs import outcomes
+from tests.history.jobs import AT_THE_END, DATED, HEALTHY, ONSET
+
+
+@pytest.fixture(scope="module")
+def found():
+    found = outcomes("tests.history.jobs", "JOBS", 3)
+    assert [name for name, ranks in found.items() if ranks[0].errors] == [("other", "broken")]
+    return found
+
+
+def divergence(outcome):
+    return next((each for each in outcome.final_reports if each.status == "diverged"), None)
+
+
+@pytest.mark.parametrize("name", DATED)
+def test_a_fault_between_two_checks_gets_its_step_and_its_cause(found, name):
+    ranks = found["dated", name]
+    for outcome in ranks:
+        assert outcome.first, ranks[0].text
+        assert (outcome.first.cause, outcome.first.first_bad_step) == (DATED[name][0], ONSET)
+    assert ranks[0].text.count("DIVERGED") == 1
+    assert f"(first seen at step {ONSET}; in sync at step " in ranks[0].text
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("rate", "lr differed in steps 14 to 16, at first: 0.01 on ranks 0, 2; 0.002 on rank 1."),
+        ("rate in a tensor", "at first: 0.01 on ranks 0, 2; 0.002 on rank 1."),
+        ("rate of one group", "param_groups[23].lr differed"),
+        ("bypass", "not averaged in step 14: DDP's reducer did not run."),
+        ("clip", "although the reducer ran: rank 1 against ranks 0, 2."),
+        ("load", "and step 14, something changed 0.weight, 0.bias, 2.weight and 1 more on rank 0."),
+        ("clear", "state was cleared or loaded on rank 1 before step 14."),
+        ("skip", "Step 14 was made on ranks 0, 2, but skipped on rank 1."),
+        ("skip", "onset in step 14; restart from a checkpoint from before that step"),
+        ("by hand", "onset after step 10 and by step 14"),
+    ],
+)
+def test_the_message(found, name, words):
+    assert words in found["dated", name][0].text
+
+
+def test_the_step_is_exported_and_given_by_the_trainers_count(found):
+    outcome = found["other", "resumed"][0]
+    assert (outcome.first.first_bad_step, outcome.first.first_bad_global_step) == (14, 1014)
+    assert "first seen at step 1014" in outcome.text and "steps 1014 to 1016" in outcome.text
+    assert outcome.metrics["ddpwatch/first_bad_step"] == 1014
+    assert found["healthy", "export"][0].metrics["ddpwatch/first_bad_step"] == -1
+
+
+@pytest.mark.parametrize("name", ["unsampled", "off"])
+def test_no_step_is_guessed(found, name):
+    outcome = found["other", name][0]
+    assert (outcome.first.cause, outcome.first.first_bad_step) == ("unknown", None)
+    assert "onset after step 10 and by step 20" in outcome.text
+
+
+@pytest.mark.parametrize("name", ["two faults", "reload and clear"])
+def test_nor_is_one_given_if_an_earlier_fault_may_have_gone_unseen(found, name):
+    assert found["other", name][0].first.first_bad_step is None
+
+
+def test_gradients_that_differed_at_a_rate_of_0_are_not_taken_to_differ_by_design(found):
+    first = found["other", "warm-up"][0].first
+    assert (first.cause, first.first_bad_step) == ("gradients_not_reduced", 2)
+
+
+def test_fewer_micro_batches_are_not_taken_for_a_missing_reduction(found):
+    first = found["other", "short accumulation"][0].first
+    assert (first.cause, first.first_bad_step) == ("unknown", ONSET)
+    assert "gradients_modified" in [suspect.cause for suspect in first.suspects]
+
+
+def test_under_join_the_first_bad_step_is_the_one_after_the_missed_ones(found):
+    outcome = found["other", "Join with Adam"][0]
+    assert (divergence(outcome).cause, divergence(outcome).first_bad_step) == ("skipped_step", 9)
+    assert "Before step 9, rank 2 had made fewer steps under Join." in outcome.text
+
+
+@pytest.mark.parametrize("name", AT_THE_END)
+def test_a_fault_after_the_last_check_is_logged_at_the_end(found, name):
+    outcome = found["end", name][0]
+    report = divergence(outcome)
+    assert outcome.first is None and report.from_history and report.last_good_step == 10
+    assert (report.cause, report.first_bad_step) == (AT_THE_END[name][0], ONSET)
+    assert "bypass" in name or [outlier.rank for outlier in report.outliers] == [1]
+    assert f"DIVERGED at step {report.step} (first seen at step {ONSET};" in outcome.text
+    assert "the job's last, ended" in outcome.log[-1]
+
+
+def test_rank_0_calls_back_for_it(found):
+    assert [len(outcome.value) for outcome in found["other", "called back"]] == [1, 0, 0]
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_job_gets_no_alarm_and_no_warning(found, name):
+    outcome = found["healthy", name][0]
+    assert not any(map(divergence, found["healthy", name]))
+    assert len(outcome.log) == 2 and outcome.log[1].startswith("ddpwatch: in sync"), outcome.text
+
+
+def test_detaching_removes_the_hooks(found):
+    assert found["healthy", "detached"][0].value == 0
+
+
+@pytest.mark.parametrize("name", ["", " under fully_shard", " in a short job"])
+def test_ranks_that_read_the_same_batches_are_told_once(found, name):
+    outcome = found["other", f"same batch{name}"][0]
+    assert outcome.text.count("[same_batch]") == 1 and "ranks 0-2 computed the same" in outcome.text
+    assert outcome.reports[-1].status == "in_sync"
+    assert outcome.metrics["ddpwatch/warning/same_batch"] == ("short" not in name)
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [
+        *((each, ONSET) for each in ("", " in a micro-batch", " after an overflow")),
+        (" under fully_shard", ONSET),
+        (" at a check", 20),
+        (" at the end", 22),
+        (" when resumed", 1000 + ONSET),
+    ],
+)
+def test_the_rank_and_the_step_of_a_nan_are_named(found, name, step):
+    outcome = found["other", f"NaN{name}"][0]
+    (line,) = (each for each in outcome.log if each.endswith("[non_finite_source]"))
+    assert "first entered on rank 1 (" in line and f"of step {step}," in line
+    assert not divergence(outcome)
+    if "end" not in name:
+        last = outcome.reports[-1]
+        assert (last.warning_codes, last.non_finite_ranks) == (("non_finite_source",), (1,))
+
+
+def test_a_fault_in_the_history_is_contained_and_ends_at_the_next_check(found):
+    outcome = found["other", "broken"][0]
+    assert "cannot record the step history" in outcome.text
+    assert (outcome.first.cause, outcome.first.first_bad_step) == ("gradients_modified", 24)
+
+
+def test_two_kinds_of_parallelism():
+    found = {name: ranks[0] for name, ranks in outcomes("tests.history.jobs", "ON_FOUR", 4).items()}
+    first = found["HSDP"].first
+    assert (first.cause, first.first_bad_step) == ("gradients_modified", ONSET)
+    assert len(found["TP"].log) == 2, found["TP"].text
+    assert "ranks 0, 2 (and those of 1 more group) computed" in found["TP on one batch"].text
