@@ -28,7 +28,9 @@ IN_BACKWARD = 3
 """Those that DDP's last backward pass started once it had reached the first layer."""
 STEPPED, RESET = 4, 5
 """A bit for each optimizer that stepped, and for each whose state had been cleared or loaded."""
-CLOSURE = 6
+LATE = 6
+"""The same for each that seldom steps, and did so after the last step had been counted."""
+CLOSURE = 7
 LAST_LAYERS = range(8, 12)
 """Tokens of two local gradients, in the first and the last backward pass, just before a check."""
 SETTINGS = 16
@@ -105,6 +107,7 @@ class Setting:
 
     name: str
     anchors: tuple[Anchor, ...]
+    optimizer: int = 0
 
 
 @dataclass(frozen=True)
@@ -139,7 +142,11 @@ class StepHistory:
         except zlib.error as error:
             raise ValueError(str(error)) from error
         too_many = len(header.sentinels) > MAX_SENTINELS or len(header.settings) > MAX_SETTINGS
-        too_many |= any(not 0 <= (s.optimizer or 0) < MAX_OPTIMIZERS for s in header.sentinels)
+        bits = [
+            *(s.optimizer or 0 for s in header.sentinels),
+            *(s.optimizer for s in header.settings),
+        ]
+        too_many |= any(not 0 <= bit < MAX_OPTIMIZERS for bit in bits)
         if too_many or len(data) % ROW_BYTES or not inflater.eof:
             raise ValueError("a step history does not fit its format")
         words = memoryview(data).cast("Q")

@@ -29,6 +29,8 @@ class Turn(NamedTuple):
     ends_step: bool
     ends_missed_step: bool = False
     """The last training step ended unnoticed, since an optimizer that was expected left it out."""
+    late: bool = False
+    """It belongs to a training step that has been counted already."""
 
 
 class WatchedOptimizers:
@@ -90,7 +92,7 @@ class WatchedOptimizers:
         returned, self._returned = self._returned, None
         if not member.active:  # The step that it belongs to has probably been counted.
             member.active, member.replaced, self._returned = True, False, number
-            return Turn(ends_step=False)
+            return Turn(ends_step=False, late=True)
         if missed := number in self._stepped or number == returned:
             for other in members.keys() - self._stepped - {number}:
                 members[other].active = False

@@ -134,7 +134,7 @@ class Stepper:
                 return
             self._succession.on_watched_step()
             turn = Turn(ends_step=True) if number is None else self.optimizers.turn(number)
-            self._ends_step, missed = turn
+            self._ends_step, missed, late = turn
             self._begun = True
             if missed:
                 sampler.count_missed_step()
@@ -147,6 +147,8 @@ class Stepper:
             if sampler.history:
                 name = self.optimizers.name(number) if inputs and number is not None else None
                 sampler.history.before(name, closure, sampler.label if self._ends_step else None)
+                if late:
+                    sampler.history.note_late()
             if due and os.getpid() != self._pid:  # A forked child has no thread to take its checks.
                 self.sampler = None
             elif due and inputs and number is not None:

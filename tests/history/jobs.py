@@ -296,17 +296,20 @@ def reload(own):
     own.optimizer.load_state_dict(own.optimizer.state_dict())
 
 
-def seldom_stepped(steps):
-    """As a GAN's generator is. Its learning rate is wrong on rank 1 from iteration 14 on."""
+def seldom_stepped(steps, skipped=False):
+    """As a GAN's generator is. From step 14 on, rank 1 has another rate, or skips that one."""
 
     def run(rank, watch):
         models = [DDP(network()), DDP(network())]
         watch(models, optimizers := list(map(adam, models)), every=EVERY)
         for step in range(1, steps + 1):
-            optimizers[1].param_groups[0]["lr"] = 0.02 if rank == 1 and step >= ONSET else 0.01
-            if step % 3 == 2:
-                train(models[1], optimizers[1], [step])
+            if (rank, step, skipped) == (1, ONSET, False):
+                optimizers[1].param_groups[0]["lr"] = 0.02
             train(models[0], optimizers[0], [step])
+            if (rank, step, skipped) == (1, ONSET, True):
+                loss_of(models[1], step).backward()
+            elif step % 3 == 2:
+                train(models[1], optimizers[1], [step])
 
     return run
 
@@ -397,6 +400,7 @@ DATED = {
     "clear": ("optimizer_state", job(before=once(clear))),
     "new optimizer on one rank": ("optimizer_state", job(after=once(new_optimizer, ONSET - 1))),
     "seldom stepped": ("hyperparameters", seldom_stepped(23)),
+    "seldom stepped, and skipped": ("skipped_step", seldom_stepped(23, skipped=True)),
     "clear under fully_shard": ("optimizer_state", job(before=once(clear), wrap=sharded.fsdp2)),
     "skip": ("skipped_step", job(skips={(1, ONSET)}, steps=45)),
     "skip on rank 0": ("skipped_step", job(skips={(0, ONSET), (0, ONSET + 1)}, steps=45)),

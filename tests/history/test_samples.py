@@ -72,6 +72,7 @@ def test_flags(token, dtype):
             assert token(values) & (NON_ZERO | NON_FINITE) == flags
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_memory_that_is_not_there_is_not_read(token):
     class Wrapper(torch.Tensor):
         pass

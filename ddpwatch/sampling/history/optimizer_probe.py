@@ -18,7 +18,7 @@ class OptimizerProbe:
     """Its cost depends on the plan alone, and so not on the size of the model."""
 
     def __init__(self, plan: OptimizerPlan, tensors: Sequence[Tensor], memory: RowMemory) -> None:
-        self._plan, self._memory, self._bit = plan, memory, 1 << plan.bit
+        self._plan, self._memory, self.bit = plan, memory, 1 << plan.bit
         self.weights: list[object] = [tensors[at] for at in plan.sentinels]
         self._trained = [tensors[at] for at in plan.with_gradient]
         self._holders = [_HolderReader(holder, tensors) for holder in plan.holders.values()]
@@ -34,10 +34,10 @@ class OptimizerProbe:
 
     def before(self, start: int, closure: bool) -> None:
         words, values = self._memory.words, self.weights.copy()
-        words[start + row.STEPPED] |= self._bit
+        words[start + row.STEPPED] |= self.bit
         for holder in self._holders:
             if holder.add_state(values):
-                words[start + row.RESET] |= self._bit
+                words[start + row.RESET] |= self.bit
         if closure:
             self._before_closure.read(values, start)
         else:

@@ -192,9 +192,8 @@ class HistoryPlanner:
         for group, key, item in found[:MAX_SETTINGS]:
             group.holder.settings.append(SettingSource(len(settings), group.index, key, item))
             name = f"{group.name}.{key}" + f".{item}" * (item is not None)
-            settings.append(
-                Setting(name, tuple(itertools.starmap(Anchor, anchors[group.name].items())))
-            )
+            own = tuple(itertools.starmap(Anchor, anchors[group.name].items()))
+            settings.append(Setting(name, own, group.plan.bit))
         return tuple(settings)
 
     def _anchors(self) -> dict[str, dict[int, str]]:

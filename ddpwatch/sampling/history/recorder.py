@@ -97,6 +97,11 @@ class HistoryRecorder:
         except Exception as error:
             self._fault(error)
 
+    def note_late(self) -> None:
+        """The update that is beginning belongs to the last step, although it goes into this row."""
+        if self._memory and self._stepping:
+            self._memory.words[self._start + row.LATE] |= self._stepping.bit
+
     def after(self, final: bool) -> None:
         """As that step ends. The weights are `final` if the replicas should now agree."""
         probe, self._stepping = self._stepping, None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ddpwatch.core import step_history as row
 from ddpwatch.core.hyperparameters import changes_update, key_of
-from ddpwatch.core.step_history import HistoryHeader, Row, Sentinel, SentinelLink
+from ddpwatch.core.step_history import HistoryHeader, Row, Sentinel, SentinelLink, Setting
 
 _EQUAL_SETTINGS = 1e-6
 """A float equals the float32 tensor that holds it."""
@@ -64,10 +64,12 @@ def common_columns(
             RowColumn(r, sentinel.name, pair, link, sentinel.optimizer) for r, pair in places
         )
     theirs = _settings(second, group)
-    for key, (word, name) in _settings(first, group).items():
+    for key, (word, setting) in _settings(first, group).items():
         if key in theirs:
-            reading = Reading.SETTING if changes_update(name) else Reading.OTHER_SETTING
-            columns.append(RowColumn(reading, name, (word, theirs[key][0])))
+            reading = Reading.SETTING if changes_update(setting.name) else Reading.OTHER_SETTING
+            columns.append(
+                RowColumn(reading, setting.name, (word, theirs[key][0]), None, setting.optimizer)
+            )
     return columns
 
 
@@ -93,9 +95,9 @@ def _sentinels(header: HistoryHeader, group: int) -> Iterator[tuple[int, Sentine
         yield from ((at, sentinel, link) for link in sentinel.links if link.group == group)
 
 
-def _settings(header: HistoryHeader, group: int) -> dict[tuple[str, str], tuple[int, str]]:
+def _settings(header: HistoryHeader, group: int) -> dict[tuple[str, str], tuple[int, Setting]]:
     return {
-        (anchor.tensor, key_of(setting.name)): (row.SETTINGS + at, setting.name)
+        (anchor.tensor, key_of(setting.name)): (row.SETTINGS + at, setting)
         for at, setting in enumerate(header.settings)
         for anchor in setting.anchors
         if anchor.group == group

@@ -1,6 +1,6 @@
 """Finds the iteration from which two ranks' histories differ."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ddpwatch.core import step_history as row
@@ -109,6 +109,11 @@ def _moved(words: Row) -> bool:
     return entering != leaving or not any(entering)
 
 
+def _bits(columns: Iterable[RowColumn]) -> int:
+    """Of their optimizers."""
+    return sum({1 << column.optimizer for column in columns if column.optimizer is not None})
+
+
 def _must_be_equal(column: RowColumn) -> bool:
     """Any other input counts only once it has been seen equal."""
     averaged = column.link is not None and column.link.sync is SyncMechanism.WRAPPER
@@ -125,7 +130,9 @@ class _Search:
         self._sides, self._scope, self._columns = sides, scope, columns
         self._trusted = set(filter(_must_be_equal, columns))
         self._unequal_gradients = False
-        self._optimizers = sum({1 << c.optimizer for c in columns if c.optimizer is not None})
+        self._optimizers = _bits(each for each in columns if each.link)
+        self._unread = 0
+        """The optimizers that only one rank stepped, until their weights are read again."""
         self._run: Onset | None = None
         self._fact: Onset | None = None
         self._absence: RowPair | None = None
@@ -156,9 +163,10 @@ class _Search:
         for column in read:  # What a step leaves comes last.
             self._unequal.pop(column.name, None)
             self._unequal.update({column.name: column} if here.compared[column] else {})
+        self._unread = (self._unread & ~_bits(read)) | here.one_sided
         if weights or inputs or here.one_sided:
             self._run = self._run or here
-        elif read and not self._unequal:
+        elif read and not (self._unequal or self._unread):
             self._run = None
             if were_unequal:  # They were made equal again, as by a broadcast.
                 self._fact = None
@@ -195,7 +203,9 @@ class _Search:
         follows_equal = (at_start and scope.exact) or self._seen_equal
         follows_equal |= entering == {False} and not absence
         has_beginning = at_start or self._last is not None
-        step = scope.start + first.elapsed
+        differing = _bits(column for column, differs in compared.items() if differs) | one_sided
+        late = differing and not differing & ~(rows[0][row.LATE] | rows[1][row.LATE])
+        step = scope.start + max(first.elapsed - bool(late), 1)
         return Onset(
             sides,
             pair,
@@ -209,12 +219,11 @@ class _Search:
         )
 
     def _extend_settings(self, here: Onset) -> None:
-        step = self._scope.start + here.pair.elapsed
         for onset in filter(None, (self._run, self._fact)):
             if onset is here:
                 onset.lasting.update(here.differing(Reading.SETTING, Reading.OTHER_SETTING))
             for column in onset.lasting & here.compared.keys():
                 if here.compared[column]:
-                    onset.last_steps[column] = step
+                    onset.last_steps[column] = here.step
                 else:
                     onset.lasting.remove(column)
