@@ -1,4 +1,4 @@
-"""Measures what a monitor costs a job: on the host per step and per tensor, and in GPT-2 training.
+"""Measures what a monitor costs a job: on the host per tensor, and in GPT-2 training.
 
 The cost is the wall time spent in the hooks plus the CPU time of the background threads. In
 training it is that of the rank which spends more.
@@ -73,7 +73,6 @@ def host_time(rank: int) -> None:
     other = Idle([torch.nn.Parameter(torch.ones(1))], {})
     monitor = ddpwatch.attach(model, watched, every=10**9, port=None)
     calls = {"plain": partial(unhooked_steps, plain, 1000)}
-    calls["Step without a check"] = partial(steps, watched, 1000)
     calls["Step of another optimizer"] = partial(steps, other, 1000)
     best = fastest_seconds(calls, 50, budget=60)
     base = best.pop("plain")

@@ -4,6 +4,7 @@
 
 #include <stdexcept>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "python.h"
@@ -31,6 +32,11 @@ py::object call(py::handle object, PyObject* method) {
   return checked(PyObject_CallMethodNoArgs(object.ptr(), method));
 }
 
+// Saves looking the method up on the object.
+py::object call_on(const py::object& method, py::handle object) {
+  return checked(PyObject_CallOneArg(method.ptr(), object.ptr()));
+}
+
 bool is_true(const py::object& value) { return value.ptr() == Py_True; }
 
 // ddpwatch/_native.pyi documents it.
@@ -42,7 +48,9 @@ class SampleReader {
         device_(device),
         plain_types_(std::move(plain_types)),
         formats_(std::move(formats)),
-        stream_of_(std::move(stream_of)) {
+        stream_of_(std::move(stream_of)),
+        data_ptr_(plain_types_[0].attr("data_ptr")),
+        is_contiguous_(plain_types_[0].attr("is_contiguous")) {
     for (const auto& [column, runs, item] : requests) {
       tasks_.push_back({nullptr, 0, Format::kOpaque, column, runs, kUnreadable});
       items_.push_back(item);
@@ -51,29 +59,43 @@ class SampleReader {
 
   void read(const py::list& values, size_t start) {
     if (values.size() != tasks_.size()) throw std::invalid_argument("each request needs a value");
-    uint64_t* const row = rows_ + start;
-    std::vector<SampleTask> on_device;
-    for (size_t i = 0; i < tasks_.size(); ++i) {
-      SampleTask& task = tasks_[i];
-      try {
-        py::object value = values[i];
-        if (items_[i] >= 0) value = checked(PySequence_GetItem(value.ptr(), items_[i]));
-        if (!task.runs && (PyFloat_Check(value.ptr()) || PyLong_Check(value.ptr()))) {
-          row[task.column] = word_of(py::float_(value));
-          continue;
-        }
-        locate(std::move(value), task);
-      } catch (py::error_already_set& error) {  // It is sparse or nested, or has no storage.
-        if (!error.matches(PyExc_Exception)) throw;
-        task.place = kUnreadable;
+    for (size_t i = 0; i < tasks_.size(); ++i) find(values, i, rows_ + start, false);
+    sample(tasks_.size(), rows_ + start);
+  }
+
+  void read_again(const py::list& values, size_t start) {
+    if (values.size() > tasks_.size()) throw std::invalid_argument("each value needs a request");
+    for (size_t i = 0; i < values.size(); ++i) find(values, i, rows_ + start, true);
+    sample(values.size(), rows_ + start);
+  }
+
+ private:
+  // Completes the i-th task. A number needs none, and goes straight into the row.
+  void find(const py::list& values, size_t i, uint64_t* row, bool again) {
+    SampleTask& task = tasks_[i];
+    try {
+      py::object value = values[i];
+      if (items_[i] >= 0) value = checked(PySequence_GetItem(value.ptr(), items_[i]));
+      if (task.runs || !(PyFloat_Check(value.ptr()) || PyLong_Check(value.ptr()))) {
+        return locate(std::move(value), task, again);
       }
+      row[task.column] = word_of(py::float_(value));
+    } catch (py::error_already_set& error) {  // It is sparse or nested, or has no storage.
+      if (!error.matches(PyExc_Exception)) throw;
+    }
+    task.place = kUnreadable;
+  }
+
+  void sample(size_t count, uint64_t* row) const {
+    std::vector<SampleTask> on_device;
+    for (size_t i = 0; i < count; ++i) {
+      const SampleTask& task = tasks_[i];
       if (task.place == kHost) row[task.column] = token_of(task, sample_sums(task, 0, 1));
       if (task.place == kDevice) on_device.push_back(task);
     }
     if (!on_device.empty()) launch(on_device, row);
   }
 
- private:
   bool is_plain(py::handle tensor) const {
     for (const py::handle type : plain_types_) {
       if (type.ptr() == reinterpret_cast<PyObject*>(Py_TYPE(tensor.ptr()))) return true;
@@ -81,27 +103,27 @@ class SampleReader {
     return false;
   }
 
-  // Storage may be freed or moved at any time, so the last answer is never taken on trust.
-  void locate(py::object tensor, SampleTask& task) const {
-    static PyObject *const kLocal = name("_local_tensor"), *const kAddress = name("data_ptr"),
-                           *const kBytes = name("nbytes"),
-                           *const kContiguous = name("is_contiguous");
+  // Storage may be freed or moved at any time, so the last answer is never taken on trust. Only
+  // within one update, `again`, is the same address enough.
+  void locate(py::object tensor, SampleTask& task, bool again) const {
+    static PyObject *const kLocal = name("_local_tensor"), *const kBytes = name("nbytes");
     if (tensor.is_none()) {
       task = {nullptr, 0, Format::kOpaque, task.column, task.runs, task.runs ? kHost : kUnreadable};
       return;
     }
     if (!is_plain(tensor)) tensor = py::getattr(tensor, py::handle(kLocal), py::none());
-    if (!is_plain(tensor) || !is_true(call(tensor, kContiguous))) {
-      task.place = kUnreadable;
-      return;
+    const Place place = std::exchange(task.place, kUnreadable);
+    if (!is_plain(tensor)) return;
+    const auto* data =
+        reinterpret_cast<const uint8_t*>(call_on(data_ptr_, tensor).cast<uintptr_t>());
+    bool unmoved = place != kUnreadable && data && data == task.data;
+    if (!(unmoved && again)) {
+      if (!is_true(call_on(is_contiguous_, tensor))) return;
+      const auto nbytes = get(tensor, kBytes).cast<uint64_t>();
+      unmoved &= std::exchange(task.nbytes, nbytes) == nbytes;
     }
-    const auto* data = reinterpret_cast<const uint8_t*>(call(tensor, kAddress).cast<uintptr_t>());
-    const auto nbytes = get(tensor, kBytes).cast<uint64_t>();
-    if (task.place == kUnreadable || !data || data != task.data || nbytes != task.nbytes) {
-      task.data = data;
-      task.nbytes = nbytes;
-      task.place = examine(tensor, task);
-    }
+    task.data = data;
+    task.place = unmoved ? place : examine(tensor, task);
   }
 
   // For a tensor that is not where it was. Sets the task's format.
@@ -142,7 +164,7 @@ class SampleReader {
   const int device_;
   const py::tuple plain_types_;
   const py::dict formats_;
-  const py::object stream_of_;
+  const py::object stream_of_, data_ptr_, is_contiguous_;
   std::vector<SampleTask> tasks_;
   std::vector<int> items_;
 };
@@ -153,7 +175,8 @@ void bind_sample_reader(py::module_& module) {
   py::class_<SampleReader>(module, "SampleReader", py::module_local())
       .def(py::init<const std::vector<std::tuple<uint16_t, uint8_t, int>>&, uintptr_t, int,
                     py::tuple, py::dict, py::object>())
-      .def("read", &SampleReader::read);
+      .def("read", &SampleReader::read)
+      .def("read_again", &SampleReader::read_again);
 }
 
 }  // namespace ddpwatch

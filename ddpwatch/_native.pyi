@@ -51,6 +51,9 @@ class SampleReader:
     def read(self, values: list[Any], start: int, /) -> None:
         """Into the row at word `start`. None has a token, and what is unreadable has none."""
 
+    def read_again(self, values: list[Any], start: int, /) -> None:
+        """The same for the first few requests, and more quickly, just after `read` has had them."""
+
 def flag_is_set(address: int, /) -> bool:
     """Whether the byte there is not 0. Makes no CUDA call."""
 

@@ -39,6 +39,8 @@ from ddpwatch.transport.roll_call import roll_call
 from ddpwatch.verdict.analyzer import Analyzer
 from ddpwatch.verdict.results import Verdict
 
+_UNDATED = "cannot compare the step histories"
+
 
 def attach(
     model: nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module],
@@ -92,7 +94,8 @@ class Monitor:
         kernel, counter = fingerprints.prepare(devices_of(spec.model)), sampler.counter
         self._builder = RecordBuilder(world.host, options.every)
         self._reporter = reporter = Reporter(context, counter, kernel)
-        self._analyzer = Analyzer(options, shown=reporter.numbering.shown)
+        guard = functools.partial(context.diagnostics.guard, Stage.VERDICT, _UNDATED)
+        self._analyzer = Analyzer(options, shown=reporter.numbering.shown, guard=guard)
         self._exchange = exchange = ExchangeThread(context, counter, self._analyzer, reporter)
 
         def report_timeout(step: int) -> None:

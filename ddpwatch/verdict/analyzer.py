@@ -1,5 +1,6 @@
 """The state around the pure functions that make a verdict."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -39,10 +40,14 @@ class Analyzer:
     """Turns the ranks' records into verdicts, and remembers what earlier checks showed."""
 
     def __init__(
-        self, options: Options, prior: GroupState | None = None, shown: dating.Shown = int
+        self,
+        options: Options,
+        prior: GroupState | None = None,
+        shown: dating.Shown = int,
+        guard: groups.Guard = contextlib.nullcontext,
     ) -> None:
         self.auto_ignored: frozenset[str] = frozenset()
-        self._settings, self._shown = options, shown
+        self._settings, self._shown, self._guard = options, shown, guard
         self._same_batch: dict[int, Ranks] = {}
         """By the key of their group."""
         self._prior = prior or GroupState()
@@ -90,7 +95,9 @@ class Analyzer:
     def compare_group(
         self, check: GroupCheck, details: Mapping[int, Detail], hosts: Mapping[int, str]
     ) -> GroupResult:
-        options = groups.CompareOptions(self._settings, self.auto_ignored, hosts, self._shown)
+        options = groups.CompareOptions(
+            self._settings, self.auto_ignored, hosts, self._shown, self._guard
+        )
         if check.same_batch:
             self._same_batch[check.replicas.key] = ranks_of(check.digests)
         elif len(check.digests) > 1:

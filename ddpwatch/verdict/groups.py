@@ -1,7 +1,8 @@
 """Compares one replica group: a pure function of its records and of its earlier state."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from ddpwatch.core.detail import Detail
@@ -20,6 +21,8 @@ from ddpwatch.verdict.weights import WeightComparison, WeightDifference
 _MAX_HOSTS = 4
 _MODELS = "different models"
 
+Guard = Callable[[], contextlib.AbstractContextManager[None]]
+
 
 @dataclass(frozen=True)
 class CompareOptions:
@@ -29,6 +32,8 @@ class CompareOptions:
     auto_ignored: frozenset[str]
     hosts: Mapping[int, str]
     shown: dating.Shown = int
+    guard: Guard = contextlib.nullcontext
+    """Around the dating, whose failure must not cost the verdict."""
 
 
 def weights_differ(check: GroupCheck) -> bool:
@@ -86,7 +91,8 @@ def compare_group(
             keys = {difference.weight.key for difference in alarming}
             found = evidence.gather(Cohorts(check, details, tuple), state.by_design, keys)
         result = _diverged(result, alarming, cohorts, found, state, options)
-        result = _dated(result, alarming, details, found, state, options)
+        with options.guard():
+            result = _dated(result, alarming, details, found, state, options)
         return result, replace(state, diverged=True, unequal_settings=())
     if comparison.mismatches:
         return result, state

@@ -36,7 +36,8 @@ def compare_group(
     """The status is `nothing_to_compare` if all is well, but no gathered copy was read."""
     result, after = _compare_now(check, details, state, options)
     if check.aligned and (scope := dating.scope_of(check, state, options.settings.every)):
-        result = dating.of_shards(result, details, state, scope, options.shown)
+        with options.guard():
+            result = dating.of_shards(result, details, state, scope, options.shown)
     return result, replace(after, last_bad=check.step) if result.suspects else after
 
 

@@ -277,7 +277,7 @@ def test_the_message_gives_the_values(found):
 @pytest.mark.parametrize("name", SKIPPED)
 def test_unequal_step_counts(found, name):
     for outcome in found[name]:
-        assert outcome.first.cause == "skipped_step"
+        assert outcome.first.cause == ("optimizer_state" if name == "cleared" else "skipped_step")
         assert [outlier.rank for outlier in outcome.first.outliers] == [1]
     assert not any(report.cause == "gather_corrupted" for report in found[name][0].reports)
 

@@ -260,6 +260,11 @@ def broken_history(own):
         probe.before = mock.Mock(side_effect=ValueError("planted"))
 
 
+def broken_comparison(rank, watch):
+    with mock.patch("ddpwatch.verdict.history.dating.date", side_effect=ValueError("planted")):
+        job(before=once(clip), steps=20, end=lambda own: own.monitor.flush())(rank, watch)
+
+
 def checking(own):
     return own.monitor.check()
 
@@ -471,6 +476,7 @@ OTHERS = {
     "short accumulation": job(backward=short_accumulation, before=once(clip)),
     "Join with Adam": joined(adam),
     "broken": job(before=once(clip, 24), after=broken_history, steps=30),
+    "broken comparison": broken_comparison,
     "called back": called_back,
 }
 
@@ -478,6 +484,13 @@ JOBS = {("dated", name): run for name, (_, run) in DATED.items()}
 JOBS |= {("end", name): run for name, (_, run) in AT_THE_END.items()}
 JOBS |= {("healthy", name): run for name, run in HEALTHY.items()}
 JOBS |= {("other", name): run for name, run in OTHERS.items()}
+_SLOW = [
+    "rate under FSDP1",
+    "clip when compiled",
+    "clear under fully_shard",
+    "skip under fully_shard",
+]
+SLOW = {("dated", name): JOBS.pop(("dated", name)) for name in _SLOW}
 
 ON_FOUR = {
     "HSDP": job(before=once(halve), wrap=lambda: sharded.fsdp2(mesh=sharded.mesh(2, 2))),

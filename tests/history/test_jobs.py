@@ -3,13 +3,14 @@
 import pytest
 
 from tests.fsdp.jobs import outcomes
-from tests.history.jobs import AT_THE_END, DATED, HEALTHY, ONSET
+from tests.history.jobs import AT_THE_END, DATED, HEALTHY, ONSET, SLOW
 
 
 @pytest.fixture(scope="module")
 def found():
     found = outcomes("tests.history.jobs", "JOBS", 3)
-    assert [name for name, ranks in found.items() if ranks[0].errors] == [("other", "broken")]
+    failed = [name for (_, name), ranks in found.items() if ranks[0].errors]
+    assert failed == ["broken", "broken comparison"]
     return found
 
 
@@ -17,9 +18,18 @@ def divergence(outcome):
     return next((each for each in outcome.final_reports if each.status == "diverged"), None)
 
 
-@pytest.mark.parametrize("name", DATED)
+@pytest.mark.parametrize("name", [name for name in DATED if ("dated", name) not in SLOW])
 def test_a_fault_between_two_checks_gets_its_step_and_its_cause(found, name):
-    ranks = found["dated", name]
+    assert_dated(name, found["dated", name])
+
+
+@pytest.mark.extended
+def test_so_does_one_in_the_slower_jobs():
+    for (_, name), ranks in outcomes("tests.history.jobs", "SLOW", 3).items():
+        assert_dated(name, ranks)
+
+
+def assert_dated(name, ranks):
     for outcome in ranks:
         assert outcome.first, ranks[0].text
         assert (outcome.first.cause, outcome.first.first_bad_step) == (DATED[name][0], ONSET)
@@ -141,6 +151,12 @@ def test_a_fault_in_the_history_is_contained_and_ends_at_the_next_check(found):
     outcome = found["other", "broken"][0]
     assert "cannot record the step history" in outcome.text
     assert (outcome.first.cause, outcome.first.first_bad_step) == ("gradients_modified", 24)
+
+
+def test_a_fault_in_its_comparison_does_not_cost_the_verdict(found):
+    outcome = found["other", "broken comparison"][0]
+    assert "cannot compare the step histories" in outcome.text
+    assert (outcome.first.step, outcome.first.first_bad_step) == (20, None)
 
 
 def test_two_kinds_of_parallelism():

@@ -104,6 +104,23 @@ def test_a_parameter_is_followed_to_its_new_storage(token):
     assert token(parameter) == token(torch.zeros(70))
 
 
+def test_a_second_reading_sees_an_update_a_move_and_freed_storage(token):
+    reader, parameter = Reader(Request(0), Request(1)), torch.nn.Parameter(torch.ones(500))
+
+    def again():
+        reader.step += 1
+        reader.reader.read_again([parameter], reader.memory.start_of(reader.step))
+        return reader.words()
+
+    reader(parameter, None)
+    parameter.data.mul_(2)
+    assert again() == [token(torch.full([500], 2.0)), 0]
+    parameter.data = torch.zeros(70)
+    assert again() == [token(torch.zeros(70)), 0]
+    parameter.untyped_storage().resize_(0)
+    assert again() == [0, 0]
+
+
 def test_values_of_numbers_and_of_scalar_tensors():
     reader = Reader(Request.value(0, None), Request.value(1, 1))
     for value in (0.25, 0, True, torch.tensor(0.25), torch.zeros(1, dtype=torch.float64)):

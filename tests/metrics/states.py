@@ -65,6 +65,7 @@ def diverged(name: str = "head.weight", **changes) -> MonitorState:
     facts = {
         "status": Status.DIVERGED,
         "last_good_step": 100,
+        "first_bad_step": 150,
         "cause": Cause.SINGLE_ELEMENT,
         "findings": (
             Finding(Kind.PARAMETER, name, cohorts, 0.0024, (3, 5)),

@@ -201,7 +201,8 @@ WHERE = "node-a (run r1)"
             "Diverged",
             "critical",
             f"Replicas diverged in {WHERE}",
-            f"Cause: single_element\nTensor: {states.AWKWARD_LABEL}[3, 5], drift 0.0024\n"
+            "Cause: single_element\nFirst bad step: 150\n"
+            f"Tensor: {states.AWKWARD_LABEL}[3, 5], drift 0.0024\n"
             f"Rank: 3 on node-b\n{LOG}",
         ),
         (

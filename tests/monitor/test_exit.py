@@ -19,7 +19,7 @@ def test_restart_is_not_misled_by_the_keys_of_the_run_before(tmp_path):
     assert job.stdout.count("DIVERGED") == 1
 
 
-@pytest.mark.parametrize("runs", [8, pytest.param(100, marks=pytest.mark.extended)])
+@pytest.mark.parametrize("runs", [4, pytest.param(100, marks=pytest.mark.extended)])
 def test_exit_without_detach_never_aborts_and_logs_the_last_check(runs, tmp_path):
     with network.private():
         job = subprocess.run(

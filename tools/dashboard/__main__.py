@@ -102,7 +102,7 @@ def _jobs() -> Json:
             Column("Incidents", _INCIDENTS),
             Column("Checked step", q.per_job(q.last("last_check_step")), _STEP),
             Column("Last good step", q.per_job(q.last("last_good_step")), _STEP),
-            Column("First bad step", q.per_job(q.last("first_bad_step")), _STEP),
+            Column("First bad step", q.per_job(q.FIRST_BAD_STEP), _STEP),
             Column("Drift", q.per_job(q.last("max_drift_ratio")), _DRIFT),
             Column("Ranks", q.per_job(q.last("ranks"))),
             Column("Ranks diverged", q.per_job(q.last("diverged_ranks"))),

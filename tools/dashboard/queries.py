@@ -69,6 +69,8 @@ def rate(metric: str) -> str:
 
 
 CAUSES = f"max_over_time({now('cause')}[$__range]) == 1"
+# Under FSDP an incident may end at the next check, while its updates stay in the weights.
+FIRST_BAD_STEP = f"max_over_time({now('first_bad_step')}[$__range])"
 
 # Over the job's whole life: one check can be further apart from the next than a rate's window.
 _LIFETIME = f"({last('export_timestamp_seconds')} - {last('attach_timestamp_seconds')} > 0)"

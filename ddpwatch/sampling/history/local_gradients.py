@@ -93,7 +93,7 @@ class BackwardPasses:
     """
 
     def __init__(self, memory: RowMemory, on_fault: Callable[[Exception], None]) -> None:
-        self.memory, self._on_fault = memory, on_fault
+        self.memory, self.on_fault = memory, on_fault
         self._first = [memory.reader([Request(column, _RUNS)]) for column in row.FIRST_LAYER]
         self._last = [memory.reader([Request(column, _RUNS)]) for column in row.LAST_LAYERS]
         self.step = self.start = self.done = 0
@@ -121,7 +121,7 @@ class BackwardPasses:
                 self._count = counter()
                 internals.after_backward(self.after_pass)
         except Exception as error:
-            self._on_fault(error)
+            self.on_fault(error)
 
     def after_pass(self) -> None:
         counter, self._counter = self._counter, None  # It holds the process group.
@@ -129,7 +129,7 @@ class BackwardPasses:
             if counter:
                 self.memory.words[self.start + row.IN_BACKWARD] = 1 + counter() - self._count
         except Exception as error:
-            self._on_fault(error)
+            self.on_fault(error)
 
 
 class GradientHooks:
@@ -168,10 +168,14 @@ def _install(
                     passes.on_gradient(parameter.grad, number, group())
 
     def on_unit() -> None:
-        if not is_compiling() and unit:
-            for passes in target:
+        if is_compiling() or unit is None:
+            return
+        for passes in target:
+            try:
                 if passes.reads_last_layers or not number:
                     passes.on_gradient(unit.local_gradient(place), number, None)
+            except Exception as error:
+                passes.on_fault(error)
 
     for function in (on_parameter, on_unit, BackwardPasses.on_gradient, BackwardPasses.after_pass):
         internals.never_compile(function)

@@ -27,7 +27,7 @@ class OptimizerProbe:
         late = [Request(row.GRADIENT + at) for at in plan.with_gradient]
         late += (request for each in self._holders for request in each.setting_requests)
         leaving = [Request(row.LEAVING + at) for at in plan.sentinels]
-        self._entering, self.leaving = memory.reader(entering + late), memory.reader(leaving)
+        self.reader = memory.reader(entering + late)
         # A closure runs the passes only within the step.
         self._before_closure = memory.reader(entering)
         self._after_closure = memory.reader(leaving + late)
@@ -41,7 +41,7 @@ class OptimizerProbe:
         if closure:
             self._before_closure.read(values, start)
         else:
-            self._entering.read(self._with_late_inputs(values), start)
+            self.reader.read(self._with_late_inputs(values), start)
 
     def after_closure(self, start: int) -> None:
         self._after_closure.read(self._with_late_inputs(self.weights.copy()), start)

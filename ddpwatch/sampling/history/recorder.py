@@ -26,6 +26,7 @@ from ddpwatch.sampling.history.ring import BATCH_STEPS, StepRing
 from ddpwatch.sampling.schedule import StepCounter
 
 _EMPTY_ROW = memoryview(bytes(row.ROW_BYTES)).cast("Q")
+_TO_LEAVING = row.LEAVING - row.ENTERING
 _FAILED = "cannot record the step history, so a divergence may not be dated"
 
 
@@ -110,7 +111,7 @@ class HistoryRecorder:
         try:
             with internals.without_overrides():
                 if probe and not self._closure:
-                    probe.leaving.read(probe.weights, self._start)
+                    probe.reader.read_again(probe.weights, self._start + _TO_LEAVING)
                 elif probe:
                     probe.after_closure(self._start)
                     memory.words[self._start + row.CLOSURE], self._at_update = 1, self._count()

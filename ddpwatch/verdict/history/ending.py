@@ -72,13 +72,7 @@ class EndComparison:
         elif findings := tuple(_unequal_samples(results, found)):
             findings += found.explanation.findings if found else ()
         else:
-            unheard = {
-                rank for each in cohorts if histories.keys().isdisjoint(each) for rank in each
-            }
-            places = {
-                e.rank: (counts[e.rank], e.last.collectives) for e in endings if e.rank in ends
-            }
-            findings, found = tuple(_unequal_ends(ends, places, unheard)), None
+            findings, found = tuple(_unequal_ends(endings, ends, counts)), None
         if not findings:
             return None
         largest = max(findings[0].cohorts, key=len)
@@ -117,11 +111,13 @@ def _unequal_samples(
 
 
 def _unequal_ends(
-    ends: Mapping[int, GroupEnd], places: Mapping[int, tuple[int, int]], unheard: set[int]
+    endings: Sequence[RankEnding], ends: Mapping[int, GroupEnd], counts: Mapping[int, int]
 ) -> Iterator[Finding]:
-    """For the `unheard` ranks, whose cohort has sent no history."""
-    alike = group_ranks((rank, (places[rank], end.form)) for rank, end in ends.items() if end.exact)
-    for ranks in alike.values():
-        cohorts = group_ranks((rank, ends[rank].token) for rank in ranks)
-        if len(cohorts) > 1 and not unheard.isdisjoint(ranks):
-            yield Finding(Kind.PARAMETER, _UNNAMED, tuple(sorted(cohorts.values())))
+    """Among ranks that ended at the same step, if one cohort of them has sent no history."""
+    exact = (each for each in endings if each.rank in ends and ends[each.rank].exact)
+    places = ((e.rank, (counts[e.rank], e.last.collectives, ends[e.rank].form)) for e in exact)
+    senders = {each.rank for each in endings if each.history}
+    for ranks in group_ranks(places).values():
+        cohorts = sorted(group_ranks((rank, ends[rank].token) for rank in ranks).values())
+        if len(cohorts) > 1 and any(map(senders.isdisjoint, cohorts)):
+            yield Finding(Kind.PARAMETER, _UNNAMED, tuple(cohorts))
