@@ -3,6 +3,7 @@
 import contextlib
 
 from ddpwatch.core.detail import NamedValue
+from ddpwatch.core.step_history import SETTINGS, HistoryHeader, Setting
 
 _UPDATE_RULE = frozenset(
     {"lr", "weight_decay", "betas", "beta1", "beta2", "eps", "momentum", "dampening", "alpha"}
@@ -30,6 +31,16 @@ def comparable(named: NamedValue) -> str:
     """Equal for 0 and 0.0, and for a float and the float32 tensor that holds it."""
     number = _number(named.text)
     return str(named.token) if number is None else f"{number:.6g}"
+
+
+def recorded(header: HistoryHeader, group: int) -> dict[tuple[str, str], tuple[int, Setting]]:
+    """A group's settings in the step history and their words, by a key that all ranks share."""
+    return {
+        (anchor.tensor, key_of(setting.name)): (SETTINGS + at, setting)
+        for at, setting in enumerate(header.settings)
+        for anchor in setting.anchors
+        if anchor.group == group
+    }
 
 
 def _number(text: str) -> float | None:

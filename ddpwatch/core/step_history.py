@@ -6,7 +6,7 @@ a few elements of a tensor, with the flags of csrc/sample.h. docs/history.md exp
 
 import struct
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ddpwatch.core.records import Reducer, SyncMechanism
@@ -29,7 +29,7 @@ IN_BACKWARD = 3
 STEPPED, RESET = 4, 5
 """A bit for each optimizer that stepped, and for each whose state had been cleared or loaded."""
 LATE = 6
-"""The same for each that seldom steps, and did so after the last step had been counted."""
+"""A bit for each optimizer that seldom steps, and did so after the last step had been counted."""
 CLOSURE = 7
 LAST_LAYERS = range(8, 12)
 """Tokens of two local gradients, in the first and the last backward pass, just before a check."""
@@ -120,6 +120,11 @@ class HistoryHeader:
     """The update has inputs that the rows lack, such as master weights."""
     reducers: int = 1
     """The count within the backward pass shows only the first one's collectives."""
+
+    def sentinels_in(self, group: int) -> Iterator[tuple[int, Sentinel, SentinelLink]]:
+        """Those of one replica group, each with its position and its link to that group."""
+        for at, sentinel in enumerate(self.sentinels):
+            yield from ((at, sentinel, link) for link in sentinel.links if link.group == group)
 
 
 @dataclass(frozen=True)

@@ -56,8 +56,7 @@ class RowMemory:
             memory = (ctypes.c_char * size).from_address(cuda.pool.lend(range(size, size)).address)
             ctypes.memset(memory, 0, size)
         self._address = ctypes.addressof(memory)
-        raw = memoryview(memory).cast("B")
-        self.words, self.floats = raw.cast("Q"), raw.cast("d")
+        self.words = memoryview(memory).cast("B").cast("Q")
         if gpu is not None:
             weakref.finalize(self, _give_back, self.words).atexit = False
 

@@ -2,13 +2,15 @@
 
 import itertools
 import random
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from ddpwatch.core.detail import Detail, WeightRecord
 from ddpwatch.core.ranks import Ranks, group_ranks, ranks_of
 from ddpwatch.core.records import Digest
+from ddpwatch.core.report import Finding
 from ddpwatch.verdict.results import GroupCheck
 
 MAX_REPRESENTATIVES = 32
@@ -43,8 +45,18 @@ def representatives(check: GroupCheck, limit: int = MAX_REPRESENTATIVES) -> list
     finer = (ranks[0] for key in keys for ranks in grouped(check.digests, key))
     # A skipped step leaves no mark in the digest of shards that have no optimizer state.
     by_steps = [ranks[0] for ranks in group_ranks(check.steps.items()).values() if check.sharded]
-    by_steps += [max(check.steps, key=check.steps.__getitem__)] * check.joined  # It numbers them.
+    if check.joined:  # Steps are numbered by the rank that has made the most.
+        by_steps.append(max(check.steps, key=check.steps.__getitem__))
     return list(dict.fromkeys(itertools.chain([first], others, finer, by_steps)))[:limit]
+
+
+def outliers_of(findings: Iterable[Finding]) -> dict[int, int]:
+    """By rank, the number of findings in which it is outside the largest cohort."""
+    counts: Counter[int] = Counter()
+    for cohorts, tensors in Counter(finding.cohorts for finding in findings).items():
+        largest = max(cohorts, key=len)
+        counts.update({r: tensors for cohort in cohorts if cohort is not largest for r in cohort})
+    return counts
 
 
 @dataclass(slots=True)

@@ -1,6 +1,5 @@
 """Compares one shard group: the copies that its ranks gathered, and how they update the shards."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -10,7 +9,7 @@ from ddpwatch.core.ranks import NOBODY, Ranks, group_ranks
 from ddpwatch.core.report import Finding, Kind, Status, Suspect
 from ddpwatch.core.shard_faults import BEFORE_STEP
 from ddpwatch.verdict import settings, shard_causes, weights
-from ddpwatch.verdict.cohorts import Cohorts, weights_of
+from ddpwatch.verdict.cohorts import Cohorts, outliers_of, weights_of
 from ddpwatch.verdict.groups import CompareOptions
 from ddpwatch.verdict.history import dating
 from ddpwatch.verdict.results import GroupCheck, GroupResult, GroupState
@@ -41,6 +40,13 @@ def compare_group(
     return result, replace(after, last_bad=check.step) if result.suspects else after
 
 
+def step_counts(steps: Mapping[int, int]) -> Finding:
+    """How many optimizer steps each rank has made."""
+    counts = group_ranks(sorted(steps.items()))
+    cohorts, values = tuple(counts.values()), tuple(map(str, counts))
+    return Finding(Kind.OPTIMIZER_STATE, "optimizer steps", cohorts, values=values)
+
+
 def _compare_now(
     check: GroupCheck, details: Mapping[int, Detail], state: GroupState, options: CompareOptions
 ) -> tuple[GroupResult, GroupState]:
@@ -51,7 +57,7 @@ def _compare_now(
     updates, state = _compare_updates(check, details, state)
     if suspects := (*updates.suspects, *copies.suspects):
         findings = (*copies.findings, *updates.findings)
-        outliers = _outliers(copies.findings if copies.suspects else updates.findings)
+        outliers = outliers_of(copies.findings if copies.suspects else updates.findings)
         result = replace(result, findings=findings, suspects=suspects, outliers=outliers)
         return replace(result, status=Status.DIVERGED, unexamined=copies.unexamined), state
     if not updates.compared or copies.unexamined:
@@ -105,9 +111,7 @@ def _compare_updates(
     suspects = [shard_causes.unequal_steps(counts, steps)] if counts or steps else []
     suspects += [shard_causes.unequal_hyperparameters(proven)] if proven else []
     if counts and not steps:
-        sides = sorted(counts, key=lambda side: side[1])
-        ranks, texts = tuple(r for _, r in sides), tuple(str(count) for count, _ in sides)
-        steps = [Finding(Kind.OPTIMIZER_STATE, "optimizer steps", ranks, values=texts)]
+        steps = [step_counts(check.steps)]
     step = check.step
     lags = {**state.lags, **{rank: step - steps for rank, steps in check.steps.items()}}
     state = replace(
@@ -123,11 +127,3 @@ def _counts(check: GroupCheck, state: GroupState) -> tuple[tuple[int, Ranks], ..
     levelled = {steps + state.lags.get(rank, 0) for rank, steps in check.steps.items()}
     counts = tuple(sorted(group_ranks(check.steps.items()).items(), reverse=True))
     return () if len(levelled) == 1 or len(counts) == 1 or check.joined else counts
-
-
-def _outliers(findings: tuple[Finding, ...]) -> dict[int, int]:
-    counts: Counter[int] = Counter()
-    for cohorts, tensors in Counter(finding.cohorts for finding in findings).items():
-        largest = max(cohorts, key=len)
-        counts.update({r: tensors for cohort in cohorts if cohort is not largest for r in cohort})
-    return counts

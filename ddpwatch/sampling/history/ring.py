@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ddpwatch.core import step_history as row
-from ddpwatch.core.hyperparameters import changes_update, key_of
+from ddpwatch.core.hyperparameters import changes_update, recorded
 from ddpwatch.core.records import NonFiniteSource
 from ddpwatch.core.step_history import GroupEnd, HistoryHeader, LastStep, Row, StepHistory
 from ddpwatch.fingerprints.samples import RowMemory
@@ -53,14 +53,10 @@ class StepRing:
 
     def settings_token(self, group: int, last: int, count: int) -> int:
         """Stands for the hyperparameters of the group's tensors, in `count` steps up to `last`."""
-        columns = {
-            (anchor.tensor, key_of(setting.name)): row.SETTINGS + at
-            for at, setting in enumerate(self.header.settings)
-            for anchor in setting.anchors
-            if anchor.group == group and changes_update(setting.name)
-        }
+        settings = sorted(recorded(self.header, group).items())
+        ordered = [word for _, (word, setting) in settings if changes_update(setting.name)]
         # At float32's precision, so that a float equals the tensor that holds it.
-        ordered, values = [columns[key] for key in sorted(columns)], array.array("f")
+        values = array.array("f")
         for data in itertools.islice(self._copies(last), min(count, _LASTING) if ordered else 0):
             values.extend(map(memoryview(data).cast("d").__getitem__, ordered))
         return token(values.tobytes(), 4) if values else 0
@@ -92,12 +88,11 @@ class StepRing:
         """`count` steps have passed since the last good check."""
         if not (rows := list(itertools.islice(self._backwards(last), min(count, _RECENT)))):
             return None
-        links = [(link, at) for at, each in enumerate(self.header.sentinels) for link in each.links]
-        groups = {link.group for link, _ in links}
+        groups = {link.group for each in self.header.sentinels for link in each.links}
         groups.update(anchor.group for each in self.header.settings for anchor in each.anchors)
         ends = []
         for group in sorted(groups):
-            own = [(link, at) for link, at in links if link.group == group]
+            own = [(link, at) for at, _, link in self.header.sentinels_in(group)]
             read = sorted((link.key, *_latest(rows, at)) for link, at in own)
             form = token(repr([each[:-1] for each in read]), 4)
             tokens = [each[-1] for each in read]

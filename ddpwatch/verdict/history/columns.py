@@ -2,12 +2,12 @@
 
 import enum
 import math
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from ddpwatch.core import step_history as row
-from ddpwatch.core.hyperparameters import changes_update, key_of
-from ddpwatch.core.step_history import HistoryHeader, Row, Sentinel, SentinelLink, Setting
+from ddpwatch.core.hyperparameters import changes_update, recorded
+from ddpwatch.core.step_history import HistoryHeader, Row, SentinelLink
 
 _EQUAL_SETTINGS = 1e-6
 """A float equals the float32 tensor that holds it."""
@@ -48,8 +48,8 @@ def common_columns(
     Sentinels that may rightly differ count if they are among `keys`, or else unless inferred.
     """
     columns: list[RowColumn] = []
-    others = {link.key: (at, each) for at, each, link in _sentinels(second, group)}
-    for at, sentinel, link in _sentinels(first, group):
+    others = {link.key: (at, each) for at, each, link in second.sentinels_in(group)}
+    for at, sentinel, link in first.sentinels_in(group):
         counts = link.exact or (not link.inferred if keys is None else sentinel.name in keys)
         if not counts or link.key not in others:
             continue
@@ -63,8 +63,8 @@ def common_columns(
         columns += (
             RowColumn(r, sentinel.name, pair, link, sentinel.optimizer) for r, pair in places
         )
-    theirs = _settings(second, group)
-    for key, (word, setting) in _settings(first, group).items():
+    theirs = recorded(second, group)
+    for key, (word, setting) in recorded(first, group).items():
         if key in theirs:
             reading = Reading.SETTING if changes_update(setting.name) else Reading.OTHER_SETTING
             columns.append(
@@ -88,17 +88,3 @@ def compare_rows(columns: Iterable[RowColumn], first: Row, second: Row) -> dict[
         else:
             found[column] = one >> row.FLAG_BITS != other >> row.FLAG_BITS
     return found
-
-
-def _sentinels(header: HistoryHeader, group: int) -> Iterator[tuple[int, Sentinel, SentinelLink]]:
-    for at, sentinel in enumerate(header.sentinels):
-        yield from ((at, sentinel, link) for link in sentinel.links if link.group == group)
-
-
-def _settings(header: HistoryHeader, group: int) -> dict[tuple[str, str], tuple[int, Setting]]:
-    return {
-        (anchor.tensor, key_of(setting.name)): (row.SETTINGS + at, setting)
-        for at, setting in enumerate(header.settings)
-        for anchor in setting.anchors
-        if anchor.group == group
-    }

@@ -50,7 +50,10 @@ def compare_cohorts(
     scope: Scope,
     state: GroupState,
 ) -> list[PairResult]:
-    """The first that has a history with each other, by the first rank of each that has one."""
+    """Compares the first cohort with each of the others.
+
+    A cohort is represented by its first rank that has sent a history, or else left out.
+    """
     pairs = ((ranks_of(each), next((r for r in each if r in histories), None)) for each in cohorts)
     timelines = (
         Timeline(each, histories[r].header, histories[r].rows(), scope.start - state.lags.get(r, 0))
@@ -120,11 +123,13 @@ def of_shards(
     shown: Shown,
 ) -> GroupResult:
     """The check sees only the present settings, so the histories may find what it did not."""
+    if not (histories := _histories(details)):  # As at every healthy check.
+        return result
     check = result.check
     keys = {rank: (d.optimizer, d.settings, check.steps[rank]) for rank, d in check.digests.items()}
     reset = any(finding.kind is Kind.OPTIMIZER_STATE for finding in result.findings)
     scope = replace(scope, reset=reset)
-    results = compare_cohorts(_cohorts(keys, check), _histories(details), scope, state)
+    results = compare_cohorts(_cohorts(keys, check), histories, scope, state)
     if not (found := date(results, scope, shown)):
         return result
     if found.shows_unequal_settings and result.status is not Status.DIVERGED:

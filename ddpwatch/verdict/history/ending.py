@@ -11,9 +11,11 @@ from ddpwatch.core.ranks import Ranks, ReplicaGroup, group_ranks, ranks_of
 from ddpwatch.core.records import GroupInfo, NonFiniteSource
 from ddpwatch.core.report import Cause, Finding, Kind, Status, Suspect
 from ddpwatch.core.step_history import GroupEnd, LastStep, StepHistory
+from ddpwatch.verdict.cohorts import outliers_of
 from ddpwatch.verdict.history import dating
 from ddpwatch.verdict.history.onset import PairResult
 from ddpwatch.verdict.results import GroupCheck, GroupResult, GroupState
+from ddpwatch.verdict.shard_groups import step_counts
 
 _UNNAMED = "sampled parameters"
 _UNKNOWN = Suspect(
@@ -75,8 +77,7 @@ class EndComparison:
             findings, found = tuple(_unequal_ends(endings, ends, counts)), None
         if not findings:
             return None
-        largest = max(findings[0].cohorts, key=len)
-        outliers = {r: 1 for cohort in findings[0].cohorts if cohort is not largest for r in cohort}
+        outliers = outliers_of(findings[:1])
         result = GroupResult(
             Status.DIVERGED, state.last_good, findings, (_UNKNOWN,), outliers, check=check
         )
@@ -88,9 +89,8 @@ class EndComparison:
 
 def _unequal_updates(found: dating.Dating | None, steps: Mapping[int, int]) -> tuple[Finding, ...]:
     """Of ranks that hold shards of one tensor."""
-    if found and found.onset.absence and len(counts := group_ranks(steps.items())) > 1:
-        cohorts, values = tuple(counts.values()), tuple(map(str, counts))
-        return (Finding(Kind.OPTIMIZER_STATE, "optimizer steps", cohorts, values=values),)
+    if found and found.onset.absence and len(set(steps.values())) > 1:
+        return (step_counts(steps),)
     return found.explanation.findings if found and found.shows_unequal_settings else ()
 
 
