@@ -175,3 +175,9 @@ def torchrun(*command, folder, world=2, **variables) -> subprocess.CompletedProc
         process.send_signal(signal.SIGTERM)  # torchrun passes this on to its ranks.
     print(output)
     return subprocess.CompletedProcess(command, process.returncode, output)
+
+
+def run_benchmark(script, *arguments):
+    """Returns what it prints."""
+    command = [sys.executable, ROOT / "benchmarks" / script, *arguments]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout

@@ -1,19 +1,16 @@
 """The scale and soak benchmarks, at a small size."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 
-from tests.ranks import ROOT
+from tests.ranks import run_benchmark
 
 pytestmark = [pytest.mark.extended, pytest.mark.skipif(os.geteuid() != 0, reason="needs root")]
 
 
 def _rows(script, *arguments):
-    command = [sys.executable, ROOT / "benchmarks" / script, *arguments]
-    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    output = run_benchmark(script, *arguments)
     rows = [line.strip("| ").split(" | ") for line in output.splitlines()]
     return [row for row in rows if row[0][:1].isdigit()]
 

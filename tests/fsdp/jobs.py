@@ -126,6 +126,11 @@ class Outcome:
         return " ".join(" ".join(self.log).split())
 
     @property
+    def divergence(self):
+        """The first, which may be from the end of the job."""
+        return next((each for each in self.final_reports if each.status == "diverged"), None)
+
+    @property
     def errors(self):
         return sum(value for name, value in self.metrics.items() if "errors" in name)
 

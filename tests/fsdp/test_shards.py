@@ -271,7 +271,10 @@ def test_unequal_hyperparameters(found, name):
 
 
 def test_the_message_gives_the_values(found):
-    assert ": 0.01 on ranks 0, 2, 3; 0.1 on rank 1. [hyperparameters]" in found["lr"][0].text
+    assert (
+        "param_groups[0].lr differed in steps 3 to 4, at first: "
+        "0.01 on ranks 0, 2, 3; 0.1 on rank 1. [hyperparameters]"
+    ) in found["lr"][0].text
 
 
 @pytest.mark.parametrize("name", SKIPPED)

@@ -2,28 +2,21 @@
 
 import os
 import re
-import subprocess
-import sys
 
 import pytest
 
-from tests.ranks import ROOT
+from tests.ranks import run_benchmark
 
 pytestmark = [pytest.mark.extended, pytest.mark.skipif(os.geteuid() != 0, reason="needs root")]
 
 
-def _output(script, *arguments):
-    command = [sys.executable, ROOT / "benchmarks" / script, *arguments]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
-
-
 def test_most_planted_faults_are_dated_and_none_wrongly():
-    output = _output("planted_faults.py", "--trials=1", "--every=20", "--seed=1")
+    output = run_benchmark("planted_faults.py", "--trials=1", "--every=20", "--seed=1")
     assert int(re.search(r"(\d+)% get the exact step", output)[1]) >= 85
 
 
 def test_the_history_takes_under_8_mib_and_adds_nothing_to_a_healthy_check():
-    output = _output("history_cost.py", "--rounds=3")
+    output = run_benchmark("history_cost.py", "--rounds=3")
     peaks = re.findall(r"^\| [\d,]+ \| [\d.]+ \| ([\d.]+) \|$", output, re.MULTILINE)
     assert len(peaks) == 3 and max(map(float, peaks)) < 8
     off, on = re.findall(r"^\| `history=\w+` \| (\d+) \|", output, re.MULTILINE)

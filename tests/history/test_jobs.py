@@ -14,10 +14,6 @@ def found():
     return found
 
 
-def divergence(outcome):
-    return next((each for each in outcome.final_reports if each.status == "diverged"), None)
-
-
 @pytest.mark.parametrize("name", [name for name in DATED if ("dated", name) not in SLOW])
 def test_a_fault_between_two_checks_gets_its_step_and_its_cause(found, name):
     assert_dated(name, found["dated", name])
@@ -89,14 +85,14 @@ def test_fewer_micro_batches_are_not_taken_for_a_missing_reduction(found):
 
 def test_under_join_the_first_bad_step_is_the_one_after_the_missed_ones(found):
     outcome = found["other", "Join with Adam"][0]
-    assert (divergence(outcome).cause, divergence(outcome).first_bad_step) == ("skipped_step", 9)
+    assert (outcome.divergence.cause, outcome.divergence.first_bad_step) == ("skipped_step", 9)
     assert "Before step 9, rank 2 had made fewer steps under Join." in outcome.text
 
 
 @pytest.mark.parametrize("name", AT_THE_END)
 def test_a_fault_after_the_last_check_is_logged_at_the_end(found, name):
     outcome = found["end", name][0]
-    report = divergence(outcome)
+    report = outcome.divergence
     assert outcome.first is None and report.from_history and report.last_good_step == 10
     assert (report.cause, report.first_bad_step) == (AT_THE_END[name][0], ONSET)
     assert "bypass" in name or [outlier.rank for outlier in report.outliers] == [1]
@@ -111,7 +107,7 @@ def test_rank_0_calls_back_for_it(found):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_job_gets_no_alarm_and_no_warning(found, name):
     outcome = found["healthy", name][0]
-    assert not any(map(divergence, found["healthy", name]))
+    assert not any(each.divergence for each in found["healthy", name])
     assert len(outcome.log) == 2 and outcome.log[1].startswith("ddpwatch: in sync"), outcome.text
 
 
@@ -141,7 +137,7 @@ def test_the_rank_and_the_step_of_a_nan_are_named(found, name, step):
     outcome = found["other", f"NaN{name}"][0]
     (line,) = (each for each in outcome.log if each.endswith("[non_finite_source]"))
     assert "first entered on rank 1 (" in line and f"of step {step}," in line
-    assert not divergence(outcome)
+    assert not outcome.divergence
     if "end" not in name:
         last = outcome.reports[-1]
         assert (last.warning_codes, last.non_finite_ranks) == (("non_finite_source",), (1,))

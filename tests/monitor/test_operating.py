@@ -159,7 +159,9 @@ def test_a_resumed_job_is_told_its_own_steps():
     report = ranks[1].value
     assert (report.step, report.global_step, report.last_good_global_step) == (15, 1012, 1007)
     assert (report.run, Path(report.path).name) == ("llama-3", "step-1012.json")
-    assert ranks[0].said[1].endswith("step 1012 (first seen at step 1010; in sync at step 1007)")
+    assert ranks[0].said[1] == (
+        "ddpwatch: replicas DIVERGED at step 1012 (first seen at step 1010; in sync at step 1007)"
+    )
     assert "onset   in step 1010" in ranks[0].output
     assert "at step 1012, the last check" in ranks[0].closing[0]
 

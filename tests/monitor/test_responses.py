@@ -45,7 +45,9 @@ def test_every_rank_raises_from_the_step_that_found_it_after_the_report_is_writt
         step, error, stored = rank.value
         assert step == error.report.step == 8
         assert stored == error.report.to_dict()
-        assert str(error).startswith("ddpwatch: replicas DIVERGED at step 8 (first seen at step 6;")
+        assert str(error).startswith(
+            "ddpwatch: replicas DIVERGED at step 8 (first seen at step 6; in sync at step 4)"
+        )
 
 
 def _apart_at_attach(rank):

@@ -92,7 +92,7 @@ def assert_quiet(outcome, steps=STEPS, coverage=0.999, lines=2):
 
 def assert_dated(outcome, cause):
     """By a later check, or at the end of the job."""
-    report = next((each for each in outcome.final_reports if each.status == "diverged"), None)
+    report = outcome.divergence
     assert report and (report.cause, report.first_bad_step) == (cause, FAULTY_STEP), outcome.text
     assert report.step > FAULTY_STEP and outcome.text.count("DIVERGED") == 1, outcome.text
 

@@ -37,9 +37,8 @@ def test_micro_batches_are_not_taken_for_missed_steps(found):
 @pytest.mark.parametrize("name", SET_UPS)
 def test_another_learning_rate_is_found(found, name):
     assert_found(outcome := found[f"rate {name}"], "hyperparameters")
-    assert (
-        "param_groups[1].lr " in outcome.text and "0.01 on rank 0; 0.02 on rank 1" in outcome.text
-    )
+    words = "is" if name.startswith("0-") else "differed in step 3:"  # Shards go by the history.
+    assert f"param_groups[1].lr {words} 0.01 on rank 0; 0.02 on rank 1" in outcome.text
     assert outcome.first.last_good_step == 2
 
 
