@@ -24,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import ddpwatch
+from ddpwatch.runtime import succession
 from ddpwatch.transport.store import StoreClient
 
 NEVER = 10**9
@@ -52,13 +53,20 @@ class Job:
         self._batch = torch.randn(4, 32)
 
     def watch(self, every: int, *, history: bool) -> ddpwatch.Monitor:
-        return ddpwatch.attach(self.model, self.optimizer, every, port=None, history=history)
+        monitor = ddpwatch.attach(self.model, self.optimizer, every, port=None, history=history)
+        self._followers = succession._followers[-1:]
+        return monitor
 
     def steps(self, *, backward: bool) -> None:
         for _ in range(BURST):
             if backward:
                 self._layers[1](self._layers[0](self._batch)).sum().backward()
             self.optimizer.step()
+
+    def watched_steps(self, *, backward: bool) -> None:
+        """Another job's monitor would examine each step too, as that of a new optimizer."""
+        with mock.patch.object(succession, "_followers", self._followers):
+            self.steps(backward=backward)
 
     def unhooked_steps(self, *, backward: bool) -> None:
         with mock.patch.dict(_global_optimizer_pre_hooks, clear=True):
@@ -73,7 +81,7 @@ def host_time(rank: int, rounds: int) -> None:
         monitors = [job.watch(NEVER, history=job is jobs[1]) for job in jobs]
         row = [f"{tensors:,}", f"{groups:,}"]
         for backward in (False, True) if rank == 0 else ():
-            runs = [plain.unhooked_steps, *(job.steps for job in jobs)]
+            runs = [plain.unhooked_steps, *(job.watched_steps for job in jobs)]
             calls = {str(at): partial(run, backward=backward) for at, run in enumerate(runs)}
             base, off, on = fastest_seconds(calls, rounds, budget=30).values()
             row += (f"{seconds / BURST * 1e6:.0f}" for seconds in (off - base, on - off))
