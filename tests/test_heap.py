@@ -1,6 +1,7 @@
 import sys
 import threading
 
+import pytest
 from torch import nn
 
 from ddpwatch.compat.heap import instances
@@ -19,13 +20,14 @@ def test_finds_instances_of_subclasses_too():
     assert set(instances(Needle)) == set(needles)
 
 
-def test_spares_a_tuple_that_another_thread_is_filling():
+@pytest.mark.parametrize("item", [0, Needle])
+def test_spares_a_tuple_that_another_thread_is_filling(item):
     done, errors = threading.Event(), []
 
     def fill():
         try:
             while not done.is_set():
-                tuple(number for number in range(5000))
+                tuple(item for _ in range(5000))
         except SystemError as error:
             errors.append(error)
 

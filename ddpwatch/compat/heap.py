@@ -2,22 +2,34 @@
 
 import gc
 import weakref
+from collections.abc import Mapping
+from itertools import chain, compress, starmap
 from typing import Any
 
 
 def instances(*bases: type) -> list[Any]:
-    """By type alone, since `isinstance` would wake lazy modules and proxies.
-
-    An instance refers to its class. `gc.get_objects()` would be quicker, but its list also holds
-    tuples that other threads are still filling, and makes those threads fail.
-    """
+    """By type alone, since `isinstance` would wake lazy modules and proxies."""
     kinds: dict[int, type] = {}
     pending = list(bases)
     while pending:
         if id(kind := pending.pop()) not in kinds:
             kinds[id(kind)] = kind
             pending += type.__subclasses__(kind)
-    found = [weakref.ref(o) for o in gc.get_referrers(*kinds.values()) if id(type(o)) in kinds]
+    found = [weakref.ref(each) for each in _of_exact_types(kinds)]
     if found:  # Some may be garbage that awaits collection, and which those are differs by rank.
         gc.collect()
     return [alive for ref in found if (alive := ref()) is not None]
+
+
+def _of_exact_types(kinds: Mapping[int, type]) -> list[Any]:
+    """An instance refers to its class, but so may a tuple that another thread is still filling.
+
+    That thread gets a SystemError if it finishes the tuple while a list here holds it. Python
+    switches threads at calls and in loops, so lazy C iterators fill and filter the list instead.
+    """
+    found: list[Any] = []
+    referrers = chain.from_iterable(starmap(gc.get_referrers, [kinds.values()]))  # noqa: TID251
+    wanted = compress(found, map(kinds.__contains__, map(id, map(type, found))))
+    found[:] = referrers
+    found[:] = wanted
+    return found
