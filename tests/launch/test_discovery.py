@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from ddpwatch import fingerprints
+from ddpwatch.compat.heap import instances
 from ddpwatch.launch import children, models, watcher
 from ddpwatch.monitor import Monitor
 from tests import network
@@ -29,9 +30,7 @@ def watched(rank, scenario):
     sign = children.AttachMarker.fresh()
     watcher.arm(sign)
     held = scenario(rank)
-    gc.unfreeze()
-    found = [each for each in gc.get_objects() if type(each) is Monitor]
-    running = [monitor for monitor in found if monitor._stepper.sampler]
+    running = [monitor for monitor in instances(Monitor) if monitor._stepper.sampler]
     for monitor in running:
         monitor.flush()
     os.environ["RANK"] = str(rank)
