@@ -281,7 +281,7 @@ class Stepper:
         number = self.optimizers.take_over(takeover.optimizer, beside=takeover.beside)
         self._undo.append(hooks.install(takeover.optimizer, number, self))
         self._hand_over_when_freed(takeover.optimizer)
-        sampler.note_new_optimizer()
+        sampler.note_new_optimizer(self.optimizers.name(number))
         if self._reporter.exporter:
             text = f"following a new optimizer, {type(takeover.optimizer).__name__}"
             self._diagnostics.once(text, text, logging.INFO)

@@ -232,10 +232,11 @@ class Sampler:
         self._reducer_states = self._read_reducers() if checks_next else None
         return snapshot
 
-    def note_new_optimizer(self) -> None:
+    def note_new_optimizer(self, name: str) -> None:
         """Call before its first update."""
         if self.history:
             self._plan_history(self.live())
+            self.history.note_reset(name)
 
     def count_missed_step(self) -> None:
         """For one that ended unnoticed. A check that was due then is made at the next step."""

@@ -297,6 +297,11 @@ def new_optimizer(own):
     own.optimizer = adam(own.model)
 
 
+def new_optimizer_beside_the_old(own):
+    """Under DDP, its first step is not recorded."""
+    own.old, own.optimizer = own.optimizer, adam(own.model)
+
+
 def reload(own):
     own.optimizer.load_state_dict(own.optimizer.state_dict())
 
@@ -404,6 +409,10 @@ DATED = {
     "load": ("written_outside_step", job(after=once(load, ONSET - 1, rank=0))),
     "clear": ("optimizer_state", job(before=once(clear))),
     "new optimizer on one rank": ("optimizer_state", job(after=once(new_optimizer, ONSET - 1))),
+    "new optimizer under fully_shard": (
+        "optimizer_state",
+        job(after=once(new_optimizer_beside_the_old, ONSET - 1), wrap=sharded.fsdp2),
+    ),
     "seldom stepped": ("hyperparameters", seldom_stepped(23)),
     "seldom stepped, and skipped": ("skipped_step", seldom_stepped(23, skipped=True)),
     "clear under fully_shard": ("optimizer_state", job(before=once(clear), wrap=sharded.fsdp2)),
@@ -466,6 +475,8 @@ OTHERS = {
     "resumed": job(before=rate, start_step=1000),
     "unsampled": job(after=once(unsampled_write), wrap=lambda: DDP(deep())),
     "off": job(before=once(clip), history=False),
+    "unrecorded": job(after=once(new_optimizer_beside_the_old, ONSET - 1)),
+    "unrecorded at the end": job(after=once(new_optimizer_beside_the_old, ONSET - 1), steps=19),
     "warm-up": job(backward=lambda own: own.loss(own.model.module).backward(), before=warming_up),
     "two faults": job(
         before=once(clip, rank=2), after=once(unsampled_write, 11), wrap=lambda: DDP(deep())

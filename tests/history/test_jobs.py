@@ -43,7 +43,9 @@ def assert_dated(name, ranks):
         ("clip", "although the reducer ran: rank 1 against ranks 0, 2."),
         ("load", "and step 14, something changed 0.weight, 0.bias, 2.weight and 1 more on rank 0."),
         ("clear", "state was cleared or loaded on rank 1 before step 14."),
-        ("skip", "Step 14 was made on ranks 0, 2, but skipped on rank 1."),
+        # An extra check finds "skip", and may lack a rank that was told of it a step late.
+        ("skip", ", but skipped on rank 1."),
+        ("skips that even out", "Step 14 was made on ranks 1, 2, but skipped on rank 0."),
         ("skip", "onset in step 14; restart from a checkpoint from before that step"),
         ("by hand", "onset after step 10 and by step 14"),
     ],
@@ -65,6 +67,12 @@ def test_no_step_is_guessed(found, name):
     outcome = found["other", name][0]
     assert (outcome.first.cause, outcome.first.first_bad_step) == ("unknown", None)
     assert "onset after step 10 and by step 20" in outcome.text
+
+
+@pytest.mark.parametrize("name", ["unrecorded", "unrecorded at the end"])
+def test_a_new_optimizers_unrecorded_step_is_not_taken_for_a_skipped_one(found, name):
+    report = found["other", name][0].divergence
+    assert (report.cause, report.first_bad_step) == ("unknown", None)
 
 
 @pytest.mark.parametrize("name", ["two faults", "reload and clear"])

@@ -113,6 +113,20 @@ def test_a_fault_that_the_ring_has_forgotten_gets_no_step():
     )
 
 
+def test_a_setting_that_differs_right_after_unrecorded_steps_gets_no_step():
+    def shard(rates):
+        """It has no weights to compare, and a new optimizer made steps 140 to 149 unwatched."""
+        counter = counter_after(200, rates=rates)
+        ring = counter.ring = replace(counter.ring, header=replace(header(), sentinels=()))
+        for step in range(140, 150):
+            for word in range(row.STEP + 1, row.ROW_WORDS):
+                ring.memory.words[ring.memory.start_of(step) + word] = 0
+        return counter
+
+    assert dated(shard(()), shard(range(140, 201))) is None
+    assert dated(shard(()), shard(range(151, 201))) == (151, ["hyperparameters"])
+
+
 def test_a_difference_without_a_differing_input_has_a_step_but_no_proven_cause():
     assert dated(counter_after(200), counter_after(200, noise={150})) == (150, [])
 

@@ -103,6 +103,11 @@ class HistoryRecorder:
         if self._memory and self._stepping:
             self._memory.words[self._start + row.LATE] |= self._stepping.bit
 
+    def note_reset(self, name: str) -> None:
+        """The optimizer of this name is a new one, with a state of its own."""
+        if self._memory and (probe := self._probes.get(name)):
+            self._memory.words[self._start + row.RESET] |= probe.bit
+
     def after(self, final: bool) -> None:
         """As that step ends. The weights are `final` if the replicas should now agree."""
         probe, self._stepping = self._stepping, None

@@ -48,7 +48,7 @@ class Onset:
     follows_unequal_gradients: bool
     """As after a step at a learning rate of 0, which leaves its mark only in the state."""
     has_beginning: bool
-    """The histories reach back to the step before."""
+    """The histories hold the step before."""
     absence: RowPair | None = None
     """The first of the iterations just before it in which one rank made no step."""
     one_sided: int = 0
@@ -191,7 +191,9 @@ class _Search:
     def _onset_at(self, pair: RowPair) -> Onset:
         sides, scope, absence = self._sides, self._scope, self._absence
         rows = [side.rows[index] for side, index in zip(sides, pair.indices, strict=True)]
-        one_sided = (rows[0][row.STEPPED] ^ rows[1][row.STEPPED]) & self._optimizers
+        one_sided, recorded = 0, self._has_updates(pair)
+        if recorded:
+            one_sided = (rows[0][row.STEPPED] ^ rows[1][row.STEPPED]) & self._optimizers
         compared = compare_rows(self._columns, *rows)
         unequal_gradients = self._unequal_gradients
         self.note(compared)
@@ -202,7 +204,9 @@ class _Search:
         entering = {differs for c, differs in compared.items() if c.reading is Reading.ENTERING}
         follows_equal = (at_start and scope.exact) or self._seen_equal
         follows_equal |= entering == {False} and not absence
-        has_beginning = at_start or self._last is not None
+        has_beginning = at_start
+        if self._last:
+            has_beginning = self._has_updates(self._last) or not recorded
         differing = _bits(column for column, differs in compared.items() if differs) | one_sided
         late = differing and not differing & ~(rows[0][row.LATE] | rows[1][row.LATE])
         step = scope.start + max(first.elapsed - bool(late), 1)
@@ -217,6 +221,11 @@ class _Search:
             absence,
             one_sided,
         )
+
+    def _has_updates(self, pair: RowPair) -> bool:
+        """False if a rank's step ran no hooks, as a new optimizer's first steps may not."""
+        places = zip(self._sides, pair.indices, strict=True)
+        return all(side.rows[index][row.STEPPED] for side, index in places)
 
     def _extend_settings(self, here: Onset) -> None:
         for onset in filter(None, (self._run, self._fact)):
