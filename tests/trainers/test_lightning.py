@@ -116,5 +116,5 @@ def test_ranks_that_lightning_starts_by_itself(tmp_path, strategy):
     with network.private():
         launch = python("train.py", strategy, folder=tmp_path)
     assert launch.returncode != 0
-    assert "DIVERGED at step 4 (in sync at step 2)" in launch.stderr
+    assert "DIVERGED at step 4 (first seen at step 3; in sync at step 2)" in launch.stderr
     assert [path.name for path in (tmp_path / "saved").iterdir()] == ["step=2.ckpt"]
