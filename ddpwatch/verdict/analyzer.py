@@ -53,6 +53,8 @@ class Analyzer:
         self._prior = prior or GroupState()
         self._states: dict[ReplicaGroup, GroupState] = {}
         self._evidence_mismatches: Counter[ReplicaGroup] = Counter()
+        self._differed: dict[ReplicaGroup, bool] = {}
+        """Whether the digests of the group's weights did, at its last check."""
         self._incidents = Incidents()
         self._about_steps: list[JobWarning] = []
         self._unraised: list[GroupResult] = []
@@ -81,16 +83,23 @@ class Analyzer:
         return cohorts.representatives(check, _EVIDENCE_REPRESENTATIVES)
 
     def history_steps(self, check: GroupCheck) -> int:
-        """How many steps of history the `wanted` ranks are to add to their details."""
+        """How many steps of history the `wanted` ranks are to add to their details.
+
+        Call it for each check, in order. Earlier ones may still await their results, and one of
+        those may be the first that is in sync, or the one that ends an incident.
+        """
         state = self._states.get(check.replicas, self._prior)
         if check.sharded:
             optimizers = {digest.optimizer for digest in check.digests.values()}
             differ = settings.differ(check) or len(optimizers) > 1
             needed = differ or len(set(check.steps.values())) > 1
         else:
-            needed = groups.weights_differ(check) and not self._incidents.covers(check.replicas)
+            known = self._differed.get(check.replicas) and self._incidents.covers(check.replicas)
+            self._differed[check.replicas] = differ = groups.weights_differ(check)
+            needed = differ and not known
         scope = dating.scope_of(check, state, self._settings.every)
-        return check.step - scope.start + scope.baseline + 1 if needed and scope else 0
+        first = scope.start - scope.baseline if scope else 0
+        return check.step - first + 1 if needed else 0
 
     def compare_group(
         self, check: GroupCheck, details: Mapping[int, Detail], hosts: Mapping[int, str]
