@@ -22,10 +22,11 @@ def instances(*bases: type) -> list[Any]:
 
 
 def _of_exact_types(kinds: Mapping[int, type]) -> list[Any]:
-    """An instance refers to its class, but so may a tuple that another thread is still filling.
+    """The objects whose type is in `kinds`, found among those that refer to one of the types.
 
-    That thread gets a SystemError if it finishes the tuple while a list here holds it. Python
-    switches threads at calls and in loops, so lazy C iterators fill and filter the list instead.
+    A tuple that another thread is still filling may refer to one too. That thread gets a
+    SystemError if it finishes the tuple while a list here holds it. Python switches threads at
+    calls and in loops, so neither may come between filling the list and filtering it.
     """
     found: list[Any] = []
     referrers = chain.from_iterable(starmap(gc.get_referrers, [kinds.values()]))  # noqa: TID251

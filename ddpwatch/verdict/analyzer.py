@@ -54,7 +54,7 @@ class Analyzer:
         self._states: dict[ReplicaGroup, GroupState] = {}
         self._evidence_mismatches: Counter[ReplicaGroup] = Counter()
         self._differed: dict[ReplicaGroup, bool] = {}
-        """Whether the digests of the group's weights did, at its last check."""
+        """Whether the group's weights differed at its last check, which may await its result."""
         self._incidents = Incidents()
         self._about_steps: list[JobWarning] = []
         self._unraised: list[GroupResult] = []

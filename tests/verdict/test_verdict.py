@@ -110,9 +110,9 @@ def test_an_incident_keeps_its_first_cause_and_follows_the_drift():
     assert verdict_on(analyzer, models, 500).new_incident
 
 
-def history_asked_for(analyzer, size, step, *, differ):
+def history_asked_for(analyzer, step, *, differ):
     """Details are requested before the results of the earlier checks are known."""
-    digests = {rank: Digest(0, rank * differ, 0, 0) for rank in range(size)}
+    digests = {rank: Digest(0, rank * differ, 0, 0) for rank in range(2)}
     return analyzer.history_steps(
         GroupCheck(replicas_of(digests), digests, dict.fromkeys(digests, step))
     )
@@ -120,19 +120,19 @@ def history_asked_for(analyzer, size, step, *, differ):
 
 def test_the_history_is_asked_for_while_the_first_good_check_awaits_its_result():
     analyzer = Analyzer(Options())
-    assert history_asked_for(analyzer, 2, 0, differ=False) == 0
-    assert history_asked_for(analyzer, 2, 100, differ=True) == 101
+    assert history_asked_for(analyzer, 0, differ=False) == 0
+    assert history_asked_for(analyzer, 100, differ=True) == 101
 
 
 def test_so_it_is_while_the_check_that_ends_an_incident_does():
     analyzer, models = Analyzer(Options()), twins(2)
     verdict_on(analyzer, models, 100)
     flip(models[1][0].weight, (0, 0))
-    assert history_asked_for(analyzer, 2, 200, differ=True) == 101
+    assert history_asked_for(analyzer, 200, differ=True) == 101
     verdict_on(analyzer, models, 200)
-    assert history_asked_for(analyzer, 2, 300, differ=True) == 0
-    assert history_asked_for(analyzer, 2, 400, differ=False) == 0
-    assert history_asked_for(analyzer, 2, 500, differ=True) == 401
+    assert history_asked_for(analyzer, 300, differ=True) == 0
+    assert history_asked_for(analyzer, 400, differ=False) == 0
+    assert history_asked_for(analyzer, 500, differ=True) == 401
 
 
 def test_without_a_majority_no_host_is_singled_out():

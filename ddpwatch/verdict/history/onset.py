@@ -205,7 +205,7 @@ class _Search:
         follows_equal = (at_start and scope.exact) or self._seen_equal
         follows_equal |= entering == {False} and not absence
         has_beginning = at_start
-        if self._last:
+        if self._last:  # With monitor.step() no step has updates, so none counts as missing.
             has_beginning = self._has_updates(self._last) or not recorded
         differing = _bits(column for column, differs in compared.items() if differs) | one_sided
         late = differing and not differing & ~(rows[0][row.LATE] | rows[1][row.LATE])
