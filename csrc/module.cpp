@@ -21,18 +21,28 @@ namespace {
 
 using Table = std::vector<uint64_t>;
 
-std::vector<Span> parse_spans(const Table& table) {
+std::vector<Span> parse_spans(const Table& table, const Table& rows) {
   if (table.size() % 4) throw std::invalid_argument("the table needs four numbers for each span");
+  if (!rows.empty() && 2 * rows.size() != table.size()) {
+    throw std::invalid_argument("the rows need two numbers for each span");
+  }
   std::vector<Span> spans;
   spans.reserve(table.size() / 4);
   for (size_t i = 0; i < table.size(); i += 4) {
     const uint64_t address = table[i], nbytes = table[i + 1];
     const uint64_t offset = table[i + 2], format = table[i + 3] & ~kChecksumRequest;
     if (nbytes && !address) throw std::invalid_argument("a span's address is null");
-    if (offset % kSpanAlignment) throw std::invalid_argument("a span's offset is not aligned");
+    const uint64_t row_bytes = rows.empty() ? 0 : rows[i / 2];
+    const uint64_t pitch = rows.empty() ? 0 : rows[i / 2 + 1];
+    if (rows.empty() && offset % kSpanAlignment) {
+      throw std::invalid_argument("a span's offset is not aligned");
+    }
+    if (!rows.empty() && (!row_bytes || row_bytes > kLongestRow || nbytes % row_bytes)) {
+      throw std::invalid_argument("a span's rows are too long, or do not fill it");
+    }
     if (format >= kFormatCount) throw std::invalid_argument("a span's format is unknown");
     spans.push_back({reinterpret_cast<const uint8_t*>(address), nbytes, offset, Format(format),
-                     (table[i + 3] & kChecksumRequest) != 0});
+                     (table[i + 3] & kChecksumRequest) != 0, row_bytes, pitch});
   }
   return spans;
 }
@@ -43,13 +53,14 @@ py::dict cpu_kernels() {
   return usable;
 }
 
-py::bytes cpu_read(const std::string& name, const Table& table, unsigned threads) {
+py::bytes cpu_read(const std::string& name, const Table& table, unsigned threads,
+                   const Table& rows) {
   cpu::ReadSpan read = nullptr;
   for (const cpu::Kernel& kernel : cpu::kernels()) {
     if (kernel.usable && name == kernel.name) read = kernel.read;
   }
   if (!read) throw std::invalid_argument("this processor has no kernel named " + name);
-  const std::vector<Span> spans = parse_spans(table);
+  const std::vector<Span> spans = parse_spans(table, rows);
   // Not yet a bytes object: a thread that Python ends would let go of it without the GIL.
   std::vector<Sums> results(spans.size());
   without_gil([&] { cpu::read_spans(read, spans, results.data(), threads); });
@@ -95,14 +106,18 @@ void bind_cuda(py::module_& module) {
       "CUDA " + cuda::toolkit_version() + " for " DDPWATCH_CUDA_ARCHITECTURES;
   module.def("cuda_buffer_bytes", [](size_t count) { return cuda::Layout(count).end; });
   module.def("cuda_results_offset", [](size_t count) { return cuda::Layout(count).results; });
-  module.def("cuda_launch", [](const Table& table, int device, uintptr_t stream, uintptr_t pinned,
-                               uintptr_t scratch) {
-    // A launch blocks while the driver's queue is full: for good, behind a collective that hangs.
-    without_gil([&] {
-      cuda::launch(parse_spans(table), device, reinterpret_cast<void*>(stream),
-                   reinterpret_cast<uint8_t*>(pinned), reinterpret_cast<uint8_t*>(scratch));
-    });
-  });
+  module.def(
+      "cuda_launch",
+      [](const Table& table, int device, uintptr_t stream, uintptr_t pinned, uintptr_t scratch,
+         const Table& rows) {
+        // A launch blocks while the driver's queue is full: for good, behind a collective that
+        // hangs.
+        without_gil([&] {
+          cuda::launch(parse_spans(table, rows), device, reinterpret_cast<void*>(stream),
+                       reinterpret_cast<uint8_t*>(pinned), reinterpret_cast<uint8_t*>(scratch));
+        });
+      },
+      py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg("rows") = Table());
 #else
   module.attr("CUDA_BUILD") = py::none();
 #endif
@@ -112,10 +127,13 @@ void bind_cuda(py::module_& module) {
 }  // namespace ddpwatch
 
 PYBIND11_MODULE(_native, module) {
+  namespace py = pybind11;
   module.attr("SPAN_ALIGNMENT") = ddpwatch::kSpanAlignment;
+  module.attr("LONGEST_ROW") = ddpwatch::kLongestRow;
   module.attr("CHECKSUM_REQUEST") = ddpwatch::kChecksumRequest;
   module.def("cpu_kernels", ddpwatch::cpu_kernels);
-  module.def("cpu_read", ddpwatch::cpu_read);
+  module.def("cpu_read", ddpwatch::cpu_read, py::arg(), py::arg(), py::arg(),
+             py::arg("rows") = ddpwatch::Table());
   module.def("combine", ddpwatch::combine);
   module.def("flag_is_set", ddpwatch::flag_is_set);
   ddpwatch::bind_sample_reader(module);

@@ -2,13 +2,18 @@
 
 A *table* holds four numbers for each span of contiguous memory: its address, its length in bytes,
 its offset in the tensor's logical bytes, and its format. A *record* is a packed `Sums`.
+
+Spans of a shard also have *rows*: two numbers each, the `row_bytes` and `pitch` of csrc/span.h.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 SPAN_ALIGNMENT: int
-"""Every span's offset is a multiple of this."""
+"""The offset of a span without rows is a multiple of this."""
+
+LONGEST_ROW: int
+"""In bytes."""
 
 CHECKSUM_REQUEST: int
 """Added to a span's format, asks for its checksum in place of its fingerprint."""
@@ -19,7 +24,7 @@ CUDA_BUILD: str | None
 def cpu_kernels() -> dict[str, bool]:
     """Maps each kernel built, fastest first, to whether this processor can run it."""
 
-def cpu_read(kernel: str, table: list[int], threads: int, /) -> bytes:
+def cpu_read(kernel: str, table: list[int], threads: int, /, rows: list[int] = ...) -> bytes:
     """Returns a record for each span. Releases the GIL."""
 
 def combine(
@@ -63,5 +68,7 @@ def cuda_buffer_bytes(spans: int, /) -> int:
 def cuda_results_offset(spans: int, /) -> int:
     """Where the records start in the pinned buffer. They reach to `cuda_buffer_bytes`."""
 
-def cuda_launch(table: list[int], device: int, stream: int, pinned: int, scratch: int, /) -> None:
+def cuda_launch(
+    table: list[int], device: int, stream: int, pinned: int, scratch: int, /, rows: list[int] = ...
+) -> None:
     """Queues the read. The pinned buffer's first byte is 0 until the records have arrived in it."""

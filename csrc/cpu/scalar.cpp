@@ -39,13 +39,13 @@ double flip(double value, uint64_t negated) {
 }
 
 template <class Decoder>
-void sketch_run(const uint8_t* data, unsigned count, uint64_t run, Sums& sums) {
+void sketch_run(const uint8_t* data, unsigned begin, unsigned end, uint64_t run, Sums& sums) {
   double slots[kBuckets] = {};
-  for (unsigned row = 0; row < count; row += kBuckets) {
-    const unsigned columns = std::min(count - row, kBuckets);
-    for (unsigned column = 0; column < columns; ++column) {
+  for (unsigned row = begin / kBuckets * kBuckets; row < end; row += kBuckets) {
+    const unsigned columns = std::min(end - row, kBuckets);
+    for (unsigned column = std::max(begin, row) - row; column < columns; ++column) {
       typename Decoder::Bits bits;
-      memcpy(&bits, data + (row + column) * sizeof(bits), sizeof(bits));
+      memcpy(&bits, data + (row + column - begin) * sizeof(bits), sizeof(bits));
       const double value = double(Decoder::decode(bits));
       if (is_finite(value)) {
         slots[slot(row) ^ column] += flip(value, kSignMasks.wide[row + column] >> 31);
@@ -84,9 +84,12 @@ void sketch_values(const Span& span, Sums& sums) {
     using Decoder = decltype(decoder);
     constexpr uint64_t kSize = sizeof(typename Decoder::Bits);
     constexpr uint64_t kRunBytes = kRunValues * kSize;
-    for (uint64_t at = 0; at < span.nbytes; at += kRunBytes) {
-      const Span run = subspan(span, at, kRunBytes);
-      sketch_run<Decoder>(run.data, unsigned(run.nbytes / kSize), run.offset / kRunBytes, sums);
+    for (uint64_t at = 0; at < span.nbytes;) {
+      const unsigned begin = unsigned((span.offset + at) % kRunBytes / kSize);
+      const Span run = subspan(span, at, kRunBytes - begin * kSize);
+      const unsigned end = begin + unsigned(run.nbytes / kSize);
+      sketch_run<Decoder>(run.data, begin, end, run.offset / kRunBytes, sums);
+      at += run.nbytes;
     }
   });
 }

@@ -8,7 +8,7 @@ namespace ddpwatch::cpu {
 // Adds a span to the hash and the locator. Its offset is a whole number of units.
 void hash_units(const Span& span, Sums& sums);
 
-// Adds a span to the sketch in float64, and notes NaN and Inf. It starts where a run starts.
+// Adds a span to the sketch in float64, and notes NaN and Inf. It may start at any value.
 void sketch_values(const Span& span, Sums& sums);
 
 // Adds a span to the checksum. Its offset is a whole number of units.

@@ -34,9 +34,12 @@ class Work {
  private:
   void read_piece_of_large_span(std::unique_lock<std::mutex>& lock) {
     const size_t index = next_;
-    const Span piece = subspan(spans_[index], taken_, kTaskBytes);
+    const Span& span = spans_[index];
+    const uint64_t row = span.row_bytes;
+    const Span piece =
+        row ? rows_of(span, taken_ / row, kTaskBytes / row + 1) : subspan(span, taken_, kTaskBytes);
     taken_ += piece.nbytes;
-    if (taken_ == spans_[index].nbytes) {
+    if (taken_ == span.nbytes) {
       ++next_;
       taken_ = 0;
     }

@@ -11,21 +11,19 @@
 #pragma once
 
 #include "scalar.h"
-#include "vector_bytes.h"
 #include "vector_checksum.h"
 #include "vector_hash.h"
-#include "vector_sketch.h"
+#include "vector_rows.h"
+#include "vector_runs.h"
 
 namespace ddpwatch::cpu {
 
 // Hashes and sketches the span's whole runs in one pass. Returns the bytes that they cover.
-template <class Isa, template <class, class> class RunOf, class Decoder>
+template <class Isa, class Run, class Decoder>
 uint64_t read_runs(const Span& span, Sums& sums) {
-  using Run = RunOf<Isa, Decoder>;
   constexpr unsigned kVectorBytes = sizeof(typename Isa::Words);
   constexpr unsigned kRowBytes = kBuckets * sizeof(typename Decoder::Bits);
   constexpr unsigned kRunBytes = kBuckets * kRowBytes;
-  constexpr unsigned kGroupRows = 8;  // unrolled, so that each row's permutation is a constant
   const uint64_t covered = span.nbytes / kRunBytes * kRunBytes;
   if (covered == 0) return 0;
 
@@ -78,32 +76,17 @@ void read_rest(const Span& span, Sums& sums) {
   }
 }
 
-// Returns the bytes that it covered, which is none if the format has no vector sketch.
-template <class Isa>
-uint64_t read_runs(const Span& span, Sums& sums) {
-  // clang-format off
-  switch (span.format) {
-    case Format::kFloat32:  return read_runs<Isa, FloatRun, Float32>(span, sums);
-    case Format::kBFloat16: return read_runs<Isa, FloatRun, BFloat16>(span, sums);
-    case Format::kFloat16:  return read_runs<Isa, FloatRun, Float16>(span, sums);
-    case Format::kE8M0:     return read_runs<Isa, FloatRun, PowerOfTwo>(span, sums);
-    case Format::kE4M3:     return read_runs<Isa, Float8Run, E4M3>(span, sums);
-    case Format::kE4M3Fnuz: return read_runs<Isa, Float8Run, E4M3Fnuz>(span, sums);
-    case Format::kE5M2:     return read_runs<Isa, Float8Run, E5M2>(span, sums);
-    case Format::kE5M2Fnuz: return read_runs<Isa, Float8Run, E5M2Fnuz>(span, sums);
-    case Format::kInt8:     return read_runs<Isa, Integer8Run, Int8>(span, sums);
-    case Format::kUInt8:    return read_runs<Isa, Integer8Run, UInt8>(span, sums);
-    default:                return 0;
-  }
-  // clang-format on
-}
-
 template <class Isa>
 void read_span(const Span& span, Sums& sums) {
   if (span.checksum_only) {
     checksum_span<Isa>(span, sums);
+  } else if (span.row_bytes) {
+    read_rows<Isa>(span, sums);
   } else {
-    const uint64_t covered = read_runs<Isa>(span, sums);
+    uint64_t covered = 0;
+    with_run<Isa>(span.format, [&](auto run, auto decoder) {
+      covered = read_runs<Isa, decltype(run), decltype(decoder)>(span, sums);
+    });
     read_rest<Isa>(subspan(span, covered, span.nbytes), sums);
   }
   sums.nbytes += span.nbytes;

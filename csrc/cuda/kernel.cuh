@@ -6,16 +6,18 @@
 
 namespace ddpwatch::cuda {
 
-// Sketches a unit value by value, in float64.
+// Sketches a unit value by value, in float64, except for its first `skipped` bytes.
 template <class Decoder>
-DDPWATCH_DEVICE void sketch_unit(Unit unit, uint64_t offset, uint32_t left, Thread& thread) {
+DDPWATCH_DEVICE void sketch_unit(Unit unit, uint64_t offset, uint32_t left, Thread& thread,
+                                 unsigned skipped = 0) {
   using Bits = typename Decoder::Bits;
   const uint64_t first = offset / sizeof(Bits);
   const unsigned position = unsigned(first % kRunValues);
   const RunKey placing = run_key(first / kRunValues);
   const uint32_t negated = row_signs(position / kBuckets) >> position % kBuckets;
 #pragma unroll 1
-  for (unsigned i = 0; i < kUnitBytes / sizeof(Bits) && i < left / sizeof(Bits); ++i) {
+  for (unsigned i = skipped / sizeof(Bits);
+       i < kUnitBytes / sizeof(Bits) && i < left / sizeof(Bits); ++i) {
     const double value = double(Decoder::decode(value_bits<Bits>(unit, i)));
     const unsigned s = slot(position) ^ i;
     if (is_finite(value)) {

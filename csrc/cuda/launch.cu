@@ -2,6 +2,7 @@
 
 #include "kernel.cuh"
 #include "launch.h"
+#include "rows.cuh"
 #include "sample.cuh"
 
 namespace ddpwatch::cuda {
@@ -74,8 +75,9 @@ void launch(const std::vector<Span>& spans, int device, void* stream_handle, uin
   check(cudaMemsetAsync(results, 0, result_bytes, stream), "clear the results");
   if (grid.blocks > 0) {
     const cudaLaunchConfig_t config = configure(grid.blocks, kThreads, stream);
-    check(cudaLaunchKernelEx(&config, fingerprint_kernel, tasks, uint32_t(spans.size()),
-                             grid.chunk_bytes, results),
+    const auto kernel = spans[0].row_bytes ? rows_kernel : fingerprint_kernel;
+    check(cudaLaunchKernelEx(&config, kernel, tasks, uint32_t(spans.size()), grid.chunk_bytes,
+                             results),
           "launch the kernel");
   }
   check(cudaMemcpyAsync(pinned + layout.results, results, result_bytes, cudaMemcpyDeviceToHost,

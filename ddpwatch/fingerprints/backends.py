@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -58,6 +59,21 @@ def kernel_for(device: torch.device) -> Kernel:
         if choice.uses.bit_count() == 1:  # Ever more rarely, since some errors do last.
             _test_again(choice, device)
     return _chosen[device].kernel
+
+
+@functools.cache
+def rows_kernel_for(device: torch.device) -> Kernel | None:
+    """For spans with rows. None, which the CPU never gives, if they must be copied to the host."""
+    for kernel in (kernel_for(device), *(cpu.KERNELS.values() if device == _CPU else ())):
+        if kernel.name == staged.NAME:
+            continue
+        if (failure := known_answer.failure_on_rows(kernel, device)) is None:
+            return kernel
+        log.warning(
+            f"ddpwatch: the {kernel.name} kernel cannot read shards on {device}: {failure.reason}. "
+            "Falling back to a slower way, which gives the same hashes."
+        )
+    return reference.KERNEL if device == _CPU else None
 
 
 def prepare(devices: Iterable[torch.device]) -> str:

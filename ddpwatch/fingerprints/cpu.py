@@ -9,7 +9,7 @@ from ddpwatch.fingerprints.spans import Kernel, Poll, Spans
 
 
 def _read(name: str, spans: Spans) -> Poll:
-    records = _native.cpu_read(name, spans.table, torch.get_num_threads())
+    records = _native.cpu_read(name, spans.table, torch.get_num_threads(), spans.rows)
     return lambda: records
 
 

@@ -57,6 +57,7 @@ def _read(spans: Spans) -> Poll:
                 stream.cuda_stream,
                 transfer.address,
                 scratch.data_ptr(),
+                spans.rows,
             )
         except RuntimeError:
             pool.abandon(transfer)

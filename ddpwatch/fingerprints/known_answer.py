@@ -10,8 +10,9 @@ import torch
 
 from ddpwatch.core.text import first_line
 from ddpwatch.fingerprints import planner, reference
-from ddpwatch.fingerprints.batch import Batch
-from ddpwatch.fingerprints.spans import Kernel
+from ddpwatch.fingerprints.batch import Batch, Pending
+from ddpwatch.fingerprints.formats import FORMAT_OF_DTYPE
+from ddpwatch.fingerprints.spans import Kernel, Spans
 
 _FROZEN_HASH = 0x4C65427CFDA43585
 """Of the first sample. It shows that the reference, which judges the rest, is itself right."""
@@ -66,11 +67,35 @@ def failure(kernel: Kernel, device: torch.device) -> Failure | None:
     if (first := fingerprints.hashes[0]) != _FROZEN_HASH:
         return Failure(f"the known answer is {_FROZEN_HASH:#018x}, but it gave {first:#018x}")
     right_fingerprints, right_checksums = _expected()
-    for position, (found, right) in enumerate(zip(fingerprints, right_fingerprints, strict=True)):
+    if wrong := _wrong_sample(fingerprints, right_fingerprints):
+        return wrong
+    if checksums.hashes != right_checksums.hashes:
+        return Failure("its checksums are wrong")
+    return None
+
+
+def failure_on_rows(kernel: Kernel, device: torch.device) -> Failure | None:
+    """The same for spans with rows, which only manifests need."""
+    try:
+        found = _read_rows(kernel, device)
+    except (RuntimeError, TimeoutError, MemoryError) as error:
+        return Failure(first_line(error) or type(error).__name__, transient=True)
+    return _wrong_sample(found, _read_rows(reference.KERNEL, torch.device("cpu")))
+
+
+def _read_rows(kernel: Kernel, device: torch.device) -> Batch:
+    spans = Spans(device)
+    for position, sample in enumerate(_samples(device)[: len(_DTYPES)]):
+        size = sample.itemsize
+        spans.add(position, sample[: 3 * 1501], 7 * size, FORMAT_OF_DTYPE[sample.dtype])
+        spans.rows += 1501 * size, 4003 * size
+    return Pending(len(spans.positions), [(spans.positions, kernel.read(spans))], {}).result()
+
+
+def _wrong_sample(fingerprints: Batch, expected: Batch) -> Failure | None:
+    for position, (found, right) in enumerate(zip(fingerprints, expected, strict=True)):
         if found is None or right is None or found != right:
             return Failure(f"its hash or locator is wrong for sample {position}")
         if not math.dist(found.sketch, right.sketch) <= 1e-5 * math.hypot(*right.sketch):
             return Failure(f"its sketch is wrong for sample {position}")
-    if checksums.hashes != right_checksums.hashes:
-        return Failure("its checksums are wrong")
     return None

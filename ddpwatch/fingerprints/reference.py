@@ -64,15 +64,22 @@ def checksum_bytes(data: torch.Tensor, offset: int, non_zero: bool) -> Sums:
 def hash_bytes(data: torch.Tensor, offset: int) -> Sums:
     """The hash's and the locator's sums over uint8 `data`, found at `offset` in its tensor."""
     words, indices = _words(data, offset)
-    mixed = mix(words + key(indices))
-    moment = mixed * (indices // 2)
+    return hash_words(words, indices)._replace(parity=_parity(words), nbytes=len(data))
 
+
+def hash_words(words: torch.Tensor, indices: torch.Tensor) -> Sums:
+    """What these words of a tensor add to its hash and its moment."""
+    mixed = mix(words + key(indices))
+    return Sums(int(mixed.sum()) % 2**64, int((mixed * (indices // 2)).sum()) % 2**64)
+
+
+def _parity(words: torch.Tensor) -> int:
     units = words.view(-1, 2)
     while len(units) > 1:  # torch has no XOR reduction
         half = len(units) // 2
         units = torch.cat([units[:half] ^ units[half : 2 * half], units[2 * half :]])
     low, high = (word % 2**64 for word in units[0].tolist())
-    return Sums(int(mixed.sum()) % 2**64, int(moment.sum()) % 2**64, high << 64 | low, len(data))
+    return int(high << 64 | low)
 
 
 def sketch_values(values: torch.Tensor, indices: torch.Tensor) -> Sums:
@@ -110,8 +117,27 @@ def _read_span(tensor: torch.Tensor, offset: int, request: int) -> Iterator[Sums
         offset += len(chunk)
 
 
+def _read_rows(
+    tensor: torch.Tensor, offset: int, number_format: int, row_bytes: int, pitch: int
+) -> Iterator[Sums]:
+    dtype = DTYPE_OF_FORMAT[number_format]
+    for number, chunk in enumerate(bytes_of(tensor).split(row_bytes)):
+        row, start = chunk.to("cpu", copy=True), offset + number * pitch
+        words, indices = _words(torch.cat([row.new_zeros(start % UNIT_BYTES), row]), start & -16)
+        whole = (8 * indices >= start) & (8 * indices + 8 <= start + row_bytes)
+        sums = hash_words(words[whole], indices[whole])
+        yield sums._replace(parity=_parity(words), nbytes=row_bytes)
+        values = row.view(dtype)
+        positions = torch.arange(len(values), device=row.device) + start // dtype.itemsize
+        yield sketch_values(values, positions)
+
+
 def _read(spans: Spans) -> Poll:
-    parts = [([i], sums.pack()) for i, span in enumerate(spans) for sums in _read_span(*span)]
+    found = (
+        _read_rows(*span, *spans.rows[2 * i : 2 * i + 2]) if spans.rows else _read_span(*span)
+        for i, span in enumerate(spans)
+    )
+    parts = [([i], sums.pack()) for i, each in enumerate(found) for sums in each]
     records, _, _ = _native.combine(len(spans.positions), parts)
     return lambda: records
 

@@ -40,6 +40,8 @@ class Spans:
     """Keeps each span's memory alive."""
     positions: list[int] = field(default_factory=list)
     """Which of the caller's tensors each span belongs to."""
+    rows: list[int] = field(default_factory=list)
+    """Empty, or for each span the bytes of a row and from one row's start to the next."""
 
     def add(self, position: int, tensor: torch.Tensor, offset: int, request: int) -> None:
         self.table += (tensor.data_ptr(), tensor.nbytes, offset, request)

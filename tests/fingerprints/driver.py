@@ -40,10 +40,12 @@ def build(folder: Path, compiler: str, flags: list[str], machine: str = platform
 
 def as_kernel(*command: str, leading_zeros: int = 0) -> Kernel:
     def read(spans: Spans) -> Poll:
+        rows = spans.rows or [0] * 2 * len(spans.tensors)
         message = b"".join(
             struct.pack("<5Q", tensor.nbytes, offset, code, tensor.data_ptr() % 64, leading_zeros)
+            + struct.pack("<2Q", *rows[2 * index : 2 * index + 2])
             + ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
-            for tensor, offset, code in spans
+            for index, (tensor, offset, code) in enumerate(spans)
         )
         # The driver leaves its input to the operating system to free.
         environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}

@@ -1,17 +1,19 @@
 """The CUDA kernel's own source and its launch, run on the CPU; and all kernels under sanitizers."""
 
+import random
 import shutil
 import struct
 
 import pytest
 import torch
 
+from ddpwatch.core.boxes import Box
 from ddpwatch.core.step_history import NON_FINITE
 from ddpwatch.core.sums import RECORD_BYTES
 from ddpwatch.fingerprints import Pending, reference
 from ddpwatch.fingerprints.formats import FORMAT_OF_DTYPE
 from ddpwatch.fingerprints.spans import Spans
-from tests.fingerprints import driver
+from tests.fingerprints import cuts, driver
 from tests.fingerprints.samples import SUITES, Backend, assert_same, by_reference, normal
 
 LARGEST_CHUNK = 512 << 10
@@ -41,6 +43,15 @@ def test_checksums_agree_with_the_reference(sanitized, kernel):
     tensors += [normal(300_001), torch.full([5000], -0.0), torch.eye(70)[69:], torch.eye(1, 5000)]
     found = Backend(driver.as_kernel(sanitized, kernel)).checksums(tensors)
     assert found == by_reference.checksums(tensors)
+
+
+@pytest.mark.parametrize("kernel", ["cuda", *driver.KERNELS])
+def test_pieces_add_up_to_the_whole(sanitized, kernel, monkeypatch):
+    cuts.using(driver.as_kernel(sanitized, kernel), monkeypatch)
+    rng = random.Random(0)
+    tensors = [cuts.random_tensor(rng) for _ in range(12)]
+    for tensor in [*tensors, normal(300 * 131).view(300, 131), normal(60_003).view(3, -1)]:
+        cuts.assert_adds_up(tensor, cuts.random_cut(rng, Box.all_of(tensor.shape)), rng)
 
 
 @pytest.mark.parametrize("kernel", ["cuda", "portable"])

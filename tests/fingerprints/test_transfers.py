@@ -82,7 +82,7 @@ def test_a_list_is_one_launch_that_nobody_waits_for(without_a_device, monkeypatc
     tensors = [normal(3000), normal(5, dtype=torch.bfloat16), torch.empty(0), torch.arange(9)]
     pending = planner.read(tensors, lambda _: cuda.KERNEL)
 
-    ((table, _, stream, pinned, _),) = launches
+    ((table, _, stream, pinned, *_),) = launches
     assert stream == STREAM and not pending.done()
     with pytest.raises(TimeoutError, match="did not deliver"):
         pending.result(timeout=0)

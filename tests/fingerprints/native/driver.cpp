@@ -23,6 +23,7 @@ struct Header {
   uint64_t nbytes, offset, format;
   uint64_t misalignment;
   uint64_t leading_zeros;  // bytes that precede those on standard input
+  uint64_t row_bytes, pitch;
 };
 
 // The data ends where its allocation does, so that AddressSanitizer sees any read past it.
@@ -37,8 +38,13 @@ static Span receive(const Header& header) {
   }
   uint8_t* data = static_cast<uint8_t*>(memory) + header.misalignment;
   if (fread(data + header.leading_zeros, 1, header.nbytes, stdin) != header.nbytes) abort();
-  return {data, nbytes, header.offset, Format(header.format & ~kChecksumRequest),
-          (header.format & kChecksumRequest) != 0};
+  return {data,
+          nbytes,
+          header.offset,
+          Format(header.format & ~kChecksumRequest),
+          (header.format & kChecksumRequest) != 0,
+          header.row_bytes,
+          header.pitch};
 }
 
 #ifdef EMULATE_CUDA
