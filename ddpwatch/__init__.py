@@ -9,8 +9,9 @@ from ddpwatch.core.options import DEFAULT_PORT
 from ddpwatch.core.report import Cause, DivergenceError, Finding, Kind, Report, Status
 
 if TYPE_CHECKING:
-    from ddpwatch.checkpoints import CheckpointError
+    from ddpwatch.checkpoints import CheckpointError, Manifest
     from ddpwatch.fingerprints import Fingerprint, fingerprint
+    from ddpwatch.manifests import LocalShard, manifest
     from ddpwatch.monitor import Monitor, attach
     from ddpwatch.runtime.check import check
     from ddpwatch.verification import verify
@@ -31,12 +32,15 @@ __all__ = [
     "Finding",
     "Fingerprint",
     "Kind",
+    "LocalShard",
+    "Manifest",
     "Monitor",
     "Report",
     "Status",
     "attach",
     "check",
     "fingerprint",
+    "manifest",
     "verify",
 ]
 
@@ -44,10 +48,13 @@ __all__ = [
 _HOMES = {
     "CheckpointError": "checkpoints",
     "Fingerprint": "fingerprints",
+    "LocalShard": "manifests",
+    "Manifest": "checkpoints",
     "Monitor": "monitor",
     "attach": "monitor",
     "check": "runtime.check",
     "fingerprint": "fingerprints",
+    "manifest": "manifests",
     "verify": "verification",
 }
 

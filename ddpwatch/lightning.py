@@ -11,6 +11,9 @@ from ddpwatch.trainers import TrainerSession
 
 __all__ = ["DDPWatchCallback"]
 
+_HAS_MANIFEST = "ddpwatch_manifest"
+"""A key of the checkpoint. Without it, a manifest beside it is that of an overwritten file."""
+
 
 def _callback_base() -> type:
     """Lightning comes under two names, and each accepts only its own callbacks."""
@@ -33,11 +36,14 @@ else:
 
 
 class DDPWatchCallback(_Callback):
-    """Watches each `Trainer.fit`, and checks before each checkpoint. Takes `attach`'s options."""
+    """Watches each `Trainer.fit`, and checks before each checkpoint. Takes `attach`'s options.
 
-    def __init__(self, **attach_options: Any) -> None:
-        self._session = TrainerSession(attach_options)
-        self._sanity_checked = False
+    With `manifests`, it writes a manifest beside each checkpoint, and verifies it on resume.
+    """
+
+    def __init__(self, *, manifests: bool = False, **attach_options: Any) -> None:
+        self._session = TrainerSession(attach_options, manifests)
+        self._sanity_checked = self._resumes_with_manifest = False
 
     @property
     def monitors(self) -> list[Monitor]:
@@ -46,6 +52,9 @@ class DDPWatchCallback(_Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         _SaveGuard.remove(trainer.strategy)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        self._resumes_with_manifest = _HAS_MANIFEST in checkpoint
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
         # The weights are restored by now, and no forward pass has yet filled a rank's caches.
@@ -81,6 +90,15 @@ class DDPWatchCallback(_Callback):
         _SaveGuard.remove(trainer.strategy)
         if self._session.active:
             _SaveGuard(trainer, self._session)
+        has_manifest, self._resumes_with_manifest = self._resumes_with_manifest, False
+        if resumed := trainer.ckpt_path:
+            self._session.verify_resume(_beside(resumed) if has_manifest else None, str(resumed))
+
+
+def _beside(checkpoint: Any) -> str:
+    """`last.ckpt` may be a link to another checkpoint."""
+    path = os.fspath(checkpoint).rstrip("/")
+    return f"{os.path.realpath(path) if os.path.islink(path) else path}.manifest.json"
 
 
 class _SaveGuard:
@@ -100,9 +118,16 @@ class _SaveGuard:
                 log.warning("ddpwatch: not writing %s, since the replicas differ", filepath)
             return None
         # SLURM's checkpoint is saved by a signal handler, wherever in its step each rank is.
-        if not os.path.basename(filepath).startswith("hpc_ckpt_"):
-            self._session.check(trainer.global_step)
-        return self._save(checkpoint, filepath, *args, **kwargs)
+        if os.path.basename(filepath).startswith("hpc_ckpt_"):
+            return self._save(checkpoint, filepath, *args, **kwargs)
+        self._session.check(trainer.global_step)
+        if (manifests := self._session.manifests) is None:
+            return self._save(checkpoint, filepath, *args, **kwargs)
+        # Some strategies take the optimizers out of the dict as they save them.
+        with_optimizer, checkpoint[_HAS_MANIFEST] = "optimizer_states" in checkpoint, True
+        result = self._save(checkpoint, filepath, *args, **kwargs)
+        manifests.write(_beside(filepath), os.fspath(filepath), with_optimizer=with_optimizer)
+        return result
 
     def refuse(self) -> None:
         """Drops what callbacks save as the exception passes. Then the trainer clears its stage."""

@@ -1,7 +1,10 @@
 """A callback for Hugging Face's Trainer. See docs/trainers.md."""
 
+import contextlib
+import os
 import sys
 import traceback
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ddpwatch.monitor import Monitor
@@ -9,6 +12,8 @@ from ddpwatch.trainers import TrainerSession
 from ddpwatch.trainers.companions import companions_of
 
 __all__ = ["DDPWatchCallback"]
+
+_MANIFEST = "ddpwatch-manifest.json"
 
 if TYPE_CHECKING:
     TrainerCallback = object
@@ -23,11 +28,12 @@ else:
 class DDPWatchCallback(TrainerCallback):
     """Watches each `Trainer.train`, and checks before each checkpoint. Takes `attach`'s options.
 
-    List it after any callback that sets `control.should_save`.
+    List it after any callback that sets `control.should_save`. With `manifests`, it writes a
+    manifest into each checkpoint's folder, and verifies it on resume.
     """
 
-    def __init__(self, **attach_options: Any) -> None:
-        self._session = TrainerSession(attach_options)
+    def __init__(self, *, manifests: bool = False, **attach_options: Any) -> None:
+        self._session = TrainerSession(attach_options, manifests)
         self._checked_step: int | None = None
 
     @property
@@ -36,10 +42,14 @@ class DDPWatchCallback(TrainerCallback):
         return self._session.monitors
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        model = kwargs["model"]
-        companions = companions_of(_calling_trainer(state), model)
-        self._session.start(model, [kwargs["optimizer"]], state.global_step, companions)
+        model, call = kwargs["model"], _call_of_trainer(state)
+        trainer = call.get("self")
+        companions, wrapped = companions_of(trainer, model), getattr(trainer, "model_wrapped", None)
+        self._session.start(model, [kwargs["optimizer"]], state.global_step, companions, wrapped)
         self._checked_step = None
+        if isinstance(resumed := call.get("resume_from_checkpoint"), str | os.PathLike):
+            with self._stopping():
+                self._session.verify_resume(os.path.join(resumed, _MANIFEST), os.fspath(resumed))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._session.stepped(state.global_step)
@@ -57,6 +67,16 @@ class DDPWatchCallback(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._check(state)  # If a later callback asked for the checkpoint, no check has run yet.
+        if manifests := self._session.manifests:
+            call = _call_of_trainer(state)
+            run = (
+                call["self"]._get_output_dir(call["trial"])
+                if call.get("trial")
+                else args.output_dir
+            )
+            folder = os.path.join(run, f"checkpoint-{state.global_step}")
+            path = os.path.join(folder, _MANIFEST)
+            manifests.write(path, folder, with_optimizer=not args.save_only_model)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.load_best_model_at_end:
@@ -68,15 +88,22 @@ class DDPWatchCallback(TrainerCallback):
         # Once for each step: rank 0 may still be writing when the others come to the next event.
         if self._checked_step != state.global_step:
             self._checked_step = state.global_step
-            try:
+            with self._stopping():
                 self._session.check(state.global_step)
-            except BaseException:
-                self._session.stop()  # The Trainer tells no callback of an exception.
-                raise
+
+    @contextlib.contextmanager
+    def _stopping(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._session.stop()  # The Trainer tells no callback of an exception.
+            raise
 
 
-def _calling_trainer(state: Any) -> object:
-    """A callback is given the trainer's state, but not the trainer."""
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
-    trainers = (each for each in owners if "callback_handler" in getattr(each, "__dict__", ()))
-    return next((each for each in trainers if vars(each).get("state") is state), None)
+def _call_of_trainer(state: Any) -> dict[str, Any]:
+    """The variables of the trainer's method that is calling. A callback gets only its state."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        attributes = getattr(frame.f_locals.get("self"), "__dict__", {})
+        if "callback_handler" in attributes and attributes.get("state") is state:
+            return dict(frame.f_locals)
+    return {}

@@ -3,64 +3,19 @@
 `.metadata` lists each tensor's chunks. A chunk is a torch.save archive inside a `.distcp` file.
 """
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import functools
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from ddpwatch.checkpoints.chunked import Chunk, from_chunks
 from ddpwatch.checkpoints.errors import Unusable, blaming
 from ddpwatch.checkpoints.folders import listed_file
-from ddpwatch.checkpoints.inert_pickle import InertObject, parse_pickle
-from ddpwatch.checkpoints.pickled_tensors import sizes
+from ddpwatch.checkpoints.inert_pickle import InertObject, parse_pickle, sizes
 from ddpwatch.checkpoints.regions import Region
-from ddpwatch.checkpoints.stored import KeyedTensor, Spec, StoredTensor, Unreadable
+from ddpwatch.checkpoints.stored import KeyedTensor, Spec, StoredTensor
 from ddpwatch.checkpoints.torch_save import ZIP_MAGIC, read_zip
-
-
-@dataclass(frozen=True)
-class _Chunk:
-    """The part of a tensor that one rank saved."""
-
-    offsets: tuple[int, ...]
-    shape: tuple[int, ...]
-    archive: Region
-
-    def open(self, dtype: str) -> StoredTensor:
-        (entry,) = _read_item(self.archive)
-        if entry.tensor is None or entry.tensor.spec != Spec(dtype, self.shape):
-            raise Unusable(f"has a chunk in {self.archive.path.name} that .metadata does not match")
-        return entry.tensor
-
-
-@dataclass(frozen=True)
-class _Chunked(StoredTensor):
-    """A tensor that was saved in chunks."""
-
-    description: Spec
-    chunks: tuple[_Chunk, ...]
-
-    @property
-    def spec(self) -> Spec:
-        return self.description
-
-    def load(self) -> torch.Tensor:
-        if len(self.chunks) == 1:
-            return self.chunks[0].open(self.spec.dtype).load()
-        whole = torch.zeros(self.spec.shape, dtype=getattr(torch, self.spec.dtype), device="cpu")
-        for chunk in self.chunks:
-            box = tuple(slice(o, o + n) for o, n in zip(chunk.offsets, chunk.shape, strict=True))
-            whole[box] = chunk.open(self.spec.dtype).load()
-        return whole
-
-    def blocks(self) -> Iterator[torch.Tensor]:
-        if all(chunk.shape[1:] == self.spec.shape[1:] for chunk in self.chunks):
-            for chunk in self.chunks:  # Runs of whole rows, as FSDP cuts them, follow in order.
-                yield from chunk.open(self.spec.dtype).blocks()
-        else:
-            yield from super().blocks()
+from ddpwatch.core.boxes import Box
 
 
 def read_distributed(metadata_file: Region) -> list[KeyedTensor]:
@@ -103,18 +58,21 @@ def _tensor(fields: dict[str, Any], archives: dict[tuple[int, ...], Region]) -> 
     properties = fields["properties"]
     dtype = properties.attributes.get("dtype") or properties.state[0]
     spec = Spec.of(dtype.name, sizes(fields["size"]))
-    boxes = {
-        (sizes(c.attributes["offsets"]), sizes(c.attributes["sizes"])) for c in fields["chunks"]
-    }
-    chunks = tuple(
-        _Chunk(offsets, shape, archives[offsets])
-        for offsets, shape in sorted(boxes)
-        if math.prod(shape) and offsets in archives
+    places = (chunk.attributes for chunk in fields["chunks"])
+    boxes = {Box(sizes(place["offsets"]), sizes(place["sizes"])) for place in places}
+    chunks = (
+        Chunk(box, functools.partial(_open, archives[box.offset], Spec(spec.dtype, box.size)))
+        for box in boxes
+        if box.offset in archives
     )
-    saved = sum(math.prod(chunk.shape) for chunk in chunks)
-    if saved != spec.numel:
-        return Unreadable(f"has {spec.numel:,} elements, but its saved chunks hold {saved:,}")
-    return _Chunked(spec, chunks)
+    return from_chunks(spec, chunks)
+
+
+def _open(archive: Region, spec: Spec) -> StoredTensor:
+    (entry,) = _read_item(archive)
+    if entry.tensor is None or entry.tensor.spec != spec:
+        raise Unusable(f"has a chunk in {archive.path.name} that .metadata does not match")
+    return entry.tensor
 
 
 def _read_item(archive: Region) -> list[KeyedTensor]:

@@ -23,19 +23,34 @@ _USUAL_NAMES = (
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 # What trainers save beside the weights, and the "._" twins that macOS adds to copied files.
 _NO_WEIGHTS = ("optimizer", "scheduler", "scaler", "sampler", "rng_state", "training_args", "._")
+_MAX_TAG = 255
 _RANK_PIECE = re.compile(r"shard-\d+-model-")
 
 
-def main_file(folder: Path) -> Path:
-    names = sorted(p.name for p in folder.iterdir() if not p.name.startswith(_NO_WEIGHTS))
-    for name in _USUAL_NAMES:
-        if name in names:
-            return folder / name
+def names_in(folder: Path) -> list[str]:
+    return sorted(p.name for p in folder.iterdir() if not p.name.startswith(_NO_WEIGHTS))
+
+
+def usual_file(folder: Path, names: list[str]) -> Path | None:
+    return next((folder / name for name in _USUAL_NAMES if name in names), None)
+
+
+def latest_folder(folder: Path, names: list[str]) -> Path | None:
+    """DeepSpeed saves into a folder for each step, and names the last in a file."""
+    if "latest" not in names or not (folder / "latest").is_file():
+        return None
+    tag = (folder / "latest").read_bytes()[:_MAX_TAG].decode("utf-8-sig", "replace").strip()
+    return listed_file(folder, tag) if tag.strip("./") else None
+
+
+def weight_files(names: list[str]) -> list[str]:
+    return [name for name in names if name.endswith(_SUFFIXES)]
+
+
+def only_file(folder: Path, names: list[str]) -> Path:
     if any(name.endswith(".distcp") for name in names):
         raise Unusable(_why_no_metadata(names))
-    candidates = [name for name in names if name.endswith(".index.json")] or [
-        name for name in names if name.endswith(_SUFFIXES)
-    ]
+    candidates = [name for name in names if name.endswith(".index.json")] or weight_files(names)
     if len(candidates) == 1:
         if "-of-" in candidates[0] and "-of-00001" not in candidates[0]:
             raise Unusable(f"holds the shard {candidates[0]}, but not the others or their index")

@@ -49,6 +49,11 @@ class InertObject:
         return {key: value for half in halves if half for key, value in half.items()}
 
 
+def sizes(value: Any) -> tuple[int, ...]:
+    """A tuple, from a tuple or from the record of a torch.Size."""
+    return tuple(value.args[0] if isinstance(value, InertObject) else value)
+
+
 @dataclass(frozen=True)
 class Parsed:
     """A pickle's value, as plain data."""

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from ddpwatch.checkpoints.errors import Unusable
-from ddpwatch.checkpoints.inert_pickle import STORAGE, InertObject
+from ddpwatch.checkpoints.inert_pickle import STORAGE, InertObject, sizes
+from ddpwatch.checkpoints.rank_shards import saved_dtensor, saved_sharded_tensor
 from ddpwatch.checkpoints.regions import Blob
 from ddpwatch.checkpoints.stored import (
     NESTED,
     NO_VALUES,
-    ONE_SHARD,
     Computed,
     Spec,
     StoredTensor,
@@ -57,11 +57,6 @@ def pickled_tensor(value: object, storages: Storages) -> StoredTensor | None:
     if value.name.startswith("torch._utils._rebuild"):
         return Unreadable(f"was saved through {value.name}, which ddpwatch does not read")
     return None
-
-
-def sizes(value: Any) -> tuple[int, ...]:
-    """A tuple, from a tuple or from the record of a torch.Size."""
-    return tuple(value.args[0] if isinstance(value, InertObject) else value)
 
 
 def storage_dtype(storage: InertObject) -> torch.dtype:
@@ -160,19 +155,11 @@ def _subclass(args: tuple[Any, ...], storages: Storages) -> StoredTensor | None:
     kind = subclass.name.rpartition(".")[2]
     if rebuild.name != "torch._utils._rebuild_wrapper_subclass":
         return _part(InertObject(rebuild.name, rebuild_args), storages)
-    if kind == "DTensor":
-        attributes = InertObject(kind, state=state).attributes
-        placements = attributes["_spec"].attributes["placements"]
-        partial = any("Partial" in placement.name for placement in placements)
-        local = None if partial else attributes["_local_tensor"]
-    elif kind == "ShardedTensor":
-        local = state[0][0].attributes["tensor"] if len(state[0]) == 1 else None
-    else:
+    if kind not in ("DTensor", "ShardedTensor"):
         return None  # Other wrappers, such as torchao's, are read as the tensors inside them.
-    tensor = pickled_tensor(local, storages)
-    if isinstance(tensor, Strided) and tensor.shape == sizes(rebuild_args[2]):
-        return tensor
-    return Unreadable(ONE_SHARD.format(kind=kind))
+    saved = saved_dtensor if kind == "DTensor" else saved_sharded_tensor
+    whole = Spec.of(rebuild_args[1].name, sizes(rebuild_args[2]))
+    return saved(whole, state, lambda value: pickled_tensor(value, storages))
 
 
 def _first_argument(args: tuple[Any, ...], storages: Storages) -> StoredTensor | None:

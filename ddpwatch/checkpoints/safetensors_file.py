@@ -16,6 +16,7 @@ from ddpwatch.checkpoints.stored import (
     StoredTensor,
     Strided,
     Unreadable,
+    checked_shape,
     row_major_strides,
 )
 
@@ -68,7 +69,7 @@ def _tensor(file: Region, data_start: int, name: str, fields: dict[str, Any]) ->
     dtype = getattr(torch, _DTYPE_NAMES.get(fields["dtype"], ""), None)
     if dtype is None:
         return Unreadable(f"has dtype {fields['dtype']}, which this torch does not have")
-    shape = tuple(map(int, fields["shape"]))
+    shape = checked_shape(list(map(int, fields["shape"])))
     if fields["dtype"] == "F4":  # The header counts values, where torch counts pairs of them.
         shape = (*shape[:-1], shape[-1] // 2)
     begin, end = fields["data_offsets"]

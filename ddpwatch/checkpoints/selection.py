@@ -25,7 +25,7 @@ _TRAINING_WORDS = re.compile(
     r"|^(hyper_parameters|hparams|args|config|cfg|data_?loader|train(er|ing)?_state)$",
     re.IGNORECASE,
 )
-_OPTIMIZER_SLOTS = frozenset({"exp_avg", "momentum_buffer", "square_avg"})
+OPTIMIZER_SLOTS = frozenset({"exp_avg", "momentum_buffer", "square_avg"})
 _AVERAGE_WORDS = re.compile(r"(^|_)(ema|swa)(_|$)", re.IGNORECASE)
 
 
@@ -110,6 +110,8 @@ def _model_root(entries: Sequence[KeyedTensor], root: tuple[str, ...]) -> tuple[
         envelope = (*root, *nested)
         if (inner := _model_root(below, envelope)) != envelope:
             return inner
+        if envelope[-1].isdigit() and any(not e.path[-1].isdigit() for e in below):
+            return envelope  # As in (state_dict, epoch).
     return root
 
 
@@ -127,7 +129,7 @@ def _without_training_state(entries: Sequence[KeyedTensor], depth: int) -> list[
 def _is_optimizer_slot(path: tuple[str, ...]) -> bool:
     """Knows an optimizer's state dict, or a list of them, whatever key it was saved under."""
     keys = [key for key in path if not key.isdigit()]
-    return keys[:1] == ["state"] and keys[-1] in _OPTIMIZER_SLOTS
+    return keys[:1] == ["state"] and keys[-1] in OPTIMIZER_SLOTS
 
 
 def _has_weight_name(path: tuple[str, ...]) -> bool:

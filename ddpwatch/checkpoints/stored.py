@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -11,13 +11,31 @@ from ddpwatch.checkpoints.errors import Unusable
 from ddpwatch.checkpoints.regions import Blob, Region
 
 BLOCK_ELEMENTS = 1 << 18
+MAX_DIMENSIONS = 64
+MAX_REPEATED = 1 << 28
+"""The elements that `expand` may add to those that a file stores."""
 
 ONE_SHARD = (
-    "holds only one rank's shard ({kind}); save with torch.distributed.checkpoint, "
-    "or gather a full state dict first"
+    "holds only one rank's shard ({kind}); name a folder with every rank's file, save with "
+    "torch.distributed.checkpoint, or gather a full state dict first"
 )
 NO_VALUES = "is on the meta device, so it has no values"
 NESTED = "is a nested tensor, which ddpwatch does not read"
+
+
+def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    if len(shape) > MAX_DIMENSIONS:
+        raise Unusable(f"a tensor has {len(shape):,} dimensions; the limit is {MAX_DIMENSIONS}")
+    if not all(isinstance(size, int) and size >= 0 for size in shape):
+        raise Unusable("damaged: a tensor's shape is not valid")
+    return tuple(shape)
+
+
+def limit_repeats(elements: int) -> None:
+    if elements > MAX_REPEATED:
+        raise Unusable(
+            f"its expanded views repeat {elements:,} elements; the limit is {MAX_REPEATED:,}"
+        )
 
 
 @dataclass(frozen=True)
@@ -30,13 +48,19 @@ class Spec:
 
     @classmethod
     def of(cls, dtype: object, shape: tuple[int, ...], sparse: bool = False) -> "Spec":
-        if not all(isinstance(size, int) and size >= 0 for size in shape):
-            raise Unusable("damaged: a tensor's shape is not valid")
-        return cls(str(dtype).removeprefix("torch."), tuple(shape), sparse)
+        return cls(str(dtype).removeprefix("torch."), checked_shape(shape), sparse)
 
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def floating(self) -> bool:
+        return self.dtype.startswith(("float", "bfloat"))
+
+    @property
+    def quantised(self) -> bool:
+        return self.dtype.startswith(("qint", "quint"))
 
 
 class StoredTensor(ABC):
@@ -96,10 +120,23 @@ class Strided(StoredTensor):
                 "a tensor needs more bytes than were saved for it: the file is damaged, "
                 "or the tensor's storage had been freed, as FSDP does"
             )
+        limit_repeats(self.repeated)
 
     @property
     def spec(self) -> Spec:
         return Spec.of(self.dtype, self.shape)
+
+    @property
+    def repeated(self) -> int:
+        """How many more elements it has than the file stores for it."""
+        numel = self.spec.numel
+        return numel and max(numel - self._span, 0)
+
+    def narrow(self, axis: int, start: int, length: int) -> "Strided":
+        if not 0 <= start <= start + length <= self.shape[axis]:
+            raise Unusable("damaged: a tensor is shorter than its parts need")
+        shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
+        return replace(self, offset=self.offset + start * self.strides[axis], shape=shape)
 
     @property
     def identity(self) -> Hashable:

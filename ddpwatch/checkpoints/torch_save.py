@@ -6,12 +6,13 @@ import sys
 import zipfile
 import zlib
 from dataclasses import replace
+from typing import Any
 
 from ddpwatch.checkpoints.errors import Unusable
 from ddpwatch.checkpoints.inert_pickle import parse_pickle
 from ddpwatch.checkpoints.pickled_tensors import Storages, pickled_tensor, storage_dtype
 from ddpwatch.checkpoints.regions import Blob, Deflated, Region
-from ddpwatch.checkpoints.stored import KeyedTensor
+from ddpwatch.checkpoints.stored import KeyedTensor, Strided, limit_repeats
 from ddpwatch.checkpoints.tree import find_tensors
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -40,13 +41,16 @@ def read_legacy(file: Region) -> list[KeyedTensor]:
 def read_zip(file: Region) -> list[KeyedTensor]:
     """Also reads TorchScript archives, which keep their tensors the same way."""
     members = _members(file)
-    if "byteorder" in members:
-        _require_byte_order(_contents(file, members["byteorder"]).decode())
-    entries = _read_pickle(file, members, "data")
+    entries = _entries(*_read_pickle(file, members, "data"))
     if "constants.pkl" in members:  # Freezing a TorchScript module moves its weights here.
-        for entry in _read_pickle(file, members, "constants"):
+        for entry in _entries(*_read_pickle(file, members, "constants")):
             entries.append(replace(entry, path=(f"<constants>.{entry.dotted}",)))
     return entries
+
+
+def parse_zip(file: Region) -> tuple[Any, Storages]:
+    """The saved object as plain data, for a format whose other values say what its tensors are."""
+    return _read_pickle(file, _members(file), "data")
 
 
 def _members(file: Region) -> dict[str, zipfile.ZipInfo]:
@@ -67,21 +71,27 @@ def _members(file: Region) -> dict[str, zipfile.ZipInfo]:
         raise Unusable(f"a zip archive that torch.save did not write{example}")
     if len({info.filename.partition("/")[0] for info in listed} - {"__MACOSX"}) > 1:
         raise Unusable("a zip archive with several top folders, which torch.save never writes")
+    if "byteorder" in members:
+        _require_byte_order(_contents(file, members["byteorder"]).decode())
     return members
 
 
-def _read_pickle(file: Region, members: dict[str, zipfile.ZipInfo], stem: str) -> list[KeyedTensor]:
+def _read_pickle(
+    file: Region, members: dict[str, zipfile.ZipInfo], stem: str
+) -> tuple[Any, Storages]:
     parsed = parse_pickle(io.BytesIO(_contents(file, members[f"{stem}.pkl"])))
     storages = {
         name.removeprefix(f"{stem}/"): _blob(file, info)
         for name, info in members.items()
         if name.startswith(f"{stem}/")
     }
-    return _entries(parsed.value, storages)
+    return parsed.value, storages
 
 
 def _entries(root: object, storages: Storages) -> list[KeyedTensor]:
-    return find_tensors(root, lambda value: pickled_tensor(value, storages))
+    entries = find_tensors(root, lambda value: pickled_tensor(value, storages))
+    limit_repeats(sum(e.tensor.repeated for e in entries if isinstance(e.tensor, Strided)))
+    return entries
 
 
 def _blob(file: Region, info: zipfile.ZipInfo) -> Blob:

@@ -10,8 +10,10 @@ from ddpwatch.checkpoints.inert_pickle import InertObject
 from ddpwatch.checkpoints.stored import KeyedTensor, StoredTensor
 from ddpwatch.compat import subclasses
 
-# Containers that share their children can spell out billions of paths in a few hundred bytes.
 _MAX_TENSORS = 1_000_000
+_MAX_NAME = 10_000
+# Containers that share their children can spell out billions of paths in a few hundred bytes.
+_FREE_REPEATS, _REPEATS_PER_ITEM = 50_000, 16
 _SCALARS = (str, bytes, int, float, type(None))
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
@@ -37,6 +39,8 @@ class _Walk:
         self._recognise = recognise
         # Containers being visited or found barren, kept alive so that their ids stay theirs.
         self._closed: dict[int, object] = {}
+        self._entered: dict[int, object] = {}
+        self._repeats_left = _FREE_REPEATS
 
     def visit(self, value: object, path: Keys, in_module: bool) -> None:
         if isinstance(value, _SCALARS) or id(value) in self._closed:
@@ -48,10 +52,13 @@ class _Walk:
         found = len(self.entries)
         attributes = _attributes(value)
         if all(table in attributes for table in _MODULE_TABLES):
+            self._count(value, len(attributes))
             self._visit_module(attributes, path, in_module)
         else:
             scripted = isinstance(value, InertObject) and value.name.startswith("__torch__.")
-            for key, child in _children(value):
+            children = list(_children(value))
+            self._count(value, len(children))
+            for key, child in children:
                 if not isinstance(child, _SCALARS):
                     step = path if key is None else _extend(path, key, in_module)
                     self.visit(child, step, in_module or (scripted and key is not None))
@@ -74,7 +81,20 @@ class _Walk:
             if tensor := self._recognise(child):
                 self._add(KeyedTensor(_extend(path, str(key), in_module), tensor, persistent=False))
 
+    def _count(self, container: object, items: int) -> None:
+        self._repeats_left += (
+            -items if id(container) in self._entered else _REPEATS_PER_ITEM * items
+        )
+        self._entered[id(container)] = container
+        if self._repeats_left < 0:
+            raise Unusable(
+                f"its containers refer to the same items over and over; the limit is "
+                f"{_FREE_REPEATS:,} repeats, plus {_REPEATS_PER_ITEM} for each item"
+            )
+
     def _add(self, entry: KeyedTensor) -> None:
+        if sum(map(len, entry.path)) > _MAX_NAME:
+            raise Unusable(f"a tensor's name has more than {_MAX_NAME:,} characters")
         if len(self.entries) >= _MAX_TENSORS:
             raise Unusable(f"it lists more than {_MAX_TENSORS:,} tensors")
         self.entries.append(entry)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from ddpwatch.core.release import missing_extension, version
 
-_COMMANDS = ("run", "demo", "info", "report", "diff", "alerts")
-_NEED_KERNELS = ("run", "demo", "info")
+_COMMANDS = ("run", "demo", "info", "report", "diff", "manifest", "alerts")
+_NEED_KERNELS = ("run", "demo", "info", "manifest")
 
 
 def hide_numpy_warning() -> None:

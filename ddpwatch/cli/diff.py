@@ -4,18 +4,18 @@ Exits with 0 if they are the same, 1 if they differ and 2 if they could not be c
 """
 
 import argparse
-import os
 import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 
-SAME, DIFFERENT, TROUBLE = 0, 1, 2
-INTERRUPTED = 130  # As a shell reports Ctrl-C.
+from ddpwatch.cli.reading import TROUBLE, emit, run_reader
+
+SAME, DIFFERENT = 0, 1
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("first", metavar="A", help="a checkpoint file, index or folder")
+    parser.add_argument(
+        "first", metavar="A", help="a checkpoint file, index or folder, or a manifest"
+    )
     parser.add_argument("others", metavar="B", nargs="+", help="checkpoints to compare with A")
     parser.add_argument("--json", action="store_true", help="print the whole result as JSON")
     scope = parser.add_mutually_exclusive_group()
@@ -39,27 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    try:
-        with _quiet_torch_on_one_thread():
-            return _run(arguments)
-    except KeyboardInterrupt:
-        return INTERRUPTED
-
-
-@contextmanager
-def _quiet_torch_on_one_thread() -> Iterator[None]:
-    with warnings.catch_warnings():
-        # torch's remarks on NumPy and on sparse tensors would bury the one line that matters.
-        warnings.simplefilter("ignore", UserWarning)
-        import torch
-
-        threads = torch.get_num_threads()
-        # Blocks are small, and beside a training job a thread pool mostly waits for itself.
-        torch.set_num_threads(1)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(threads)
+    return run_reader(lambda: _run(arguments))
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -81,27 +61,12 @@ def _run(arguments: argparse.Namespace) -> int:
     except CheckpointError as error:
         print(f"ddpwatch diff: {error}", file=sys.stderr)
         if arguments.json:
-            _emit(trouble_json(str(error)))
+            emit(trouble_json(str(error)), "diff")
         return TROUBLE
-    if not _emit(
-        outcome_json(outcome) if arguments.json else outcome_text(outcome, arguments.limit)
-    ):
+    text = outcome_json(outcome) if arguments.json else outcome_text(outcome, arguments.limit)
+    if not emit(text, "diff"):
         return TROUBLE
     return SAME if outcome.same else DIFFERENT
-
-
-def _emit(text: str) -> bool:
-    """Returns False if the result could not be written. A reader such as `head` may leave early."""
-    encoding = sys.stdout.encoding or "utf-8"
-    try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except OSError as error:
-        # Python flushes again at exit, and a second failure would replace the exit code.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if not isinstance(error, BrokenPipeError):
-            print(f"ddpwatch diff: cannot write the result: {error.strerror}", file=sys.stderr)
-            return False
-    return True
 
 
 def _row_count(text: str) -> int:

@@ -206,6 +206,11 @@ def placeholder_elements(parameter: Tensor) -> int:
     return elements if isinstance(elements, int) and elements and not parameter.numel() else 0
 
 
+def partition_elements(parameter: Any) -> int:
+    """Of each rank's part of a ZeRO-3 parameter, with its padding."""
+    return int(parameter.ds_tensor.ds_numel)
+
+
 # Optimizers
 
 
@@ -243,6 +248,10 @@ def is_state_initialiser(frame: FrameType) -> bool:
 
 def dtensor_class() -> tuple[type, ...]:
     return loaded_class("torch.distributed.tensor", "DTensor")
+
+
+def sharded_tensor_class() -> tuple[type, ...]:
+    return loaded_class("torch.distributed._shard.sharded_tensor", "ShardedTensor")
 
 
 def local_tensor(tensor: Tensor) -> Tensor:

@@ -18,9 +18,22 @@ from ddpwatch.compat.stacks import (
 )
 
 _MAX_DEPTH = 4
+_MAX_WRAPPERS = 8
+_TRANSPARENT = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 
 Named = Mapping[str, Any]
 """Optimizers, by the prefix of their groups' names: "" for one, "optimizers[0]." in a list."""
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer inside accelerate's, Lightning's and torchft's wrappers, but not ZeRO's."""
+    for _ in range(_MAX_WRAPPERS):
+        packages = {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}
+        if "torchft" in packages and "optim" in vars(optimizer):
+            optimizer = optimizer.optim
+        elif not packages.isdisjoint(_TRANSPARENT):
+            optimizer = getattr(optimizer, "optimizer", optimizer)
+    return optimizer
 
 
 def held_by(optimizer: Any) -> dict[int, int]:

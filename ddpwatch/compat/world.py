@@ -1,7 +1,7 @@
 """This process's rank, and the devices that its model is on."""
 
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,10 @@ def current_world() -> World:
     if has_process_group():
         return World(dist.get_rank(), dist.get_world_size(), socket.gethostname())
     return World(0, 1, socket.gethostname(), initialized=False)
+
+
+def members_of(group: dist.ProcessGroup | None) -> Container[int]:
+    return set(dist.get_process_group_ranks(group)) if group else range(current_world().size)
 
 
 def under_torchft() -> bool:

@@ -44,6 +44,10 @@ class Box:
         stops = (min(a.stop, b.stop) for a, b in pairs)
         return Box(offset, tuple(max(0, stop - o) for o, stop in zip(offset, stops, strict=True)))
 
+    def within(self, outer: Box) -> Box:
+        """Counted from the corner of `outer`."""
+        return Box(tuple(a - b for a, b in zip(self.offset, outer.offset, strict=True)), self.size)
+
     def window(self, start: int, stop: int, axis: int = 0) -> Iterator[Box]:
         """The boxes, in order, that hold its elements from `start` to `stop` in row-major order."""
         if start == 0 and stop == self.numel > 0:

@@ -34,13 +34,9 @@ def message(report: Report) -> str:
 def headline(report: Report) -> str:
     compared = f"{counted(report.compared_tensors, 'tensor')}, {spell_bytes(report.compared_bytes)}"
     if report.checkpoint is not None:
-        checkpoint = printable(report.checkpoint, 1000)
-        if report.status is Status.IN_SYNC:
-            who = "the model" if len(report.ranks) == 1 else "every rank"
-            return f"{who} holds {checkpoint} ({compared}){', BUT' * bool(report.warnings)}"
-        if report.status is Status.DIVERGED:
-            return f"the model DIFFERS from {checkpoint}"
-        return f"cannot tell whether the model holds {checkpoint}"
+        # Reports of earlier releases lack the share.
+        share = "" if report.coverage is None else f"{spell_share(report.coverage)} "
+        return f"{share}compared ({compared}): {_verified(report, report.checkpoint)}"
     at = f"at step {shown_step(report)}"
     if report.coverage is not None:
         compared += f", {spell_share(report.coverage)} of the model"
@@ -58,6 +54,17 @@ def headline(report: Report) -> str:
     if first is not None and not obvious:
         notes.insert(0, f"first seen at step {first}")
     return f"replicas DIVERGED {at}" + f" ({'; '.join(notes)})" * bool(notes)
+
+
+def _verified(report: Report, checkpoint: str) -> str:
+    checkpoint = printable(checkpoint, 1000)
+    if report.status is Status.IN_SYNC:
+        who = "the model" if len(report.ranks) == 1 else "every rank"
+        return f"{who} holds {checkpoint}{', BUT' * bool(report.warnings)}"
+    if report.status is Status.DIVERGED:
+        subject = "optimizer" if report.cause is Cause.OPTIMIZER_STATE else "model"
+        return f"the {subject} DIFFERS from {checkpoint}"
+    return f"cannot tell whether the model holds {checkpoint}"
 
 
 def shown_step(report: Report) -> int:
@@ -83,11 +90,11 @@ def spell_drift(drift: float) -> str:
     return "< 1e-6" if drift < RESOLUTION else f"{drift:.0e}"
 
 
-def describe(finding: Finding) -> str:
+def describe(finding: Finding, *, in_full: bool = False) -> str:
     """How a tensor differs, in a few words."""
     words = [" or ".join(dict.fromkeys(map(printable, finding.values)))] if finding.values else []
     if finding.drift is not None:
-        words = [f"drift {spell_drift(finding.drift)}"]
+        words = [f"drift {spell_drift(finding.drift)}", *words * in_full]
     if finding.index:
         words.append(f"element {list(finding.index)}")
     return ", ".join(words + ["inferred replica"] * finding.inferred) or "differs"
@@ -114,7 +121,8 @@ def spell_non_finite(report: Report) -> str:
 
 
 def _rows(report: Report) -> Iterator[Row]:
-    weights = [finding for finding in report.findings if finding.kind in WEIGHTS]
+    verified = report.checkpoint is not None  # Then optimizer state counts as much as a weight.
+    weights = [finding for finding in report.findings if finding.kind in WEIGHTS or verified]
     if report.status is Status.DIVERGED:
         yield from _causes(report)
         if weights and (report.checkpoint is None or len(report.ranks) > 1):
@@ -154,6 +162,8 @@ def _rows(report: Report) -> Iterator[Row]:
         yield "note", f"{spell_non_finite(report)}."
     if report.status is not Status.DIVERGED or report.checkpoint is not None:
         yield from (("note", printable(warning, 1000)) for warning in report.warnings)
+    if report.optimizer_compared is False:
+        yield "note", "The optimizer was not compared. To include its state, pass optimizer=."
     if report.path:
         yield "report", printable(report.path, 1000)
 
@@ -197,7 +207,8 @@ def _worst(report: Report, weights: list[Finding]) -> Iterator[Row]:
     by_name = {finding.name: finding for finding in reversed(weights)}
     names = list(dict.fromkeys(finding.name for finding in weights))[:_WORST]
     width = max(map(len, map(printable, names)), default=0)
-    lines = [f"{printable(name):{width}}   {describe(by_name[name])}" for name in names]
+    full = report.checkpoint is not None
+    lines = [f"{printable(n):{width}}   {describe(by_name[n], in_full=full)}" for n in names]
     if lines and (more := report.diverged_tensors - len(names)) > 0:
         total = max(report.compared_tensors, report.diverged_tensors)
         lines[-1] += f"      and {more} more of {total} tensors"

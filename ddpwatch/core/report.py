@@ -195,6 +195,7 @@ class Report:
     first_bad_global_step: int | None = None
     non_finite_ranks: Ranks = NOBODY
     from_history: bool = False
+    optimizer_compared: bool | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON values; this is what is written to disk."""

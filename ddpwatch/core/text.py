@@ -28,6 +28,12 @@ def first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0]
 
 
+def describe_error(error: BaseException) -> str:
+    """For another rank to read."""
+    reason = first_line(error).removeprefix("ddpwatch: ")
+    return f"{type(error).__name__}: {printable(reason, 300)}"
+
+
 def listed(names: Sequence[str], limit: int = 3) -> str:
     """Writes "a, b, c and 5 more"."""
     shown = ", ".join(map(printable, names[:limit]))

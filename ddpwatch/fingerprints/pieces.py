@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -45,7 +46,7 @@ class PartialSums:
     edges: bytes = b""
     """The words that it shares with other pieces."""
 
-    @property
+    @functools.cached_property
     def exact(self) -> tuple[object, ...]:
         """Equal for pieces with the same bytes at the same place."""
         return *Sums.unpack(self.record, 0)[:-1], self.edges

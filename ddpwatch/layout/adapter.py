@@ -4,7 +4,7 @@ To support another one, add a file with a subclass of `Adapter` to `adapters/`.
 """
 
 from collections.abc import Callable, Container, Iterable, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch.distributed as dist
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ddpwatch.compat import internals
 from ddpwatch.core.records import Reducer, SyncMechanism
 from ddpwatch.core.report import Kind
-from ddpwatch.layout.shards import ShardSpec
+from ddpwatch.layout.shards import AxisCut, ShardSpec
 from ddpwatch.layout.units import Unit
 
 
@@ -34,6 +34,20 @@ class OwnedTensor:
     """Every rank has a part of `parameter`, even where `data` is empty."""
     module: nn.Module | None = None
     """The one that it was taken from."""
+    offset: int = 0
+    """Of `data`, within this rank's part of `parameter`."""
+
+
+@dataclass
+class ModelParallelism:
+    """Where a rank's part of a model lies in the whole model. Paths are bare names."""
+
+    renamed: dict[str, str] = field(default_factory=dict)
+    """By the path of a module or a tensor, its last component in the whole model."""
+    cuts: dict[int, AxisCut] = field(default_factory=dict)
+    """By the id of a tensor."""
+    copies: dict[str, str] = field(default_factory=dict)
+    """By the path of a tensor that is kept equal to another rank's, the path of that one."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +110,14 @@ class Adapter:
     @classmethod
     def hides_parameters(cls, module: nn.Module) -> bool:
         """Whether such a wrapper around `module` may have taken its parameters away."""
+        return False
+
+    @classmethod
+    def find_parallelism(cls, path: str, module: nn.Module, found: ModelParallelism) -> None:
+        """Notes what a module of its library says of its own place. It needs no wrapper."""
+
+    def overwrites(self, tensor: Tensor, kind: Kind) -> bool:
+        """Whether the next forward pass replaces this rank's values with another rank's."""
         return False
 
     @property

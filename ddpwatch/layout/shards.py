@@ -1,13 +1,17 @@
 """Which elements of a whole tensor one rank holds."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ddpwatch.compat import internals
+from ddpwatch.core.boxes import Box
+from ddpwatch.core.fingerprint import unravel
 
 Ranges = tuple[range, ...]
 """Indices along one axis, in the order in which they are held."""
@@ -15,6 +19,16 @@ Ranges = tuple[range, ...]
 
 class UnknownShardError(Exception):
     """The message is the reason, worded to follow "not compared:"."""
+
+
+class AxisCut(NamedTuple):
+    """One axis, divided among `ranks` ranks, of which this one has the place `own`."""
+
+    axis: int
+    stripes: int
+    """The axis is first cut into this many, and each rank gets a part of each."""
+    ranks: int
+    own: int
 
 
 @dataclass(frozen=True)
@@ -26,6 +40,8 @@ class ShardSpec:
     """The box that a DTensor's placements select."""
     window: range | None = None
     """The slice of the flattened box that lies in an FSDP1 shard."""
+    order: tuple[int, ...] | None = None
+    """The axes, slowest first, if the box was flattened in the order of its memory."""
 
     @classmethod
     def all_of(cls, shape: Sequence[int]) -> "ShardSpec":
@@ -38,21 +54,32 @@ class ShardSpec:
             return cls.all_of(local_shape)
         if (coordinate := placed.mesh.get_coordinate()) is None:
             return replace(cls.all_of(placed.shape), window=range(0))
-        axes = list(cls.all_of(placed.shape).axes)
+        cuts = []
         for mesh_axis, placement in enumerate(placed.placements):
             if placement.is_replicate():
                 continue
             if (sharding := internals.sharding_of(placement)) is None:
                 raise UnknownShardError(f"its placement is {placement}, which is not a piece of it")
-            axis, stripes = sharding
-            count, own = placed.mesh.size(mesh_axis), coordinate[mesh_axis]
-            # A strided shard takes its turn in each stripe that a later axis of the mesh gets.
+            cuts.append(AxisCut(*sharding, placed.mesh.size(mesh_axis), coordinate[mesh_axis]))
+        return cls.after(cuts, placed.shape, local_shape)
+
+    @classmethod
+    def after(
+        cls, cuts: Iterable[AxisCut], whole: Sequence[int], local_shape: Sequence[int]
+    ) -> "ShardSpec":
+        """Raises UnknownShardError if what the cuts leave does not have the local shape."""
+        axes = list(cls.all_of(whole).axes)
+        for axis, stripes, count, own in cuts:
             cut = (_chunk(axes[axis], stripes, stripe) for stripe in range(stripes))
             axes[axis] = _joined([run for runs in cut for run in _chunk(runs, count, own)])
-        shard = cls(placed.shape, tuple(axes))
+        shard = cls(tuple(whole), tuple(axes))
         if shard.box != tuple(local_shape) and (shard.size or math.prod(local_shape)):
             raise UnknownShardError("its local shape is not the one that its placements imply")
         return shard
+
+    @classmethod
+    def of_box(cls, box: Box, whole: Sequence[int]) -> "ShardSpec":
+        return cls(tuple(whole), tuple(_joined([range(s.start, s.stop)]) for s in box.slices))
 
     @property
     def box(self) -> tuple[int, ...]:
@@ -80,15 +107,53 @@ class ShardSpec:
             tensor = pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)
         if self.window is None:
             return tensor
-        return _dense(tensor).reshape(-1)[self.window.start : self.window.stop]
+        return _dense(tensor).permute(self._order).reshape(-1)[self.window.start : self.window.stop]
+
+    def part(self, start: int, count: int) -> "ShardSpec":
+        """Some of its elements that follow each other."""
+        held = range(self.size) if self.window is None else self.window
+        return replace(self, window=held[start : start + count])
+
+    def boxes(self, data: Tensor) -> Iterator[tuple[Box, Tensor]]:
+        """The boxes of the whole tensor that it is made of, each with its view of `data`."""
+        for local, values in self._local_boxes(data) if self.size else ():
+            runs = [
+                list(_slice(held, s.start, s.stop))
+                for held, s in zip(self.axes, local.slices, strict=True)
+            ]
+            placed = [
+                zip(itertools.accumulate(map(len, each), initial=0), each, strict=False)
+                for each in runs
+            ]
+            for picks in itertools.product(*placed):
+                box = Box(tuple(r.start for _, r in picks), tuple(len(r) for _, r in picks))
+                within = Box(tuple(at for at, _ in picks), box.size)
+                yield box, values if box.size == local.size else values[within.slices]
 
     def in_whole(self, local: Sequence[int]) -> tuple[int, ...]:
         """Turns an index into the local tensor into one into the whole."""
         if self.window is not None:
-            flat, box = self.window[local[0]], self.box
-            local = [flat // math.prod(box[axis + 1 :]) % box[axis] for axis in range(len(box))]
+            flat = self.window[local[0] if local else 0]
+            local = self._from_order(unravel(flat, [self.box[axis] for axis in self._order]))
         pairs = zip(self.axes, local, strict=True)
         return tuple(next(_slice(runs, index, index + 1)).start for runs, index in pairs)
+
+    @property
+    def _order(self) -> tuple[int, ...]:
+        return self.order or tuple(range(len(self.whole)))
+
+    def _from_order(self, values: Sequence[int]) -> tuple[int, ...]:
+        return tuple(value for _, value in sorted(zip(self._order, values, strict=True)))
+
+    def _local_boxes(self, data: Tensor) -> Iterator[tuple[Box, Tensor]]:
+        if self.window is None:
+            yield Box.all_of(self.box), data
+            return
+        flattened, rest = Box.all_of([self.box[axis] for axis in self._order]), data.reshape(-1)
+        back = self._from_order(range(len(self.whole)))
+        for box in flattened.window(self.window.start, self.window.stop):
+            values, rest = rest[: box.numel].view(box.size), rest[box.numel :]
+            yield Box(*map(self._from_order, (box.offset, box.size))), values.permute(back)
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ddpwatch.compat import internals, subclasses
 from ddpwatch.compat.optimizers import OptimizerView
+from ddpwatch.compat.world import members_of
 from ddpwatch.core.context import World
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import bare_name
@@ -67,9 +68,8 @@ class LayoutTracker:
 
     def finish_gather(self, group: dist.ProcessGroup | None = None) -> None:
         """A collective of the group or the world, if one is pending."""
-        present = set(dist.get_process_group_ranks(group)) if group else range(self._world.size)
         for wrapper in self.late_gatherers:
-            wrapper.finish_gather(present)
+            wrapper.finish_gather(members_of(group))
 
     def find_enclosure(self) -> None:
         if not isinstance(model := self.model, nn.Module) or self._world.size == 1:

@@ -14,12 +14,10 @@ from torch.optim import Optimizer
 
 from ddpwatch.compat import internals
 from ddpwatch.compat.method_hooks import HookedMethod
-from ddpwatch.compat.optimizers import inner_optimizers
+from ddpwatch.compat.optimizers import inner_optimizers, unwrapped
 from ddpwatch.compat.stacks import adapter_of, live_adapters
 
-_MAX_WRAPPERS = 8
 _NEAREST_FRAMES = 12
-_TRANSPARENT = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 _OWN_STEP = "attach with optimizer=None and call monitor.step() after each update"
 
 
@@ -28,17 +26,6 @@ class Listener(Protocol):
 
     def before(self, number: int, /, *, closure: bool, inputs: bool = True) -> None: ...
     def after(self, *, comparable: bool = True) -> None: ...
-
-
-def unwrapped(optimizer: Any) -> Any:
-    """The optimizer inside accelerate's, Lightning's and torchft's wrappers, but not ZeRO's."""
-    for _ in range(_MAX_WRAPPERS):
-        packages = {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}
-        if "torchft" in packages and "optim" in vars(optimizer):
-            optimizer = optimizer.optim
-        elif not packages.isdisjoint(_TRANSPARENT):
-            optimizer = getattr(optimizer, "optimizer", optimizer)
-    return optimizer
 
 
 def hookable(optimizer: Any) -> Optimizer:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ddpwatch.compat.optimizers import held_by, trainers_of
+from ddpwatch.compat.optimizers import held_by, trainers_of, unwrapped
 from ddpwatch.compat.world import current_world
 from ddpwatch.core import environment
 from ddpwatch.core.context import World
@@ -23,6 +23,7 @@ from ddpwatch.layout.tensors import names_of, tensor_refs
 from ddpwatch.monitor import DisabledMonitor, Monitor, attach
 from ddpwatch.runtime import hooks
 from ddpwatch.runtime.attach_spec import AttachSpec
+from ddpwatch.trainers.manifest_files import ManifestFiles
 from ddpwatch.transport.barrier import SaveBarrier
 
 
@@ -38,21 +39,27 @@ class _Fit:
     """The trainer's count, when it was last seen."""
     thrown: Exception | None = None
     """By the user's own `on_divergence`."""
+    manifests: ManifestFiles | None = None
+    all_saving: bool = False
+    """Every rank came to the last check."""
 
 
 class TrainerSession:
     """Attaches when a fit starts, checks before each checkpoint, and detaches at the end."""
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, arguments: Mapping[str, Any], manifests: bool = False) -> None:
         """Raises for bad options now, before a job has queued for its GPUs."""
         self.monitors: list[Monitor] = []
         """Those of the present or last fit."""
         self._arguments = dict(arguments) if environment.disabled() else _validated(arguments)
+        if not isinstance(manifests, bool):
+            raise TypeError(f"ddpwatch: manifests must be True or False; got {manifests!r:.80}")
+        self._manifests = manifests
         self._fit: _Fit | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A trainer is pickled for the processes that it spawns, which attach for themselves."""
-        return TrainerSession, (self._arguments,)
+        return TrainerSession, (self._arguments, self._manifests)
 
     @property
     def active(self) -> bool:
@@ -64,10 +71,12 @@ class TrainerSession:
         optimizers: Sequence[Any],
         step: int,
         companions: Mapping[str, nn.Module] | None = None,
+        wrapped: nn.Module | None = None,
     ) -> None:
         """Collective. `step` is the trainer's own count, as in the methods below.
 
-        `companions` are models that the trainer uses and does not train.
+        `companions` are models that the trainer uses and does not train. `wrapped` is the model
+        inside its wrappers, where the trainer has given it bare.
         """
         self.stop()
         if environment.disabled():
@@ -80,7 +89,7 @@ class TrainerSession:
         except TypeError:
             # A trainer may have a wrapper of its own around Megatron's optimizer, as NeMo does.
             hookable = [each.optimizer for each in trainers_of(model)]
-            names = " and ".join(type(hooks.unwrapped(each)).__name__ for each in optimizers)
+            names = " and ".join(type(unwrapped(each)).__name__ for each in optimizers)
             text = (
                 f"{names} cannot be hooked, so the callback calls monitor.step() after each "
                 "update. Without the gradients, a divergence may have an unknown cause"
@@ -89,6 +98,11 @@ class TrainerSession:
                 diagnostics.once("unhooked", text, logging.INFO)
         barrier = SaveBarrier(world, options.timeout)
         self._fit = fit = _Fit(options, diagnostics, barrier, bool(hookable), step)
+        if self._manifests:
+            whole = model if wrapped is None else wrapped
+            fit.manifests = ManifestFiles(
+                whole, hookable or optimizers, options.ignore, diagnostics
+            )
         arguments = self._arguments | {"model": model}
         if options.start_step is None:
             arguments["start_step"] = step
@@ -117,8 +131,10 @@ class TrainerSession:
         if (fit := self._fit) is None:
             return
         self.note(step)
+        fit.all_saving = False
         try:
             if fit.barrier.all_arrive(step):
+                fit.all_saving = True
                 for monitor in self.monitors:
                     _check(monitor, raises=fit.options.raises)
                 fit.barrier.clean_up()
@@ -133,8 +149,26 @@ class TrainerSession:
                 raise
             fit.diagnostics.fault(Stage.EXCHANGE, error, "cannot check the weights before saving")
 
+    @property
+    def manifests(self) -> ManifestFiles | None:
+        """Where all ranks are saving the checkpoint that was just checked, and it is to get one."""
+        return self._fit.manifests if self._fit and self._fit.all_saving else None
+
+    def verify_resume(self, path: str | None, checkpoint: str) -> None:
+        """Collective. A difference from the manifest at `path` is treated as a divergence is."""
+        if (fit := self._fit) is None or fit.manifests is None:
+            return
+        report = fit.manifests.verify(path, checkpoint)
+        if report and report.status is Status.DIVERGED:
+            if fit.options.raises:
+                raise DivergenceError(report)
+            if callable(fit.options.on_divergence):
+                fit.options.on_divergence(report)
+
     def stop(self) -> None:
         fit, self._fit = self._fit, None
+        if fit and fit.manifests:
+            fit.manifests.tidy()
         for monitor in self.monitors if fit else ():
             monitor.detach()
 
@@ -146,7 +180,7 @@ class TrainerSession:
 
 
 def _validated(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    known = list(inspect.signature(attach).parameters)[2:]
+    known = [*list(inspect.signature(attach).parameters)[2:], "manifests"]
     for name in arguments.keys() - known:
         close = difflib.get_close_matches(name, known, 1)
         hint = f"did you mean {close[0]}=?" if close else f"it takes {', '.join(known)}"

@@ -27,8 +27,8 @@ class CollectiveTransport(Protocol):
     root: int
     ranks: Ranks
 
-    def gather(self, data: bytes) -> list[bytes]:
-        """What each rank gave, on the root at least."""
+    def gather(self, data: bytes, to: int | None = None) -> list[bytes]:
+        """What each rank gave, on the rank `to` at least. By default, that is the root."""
 
     def broadcast(self, data: bytes, source: int) -> bytes: ...
 
@@ -88,7 +88,7 @@ class _SingleRank:
     rank = root = 0
     ranks = ranks_of([0])
 
-    def gather(self, data: bytes) -> list[bytes]:
+    def gather(self, data: bytes, to: int | None = None) -> list[bytes]:
         return [data]
 
     def broadcast(self, data: bytes, source: int) -> bytes:
@@ -103,10 +103,12 @@ class _OverGroup:
         self.rank, self.root = world.rank, self.ranks[0]
         self._group, self._device = group, device
 
-    def gather(self, data: bytes) -> list[bytes]:
+    def gather(self, data: bytes, to: int | None = None) -> list[bytes]:
         sizes = self._all_gather(torch.tensor([len(data)], device=self._device)).flatten().tolist()
-        rows = self._all_gather(as_tensor(data, max(sizes), self._device)).cpu()
-        return [as_bytes(row)[:size] for row, size in zip(rows, sizes, strict=True)]
+        rows = self._all_gather(as_tensor(data, max(sizes), self._device))
+        if to not in (None, self.rank):
+            return []
+        return [as_bytes(row)[:size] for row, size in zip(rows.cpu(), sizes, strict=True)]
 
     def broadcast(self, data: bytes, source: int) -> bytes:
         broadcast = GroupBroadcast(self.rank, self.ranks, source, self._device, self._group)
@@ -129,10 +131,11 @@ class _OverStore:
         self._calls = 0
         self._prefix = agree_on_prefix(self._store, group.group_name, self.rank, self.ranks)
 
-    def gather(self, data: bytes) -> list[bytes]:
+    def gather(self, data: bytes, to: int | None = None) -> list[bytes]:
         self._calls += 1
         self._put(self.rank, data)
-        return [self._get(rank, 1) for rank in self.ranks] if self.rank == self.root else []
+        receives = self.rank == (self.root if to is None else to)
+        return [self._get(rank, 1) for rank in self.ranks] if receives else []
 
     def broadcast(self, data: bytes, source: int) -> bytes:
         self._calls += 1

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ddpwatch.core.ranks import Ranks, ranks_of, spell
 from ddpwatch.core.report import MIN_ELEMENTS, Cause, Kind, Suspect
+from ddpwatch.core.state_names import is_state
 from ddpwatch.core.text import counted, listed, printable
 from ddpwatch.verification.records import Mismatch, MismatchKind, RankResult
 
@@ -28,6 +29,14 @@ class Mismatches:
     def right(self) -> Ranks:
         return ranks_of(r for r, a in self.results.items() if a.conclusive and not a.differing)
 
+    @property
+    def source(self) -> str:
+        manifest = any(result.from_manifest for result in self.results.values())
+        return "manifest" if manifest else "checkpoint"
+
+    def first(self, how: MismatchKind) -> Mismatch | None:
+        return next((mismatch for mismatch in self.mismatches if mismatch.how is how), None)
+
     def names(self, how: MismatchKind) -> list[str]:
         return list(dict.fromkeys(m.name for m in self.mismatches if m.how is how))
 
@@ -41,7 +50,7 @@ def _shapes(case: Mismatches) -> Suspect | None:
         return None
     return Suspect(
         Cause.INITIAL_STATE,
-        f"The model and the checkpoint have different shapes for {listed(names)}.",
+        f"The model and the {case.source} have different shapes for {listed(names)}.",
         "Build the model with the configuration that the checkpoint was saved from. Name tensors "
         "that were resized on purpose in ignore=.",
     )
@@ -55,6 +64,69 @@ def _no_values(case: Mismatches) -> Suspect | None:
         f"The model has no memory for {listed(names)}, so nothing was loaded there.",
         "Load into a lazy module before verifying it. On the meta device, call "
         "model.to_empty(device=...) before loading, or load_state_dict(..., assign=True).",
+    )
+
+
+def _pieces(case: Mismatches) -> Suspect | None:
+    if not (first := case.first(MismatchKind.PIECES)):
+        return None
+    return Suspect(
+        Cause.INITIAL_STATE,
+        f"The ranks do not hold all of {printable(first.name)} once: {first.words}.",
+        "Pass every piece, each as a LocalShard with its offset in the whole tensor, and call "
+        "verify on all ranks that hold one.",
+    )
+
+
+def _swapped(case: Mismatches) -> Suspect | None:
+    if not (first := case.first(MismatchKind.SWAPPED)):
+        return None
+    return Suspect(
+        Cause.INITIAL_STATE,
+        f"Tensors were swapped: {printable(first.name)} holds {first.words}.",
+        "Check how the loader maps names, and the order of the parts of a fused tensor.",
+    )
+
+
+def _reordered(case: Mismatches) -> Suspect | None:
+    if not (names := case.names(MismatchKind.REORDERED)):
+        return None
+    return Suspect(
+        Cause.INITIAL_STATE,
+        f"The right values are probably there, but in another order, in {listed(names)}.",
+        "Look for shards that went to the wrong ranks, swapped halves, interleaved heads or a "
+        "transpose.",
+    )
+
+
+def _optimizer(case: Mismatches) -> Suspect | None:
+    if any(mismatch.kind is not Kind.OPTIMIZER_STATE for mismatch in case.mismatches):
+        return None
+    if all(mismatch.how is MismatchKind.NOT_SAVED for mismatch in case.mismatches):
+        return Suspect(
+            Cause.OPTIMIZER_STATE,
+            f"The weights match, but optimizer state is missing from the {case.source}.",
+            f"Make the {case.source} with the optimizer's state, or verify without optimizer=.",
+        )
+    return Suspect(
+        Cause.OPTIMIZER_STATE,
+        "The weights match, but the optimizer's state was not restored, or has changed since.",
+        "Load the optimizer's state on every rank, after wrapping the model. A distributed "
+        "checkpoint fills only the keys that it is given, so use get_state_dict and "
+        "set_state_dict.",
+    )
+
+
+def _missing(case: Mismatches) -> Suspect | None:
+    sides = {case.source: MismatchKind.NOT_SAVED, "model": MismatchKind.NOT_HELD}
+    lacks = {side: [n for n in case.names(how) if not is_state(n)] for side, how in sides.items()}
+    if not (words := [f"from the {side}: {listed(n)}" for side, n in lacks.items() if n]):
+        return None
+    return Suspect(
+        Cause.INITIAL_STATE,
+        f"Tensors are missing {'; and '.join(words)}.",
+        "Look for a tensor that the save or the load skipped or renamed. Name tensors that are "
+        "left out on purpose in ignore=.",
     )
 
 
@@ -101,9 +173,10 @@ def _some_ranks(case: Mismatches) -> Suspect | None:
         return None
     return Suspect(
         Cause.INITIAL_STATE,
-        f"The checkpoint's values are on {spell(case.right)}, but not on {spell(case.wrong)}.",
+        f"The {case.source}'s values are on {spell(case.right)}, but not on {spell(case.wrong)}.",
         "Load on every rank, or before wrapping in DDP, which copies rank 0's weights only when it "
-        "is built. FSDP does not copy them by default: there, load or seed all ranks alike.",
+        "is built. FSDP does not copy them by default: there, load or seed all ranks alike. "
+        "After a save, the replicas differed, and the file kept only one of them.",
     )
 
 
@@ -112,17 +185,23 @@ def _nobody(case: Mismatches) -> Suspect:
     who = "The model does not hold" if len(case.results) == 1 else "No rank holds"
     return Suspect(
         Cause.INITIAL_STATE,
-        f"{who} the checkpoint's values in {counted(differing, 'tensor')}: it was not loaded, or "
-        "something has changed the model since.",
-        "Load with strict=True: strict=False skips keys that do not match, as under a wrapper's "
-        '"module." prefix. Verify right after loading, before any initialisation or step.',
+        f"{who} the {case.source}'s values in {counted(differing, 'tensor')}: they were not "
+        "loaded or not saved, or something has changed the model since.",
+        "After a load or a transfer, look for keys that were skipped, which load_state_dict "
+        "reports only with strict=True, and verify before any initialisation or step. After a "
+        "save, the file may be at fault: check that it is the one just written, and complete.",
     )
 
 
 _RULES: tuple[Callable[[Mismatches], Suspect | None], ...] = (
     _shapes,
     _no_values,
+    _pieces,
+    _swapped,
+    _reordered,
+    _missing,
     _single_element,
+    _optimizer,
     _rounded,
     _buffers,
     _some_ranks,

@@ -1,183 +1,172 @@
-"""One rank's comparison of its model with the checkpoint. It starts no collective."""
+"""One rank's result: what it compared, what differs, and what it has to warn of."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from torch import nn
 
-from ddpwatch import fingerprints
-from ddpwatch.checkpoints.checkpoint import Source
-from ddpwatch.checkpoints.prefixes import holder_prefix, likely_key
+from ddpwatch.checkpoints.peft_names import is_adapter
+from ddpwatch.checkpoints.prefixes import likely_key
 from ddpwatch.core.records import Coverage, RankInfo
 from ddpwatch.core.report import Kind
+from ddpwatch.core.state_names import is_state
 from ddpwatch.core.text import counted, listed, printable
 from ddpwatch.core.warnings import JobWarning
-from ddpwatch.fingerprints import Fingerprint
 from ddpwatch.layout import SkippedTensor
-from ddpwatch.layout.shards import UnknownShardError
+from ddpwatch.layout.model_tensors import ModelTensor, matches
+from ddpwatch.layout.shards import ShardSpec, UnknownShardError
 from ddpwatch.sampling.selection import by_reason
-from ddpwatch.verification import values
-from ddpwatch.verification.model_tensors import ModelTensor, model_tensors, unwrapped
+from ddpwatch.verification import pairing
+from ddpwatch.verification.pairing import Paired, RankPairs
 from ddpwatch.verification.records import Mismatch, MismatchKind, RankResult
 from ddpwatch.verification.reference import Reference
 
-_ABSENT = "not in the checkpoint"
-_IGNORED = "matched by ignore="
-_TRANSIENT = "non-persistent buffer"
-_OTHER_SHARD = "the state dict is sharded in another way than the model; gather a full one"
+_RENAMED = "the checkpoint has as many elements under other names, so they may have been renamed"
 _MAX_NON_FINITE = 8
 
-
-def compare_rank(
-    model: nn.Module, source: Source, ignore: Sequence[str], host: str, limit: int
-) -> RankResult:
-    """Tells of the `limit` worst tensors."""
-    reference = Reference(source)
-    found = _as_saved(model_tensors(model), reference.checkpoint.names, ignore)
-    comparer = _Comparer(reference, found, ignore)
-    batch = fingerprints.start([tensor.data for tensor in found]).result()
-    for position, tensor in enumerate(found):
-        comparer.examine(tensor, batch[position] or batch.unreadable[position])
-    broken = [found[p].names[0] for p in batch.non_finite if found[p].kind is Kind.PARAMETER]
-    nbytes = sum(tensor.nbytes for tensor in comparer.compared)
-    info = RankInfo(
-        host,
-        every=1,
-        compared_tensors=len(comparer.compared),
-        compared_bytes=nbytes,
-        uncompared=by_reason(comparer.skipped),
-        non_finite_tensors=len(broken),
-        non_finite=tuple(broken[:_MAX_NON_FINITE]),
-        warnings=tuple(JobWarning(text, text) for text in comparer.warnings()),
-        coverage=Coverage(nbytes + sum(each.nbytes for each in comparer.skipped), nbytes),
-    )
-    worst = sorted(comparer.mismatches, key=lambda m: -(math.inf if m.drift is None else m.drift))
-    conclusive = bool(comparer.compared) and not comparer.obstacles()
-    label = reference.checkpoint.label
-    return RankResult(label, info, conclusive, len(worst), tuple(worst[:limit]), comparer.spare())
+Outcome = Mismatch | str | None
+"""How a rank's part of a tensor differs, or why that is not known."""
 
 
-class _Comparer:
+class Judge(Protocol):
+    """Compares values: with a checkpoint's, or by their fingerprints with a manifest."""
+
+    def compare(self, name: str, key: str, tensor: ModelTensor, shard: ShardSpec) -> Outcome:
+        """The whole shapes are equal."""
+
+    def is_finite(self, paired: Paired) -> bool: ...
+
+    def warnings(self) -> Iterator[str]: ...
+
+
+class RankComparison:
     """Compares a rank's tensors with the checkpoint, one at a time."""
 
     def __init__(
-        self, reference: Reference, found: list[ModelTensor], ignore: Sequence[str]
+        self, reference: Reference, paired: RankPairs, ignore: Sequence[str], *, strict: bool
     ) -> None:
-        self.compared: list[ModelTensor] = []
-        self.skipped: list[SkippedTensor] = []
-        self.mismatches: list[Mismatch] = []
-        self._reference, self._checkpoint = reference, reference.checkpoint
-        self._found, self._ignore = found, ignore
-        self._names = [name for tensor in found for name in tensor.names]
-        self._saved_as = _paired(self._names, self._checkpoint.names)
-        self._views: list[str] = []
+        self.reference, self._pairing = reference, paired
+        self._ignore, self._strict = ignore, strict or reference.is_manifest
+        self._compared: list[ModelTensor] = []
+        self._skipped: list[SkippedTensor] = []
+        self._obstacles: dict[str, list[str]] = {}
+        """By reason, the tensors that both sides may have and that could not be compared."""
+        self._mismatches = {name: Mismatch.not_held(name) for name in paired.not_restored}
 
-    def examine(self, tensor: ModelTensor, held: Fingerprint | str) -> None:
-        """`held` is the fingerprint of its data, or why there is none."""
-        if reason := self._set_aside(tensor) or self._compare(tensor, held):
-            self.skipped.append(SkippedTensor(tensor.names[0], tensor.nbytes, reason))
-        else:
-            self.compared.append(tensor)
+    def result(self, judge: Judge, host: str, limit: int, *, with_optimizer: bool) -> RankResult:
+        """Tells of the `limit` worst tensors."""
+        pairs = self._pairing.pairs
+        for paired in pairs:
+            self._examine(paired, judge)
+        if renamed := self._probably_renamed():
+            self._obstacles[_RENAMED] = renamed
+        parameters = (paired for paired in pairs if paired.tensor.kind is Kind.PARAMETER)
+        broken = list({p.tensor.names[0]: None for p in parameters if not judge.is_finite(p)})
+        nbytes = sum(tensor.nbytes for tensor in self._compared)
+        missed = sum(each.nbytes for each in self._skipped if each.reason != pairing.TRANSIENT)
+        info = RankInfo(
+            host,
+            every=1,
+            compared_tensors=len({tensor.names for tensor in self._compared}),
+            compared_bytes=nbytes,
+            uncompared=by_reason(self._skipped),
+            non_finite_tensors=len(broken),
+            non_finite=tuple(broken[:_MAX_NON_FINITE]),
+            warnings=tuple(JobWarning(t, t) for t in (*self._warnings(), *judge.warnings())),
+            coverage=Coverage(nbytes + missed, nbytes),
+        )
+        worst = sorted(self._mismatches.values(), key=_severity)
+        return RankResult(
+            self.reference.checkpoint.label,
+            info,
+            conclusive=(bool(self._compared) or self._is_idle()) and not self._obstacles,
+            differing=len(worst),
+            mismatches=tuple(worst[:limit]),
+            spare=tuple(self._pairing.spare),
+            strict=self._strict,
+            with_optimizer=with_optimizer,
+            from_manifest=self.reference.is_manifest,
+        )
 
-    def obstacles(self) -> dict[str, list[str]]:
-        """By reason, the tensors that both sides have and that could not be compared."""
-        names: dict[str, list[str]] = {}
-        for each in self.skipped:
-            if each.reason not in (_ABSENT, _IGNORED, _TRANSIENT):
-                names.setdefault(each.reason, []).append(each.name)
-        return names
-
-    def spare(self) -> tuple[str, ...]:
-        used = set(self._saved_as.values())
-        return tuple(name for name in self._checkpoint.names if name not in used)
-
-    def warnings(self) -> Iterator[str]:
-        if not self._saved_as:
-            yield _nothing_in_common(self._names, self._checkpoint.names)
-        elif absent := [each.name for each in self.skipped if each.reason == _ABSENT]:
-            yield (
-                f"the checkpoint LACKS {counted(len(absent), 'tensor')} of the model, which may "
-                f"still hold initial values: {listed(absent)}. If that is meant, use ignore="
-            )
-        elif not self.compared and not self.obstacles():
-            yield "ignore= leaves no tensor that both the model and the checkpoint have"
-        for reason, names in self.obstacles().items():
-            yield f"could not compare {listed(names)}: {reason}"
-        if self._views:
-            yield (
-                f"the state dict shares its memory with the model ({listed(self._views)}), so "
-                "these cannot differ. To compare with an earlier state, keep a deep copy"
-            )
-        for pattern in self._ignore:
-            if not any(tensor.matches(pattern) for tensor in self._found):
-                yield f'"{printable(pattern)}" in ignore= matches no tensor'
-
-    def _set_aside(self, tensor: ModelTensor) -> str | None:
-        if any(map(tensor.matches, self._ignore)):
-            return _IGNORED
-        if not tensor.persistent:
-            return _TRANSIENT
-        return _ABSENT if self._saved_as.keys().isdisjoint(tensor.names) else None
-
-    def _compare(self, tensor: ModelTensor, held: Fingerprint | str) -> str | None:
-        """Returns the obstacle, if there is one."""
-        # Weights that the model ties may have been saved with different values.
-        saved = [(n, self._saved_as[n]) for n in tensor.names if n in self._saved_as]
-        distinct = {self._checkpoint.identity(key): (name, key) for name, key in reversed(saved)}
-        for name, key in distinct.values():
-            outcome = self._compare_with(key, name, tensor, held)
+    def _examine(self, paired: Paired, judge: Judge) -> None:
+        tensor, reason = paired.tensor, paired.set_aside
+        first = tensor.names[0]
+        if self._strict and reason in (pairing.ABSENT, pairing.BASE_MODEL):
+            words = f"missing from the {self._source}"
+            self._mismatches[first] = Mismatch(first, tensor.kind, MismatchKind.NOT_SAVED, words)
+        for name, key in () if reason else paired.keys.items():
+            outcome = self._compare(name, key, tensor, judge)
             if isinstance(outcome, str):
-                return outcome
-            if outcome:
-                self.mismatches.append(outcome)
-        return None
+                self._obstacles.setdefault(reason := outcome, []).append(first)
+            elif outcome:
+                self._mismatches.setdefault(name, outcome)
+        if reason:
+            self._skipped.append(SkippedTensor(first, tensor.nbytes, reason))
+        else:
+            self._compared.append(tensor)
 
-    def _compare_with(
-        self, key: str, name: str, tensor: ModelTensor, held: Fingerprint | str
-    ) -> Mismatch | str | None:
+    def _compare(self, name: str, key: str, tensor: ModelTensor, judge: Judge) -> Outcome:
         kind, data, shard = tensor.kind, tensor.data, tensor.shard
-        no_values = functools.partial(Mismatch, name, kind, MismatchKind.NO_VALUES)
         if nn.parameter.is_lazy(data):
-            return no_values("no values: its lazy module has not run")
+            words = "no values: its lazy module has not run"
+            return Mismatch(name, kind, MismatchKind.NO_VALUES, words)
         if isinstance(shard, UnknownShardError):
             return str(shard)
-        source = self._reference.shard(key)
-        if shard.whole != source.whole:
-            ours, theirs = list(shard.whole), list(source.whole)
-            words = f"shape {ours} in the model, {theirs} in the checkpoint"
+        if shard.whole != (saved := self.reference.shard(key).whole):
+            words = f"shape {list(shard.whole)} in the model, {list(saved)} in the {self._source}"
             return Mismatch(name, kind, MismatchKind.SHAPE, words)
-        if not shard.size:
-            return None
-        if data.is_meta:
-            return no_values("no values: it is on the meta device")
-        if isinstance(held, str):
-            return held
-        if (saved := shard.cut(self._checkpoint.load(key), source)) is None:
-            return _OTHER_SHARD
-        if self._reference.is_view_of(key, data):
-            self._views.append(name)
-        return values.compare(name, kind, shard, data, held, saved)
+        if shard.size and data.is_meta:
+            words = "no values: it is on the meta device"
+            return Mismatch(name, kind, MismatchKind.NO_VALUES, words)
+        return judge.compare(name, key, tensor, shard)
+
+    @property
+    def _source(self) -> str:
+        return "manifest" if self.reference.is_manifest else "checkpoint"
+
+    def _is_idle(self) -> bool:
+        """A rank may hold no piece, since the others must then hold them all."""
+        return self._strict and not self._pairing.pairs
+
+    def _absent(self) -> list[ModelTensor]:
+        """Those that only get a warning."""
+        pairs = () if self._strict else self._pairing.pairs
+        return [each.tensor for each in pairs if each.set_aside == pairing.ABSENT]
+
+    def _probably_renamed(self) -> list[str]:
+        """Loaders convert what libraries save, so such weights must not pass as a new head does."""
+        absent = [tensor for tensor in self._absent() if tensor.kind is not Kind.OPTIMIZER_STATE]
+        ours = sum(math.prod(t.shard.whole) for t in absent if isinstance(t.shard, ShardSpec))
+        if not ours or not self._compared:
+            return []
+        spare = (key for key in self._pairing.spare if not is_state(key))
+        theirs = sum(math.prod(self.reference.shard(key).whole) for key in spare)
+        return [t.names[0] for t in absent] if math.isclose(ours, theirs, rel_tol=0.01) else []
+
+    def _warnings(self) -> Iterator[str]:
+        pairs, saved = self._pairing.pairs, self.reference.checkpoint.names
+        if not any(each.keys for each in pairs):
+            if not self._is_idle():
+                yield _nothing_in_common([each.tensor.names[0] for each in pairs], saved)
+        elif absent := self._absent():
+            yield (
+                f"the checkpoint LACKS {counted(len(absent), 'tensor')} of the model, which may "
+                f"still hold initial values: {listed([tensor.names[0] for tensor in absent])}. "
+                "If that is meant, use ignore="
+            )
+        elif all(each.set_aside for each in pairs):
+            yield "ignore= leaves no tensor that both the model and the checkpoint have"
+        for reason, names in self._obstacles.items():
+            yield f"could not compare {listed(list(dict.fromkeys(names)))}: {reason}"
+        for pattern in self._ignore:
+            if not any(p.tensor.matches(pattern) for p in pairs) and not matches(saved, pattern):
+                yield f'"{printable(pattern)}" in ignore= matches no tensor'
 
 
-def _as_saved(
-    found: list[ModelTensor], saved: Sequence[str], ignore: Sequence[str]
-) -> list[ModelTensor]:
-    paired = _paired([name for tensor in found for name in tensor.names], saved).keys()
-    kept = []
-    for tensor in found:
-        ignored = any(map(tensor.matches, ignore))
-        whole = not paired.isdisjoint(tensor.names)
-        kept += [tensor] if ignored else unwrapped(tensor, saved_whole=whole)
-    return kept
-
-
-def _paired(own: Sequence[str], saved: Sequence[str]) -> dict[str, str]:
-    """By the model's name for a tensor, the checkpoint's. Either may have a trainer's prefix."""
-    theirs = holder_prefix(saved, own)
-    ours = "" if theirs else holder_prefix(own, saved)
-    keys = {key.removeprefix(theirs): key for key in saved}
-    return {name: keys[short] for name in own if (short := name.removeprefix(ours)) in keys}
+def _severity(mismatch: Mismatch) -> tuple[bool, float]:
+    drift = math.inf if mismatch.drift is None else mismatch.drift
+    return mismatch.kind is Kind.OPTIMIZER_STATE, -drift
 
 
 def _nothing_in_common(own: Sequence[str], saved: Sequence[str]) -> str:
@@ -188,6 +177,8 @@ def _nothing_in_common(own: Sequence[str], saved: Sequence[str]) -> str:
         advice = f'. Pass a state dict of what the checkpoint has under "{printable(key)}"'
     elif key := likely_key(own, saved):
         advice = f". Pass model.{printable(key)}"
+    elif is_adapter(saved):
+        advice = ". The checkpoint is a PEFT adapter; load it, and pass the model that has it"
     return (
         "the model and the checkpoint have no tensor in common: the model starts with "
         f"{printable(own[0])}, the checkpoint with {printable(saved[0])}{advice}"

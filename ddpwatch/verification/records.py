@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ddpwatch.core.records import RankInfo
 from ddpwatch.core.report import Kind, Report, StrEnum
+from ddpwatch.core.state_names import is_state
 
 
 class MismatchKind(StrEnum):
@@ -14,6 +15,14 @@ class MismatchKind(StrEnum):
     ROUNDED = "rounded"
     """One side is the other, rounded to a narrower dtype."""
     VALUES = "values"
+    SWAPPED = "swapped"
+    """It holds what a manifest has under another name."""
+    REORDERED = "reordered"
+    PIECES = "pieces"
+    """The ranks' pieces of it do not make up one tensor."""
+    NOT_SAVED = "not_saved"
+    NOT_HELD = "not_held"
+    """The checkpoint has it, and the model or the optimizer does not."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,12 @@ class Mismatch:
     elements: int = 0
     """Of the whole tensor."""
 
+    @classmethod
+    def not_held(cls, name: str) -> "Mismatch":
+        if is_state(name):
+            return cls(name, Kind.OPTIMIZER_STATE, MismatchKind.NOT_HELD, "not restored")
+        return cls(name, Kind.PARAMETER, MismatchKind.NOT_HELD, "missing from the model")
+
 
 @dataclass(frozen=True)
 class RankResult:
@@ -46,6 +61,9 @@ class RankResult:
     """The worst of the `differing` tensors."""
     spare: tuple[str, ...]
     """The checkpoint's tensors for which this rank's model has no place."""
+    strict: bool = False
+    with_optimizer: bool = False
+    from_manifest: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,11 +76,16 @@ class RankAnswer:
     """The checkpoint's fault."""
     failure: str = ""
     """Any other."""
+    has_manifest: bool = False
+    """There is no result yet, since that takes the other ranks' pieces."""
 
 
 @dataclass(frozen=True)
 class JobAnswer:
-    """Either the report, or the message of the CheckpointError that every rank raises."""
+    """The report, or the message of the CheckpointError that every rank raises.
+
+    With neither, every rank has a manifest, and they go on to exchange their pieces.
+    """
 
     report: Report | None = None
     unreadable: str = ""

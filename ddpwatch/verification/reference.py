@@ -1,19 +1,29 @@
 """The checkpoint as a model is compared with it: unlike a file, a state dict may hold shards."""
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+import os
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ddpwatch.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint
+from ddpwatch.checkpoints.checkpoint import Checkpoint, Source, read_source
 from ddpwatch.checkpoints.errors import CheckpointError, blaming
-from ddpwatch.checkpoints.formats import Format
+from ddpwatch.checkpoints.experts import FusedExperts
+from ddpwatch.checkpoints.formats import Contents, Format, read_path
 from ddpwatch.checkpoints.live_tensors import live_tensor
+from ddpwatch.checkpoints.manifest import is_manifest
+from ddpwatch.checkpoints.optimizer_state import Positions, state_beside
+from ddpwatch.checkpoints.peft_names import SavedAdapter
+from ddpwatch.checkpoints.prefixes import holder_prefix
 from ddpwatch.checkpoints.selection import select_model
+from ddpwatch.checkpoints.spelling import respell
 from ddpwatch.checkpoints.stored import Spec, StoredTensor, Unreadable
 from ddpwatch.checkpoints.tree import find_tensors
 from ddpwatch.compat import internals, subclasses
+from ddpwatch.core.state_names import owner_of, with_owner
+from ddpwatch.layout.model_tensors import ModelTensor
 from ddpwatch.layout.shards import ShardSpec, UnknownShardError
 
 _STATE_DICT = "the state dict"
@@ -40,31 +50,81 @@ class _Live(StoredTensor):
 
 
 class Reference:
-    """A checkpoint, and which shard of each tensor it holds."""
+    """A checkpoint under a model's names, and which shard of each tensor it holds."""
 
     def __init__(self, source: Source) -> None:
-        self._live: dict[str, _Live] = {}
-        if not isinstance(source, Mapping):
-            self.checkpoint = open_checkpoint(source)
-            return
-        with blaming(_STATE_DICT):
-            selection = select_model(find_tensors(source, _recognise))
-        if not selection.tensors:
-            raise CheckpointError(f"{_STATE_DICT}: holds no tensors")
-        self.checkpoint = Checkpoint(_STATE_DICT, Format.MEMORY, selection)
-        self._live = {n: t for n, t in selection.tensors.items() if isinstance(t, _Live)}
+        if isinstance(source, Mapping) and not is_manifest(source):
+            with blaming(label := _STATE_DICT):
+                contents = Contents(Format.MEMORY, find_tensors(source, _recognise))
+        else:
+            label, contents = read_source(source)
+        self._selection = select_model(contents.entries)
+        if not self._selection.tensors:
+            raise CheckpointError(f"{label}: holds no tensors")
+        self.checkpoint = Checkpoint(label, contents.format, self._selection)
+        self.is_manifest, self.ignored = contents.format is Format.MANIFEST, set(contents.ignored)
+        self.adapter: SavedAdapter | None = None
+        self.split: Mapping[str, FusedExperts] = {}
+        self._ours = self._theirs = ""
+        self._tensors = self._selection.tensors
+
+    def count_matches(self, weights: Sequence[ModelTensor]) -> int:
+        """How many of them it has, by name and by shape. Call it before `follow`."""
+        self._find_prefixes([name for each in weights for name in each.all_names])
+        placed = ((self.key_of(each.names[0]), each.shard) for each in weights)
+        return sum(
+            self.shard(key).whole == shard.whole
+            for key, shard in placed
+            if key and isinstance(shard, ShardSpec)
+        )
+
+    def follow(self, weights: Sequence[ModelTensor]) -> None:
+        """Undoes what a trainer or a library did to the names of these weights on saving."""
+        own = [name for each in weights for name in each.all_names]
+        self._find_prefixes(own)
+        with blaming(self.checkpoint.label):
+            found = respell(self._tensors, set(map(self.spelled, own)), self.checkpoint.label)
+        self.adapter, self.split = found.adapter, found.split
+        self._use(found.tensors)
+
+    def add_state(self, positions: Positions) -> None:
+        spelled = [[name and self.spelled(name) for name in each] for each in positions]
+        # Hugging Face's Trainer saves the optimizer into a file of its own.
+        beside = os.path.join(os.path.expanduser(self.checkpoint.label), "optimizer.pt")
+        more = read_path(Path(beside)).entries if os.path.isfile(beside) else []
+        self._use(self._tensors | state_beside(self._selection, spelled, more))
+
+    def spelled(self, name: str) -> str:
+        """What the checkpoint would call the model's tensor. Either may have a trainer's prefix."""
+        return with_owner(name, self._theirs + owner_of(name).removeprefix(self._ours))
+
+    def as_in_model(self, key: str) -> str:
+        return with_owner(key, self._ours + owner_of(key).removeprefix(self._theirs))
+
+    def key_of(self, name: str) -> str | None:
+        keys = (self.spelled(name), name) if self._theirs else (self.spelled(name),)
+        return next((key for key in keys if key in self._tensors), None)
 
     def shard(self, name: str) -> ShardSpec:
         """What `checkpoint.load(name)` gives of the tensor."""
-        shape, live = self.checkpoint.spec(name).shape, self._live.get(name)
-        return live.shard if live and live.shard else ShardSpec.all_of(shape)
+        shape, live = self.checkpoint.spec(name).shape, self._tensors[name]
+        return live.shard if isinstance(live, _Live) and live.shard else ShardSpec.all_of(shape)
 
     def is_view_of(self, name: str, data: Tensor) -> bool:
         """Whether the state dict's tensor would follow every change to `data`."""
-        live = self._live.get(name)
-        if live is None or not live.data.layout is data.layout is torch.strided:
+        live = self._tensors[name]
+        if not isinstance(live, _Live) or not live.data.layout is data.layout is torch.strided:
             return False
         return live.data.device == data.device and live.data.data_ptr() == data.data_ptr() != 0
+
+    def _find_prefixes(self, own: Sequence[str]) -> None:
+        self._theirs = holder_prefix(self._tensors, own)
+        self._ours = "" if self._theirs else holder_prefix(own, self._tensors)
+
+    def _use(self, tensors: dict[str, StoredTensor]) -> None:
+        old, self._tensors = self.checkpoint, tensors
+        selection = replace(self._selection, tensors=tensors)
+        self.checkpoint = Checkpoint(old.label, old.format, selection)
 
 
 def _recognise(value: object) -> StoredTensor | None:

@@ -1,6 +1,7 @@
 """Compares this rank's data of one tensor with the same part of the checkpoint's."""
 
 import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -10,15 +11,53 @@ from ddpwatch.checkpoints.diff.values import Change, measure
 from ddpwatch.checkpoints.live_tensors import on_cpu
 from ddpwatch.checkpoints.stored import split_blocks
 from ddpwatch.core.report import Kind
-from ddpwatch.core.text import counted
-from ddpwatch.fingerprints import Fingerprint, fingerprint
+from ddpwatch.core.text import counted, listed
+from ddpwatch.fingerprints import Fingerprint, fingerprint, start
+from ddpwatch.layout.model_tensors import ModelTensor
 from ddpwatch.layout.shards import ShardSpec
+from ddpwatch.verification.local import Outcome
+from ddpwatch.verification.pairing import Paired
 from ddpwatch.verification.records import Mismatch, MismatchKind
+from ddpwatch.verification.reference import Reference
 
+_OTHER_SHARD = "the state dict is sharded in another way than the model; gather a full one"
 _HALVES = (torch.bfloat16, torch.float16)
 
 
-def compare(
+class ByValues:
+    """The judge for a checkpoint. It starts no collective."""
+
+    def __init__(self, reference: Reference, pairs: Sequence[Paired]) -> None:
+        self._reference = reference
+        self._positions = {paired.tensor: position for position, paired in enumerate(pairs)}
+        self._held = start([paired.tensor.data for paired in pairs]).result()
+        self._non_finite = set(self._held.non_finite)
+        self._views: list[str] = []
+
+    def compare(self, name: str, key: str, tensor: ModelTensor, shard: ShardSpec) -> Outcome:
+        reference, position = self._reference, self._positions[tensor]
+        if not shard.size:
+            return None
+        if (held := self._held[position]) is None:
+            return self._held.unreadable[position]
+        if (saved := shard.cut(reference.checkpoint.load(key), reference.shard(key))) is None:
+            return _OTHER_SHARD
+        if reference.is_view_of(key, tensor.data):
+            self._views.append(name)
+        return _compare(name, tensor.kind, shard, tensor.data, held, saved)
+
+    def is_finite(self, paired: Paired) -> bool:
+        return self._positions[paired.tensor] not in self._non_finite
+
+    def warnings(self) -> Iterator[str]:
+        if self._views:
+            yield (
+                f"the state dict shares its memory with the model ({listed(self._views)}), so "
+                "these cannot differ. To compare with an earlier state, keep a deep copy"
+            )
+
+
+def _compare(
     name: str, kind: Kind, shard: ShardSpec, data: Tensor, held: Fingerprint, saved: Tensor
 ) -> Mismatch | None:
     """`held` is the fingerprint of `data`, which leaves its device only if it differs."""

@@ -6,15 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ddpwatch.core.ranks import group_ranks, spell
 from ddpwatch.core.report import Finding, Report, Status
+from ddpwatch.core.state_names import is_state
 from ddpwatch.core.text import counted, listed
 from ddpwatch.verdict import warnings
 from ddpwatch.verdict.participants import Participants
-from ddpwatch.verdict.report_builder import build_report
+from ddpwatch.verdict.report_builder import build_report, total_coverage
 from ddpwatch.verdict.results import Result
 from ddpwatch.verification.causes import Mismatches, diagnose
 from ddpwatch.verification.records import JobAnswer, Mismatch, RankAnswer, RankResult
 
 _MAX_REASONS = 3
+_MAX_SPARE = 512
 
 
 def answer(rank_answers: Sequence[RankAnswer]) -> JobAnswer:
@@ -25,13 +27,23 @@ def answer(rank_answers: Sequence[RankAnswer]) -> JobAnswer:
         rest = [rank for ranks in list(unreadable.values())[_MAX_REASONS:] for rank in ranks]
         reasons[_MAX_REASONS:] = [f"other trouble on {spell(rest)}"] if rest else []
         return JobAnswer(unreadable="; ".join(reasons))
+    if all(t.has_manifest for t in rank_answers):
+        return JobAnswer()
+    waiting = [t.rank for t in rank_answers if t.has_manifest]
+    if waiting and any(t.result for t in rank_answers):
+        return JobAnswer(unreadable=f"only {spell(waiting)} got a manifest; give all ranks one")
     return JobAnswer(_report(rank_answers))
 
 
 def _report(rank_answers: Sequence[RankAnswer]) -> Report:
     results = {t.rank: t.result for t in rank_answers if t.result}
+    spare = _spare(results)
+    if len(results) == len(rank_answers):
+        results = {rank: _with_spare(result, spare) for rank, result in results.items()}
     outliers = {rank: result.differing for rank, result in results.items() if result.differing}
-    certain = all(t.result and t.result.conclusive for t in rank_answers)
+    certain = all(t.result and t.result.conclusive for t in rank_answers) and any(
+        result.info.compared_tensors for result in results.values()
+    )
     status = Status.DIVERGED if outliers else Status.IN_SYNC if certain else Status.INCONCLUSIVE
     found = Result(
         status,
@@ -41,7 +53,7 @@ def _report(rank_answers: Sequence[RankAnswer]) -> Report:
     )
     infos = {rank: result.info for rank, result in results.items()}
     hosts = {rank: info.host for rank, info in infos.items()}
-    failed = (t.rank for t in rank_answers if t.result is None)
+    failed = (t.rank for t in rank_answers if t.failure)
     participants = Participants(0, infos, hosts)
     report = build_report(status, [found], participants, failed)
     of_ranks = map(str, warnings.combined(warnings.of_ranks(participants)))
@@ -51,7 +63,33 @@ def _report(rank_answers: Sequence[RankAnswer]) -> Report:
         time=time.time(),
         checkpoint=labels[0] if len(labels) == 1 else f"its own of {listed(labels, 2)}",
         diverged_tensors=max([report.diverged_tensors, *outliers.values()]),
-        warnings=(*_failures(rank_answers), *of_ranks, *_notes(results)),
+        warnings=(*_failures(rank_answers), *of_ranks, *_notes(results, spare)),
+        coverage=total_coverage(infos.values()).share if infos else 0.0,
+        optimizer_compared=any(result.with_optimizer for result in results.values()),
+    )
+
+
+def _spare(results: Mapping[int, RankResult]) -> dict[str, list[str]]:
+    """By checkpoint. The stages of a pipeline share one, so a tensor must be spare on all."""
+    spare: dict[str, list[str]] = {}
+    for result in results.values():
+        if result.info.compared_tensors or result.strict:
+            own, key = set(result.spare), _key(result)
+            spare[key] = [name for name in spare.get(key, result.spare) if name in own]
+    return spare
+
+
+def _key(result: RankResult) -> str:
+    """Each rank may have its copy of a manifest at another path."""
+    return "" if result.from_manifest else result.label
+
+
+def _with_spare(result: RankResult, spare: Mapping[str, list[str]]) -> RankResult:
+    """Optimizer state that was saved must be restored, even where a weight may be left out."""
+    names = [name for name in spare.get(_key(result), ()) if result.strict or is_state(name)]
+    mismatches = (*result.mismatches, *map(Mismatch.not_held, names[:_MAX_SPARE]))
+    return dataclasses.replace(
+        result, mismatches=mismatches, differing=result.differing + len(names)
     )
 
 
@@ -85,16 +123,11 @@ def _failures(rank_answers: Sequence[RankAnswer]) -> Iterator[str]:
         yield f"{spell(ranks)} could not compare: {text}"
 
 
-def _notes(results: Mapping[int, RankResult]) -> Iterator[str]:
+def _notes(results: Mapping[int, RankResult], spare: Mapping[str, list[str]]) -> Iterator[str]:
     if any(result.differing > len(result.mismatches) for result in results.values()):
         yield "each rank told only of its worst tensors, so a finding may lack some ranks"
-    # The stages of a pipeline share one checkpoint, so a tensor is spare only if it is on all.
-    spare: dict[str, list[str]] = {}
-    for result in results.values():
-        if result.info.compared_tensors:
-            own = set(result.spare)
-            spare[result.label] = [n for n in spare.get(result.label, result.spare) if n in own]
-    if names := list(dict.fromkeys(name for names in spare.values() for name in names)):
+    names = list(dict.fromkeys(n for each in spare.values() for n in each if not is_state(n)))
+    if names and not any(result.strict for result in results.values()):
         yield (
             f"the model has no place for {counted(len(names), 'tensor')} of the checkpoint: "
             f"{listed(names)}"

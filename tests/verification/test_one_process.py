@@ -41,7 +41,10 @@ def test_a_loaded_model_holds_the_file(path):
     assert [(u.reason, u.examples) for u in report.uncompared] == [
         ("non-persistent buffer", ("cache",))
     ]
-    assert str(report).startswith(f"ddpwatch: the model holds {path} (9 tensors")
+    assert str(report).splitlines() == [
+        f"ddpwatch: 100% compared (9 tensors, 1.2 KiB): the model holds {path}",
+        "  note    The optimizer was not compared. To include its state, pass optimizer=.",
+    ]
 
 
 def test_a_load_that_matched_no_key_is_found_with_exact_drifts(state):

@@ -59,9 +59,9 @@ def job(rank):
     seen["truncated"] = attempt(model, f"copy-{rank}.pt")
     seen["absent"] = attempt(model, "absent.pt" if rank else "model.pt")
     seen["bad argument"] = attempt(None if rank == 0 else model, "model.pt")
-    with mock.patch(f"{COLLECTIVE}.compare_rank", side_effect=OSError("boom")) as broken:
+    with mock.patch(f"{COLLECTIVE}.pair", side_effect=OSError("boom")) as broken:
         if rank != 2:
-            broken.side_effect = ddpwatch.verification.local.compare_rank
+            broken.side_effect = ddpwatch.verification.pairing.pair
         seen["fault"] = attempt(model, "model.pt")
     with mock.patch(f"{COLLECTIVE}.answer", side_effect=KeyError("boom")):
         seen["fault in the verdict"] = attempt(model, "model.pt")

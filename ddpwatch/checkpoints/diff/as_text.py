@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ddpwatch.checkpoints.diff.comparison import Comparison, Difference, DifferenceKind, DiffResult
+from ddpwatch.checkpoints.formats import Format
 from ddpwatch.checkpoints.selection import OtherTensors
 from ddpwatch.checkpoints.stored import Spec
 from ddpwatch.core.text import printable
@@ -52,7 +53,8 @@ def _row(difference: Difference, a: str, b: str) -> tuple[str, ...]:
         return name, "-", "-", "-", "-", remark
     sizes = (change.distance, change.relative, change.largest)
     numbers = ("-" if size is None else f"{size:.3e}" if size else "0" for size in sizes)
-    return name, f"{change.differing:,} of {difference.a.numel:,}", *numbers, remark
+    differing = "?" if change.differing is None else f"{change.differing:,}"
+    return name, f"{differing} of {difference.a.numel:,}", *numbers, remark
 
 
 def _remarks(difference: Difference, label_a: str, label_b: str) -> Iterator[str]:
@@ -69,8 +71,8 @@ def _remarks(difference: Difference, label_a: str, label_b: str) -> Iterator[str
     if change is None:
         return
     if change.non_finite:
-        yield f"{change.non_finite:,} NaN or Inf"
-    elif difference.kind is DifferenceKind.VALUES and change.distance == 0:
+        yield f"{change.non_finite:,} NaN or Inf" if change.largest is not None else "NaN or Inf"
+    elif difference.kind is DifferenceKind.VALUES and change.largest == 0:
         yield "only the sign of zero"
     if change.differing == 1 and change.first_index:
         yield f"at {list(change.first_index)}"
@@ -90,6 +92,8 @@ def _notes(outcome: DiffResult) -> Iterator[str]:
         for label in dict.fromkeys(tie.omitted_by for tie in matching.ties):
             ties = [f"{t.name} = {t.twin}" for t in matching.ties if t.omitted_by == label]
             yield f"{label} omits tied weights: {_some(ties)}"
+    if not outcome.same and any(side.format is Format.MANIFEST for side in outcome.sides):
+        yield "a manifest holds fingerprints, so the distances to it are estimates"
     holders: dict[str, list[str]] = {}
     for side in outcome.sides:
         if side.beside:

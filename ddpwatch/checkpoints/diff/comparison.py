@@ -158,5 +158,5 @@ def _agree(
     return True
 
 
-def _outline(comparison: Comparison) -> dict[str, tuple[DifferenceKind, int]]:
-    return {d.name: (d.kind, d.change.differing if d.change else 0) for d in comparison.differences}
+def _outline(comparison: Comparison) -> dict[str, DifferenceKind]:
+    return {d.name: d.kind for d in comparison.differences}

@@ -7,6 +7,7 @@ from ddpwatch.checkpoints.checkpoint import Checkpoint
 from ddpwatch.checkpoints.diff.values import is_constant, same_bits
 from ddpwatch.checkpoints.errors import CheckpointError
 from ddpwatch.checkpoints.formats import Format
+from ddpwatch.checkpoints.peft_names import is_adapter
 from ddpwatch.checkpoints.prefixes import holder_prefix, likely_key
 
 
@@ -79,6 +80,9 @@ def _nothing_in_common(a: Checkpoint, b: Checkpoint) -> str:
         advice = f"; try --key {key} --key ''"
     elif key := likely_key(b.names, a.names):
         advice = f"; try --key '' --key {key}"
+    for adapter, other in ((a, b), (b, a)):
+        if is_adapter(adapter.names) and not advice:
+            advice = f"; {adapter.label} is a PEFT adapter, of which {other.label} has no weights"
     return (
         f"{a.label} and {b.label} have no tensor in common: "
         f"one starts with {a.names[0]}, the other with {b.names[0]}{advice}"

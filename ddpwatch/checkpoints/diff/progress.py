@@ -6,15 +6,21 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-_FORMAT = "comparing |{bar:30}| {percentage:3.0f}%  {remaining} left"
+_FORMAT = "{desc} |{bar:30}| {percentage:3.0f}%  {remaining} left"
 
 
 class ProgressBar:
-    """Counts the elements that have been compared."""
+    """Counts the elements that have been read."""
 
-    def __init__(self, stream: TextIO) -> None:
+    def __init__(self, stream: TextIO, verb: str = "comparing") -> None:
         self._bar = tqdm(
-            total=0, file=stream, disable=None, delay=0.5, leave=False, bar_format=_FORMAT
+            desc=verb,
+            total=0,
+            file=stream,
+            disable=None,
+            delay=0.5,
+            leave=False,
+            bar_format=_FORMAT,
         )
         self._left = 0
         self.close = self._bar.close

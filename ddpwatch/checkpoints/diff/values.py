@@ -8,6 +8,7 @@ import torch
 
 from ddpwatch.checkpoints.checkpoint import Checkpoint
 from ddpwatch.checkpoints.stored import row_major_strides, split_blocks
+from ddpwatch.core.fingerprint import unravel
 
 Advance = Callable[[int], None]
 BlockPairs = Iterator[tuple[torch.Tensor, torch.Tensor]]
@@ -20,7 +21,8 @@ _WIDE_INTEGERS = (torch.int64, torch.uint64)
 class Change:
     """How far b is from a. The sizes leave out NaN and Inf, and are None for packed dtypes."""
 
-    differing: int
+    differing: int | None
+    """None where a manifest tells only that more than one element differs."""
     non_finite: int
     distance: float | None
     relative: float | None
@@ -35,6 +37,8 @@ def same_bits(
 ) -> bool:
     if a.spec(name_a) != b.spec(name_b):
         return False
+    if a.recorded(name_a) or b.recorded(name_b):
+        return a.fingerprint(name_a) == b.fingerprint(name_b)
     for x, y in _block_pairs(a, name_a, b, name_b)[0]:
         if not torch.equal(_words(x), _words(y)):
             return False
@@ -45,10 +49,14 @@ def same_bits(
 def is_constant(checkpoint: Checkpoint, name: str) -> bool:
     if checkpoint.spec(name).sparse:
         return False
+    if recorded := checkpoint.recorded(name):
+        return not recorded.parity  # Equal values cancel.
     return all((words == words[0]).all() for words in map(_words, checkpoint.blocks(name)))
 
 
 def measure(a: Checkpoint, name_a: str, b: Checkpoint, name_b: str, advance: Advance) -> Change:
+    if a.recorded(name_a) or b.recorded(name_b):
+        return _estimate(a, name_a, b, name_b)
     pairs, locate = _block_pairs(a, name_a, b, name_b)
     tally = _Tally()
     for x, y in pairs:
@@ -57,8 +65,7 @@ def measure(a: Checkpoint, name_a: str, b: Checkpoint, name_b: str, advance: Adv
     shape = a.spec(name_a).shape
     index = None
     if tally.first is not None:
-        flat = locate(tally.first)
-        index = tuple(flat // s % n for n, s in zip(shape, row_major_strides(shape), strict=True))
+        index = unravel(locate(tally.first), shape)
     if not tally.numeric:
         return Change(tally.differing, 0, None, None, None, index, cast=False)
     relative = tally.distance / tally.norm if 0 < tally.norm < math.inf else None
@@ -66,6 +73,24 @@ def measure(a: Checkpoint, name_a: str, b: Checkpoint, name_b: str, advance: Adv
     return Change(
         tally.differing, tally.non_finite, tally.distance, relative, tally.largest, index, cast
     )
+
+
+def _estimate(a: Checkpoint, name_a: str, b: Checkpoint, name_b: str) -> Change:
+    """From fingerprints. The side that has values is cast to the manifest's dtype."""
+    spec_a, spec_b = a.spec(name_a), b.spec(name_b)
+    spec = spec_a if a.recorded(name_a) else spec_b
+    castable = spec_a.dtype != spec_b.dtype and spec_a.floating and spec_b.floating
+    cast = spec.dtype if castable else None
+    x, y = a.fingerprint(name_a, cast), b.fingerprint(name_b, cast)
+    if x == y:
+        return Change(None, 0, None, None, None, None, cast=bool(cast))
+    flat = x.locate(y, x.nbytes // spec.numel) if spec.numel and not spec.sparse else None
+    index = None if flat is None else unravel(flat, spec.shape)
+    count = None if flat is None else 1
+    if not (x.finite and y.finite):
+        return Change(count, int(x.finite != y.finite), None, None, None, index, cast=False)
+    relative = x.distance(y) / x.norm() if x.norm() else None
+    return Change(count, 0, x.distance(y), relative, None, index, cast=False)
 
 
 @dataclass

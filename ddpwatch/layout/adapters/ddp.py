@@ -11,6 +11,8 @@ from ddpwatch.core.records import Reducer
 from ddpwatch.core.report import Kind
 from ddpwatch.layout.adapter import Adapter, Claim, Excluded
 
+_REBROADCAST = Excluded("re-broadcast by DDP", final=True)
+
 
 class DDPAdapter(Adapter):
     """Every tensor is replicated across the wrapper's process group."""
@@ -55,9 +57,15 @@ class DDPAdapter(Adapter):
         # The DDP inside `replicate()` holds parameters only, so it broadcasts no buffer.
         broadcasts = ddp.broadcast_buffers and getattr(ddp, "named_module_buffers", True)
         if kind is Kind.BUFFER and broadcasts:
-            return Excluded("re-broadcast by DDP", final=True)
+            return _REBROADCAST
         reduced = self._reduced is None or id(tensor) in self._reduced
         return Claim(ddp.process_group, reduced=reduced)
+
+    def overwrites(self, tensor: Tensor, kind: Kind) -> bool:
+        if kind is not Kind.BUFFER or self.ddp is None or self.ddp.process_group.rank() == 0:
+            return False
+        self._ignored = self._ignored or _ignored_ids(self.ddp)
+        return self.claim(tensor, kind, owned=False) is _REBROADCAST
 
     def claim_outside(self, *, trained: bool) -> Claim | None:
         # What this optimizer does not train may be any rank's private tensor.

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from ddpwatch.compat import internals
 from ddpwatch.compat.stacks import UNEXPECTED
 from ddpwatch.core.records import Reducer
-from ddpwatch.layout.adapter import Claim, Excluded, OwnedTensor
+from ddpwatch.layout.adapter import Claim, Excluded, ModelParallelism, OwnedTensor
 from ddpwatch.layout.adapters.deepspeed_optimizer import DEEPSPEED
 from ddpwatch.layout.adapters.deepspeed_unit import is_on_nvme, own_shard, zero3_units
 from ddpwatch.layout.adapters.engine import EngineAdapter
@@ -30,6 +30,14 @@ class DeepSpeedAdapter(EngineAdapter):
         "Call engine.backward(loss), and leave no_sync() for the last micro-batch. With "
         "enable_backward_allreduce off, call engine.allreduce_gradients() before engine.step().",
     )
+
+    @classmethod
+    def find_parallelism(cls, path: str, module: nn.Module, found: ModelParallelism) -> None:
+        if isinstance(module, internals.loaded_class("deepspeed.moe.sharded_moe", "MOELayer")):
+            layer: Any = module
+            first = layer.num_local_experts * (layer.ep_group.rank() if layer.ep_group else 0)
+            for n in range(layer.num_local_experts):
+                found.renamed[f"{path}.experts.deepspeed_experts.{n}"] = str(first + n)
 
     @property
     def whole_step(self) -> str:

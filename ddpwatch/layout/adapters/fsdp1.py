@@ -98,6 +98,7 @@ def _slices(fsdp: Any) -> list[OwnedTensor]:
                 functools.partial(_locate, flat, index, part.intra_param_start_idx or 0, numel),
                 shared_by_all=not flat._params,
                 module=flat._param_infos[index].module,
+                offset=0 if flat._params else offset,
             )
         )
     return slices
@@ -106,7 +107,11 @@ def _slices(fsdp: Any) -> list[OwnedTensor]:
 def _locate(flat: Any, index: int, start: int, numel: int) -> ShardSpec:
     # Under tensor parallelism, what FSDP flattened was itself the local part of a DTensor.
     placement = placement_of_spec(flat._param_extensions[index])
-    return replace(ShardSpec.of(placement, flat._shapes[index]), window=range(start, start + numel))
+    shard, order = ShardSpec.of(placement, flat._shapes[index]), None
+    if not flat._contiguities[index]:  # A channels-last parameter lies there as in its memory.
+        strides = flat._strides[index]
+        order = tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+    return replace(shard, window=range(start, start + numel), order=order)
 
 
 @or_none

@@ -1,6 +1,7 @@
 """megatron-core's `DistributedDataParallel`, which wraps one model chunk."""
 
 import functools
+import sys
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -9,14 +10,14 @@ from torch import Tensor, nn
 
 from ddpwatch.compat import internals
 from ddpwatch.core.records import Reducer, SyncMechanism
-from ddpwatch.layout.adapter import Claim, OtherReplicas
+from ddpwatch.layout.adapter import Claim, ModelParallelism, OtherReplicas
 from ddpwatch.layout.adapters.engine import EngineAdapter
 from ddpwatch.layout.adapters.megatron_gathers import LateGathers
 from ddpwatch.layout.adapters.megatron_optimizer import MEGATRON
+from ddpwatch.layout.adapters.megatron_parallelism import PARALLEL_LAYERS, note_module
 
-_PARALLEL_LAYERS = "megatron.core.tensor_parallel.layers"
 _MARKING = ("megatron.core.transformer.module", "megatron.core.extensions.transformer_engine")
-"""With `_PARALLEL_LAYERS`, the homes of the classes that mark each parameter that they split."""
+"""With `PARALLEL_LAYERS`, the homes of the classes that mark each parameter that they split."""
 
 
 class MegatronAdapter(EngineAdapter):
@@ -30,6 +31,11 @@ class MegatronAdapter(EngineAdapter):
         "Call finalize_model_grads(model_chunks) after the last micro-batch, or set "
         "config.finalize_model_grads_func so that the pipeline schedule does.",
     )
+
+    @classmethod
+    def find_parallelism(cls, path: str, module: nn.Module, found: ModelParallelism) -> None:
+        if MEGATRON.module in sys.modules:
+            note_module(path, module, found)
 
     @functools.cached_property
     def gathers_late(self) -> bool:
@@ -85,7 +91,7 @@ class MegatronAdapter(EngineAdapter):
         # A layer that splits a tensor without marking it must still say so for checkpoints.
         sharders = (kind for kind in type(module).__mro__ if "sharded_state_dict" in vars(kind))
         home = next((kind.__module__ for kind in sharders), _MARKING[0])
-        if home == _PARALLEL_LAYERS:  # These mark a matrix only as they give it initial values.
+        if home == PARALLEL_LAYERS:  # These mark a matrix only as they give it initial values.
             return tensor.dim() > 1
         return home not in _MARKING or name == "softmax_offset"
 

@@ -1,0 +1,86 @@
+"""Tensors that were saved in parts."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ddpwatch.checkpoints.stored import Spec, StoredTensor, Unreadable
+from ddpwatch.core.boxes import Box, tiles
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One part. Its tensor has the box's elements, in any shape."""
+
+    box: Box
+    open: Callable[[], StoredTensor]
+
+    @classmethod
+    def of(cls, box: Box, tensor: StoredTensor) -> "Chunk":
+        return cls(box, lambda: tensor)
+
+
+def from_chunks(spec: Spec, chunks: Iterable[Chunk], source: Hashable = None) -> StoredTensor:
+    """`source` is as in `Computed`."""
+    return _checked(spec, spec.shape, chunks, source)
+
+
+def end_to_end(shape: tuple[int, ...], parts: Sequence[StoredTensor]) -> StoredTensor:
+    """From flat tensors that follow each other."""
+    chunks, start = [], 0
+    for part in parts:
+        chunks.append(Chunk.of(Box((start,), (part.spec.numel,)), part))
+        start += part.spec.numel
+    return _checked(Spec.of(parts[0].spec.dtype, shape), (math.prod(shape),), chunks, None)
+
+
+def _checked(
+    spec: Spec, grid: tuple[int, ...], chunks: Iterable[Chunk], source: Hashable
+) -> StoredTensor:
+    filled = sorted((chunk for chunk in chunks if chunk.box.numel), key=lambda chunk: chunk.box)
+    saved = sum(chunk.box.numel for chunk in filled)
+    if saved != spec.numel:
+        return Unreadable(f"has {spec.numel:,} elements, but its saved chunks hold {saved:,}")
+    if not tiles(grid, [chunk.box for chunk in filled]):
+        return Unreadable("has saved chunks that overlap, and leave a gap")
+    return _Chunked(spec, grid, tuple(filled), source)
+
+
+@dataclass(frozen=True)
+class _Chunked(StoredTensor):
+    """A tensor whose chunks hold each element once."""
+
+    description: Spec
+    grid: tuple[int, ...]
+    """The shape in which the boxes lie."""
+    chunks: tuple[Chunk, ...]
+    source: Hashable
+
+    @property
+    def spec(self) -> Spec:
+        return self.description
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self) if self.source is None else self.source
+
+    def load(self) -> torch.Tensor:
+        if len(self.chunks) == 1:
+            return self.chunks[0].open().load().reshape(self.spec.shape)
+        whole = torch.zeros(self.grid, dtype=getattr(torch, self.spec.dtype), device="cpu")
+        for chunk in self.chunks:
+            whole[chunk.box.slices] = chunk.open().load().reshape(chunk.box.size)
+        return whole.view(self.spec.shape)
+
+    def blocks(self) -> Iterator[torch.Tensor]:
+        if all(self._is_one_run(chunk.box) for chunk in self.chunks):
+            for chunk in self.chunks:  # Such as the whole rows that FSDP cuts.
+                yield from chunk.open().blocks()
+        else:
+            yield from super().blocks()
+
+    def _is_one_run(self, box: Box) -> bool:
+        first = next((axis for axis, size in enumerate(box.size) if size > 1), len(box.size))
+        return box.size[first + 1 :] == self.grid[first + 1 :]

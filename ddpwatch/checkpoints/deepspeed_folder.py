@@ -1,0 +1,198 @@
+"""The folder that DeepSpeed's `save_checkpoint` writes, at any ZeRO stage.
+
+Below stage 3, a model file holds the weights. At stage 3 it holds empty placeholders, and the
+weights are the fp32 partitions in the ranks' optimizer files.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ddpwatch.checkpoints.chunked import end_to_end
+from ddpwatch.checkpoints.errors import Unusable, blaming
+from ddpwatch.checkpoints.inert_pickle import InertObject, sizes
+from ddpwatch.checkpoints.pickled_tensors import pickled_tensor
+from ddpwatch.checkpoints.regions import Region
+from ddpwatch.checkpoints.stored import KeyedTensor, StoredTensor, Strided
+from ddpwatch.checkpoints.torch_save import parse_zip, read_zip
+from ddpwatch.checkpoints.tree import find_tensors
+from ddpwatch.core.state_names import MASTER_SLOT
+
+_MODEL_FILE = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.pt")
+_OPTIMIZER_FILE = re.compile(r"(?:\w+_)?zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt")
+_EXPERT_FILE = re.compile(r"(?:layer_(\d+)_)?expert_(\d+)_mp_rank_(\d+)_model_states\.pt")
+_LAYER_FILE = re.compile(r"layer_(\d+)(?:-model_(\d+))?-model_states\.pt")
+
+_Tensors = dict[str, StoredTensor]
+
+
+class _SavedDict:
+    """One file, whose other values say what its tensors are."""
+
+    def __init__(self, path: Path) -> None:
+        with blaming(path):
+            value, self._storages = parse_zip(Region.of_file(path))
+            self.values = _items(value)
+
+    def tensors(self, value: object) -> _Tensors:
+        found = find_tensors(value, lambda each: pickled_tensor(each, self._storages))
+        return {entry.dotted: entry.tensor for entry in found if entry.tensor}
+
+
+class _Fragment(NamedTuple):
+    """A parameter's elements in one of a rank's flat groups."""
+
+    name: str
+    group: int
+    start: int
+    numel: int
+
+
+def is_partitioned(names: Sequence[str]) -> bool:
+    """Whether these are DeepSpeed's files, and more than the one that it writes without ZeRO."""
+    kinds = (_MODEL_FILE, _OPTIMIZER_FILE, _EXPERT_FILE, _LAYER_FILE)
+    found = [name for name in names if any(kind.fullmatch(name) for kind in kinds)]
+    return len(found) > 1 or any("zero_pp_rank" in name for name in found)
+
+
+def read_deepspeed(folder: Path) -> list[KeyedTensor]:
+    models, layers = _numbered(folder, _MODEL_FILE), _numbered(folder, _LAYER_FILE)
+    if not models:
+        raise Unusable("a DeepSpeed checkpoint without its model_states.pt file")
+    if any(numbers[1] for numbers in layers or models):
+        raise Unusable(
+            "a DeepSpeed checkpoint of a tensor-parallel model, which does not say where each "
+            "rank's part belongs; name one rank's model_states.pt file"
+        )
+    model = _SavedDict(next(iter(models.values())))
+    weights = model.tensors(model.values.get("module"))
+    for path in _numbered(folder, _EXPERT_FILE).values():
+        weights |= _all_in(path, "")
+    for (layer, _), path in layers.items():
+        weights |= _all_in(path, f"{layer}.")
+    state = {} if layers else _optimizer_state(folder, model)
+    # Without mixed precision, the master weights are the weights themselves.
+    plain = [n for n in state.keys() & weights.keys() if weights[n].spec.dtype == "float32"]
+    if "zero_pp_rank" in next(iter(models.values())).name:
+        weights |= _partitioned_weights(state, model, list(models.values()))
+    for name in plain:
+        del state[name][MASTER_SLOT]
+    return [
+        *(KeyedTensor(("module", name), tensor) for name, tensor in weights.items()),
+        *(
+            KeyedTensor(("optimizer", "state", name, slot), tensor)
+            for name, slots in state.items()
+            for slot, tensor in slots.items()
+        ),
+    ]
+
+
+def _numbered(folder: Path, pattern: re.Pattern[str]) -> dict[tuple[int, ...], Path]:
+    matches = filter(None, (pattern.fullmatch(path.name) for path in folder.iterdir()))
+    return dict(sorted((tuple(int(n or 0) for n in m.groups()), folder / m[0]) for m in matches))
+
+
+def _items(value: Any) -> dict[Any, Any]:
+    return dict(value.pairs if isinstance(value, InertObject) else value or {})
+
+
+def _all_in(path: Path, prefix: str) -> _Tensors:
+    with blaming(path):
+        return {prefix + e.dotted: e.tensor for e in read_zip(Region.of_file(path)) if e.tensor}
+
+
+def _shapes(groups: Any) -> dict[str, tuple[int, ...]]:
+    return {name: sizes(shape) for group in groups or () for name, shape in _items(group).items()}
+
+
+def _optimizer_state(folder: Path, model: _SavedDict) -> dict[str, _Tensors]:
+    """By parameter and by slot, with the master weights."""
+    files = _numbered(folder, _OPTIMIZER_FILE)
+    shapes = _shapes(model.values.get("param_shapes"))
+    parts: dict[str, dict[str, list[StoredTensor]]] = defaultdict(lambda: defaultdict(list))
+    for rank, file in enumerate(map(_SavedDict, files.values())):
+        saved = _items(file.values["optimizer_state_dict"])
+        count = saved["partition_count"]
+        if (ranks := max(count) if isinstance(count, list) else count) != len(files):
+            if "fp32_flat_groups" not in saved:
+                return {}  # The weights are in the model's file, and can still be compared.
+            raise Unusable(f"{ranks} ranks saved it, but it has {len(files)} optim_states.pt files")
+        for name, slot, part in _parts_of_rank(file, saved, shapes, rank):
+            parts[name][slot].append(part)
+    return {
+        name: {slot: _joined(shapes[name], each) for slot, each in slots.items()}
+        for name, slots in parts.items()
+    }
+
+
+def _joined(shape: tuple[int, ...], parts: Sequence[StoredTensor]) -> StoredTensor:
+    """A scalar, such as the count of steps, belongs to each parameter of its group."""
+    return end_to_end(shape, parts) if parts[0].spec.shape else end_to_end((), parts[:1])
+
+
+def _parts_of_rank(
+    file: _SavedDict, saved: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], rank: int
+) -> Iterator[tuple[str, str, StoredTensor]]:
+    if "fp32_flat_groups" in saved:
+        masters = list(file.tensors(saved["fp32_flat_groups"]).values())
+        fragments = _in_turn(shapes, masters, rank, saved["partition_count"])
+        inner = saved.get("optimizer_state_dict")
+    else:
+        masters = list(file.tensors(saved["single_partition_of_fp32_groups"]).values())
+        fragments = _as_mapped(saved.get("param_slice_mappings") or ())
+        inner = saved.get("base_optimizer_state")
+    states = _items(inner.get("state")) if isinstance(inner, dict) else {}
+    groups = [{MASTER_SLOT: m} | file.tensors(states.get(n)) for n, m in enumerate(masters)]
+    for name, group, start, numel in fragments:
+        for slot, flat in groups[group].items():
+            if isinstance(flat, Strided) and len(flat.shape) < 2:
+                yield name, slot, flat.narrow(0, start, numel) if flat.shape else flat
+
+
+def _as_mapped(mappings: Sequence[Any]) -> Iterator[_Fragment]:
+    for group, mapping in enumerate(mappings):
+        for name, address in _items(mapping).items():
+            if ".deepspeed_experts." not in name:  # Each rank counts its own experts from 0.
+                place = address.attributes
+                yield _Fragment(name, group, place["start"], place["numel"])
+
+
+def _in_turn(
+    shapes: Mapping[str, tuple[int, ...]], flats: Sequence[StoredTensor], rank: int, ranks: int
+) -> Iterator[_Fragment]:
+    """At stage 3, a rank has an equal part of each parameter, padded where that ends."""
+    partitions = {name: -(-math.prod(shape) // ranks) for name, shape in shapes.items()}
+    if sum(partitions.values()) != sum(flat.spec.numel for flat in flats):
+        raise Unusable("its ZeRO-3 partitions do not fit the shapes of its parameters")
+    group = start = 0
+    for name, size in partitions.items():
+        while size and start == flats[group].spec.numel:
+            group, start = group + 1, 0
+        yield _Fragment(name, group, start, _unpadded(shapes[name], size, rank))
+        start += size
+
+
+def _unpadded(shape: tuple[int, ...], partition: int, rank: int) -> int:
+    return max(0, min(partition, math.prod(shape) - rank * partition))
+
+
+def _partitioned_weights(
+    state: Mapping[str, _Tensors], model: _SavedDict, files: Sequence[Path]
+) -> _Tensors:
+    if not state and model.values.get("param_shapes"):
+        raise Unusable(
+            "a ZeRO-3 checkpoint without the optim_states.pt files that hold its weights"
+        )
+    weights = {name: slots[MASTER_SLOT] for name, slots in state.items()}
+    frozen = _shapes([model.values.get("frozen_param_shapes")])
+    ranks = (_SavedDict(path) for path in files if frozen)
+    fragments: list[Any] = [rank.tensors(rank.values["frozen_param_fragments"]) for rank in ranks]
+    for name, shape in frozen.items():
+        parts = [each[name] for each in fragments]
+        cut = [p.narrow(0, 0, _unpadded(shape, p.spec.numel, n)) for n, p in enumerate(parts)]
+        weights[name] = end_to_end(shape, cut)
+    tied = _items(model.values.get("shared_params"))
+    return weights | {name: weights[twin] for name, twin in tied.items() if twin in weights}

@@ -1,0 +1,229 @@
+"""A manifest: the name, shape, dtype and fingerprint of each whole tensor."""
+
+import base64
+import json
+import os
+import secrets
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ddpwatch.checkpoints.errors import Unusable, blaming
+from ddpwatch.checkpoints.regions import Region
+from ddpwatch.checkpoints.stored import KeyedTensor, Spec, StoredTensor
+from ddpwatch.core import codec
+from ddpwatch.core.fingerprint import Fingerprint
+from ddpwatch.core.state_names import PREFIX, is_state
+from ddpwatch.core.text import counted, printable
+
+FORMAT = 1
+KIND = "ddpwatch manifest"
+MAX_JSON_BYTES = 200_000_000
+_LABEL = "the manifest"
+
+
+@dataclass(frozen=True)
+class Fingerprinted(StoredTensor):
+    """A tensor of which only the fingerprint was kept."""
+
+    description: Spec
+    fingerprint: Fingerprint
+    tie: str
+    """One name for all that are one tensor."""
+
+    @property
+    def spec(self) -> Spec:
+        return self.description
+
+    @property
+    def identity(self) -> Hashable:
+        return self.tie
+
+    def load(self) -> torch.Tensor:
+        raise Unusable("a manifest holds no values")
+
+
+@dataclass(frozen=True)
+class _Row:
+    """One tensor, as the file has it."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    hash: str
+    fingerprint: str
+    tied_to: str | None = None
+
+
+class Manifest(Mapping[str, Fingerprint]):
+    """The fingerprints of whole tensors, by name. Equal manifests stand for equal tensors."""
+
+    def __init__(
+        self, tensors: Mapping[str, Fingerprinted], ignored: Iterable[str] = (), label: str = _LABEL
+    ) -> None:
+        """Use `ddpwatch.manifest` or `Manifest.load`."""
+        self._label = label
+        self._tensors = dict(sorted(tensors.items()))
+        self._ignored = tuple(sorted(set(ignored) - tensors.keys()))
+
+    def __getitem__(self, name: str) -> Fingerprint:
+        return self._tensors[name].fingerprint
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Manifest):
+            return NotImplemented
+        return self._contents() == other._contents()
+
+    def __repr__(self) -> str:
+        return f"<ddpwatch.Manifest of {counted(len(self), 'tensor')}>"
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._tensors[name].spec.shape
+
+    def dtype(self, name: str) -> torch.dtype:
+        return getattr(torch, self._tensors[name].spec.dtype)  # type: ignore[no-any-return]
+
+    @property
+    def ignored(self) -> tuple[str, ...]:
+        """The tensors that were left out. `verify` does not miss them."""
+        return self._ignored
+
+    def to_dict(self) -> dict[str, Any]:
+        """The manifest as JSON values; this is what is written to disk."""
+        tensors = {name: _row(name, tensor) for name, tensor in self._tensors.items()}
+        return {"kind": KIND, "format": FORMAT, "ignored": list(self._ignored), "tensors": tensors}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Manifest":
+        """The inverse of `to_dict`. Raises CheckpointError, with the reason, for anything else."""
+        with blaming(_LABEL):
+            return parse_manifest(data)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """The file appears whole or not at all, even if several ranks write it."""
+        target = Path(os.path.realpath(os.path.expanduser(path)))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+        try:
+            with draft.open("x", encoding="ascii") as file:
+                file.write(as_text(self))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Manifest":
+        """Raises CheckpointError, with the reason, for a file that is no manifest."""
+        with blaming(label := os.fspath(path)):
+            return parse_manifest(read_json(Region.of_file(Path(os.path.expanduser(path)))), label)
+
+    def _contents(self) -> dict[str, tuple[Spec, Fingerprint]]:
+        return {name: (each.spec, each.fingerprint) for name, each in self._tensors.items()}
+
+
+def as_text(manifest: Manifest) -> str:
+    """JSON with one tensor to a line, for grep and for a diff of two files."""
+    head = manifest.to_dict()
+    rows = (f"{json.dumps(name)}: {json.dumps(row)}" for name, row in head.pop("tensors").items())
+    return json.dumps(head)[:-1] + ', "tensors": {\n' + ",\n".join(rows) + "\n}}\n"
+
+
+def label_of(manifest: Manifest) -> str:
+    """For messages: the path, if it was loaded from one."""
+    return manifest._label
+
+
+def entries_of(manifest: Manifest) -> list[KeyedTensor]:
+    """As a checkpoint would nest them."""
+    nest = tuple(PREFIX.split(".")[:-1])
+    return [
+        KeyedTensor((*nest, name.removeprefix(PREFIX)) if is_state(name) else (name,), tensor)
+        for name, tensor in manifest._tensors.items()
+    ]
+
+
+def is_manifest(data: object) -> bool:
+    """Also true of one that has lost its kind, so that the error says what is wrong with it."""
+    if isinstance(data, Manifest) or not isinstance(data, Mapping):
+        return isinstance(data, Manifest)
+    kind, version = data.get("kind"), data.get("format")
+    return (isinstance(kind, str) and kind == KIND) or (type(version) is int and "tensors" in data)
+
+
+def read_json(file: Region) -> Any:
+    if file.size > MAX_JSON_BYTES:
+        raise Unusable(f"larger than {MAX_JSON_BYTES:,} bytes, the limit for JSON")
+    if not (data := file.read(0, file.size)).strip():
+        raise Unusable("the file is empty")
+    try:
+        return json.loads(data, object_pairs_hook=_without_repeats)
+    except UnicodeDecodeError:
+        raise Unusable("not JSON, so no manifest; `ddpwatch manifest` makes one") from None
+    except RecursionError:
+        raise Unusable("JSON that is nested too deeply to read") from None
+    except ValueError as error:
+        raise Unusable(f"truncated or invalid JSON: {error}") from error
+
+
+def parse_manifest(data: Any, label: str = _LABEL) -> Manifest:
+    if not is_manifest(data) or data.get("kind") != KIND:
+        raise Unusable("not a ddpwatch manifest")
+    version, rows, ignored = data.get("format"), data.get("tensors"), data.get("ignored", [])
+    if type(version) is not int or version < 1:
+        raise Unusable("a damaged manifest: its format is no version number")
+    if version > FORMAT:
+        raise Unusable(f"a manifest of format {version}; upgrade ddpwatch, which reads {FORMAT}")
+    if not isinstance(rows, Mapping) or not rows or not all(isinstance(n, str) for n in rows):
+        raise Unusable("a damaged manifest: it lists no tensors by name")
+    if not isinstance(ignored, list) or not all(isinstance(name, str) for name in ignored):
+        raise Unusable("a damaged manifest: what it ignores is no list of names")
+    tensors = {}
+    for name, row in rows.items():
+        try:
+            tensors[name] = _tensor(name, row)
+        except (ValueError, Unusable) as error:
+            raise Unusable(f"a damaged manifest: {printable(name)}: {error}") from error
+    for name, tensor in tensors.items():
+        if tensors.get(tensor.tie) != tensor:
+            raise Unusable(f"a damaged manifest: {printable(name)} is not what it is tied to")
+    return Manifest(tensors, ignored, label)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(mapping := dict(pairs)) < len(pairs):
+        raise ValueError("it gives one name twice")
+    return mapping
+
+
+def _row(name: str, tensor: Fingerprinted) -> dict[str, Any]:
+    spec, found = tensor.spec, tensor.fingerprint
+    packed = base64.b64encode(found.to_bytes()).decode()
+    row = codec.dump(_Row(spec.shape, spec.dtype, f"{found.hash:016x}", packed, tensor.tie))
+    return {key: value for key, value in row.items() if key != "tied_to" or value != name}
+
+
+def _tensor(name: str, data: object) -> Fingerprinted:
+    for key in ("shape", "dtype", "hash", "fingerprint"):
+        if not isinstance(data, dict) or key not in data:
+            raise ValueError(f"it has no {key}")
+    row = codec.load(_Row, data)
+    found = Fingerprint.from_bytes(base64.b64decode(row.fingerprint, validate=True))
+    spec, dtype = Spec.of(row.dtype, row.shape, found.sparse), vars(torch).get(row.dtype)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"this torch has no dtype {printable(row.dtype, 40)}")
+    if row.hash != f"{found.hash:016x}":
+        raise ValueError("its hash is not that of its fingerprint")
+    dense = not (found.sparse or spec.quantised)
+    if dense and found.nbytes != spec.numel * dtype.itemsize:
+        raise ValueError("its fingerprint is of a tensor with another shape or dtype")
+    return Fingerprinted(spec, found, name if row.tied_to is None else row.tied_to)

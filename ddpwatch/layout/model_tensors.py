@@ -1,0 +1,166 @@
+"""The tensors that a model's state dict would list, without the collective that builds one."""
+
+import fnmatch
+from collections.abc import Container, Hashable, Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from ddpwatch.compat import internals, subclasses
+from ddpwatch.core.report import Kind
+from ddpwatch.core.state_names import owner_of
+from ddpwatch.core.text import bare_name
+from ddpwatch.layout.adapter import ModelParallelism
+from ddpwatch.layout.adapters import adapter_for, adapter_types
+from ddpwatch.layout.enclosure import Enclosure, parameters_are_hidden, search
+from ddpwatch.layout.shards import ShardSpec, UnknownShardError
+from ddpwatch.layout.tensors import NamedTensor, TensorEnumerator, TensorRef, distinct
+
+PLACEHOLDER = "it is an empty placeholder, as under ZeRO-3; pass the engine"
+
+
+@dataclass(frozen=True, eq=False)
+class ModelTensor:
+    """This rank's data of one tensor, or one piece of that."""
+
+    names: tuple[str, ...]
+    """Several, if it is tied."""
+    kind: Kind
+    data: Tensor
+    shard: ShardSpec | UnknownShardError
+    """Or why it is not known."""
+    persistent: bool = True
+    aliases: tuple[str, ...] = ()
+    """Further names under which a checkpoint may have it."""
+    held_as: tuple[Tensor, ...] = ()
+    """The objects that an optimizer would hold for it."""
+    offset: int | None = None
+    """Of `data` within those, if a wrapper has flattened them."""
+    trained: bool = False
+    """This rank's optimizer is responsible for some of it."""
+    overwritten: bool = False
+    """The next forward pass replaces its values with another rank's."""
+    is_copy: bool = False
+    """Another rank has the original, with the optimizer state that counts."""
+    local: "ModelTensor | None" = None
+    """As the rank's own state dict has it, if the names or the shard differ from that."""
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if nn.parameter.is_lazy(self.data) else self.data.numel() * self.data.itemsize
+
+    @property
+    def all_names(self) -> tuple[str, ...]:
+        return self.names + self.aliases
+
+    def matches(self, pattern: str) -> bool:
+        return matches(self.all_names, pattern)
+
+
+def matches(names: Iterable[str], pattern: str) -> bool:
+    """The pattern may spell out the wrappers. One for a parameter covers its optimizer state."""
+    patterns = (pattern, bare_name(pattern))
+    both = (each for name in names for each in (name, owner_of(name)))
+    return any(n == p or fnmatch.fnmatchcase(n, p) for n in both for p in patterns)
+
+
+def model_tensors(model: nn.Module, present: Container[int]) -> list[ModelTensor]:
+    """The ranks that are `present` all call it, since it completes a gather that a step began."""
+    emptied = any(internals.placeholder_elements(t) for _, t in internals.named_tensors(model))
+    hidden = parameters_are_hidden(model) or (emptied and not adapter_for(type(model)))
+    around, enumerator = search(model) if hidden else Enclosure(model), TensorEnumerator()
+    refs = enumerator.refs(around.root, around.prefix)
+    for adapter in enumerator.adapters.values():
+        adapter.finish_gather(present)
+    # Weights that share memory are stored once, under the name of either.
+    by_memory: dict[Hashable, ModelTensor] = {}
+    for named in distinct(refs):
+        ref, tensor = named.ref, _model_tensor(named)
+        if first := by_memory.get(key := ref if ref.owned else memory_of(ref.tensor)):
+            tensor = replace(
+                first,
+                names=first.names + tensor.names,
+                persistent=first.persistent or tensor.persistent,
+                held_as=first.held_as + tensor.held_as,
+            )
+        by_memory[key] = tensor
+    parallelism, kinds = ModelParallelism(), list(adapter_types())
+    for path, module in internals.named_modules(model):
+        for kind in kinds:
+            kind.find_parallelism(bare_name(f"{path}.")[:-1], module, parallelism)
+    return [_in_whole_model(tensor, parallelism) for tensor in by_memory.values()]
+
+
+def unwrapped(tensor: ModelTensor, *, saved_whole: bool) -> list[ModelTensor]:
+    """A wrapper subclass as the checkpoint has it: under its name, or as the tensors inside it."""
+    if not (inner := subclasses.inner_tensors(tensor.data)):
+        return [tensor]
+    if (values := subclasses.without_wrapper(tensor.data)) is not tensor.data:
+        aliases = tuple(f"{name}.{path}" for name in tensor.names for path in inner)
+        return [replace(tensor, aliases=tensor.aliases + aliases, data=values)]
+    kind = type(tensor.data).__name__
+    if saved_whole:
+        unknown = UnknownShardError(f"the model has a {kind}, the checkpoint a plain tensor")
+        return [replace(tensor, shard=unknown)]
+    unknown = UnknownShardError(f"it is inside a sharded {kind}")
+    sharded = tensor.shard != ShardSpec.all_of(tensor.data.shape)
+    return [
+        replace(
+            tensor,
+            names=tuple(f"{name}.{path}" for name in tensor.names),
+            data=data,
+            shard=unknown if sharded else ShardSpec.all_of(data.shape),
+        )
+        for path, data in inner.items()
+    ]
+
+
+def memory_of(tensor: Tensor) -> Hashable:
+    """Equal for two parameters after `a.data = b.data`."""
+    plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_nested and tensor.numel()
+    if plain and tensor.layout is torch.strided and tensor.untyped_storage().data_ptr():
+        return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return id(tensor)
+
+
+def shard_of(ref: TensorRef) -> ShardSpec | UnknownShardError:
+    if not ref.owned and internals.placeholder_elements(ref.tensor):
+        return UnknownShardError(PLACEHOLDER)
+    try:
+        return ref.locate()
+    except UnknownShardError as error:
+        return error.with_traceback(None)
+
+
+def _model_tensor(named: NamedTensor) -> ModelTensor:
+    ref = named.ref
+    return ModelTensor(
+        named.names,
+        ref.kind,
+        internals.local_tensor(ref.data),
+        shard_of(ref),
+        named.persistent,
+        held_as=(ref.tensor,),
+        offset=ref.owned.offset if ref.owned else None,
+        overwritten=any(wrapper.overwrites(ref.tensor, ref.kind) for wrapper in ref.wrappers),
+    )
+
+
+def _in_whole_model(tensor: ModelTensor, found: ModelParallelism) -> ModelTensor:
+    names, shard = tuple(_renamed(name, found) for name in tensor.names), tensor.shard
+    cut, is_copy = found.cuts.get(id(tensor.held_as[0])), tensor.names[0] in found.copies
+    if cut and isinstance(shard, ShardSpec) and shard.box == shard.whole:
+        whole = list(shard.whole)
+        whole[cut.axis] *= cut.ranks
+        shard = replace(ShardSpec.after([cut], whole, shard.whole), window=shard.window)
+    if (names, shard, is_copy) == (tensor.names, tensor.shard, False):
+        return tensor
+    return replace(tensor, names=names, shard=shard, is_copy=is_copy, local=tensor)
+
+
+def _renamed(name: str, found: ModelParallelism) -> str:
+    if not found.renamed or name in found.copies:
+        return found.copies.get(name, name)
+    parts = name.split(".")
+    return ".".join(found.renamed.get(".".join(parts[: n + 1]), p) for n, p in enumerate(parts))

@@ -1,0 +1,128 @@
+"""Whatever `manifest` and `verify` are given as a model, as a list of this rank's tensors."""
+
+import numbers
+from collections import defaultdict
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ddpwatch.compat import internals
+from ddpwatch.core.boxes import Box
+from ddpwatch.core.report import Kind
+from ddpwatch.core.state_names import is_state
+from ddpwatch.core.text import bare_name, printable
+from ddpwatch.layout.model_tensors import (
+    PLACEHOLDER,
+    ModelTensor,
+    memory_of,
+    model_tensors,
+    shard_of,
+)
+from ddpwatch.layout.shards import ShardSpec, UnknownShardError
+from ddpwatch.layout.tensors import TensorRef, shape_of
+
+
+@dataclass(frozen=True, eq=False)
+class LocalShard:
+    """A piece of a tensor: `tensor` lies at `offset` in a whole tensor of this `shape`."""
+
+    tensor: Tensor
+    """It may be a view, and may lack leading axes of size 1."""
+    offset: Sequence[int] | int
+    """An index for each axis. One number is an index on the first."""
+    shape: Sequence[int]
+
+
+Subject = nn.Module | Mapping[str, Any] | Iterable[Any]
+
+
+def held_tensors(subject: object, present: Container[int]) -> list[ModelTensor]:
+    """Raises TypeError for what is neither a model nor named tensors."""
+    if isinstance(subject, nn.Module):
+        return model_tensors(subject, present)
+    if isinstance(subject, Mapping):
+        return _named(subject.items(), present)
+    if isinstance(subject, Iterable) and not isinstance(subject, str | bytes | Tensor):
+        items = list(subject)
+        if all(isinstance(item, nn.Module) for item in items):  # The chunks of one pipeline.
+            return [tensor for item in items for tensor in model_tensors(item, present)]
+        if all(isinstance(item, tuple | list) and len(item) == 2 for item in items):
+            return _named(items, present)
+    raise TypeError(
+        f"ddpwatch: model must be a torch.nn.Module, not {type(subject).__name__}; or pass "
+        "tensors with their names, as state_dict() and named_parameters() give them"
+    )
+
+
+def _named(items: Iterable[Any], present: Container[int]) -> list[ModelTensor]:
+    found = [tensor for key, value in items for tensor in _inside(str(key), value, present)]
+    spellings = defaultdict(set)
+    for name in (name for tensor in found for name in tensor.names):
+        spellings[bare_name(name)].add(name)
+    distinct: dict[Hashable, ModelTensor] = {}
+    for tensor in found:
+        names = tuple(n if len(spellings[bare_name(n)]) > 1 else bare_name(n) for n in tensor.names)
+        key = (memory_of(tensor.data), tensor.shard) if tensor.held_as else tensor
+        if first := distinct.get(key):
+            tensor, names = first, tuple(dict.fromkeys(first.names + names))
+        distinct[key] = replace(tensor, names=names)
+    return list(distinct.values())
+
+
+def _inside(name: str, value: Any, present: Container[int]) -> Iterator[ModelTensor]:
+    """Numbers, text and other objects are passed over, as they are in a checkpoint."""
+    kind = Kind.OPTIMIZER_STATE if is_state(name) else Kind.PARAMETER
+    if isinstance(value, LocalShard):
+        yield _piece(name, kind, value)
+    elif isinstance(value, internals.sharded_tensor_class()):
+        yield from _local_shards(name, kind, value)
+    elif isinstance(value, Tensor):
+        data, shard = internals.local_tensor(value), shard_of(TensorRef(name, kind, value, value))
+        if name.endswith("weight") and shape_of(value) == (0,):
+            shard = UnknownShardError(PLACEHOLDER)
+        yield ModelTensor((name,), kind, data, shard, held_as=(value,))
+    elif isinstance(value, nn.Module):
+        for tensor in model_tensors(value, present):
+            yield replace(tensor, names=tuple(f"{name}.{n}" for n in tensor.names), local=None)
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            piece = isinstance(item, LocalShard) and not isinstance(value, Mapping)
+            yield from _inside(name if piece else f"{name}.{key}", item, present)
+    elif getattr(value, "ndim", 0):
+        raise TypeError(f"ddpwatch: {printable(name)} is a {type(value).__name__}, not a tensor")
+
+
+def _local_shards(name: str, kind: Kind, sharded: Any) -> Iterator[ModelTensor]:
+    shape = tuple(sharded.size())
+    pieces = [LocalShard(s.tensor, s.metadata.shard_offsets, shape) for s in sharded.local_shards()]
+    for piece in pieces or [LocalShard(torch.empty(0, dtype=sharded.dtype), 0, shape)]:
+        yield _piece(name, kind, piece)
+
+
+def _piece(name: str, kind: Kind, piece: LocalShard) -> ModelTensor:
+    what = f"ddpwatch: the LocalShard of {printable(name)}"
+    if not isinstance(piece.tensor, Tensor):
+        raise TypeError(f"{what} holds a {type(piece.tensor).__name__}, not a tensor")
+    data, whole = internals.local_tensor(piece.tensor), _integers(piece.shape, f"{what}: shape")
+    offset = _integers(piece.offset, f"{what}: offset")
+    if not isinstance(piece.offset, Iterable):
+        offset = (*offset, *[0] * len(whole))[: len(whole)]
+    box = Box(offset, (1,) * (len(whole) - data.dim()) + tuple(data.shape))
+    if not data.numel():
+        return ModelTensor((name,), kind, data, ShardSpec.all_of(whole).part(0, 0))
+    if not len(box.size) == len(offset) == len(whole) or Box.all_of(whole).intersection(box) != box:
+        raise ValueError(
+            f"{what} does not fit: a piece of shape {list(data.shape)} at offset {list(offset)}, "
+            f"in a whole of shape {list(whole)}"
+        )
+    return ModelTensor((name,), kind, data.detach().view(box.size), ShardSpec.of_box(box, whole))
+
+
+def _integers(value: Any, what: str) -> tuple[int, ...]:
+    items = list(value) if isinstance(value, Iterable) else [value]
+    if not all(isinstance(item, numbers.Integral) and int(item) >= 0 for item in items):
+        raise ValueError(f"{what} must be integers that are not negative; got {value!r:.80}")
+    return tuple(map(int, items))

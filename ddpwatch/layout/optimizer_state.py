@@ -1,0 +1,173 @@
+"""This rank's optimizer state, as pieces of tensors that are named after their parameters."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ddpwatch.compat import internals
+from ddpwatch.compat.optimizers import inner_optimizers, unwrapped
+from ddpwatch.compat.stacks import UNEXPECTED, Master, UnknownStackError, adapter_of
+from ddpwatch.core.report import Kind
+from ddpwatch.core.state_names import MASTER_SLOT, state_name
+from ddpwatch.layout.model_tensors import ModelTensor, memory_of, shard_of
+from ddpwatch.layout.shards import ShardSpec, UnknownShardError
+from ddpwatch.layout.tensors import TensorRef
+
+_OUTSIDE = UnknownShardError(
+    "its parameter is not in the model; pass a dict that names both, as in "
+    '{"model": model, "loss": loss}'
+)
+
+
+@dataclass(frozen=True)
+class WithState:
+    """A rank's weights and the state of its optimizers."""
+
+    tensors: list[ModelTensor]
+    positions: list[list[str | None]]
+    """For each optimizer, the parameter that each number in its state dict stands for."""
+
+
+class _Segment(NamedTuple):
+    """The elements of one weight within a tensor that an optimizer updates."""
+
+    weight: ModelTensor
+    start: int | None
+    """In the flat tensor. None if that has just the form of the weight's data."""
+    first: int
+    """In the weight's data."""
+    numel: int
+
+
+def require_optimizers(optimizers: Any) -> list[Any]:
+    """Takes None, one or a list, and unwraps them. Raises TypeError for anything else."""
+    several = optimizers if isinstance(optimizers, list | tuple) else [optimizers]
+    given = [unwrapped(each) for each in several if each is not None]
+    for each in given:
+        if not adapter_of(each) and not _torch_optimizers(each):
+            kind = type(each).__name__
+            raise TypeError(f"ddpwatch: optimizer must be an optimizer or a list, not {kind}")
+    return given
+
+
+def with_state(weights: Sequence[ModelTensor], optimizers: object) -> WithState:
+    reader = _StateReader(weights)
+    positions = list(map(reader.add, require_optimizers(optimizers)))
+    marked = [replace(each, trained=True) if each in reader.trained else each for each in weights]
+    return WithState(marked + reader.state, positions)
+
+
+class _StateReader:
+    """Finds the weights behind each tensor that an optimizer updates."""
+
+    def __init__(self, weights: Sequence[ModelTensor]) -> None:
+        self.state: list[ModelTensor] = []
+        self.trained: set[ModelTensor] = set()
+        self._weights: dict[Hashable, list[ModelTensor]] = defaultdict(list)
+        for weight in weights:
+            for key in {*map(id, weight.held_as), memory_of(weight.data)}:
+                self._weights[key].append(weight)
+
+    def add(self, optimizer: Any) -> list[str | None]:
+        """Returns its `positions`."""
+        inner, masters = _contents(optimizer)
+        states = {id(p): state for each in inner for p, state in each.state.items()}
+        held = {id(p): p for each in inner for p in _parameters(each)}
+        held |= {key: master.tensor for key, master in masters.items()}
+        names: dict[int, str] = {}
+        for position, (key, tensor) in enumerate(held.items()):
+            slots, master = dict(_slots(states.get(key))), masters.get(key)
+            segments = list(self._of_master(master) if master else self._of_parameter(tensor))
+            if master and tensor.dtype != master.parameters[0].dtype:
+                slots[MASTER_SLOT] = tensor
+            if not segments and internals.local_tensor(tensor).numel():
+                self.state += (
+                    ModelTensor((state_name(str(position), s),), Kind.OPTIMIZER_STATE, t, _OUTSIDE)
+                    for s, t in slots.items()
+                )
+            for segment in (each for each in segments if each.numel and not each.weight.is_copy):
+                self.trained.add(segment.weight)
+                self.state += (_piece(segment, *slot) for slot in slots.items())
+            if len(segments) == 1 and segments[0].start is None:
+                names[key] = segments[0].weight.names[0]
+        numbered = inner if masters or not hasattr(optimizer, "param_groups") else [optimizer]
+        return [names.get(id(parameter)) for each in numbered for parameter in _parameters(each)]
+
+    def _behind(self, parameter: Tensor) -> list[ModelTensor]:
+        """A state dict's tensors are other objects than the parameters, with the same memory."""
+        memory = memory_of(internals.local_tensor(parameter))
+        return self._weights.get(id(parameter)) or self._weights.get(memory, [])
+
+    def _of_parameter(self, parameter: Tensor) -> Iterator[_Segment]:
+        for weight in self._behind(parameter):
+            yield _Segment(weight, weight.offset, 0, weight.data.numel())
+
+    def _of_master(self, master: Master) -> Iterator[_Segment]:
+        start = 0
+        if master.weights is None:
+            for parameter in master.parameters:
+                for weight in self._behind(parameter):
+                    yield _Segment(weight, start, 0, weight.data.numel())
+                start += internals.partition_elements(parameter)
+            return
+        for target in master.weights():
+            if whole := self._weights.get(id(target)):
+                alone = master.tensor.shape == target.shape and len(master.parameters) == 1
+                yield _Segment(whole[0], None if alone else start, 0, target.numel())
+            else:  # A view of the flat buffer in which the parameters lie.
+                for weight in (w for p in master.parameters for w in self._behind(p)):
+                    shift = (target.data_ptr() - weight.data.data_ptr()) // target.itemsize
+                    first, end = max(shift, 0), min(shift + target.numel(), weight.data.numel())
+                    yield _Segment(weight, start + first - shift, first, max(end - first, 0))
+            start += target.numel()
+
+
+def _contents(optimizer: Any) -> tuple[list[Any], dict[int, Master]]:
+    """The torch optimizers that do the updating, and the master weights by their ids."""
+    if (adapter := adapter_of(optimizer)) is None:
+        return _torch_optimizers(optimizer), {}
+    try:
+        adapter.stack.require_known_version()
+        if setting := adapter.hidden_masters():
+            raise UnknownStackError(f"it is out of reach under {setting}")
+        return list(adapter.torch_optimizers()), {id(m.tensor): m for m in adapter.masters()}
+    except (UnknownStackError, *UNEXPECTED) as error:
+        reason = adapter.stack.explain(error)
+        raise ValueError(f"ddpwatch: cannot read the optimizer's state: {reason}") from error
+
+
+def _torch_optimizers(optimizer: Any) -> list[Any]:
+    """The innermost ones, if it is a container."""
+    found = [optimizer, *(each for _, each in inner_optimizers(optimizer))]
+    found = [each for each in found if hasattr(each, "param_groups") and hasattr(each, "state")]
+    return [each for each in found if not any(inner_optimizers(each))] or found
+
+
+def _parameters(optimizer: Any) -> Iterator[Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _slots(value: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _slots(item, f"{name}.{key}" if name else str(key))
+
+
+def _piece(segment: _Segment, slot: str, value: Tensor) -> ModelTensor:
+    weight, start, first, numel = segment
+    data, shard = internals.local_tensor(value).detach(), weight.shard
+    if start is None:
+        elementwise = data.shape == weight.data.shape
+    else:
+        elementwise = data.dim() > 0 and data.numel() >= start + numel
+    if slot == "step" or not elementwise or internals.mesh_placement(value):
+        shard = shard_of(TensorRef(slot, Kind.OPTIMIZER_STATE, value, value))
+    elif start is not None and isinstance(shard, ShardSpec):
+        data, shard = data.reshape(-1)[start : start + numel], shard.part(first, numel)
+    name, *aliases = (state_name(each, slot) for each in weight.names)
+    return ModelTensor((name,), Kind.OPTIMIZER_STATE, data, shard, aliases=tuple(aliases))

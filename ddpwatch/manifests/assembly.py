@@ -1,0 +1,98 @@
+"""Puts one tensor together from all ranks' pieces, or says why they do not make one."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from ddpwatch.core import boxes
+from ddpwatch.core.boxes import Box
+from ddpwatch.core.ranks import group_ranks, ranks_of, spell
+from ddpwatch.core.state_names import is_state, owner_of
+from ddpwatch.fingerprints.pieces import PartialSums, join
+from ddpwatch.manifests.records import Contribution, Version, WholeTensor
+
+_MAX_VERSIONS = 16
+
+_Holders = Mapping[Box, Sequence[tuple[int, PartialSums]]]
+"""By box, each rank that has it."""
+
+
+def assemble(name: str, given: Sequence[tuple[int, Contribution]]) -> WholeTensor:
+    """`given` is in the order of the ranks."""
+    if any(each.ignored for _, each in given):
+        return WholeTensor(name, ignored=True)
+    for reason, ranks in group_ranks((r, c.unreadable) for r, c in given if c.unreadable).items():
+        return WholeTensor(name, problem=f"{reason} ({spell(ranks)})", unreadable=True)
+    forms = group_ranks((rank, (each.shape, each.dtype)) for rank, each in given)
+    (shape, dtype), *others = forms
+    whole = WholeTensor(
+        name,
+        shape,
+        dtype,
+        tie=next((each.tie for _, each in given if each.tie), ""),
+        holders=ranks_of(rank for rank, _ in given),
+        trainers=ranks_of(rank for rank, each in given if each.trained),
+    )
+    if others:
+        seen = [f"{d} {list(s)} on {spell(ranks)}" for (s, d), ranks in list(forms.items())[:2]]
+        return replace(whole, problem=f"it is {seen[0]}, but {seen[1]}")
+    holders: dict[Box, list[tuple[int, PartialSums]]] = defaultdict(list)
+    for rank, each in given:
+        for piece in each.pieces:
+            sums = PartialSums(piece.record, piece.edges)
+            holders[Box(piece.offset, piece.size)].append((rank, sums))
+    if problem := _misfit(shape, holders):
+        return replace(whole, problem=problem)
+    return replace(whole, versions=tuple(_versions(holders)), problem=_disagreement(shape, holders))
+
+
+def with_lacking(wholes: Mapping[str, WholeTensor]) -> dict[str, WholeTensor]:
+    """Notes the ranks that train a parameter, and lack state that others have for it."""
+    noted = dict(wholes)
+    for name, state in wholes.items():
+        weight = wholes.get(owner_of(name)) if is_state(name) and state.holders else None
+        if weight and (lacking := ranks_of(set(weight.trainers) - set(state.holders))):
+            problem = f"it is on {spell(state.holders)}, but not on {spell(lacking)}"
+            noted[name] = replace(state, lacking=lacking, problem=problem)
+    return noted
+
+
+def _misfit(shape: tuple[int, ...], holders: _Holders) -> str:
+    for box, held in holders.items():
+        if len({(rank, sums.exact) for rank, sums in held}) > len({rank for rank, _ in held}):
+            return f"its pieces overlap: one rank has two different ones at {box}"
+    if boxes.tiles(shape, list(holders)):
+        return ""
+    if pair := boxes.overlapping(list(holders)):
+        a, b = (f"{box} on {spell(rank for rank, _ in holders[box])}" for box in pair)
+        return f"its pieces overlap: {a} and {b}"
+    elements = sum(box.numel for box in holders)
+    return (
+        f"its pieces leave a gap: they hold {elements:,} of {Box.all_of(shape).numel:,} elements, "
+        f"and no rank has element {list(boxes.first_uncovered(shape, list(holders)))}"
+    )
+
+
+def _disagreement(shape: tuple[int, ...], holders: _Holders) -> str:
+    for box, held in holders.items():
+        first, *others = group_ranks((rank, sums.exact) for rank, sums in held).values()
+        if others:
+            where = "" if box.size == shape else f" in {box}"
+            rest = spell(rank for ranks in others for rank in ranks)
+            return f"its replicas disagree{where}: {spell(first)} against {rest}"
+    return ""
+
+
+def _versions(holders: _Holders) -> Iterator[Version]:
+    """The n-th holders of all boxes make up one replica, as they do in a device mesh."""
+    exact = [[sums.exact for _, sums in held] for held in holders.values()]
+    replicas: dict[tuple[object, ...], int] = {}
+    for n in range(max(map(len, exact), default=1)):
+        replicas.setdefault(tuple(each[n % len(each)] for each in exact), n)
+    for chosen, n in list(replicas.items())[:_MAX_VERSIONS]:
+        agrees: dict[int, bool] = {}
+        for held, values, wanted in zip(holders.values(), exact, chosen, strict=True):
+            for (rank, _), value in zip(held, values, strict=True):
+                agrees[rank] = agrees.get(rank, True) and value == wanted
+        fingerprint = join([held[n % len(held)][1] for held in holders.values()])
+        yield Version(fingerprint.to_bytes(), ranks_of(r for r, same in agrees.items() if same))
