@@ -1,8 +1,9 @@
-"""Times `ddpwatch.manifest`: against a gather and SHA-256, by the kind of shard, and by size."""
+"""Times `ddpwatch.manifest`: against a gather and SHA-256, by size, and by the kind of shard."""
 
 import argparse
 import hashlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,7 +21,7 @@ import ddpwatch
 
 RANKS = 4
 AXES = {"rows": 0, "columns": 1}
-MIB = 1 << 20
+Call = Callable[[], object]
 
 
 def sharded(mesh: Any, count: int, shape: tuple[int, int], axis: int) -> dict[str, DTensor]:
@@ -31,132 +32,124 @@ def sharded(mesh: Any, count: int, shape: tuple[int, int], axis: int) -> dict[st
     }
 
 
-def gather_and_hash(tensors: dict[str, DTensor]) -> None:
-    """Only rank 0 hashes, and it hashes the gathered memory in place."""
-    for tensor in tensors.values():
-        whole = tensor.full_tensor()
+def hash_on_rank_0(tensors: dict[str, DTensor], whole: Callable[[DTensor], torch.Tensor]) -> None:
+    for tensor in map(whole, tensors.values()):
         if dist.get_rank() == 0:
-            hashlib.sha256(whole.numpy()).digest()
+            hashlib.sha256(tensor.numpy()).digest()
 
 
-def on_all_ranks(call: Callable[[], object]) -> Callable[[], None]:
-    def timed() -> None:
-        call()
-        dist.barrier()
-
-    return timed
+def milliseconds(calls: list[Call], rounds: int) -> list[float]:
+    """Until the last rank is done."""
+    timed = {str(n): lambda call=call: (call(), dist.barrier()) for n, call in enumerate(calls)}
+    return [1e3 * best for best in fastest_seconds(timed, rounds, budget=float("inf")).values()]
 
 
-def costs(call: Callable[[], object]) -> tuple[float, float]:
-    """The most that any rank adds to its resident memory, and sends, in MiB."""
-    sent = []
-
-    def counting(real: Callable[..., object], position: int) -> Callable[..., object]:
-        def collective(*args: Any, **kwargs: Any) -> object:
-            sent.append(args[position].nbytes)
-            return real(*args, **kwargs)
-
-        return collective
-
-    counters = {
-        "all_gather": counting(dist.all_gather, 1),
-        "broadcast": counting(dist.broadcast, 0),
-    }
+def costs(call: Call) -> list[str]:
+    """The most that any rank adds to its resident memory in MiB, and sends in KiB."""
     Path("/proc/self/clear_refs").write_text("5")
     before = mebibytes("VmRSS")
-    with mock.patch.multiple(dist, **counters):
+    call()
+    scratch = mebibytes("VmHWM") - before
+    with (
+        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathers,
+        mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcasts,
+    ):
         call()
-    both = torch.tensor([mebibytes("VmHWM") - before, sum(sent) / MIB])
+    sent = sum(each.args[1].nbytes for each in gathers.call_args_list)
+    sent += sum(each.args[0].nbytes for each in broadcasts.call_args_list)
+    both = torch.tensor([scratch, sent / 1024])
     dist.all_reduce(both, dist.ReduceOp.MAX)
-    return float(both[0]), float(both[1])
+    return [f"{value:.0f}" for value in both.tolist()]
+
+
+def against_sha256(mesh: Any, side: int, rounds: int) -> None:
+    rows, at_hand = [], torch.randn(side, side)
+    for name, axis in AXES.items():
+        tensors = sharded(mesh, 8, (side, side), axis)
+        ours = [partial(ddpwatch.manifest, tensors, dtype=d) for d in (None, torch.bfloat16)]
+        theirs = [
+            partial(hash_on_rank_0, tensors, f) for f in (DTensor.full_tensor, lambda _: at_hand)
+        ]
+        spent = list(map(costs, ours))
+        *times, gathered, hashed = milliseconds([*ours, *theirs], rounds)
+        for label, time, cost in zip((name, f"{name}, as bf16"), times, spent, strict=True):
+            rows.append(
+                [label, f"{time:.0f}", f"{gathered / time:.1f}", f"{hashed / time:.1f}", *cost]
+            )
+    if dist.get_rank() == 0:
+        ratios = ["Gather and SHA-256 take (times)", "SHA-256 alone takes (times)"]
+        header = ["Shards", "Manifest (ms)", *ratios, "Scratch (MiB)", "Sent by a rank (KiB)"]
+        print_table(f"8 float32 tensors of {side} x {side} on {RANKS} ranks", header, rows)
+
+
+def at_ten_times(mesh: Any, side: int, rounds: int) -> None:
+    rows, small = [], max(side // 64, RANKS)
+    cases = {
+        "the elements": [(4, (side, side)), (4, (10 * side, side))],
+        "the tensors": [(4 * small, (small, small)), (40 * small, (small, small))],
+    }
+    for name, sizes in cases.items():
+        calls: list[Call] = [partial(ddpwatch.manifest, sharded(mesh, *size, 0)) for size in sizes]
+        scratch, _ = costs(calls[1])
+        one, ten = milliseconds(calls, rounds)
+        before = "{} of {} x {}".format(sizes[0][0], *sizes[0][1])
+        rows.append([name, before, f"{one:.0f}", f"{ten:.0f}", f"{ten / one:.1f}", scratch])
+    if dist.get_rank() == 0:
+        header = [
+            "Ten times",
+            "Tensors before",
+            "Before (ms)",
+            "After (ms)",
+            "Ratio",
+            "Scratch (MiB)",
+        ]
+        print_table(f"At ten times the size, on {RANKS} ranks", header, rows)
 
 
 def across_ranks(rank: int, side: int, rounds: int) -> None:
-    mesh, rows = init_device_mesh("cpu", (RANKS,)), []
-    ddpwatch.manifest(
-        sharded(mesh, 1, (64, 64), 1), dtype=torch.bfloat16
-    )  # Imports are not scratch.
-    for name, axis in AXES.items():
-        tensors = sharded(mesh, 16, (side, side), axis)
-        for dtype in (None, torch.bfloat16):
-
-            def call(tensors: Any = tensors, dtype: Any = dtype) -> None:
-                ddpwatch.manifest(tensors, dtype=dtype)
-
-            scratch, sent = costs(call)
-            calls = {"manifest": call, "gather": lambda tensors=tensors: gather_and_hash(tensors)}
-            best = fastest_seconds({n: on_all_ranks(c) for n, c in calls.items()}, rounds, 1e9)
-            times = (f"{best[n] * 1e3:.0f}" for n in calls)
-            ratio, label = best["gather"] / best["manifest"], name + ", cast to bf16" * bool(dtype)
-            rows.append([label, *times, f"{ratio:.1f}", f"{scratch:.0f}", f"{sent * 1024:.0f}"])
-        del tensors, call, calls
-    if rank == 0:
-        header = ["Shards", "Manifest (ms)", "Gather and SHA-256 (ms)", "Times as fast"]
-        title = f"16 float32 tensors of {side} x {side} on {RANKS} ranks"
-        print_table(title, [*header, "Scratch (MiB)", "Sent by a rank (KiB)"], rows)
-
-    rows, small = [], side // 64
-    cases = {
-        "larger tensors": ((4, (side // 2, side)), (4, (5 * side, side))),
-        "more tensors": ((4 * small, (small, small)), (40 * small, (small, small))),
-    }
-    for name, sizes in cases.items():
-        both = [sharded(mesh, count, shape, 0) for count, shape in sizes]
-        calls = {str(n): lambda t=t: ddpwatch.manifest(t) for n, t in enumerate(both)}
-        scratch, _ = costs(calls["1"])
-        one, ten = fastest_seconds(
-            {n: on_all_ranks(c) for n, c in calls.items()}, rounds, 1e9
-        ).values()
-        before = f"{sizes[0][0]} of {sizes[0][1][0]} x {sizes[0][1][1]}"
-        times = (f"{seconds * 1e3:.0f}" for seconds in (one, ten))
-        rows.append([name, before, *times, f"{ten / one:.1f}", f"{scratch:.0f}"])
-    if rank == 0:
-        header = ["Ten times", "From", "Before (ms)", "After (ms)", "Ratio", "Scratch after (MiB)"]
-        print_table("At ten times the size", header, rows)
+    mesh = init_device_mesh("cpu", (RANKS,))
+    ddpwatch.manifest(sharded(mesh, 1, (8, 8), 1), dtype=torch.bfloat16)  # Imports are no scratch.
+    against_sha256(mesh, side, rounds)
+    at_ten_times(mesh, side, rounds)
 
 
-def share_of_plain_speed(
-    shape: tuple[int, int], dtype: torch.dtype, axis: int, rounds: int
-) -> float:
+def share_of_plain(shape: tuple[int, int], dtype: torch.dtype, axis: int, rounds: int) -> float:
     """One process holds all the shards, of enough tensors to outgrow the caches."""
-    count = max(1, 32 * shape[0] // shape[1] // dtype.itemsize)
-    parts = [part.contiguous() for part in torch.randn(shape).to(dtype).chunk(RANKS, axis)]
-    step = parts[0].shape[axis]
-    offsets = [[n * step if each == axis else 0 for each in range(2)] for n in range(RANKS)]
-    named = {
-        f"w{n}": [
-            ddpwatch.LocalShard(p.clone(), o, shape) for p, o in zip(parts, offsets, strict=True)
-        ]
-        for n in range(count)
-    }
+    named = {}
+    for n in range(max(1, 4 * shape[0] // shape[1] // dtype.itemsize)):
+        parts = torch.randn(shape, dtype=dtype).chunk(RANKS, axis)
+        offsets = ([k * shape[axis] // RANKS * (a == axis) for a in (0, 1)] for k in range(RANKS))
+        pairs = zip(parts, offsets, strict=True)
+        named[f"w{n}"] = [ddpwatch.LocalShard(p.contiguous(), at, shape) for p, at in pairs]
     plain = [shard.tensor for shards in named.values() for shard in shards]
-    calls = {"plain": lambda: ddpwatch.fingerprint(plain), "ours": lambda: ddpwatch.manifest(named)}
-    best = fastest_seconds(calls, 3 * rounds)
+    calls = {
+        "plain": partial(ddpwatch.fingerprint, plain),
+        "ours": partial(ddpwatch.manifest, named),
+    }
+    best = fastest_seconds(calls, 5 * rounds)
     return best["plain"] / best["ours"]
 
 
-def in_one_process(side: int, rounds: int) -> None:
+def by_kind_of_shard(side: int, rounds: int) -> None:
     torch.set_num_threads(1)
     rows = []
-    for columns in (side, side // 4, side - 4):
+    for columns in (side, side // 4, side - RANKS):
         for dtype in (torch.float32, torch.bfloat16):
-            shape, name = (side, columns), str(dtype).removeprefix("torch.")
-            shares = (share_of_plain_speed(shape, dtype, axis, rounds) for axis in AXES.values())
-            rows.append(
-                [f"{side} x {columns}, {name}", columns // RANKS, *map("{:.2f}".format, shares)]
-            )
+            shape, name = (4 * side, columns), str(dtype).removeprefix("torch.")
+            shares = (f"{share_of_plain(shape, dtype, axis, rounds):.2f}" for axis in AXES.values())
+            rows.append([f"{shape[0]} x {columns}, {name}", columns // RANKS, *shares])
     header = ["Whole tensor", "Width of a column shard", "Row shards", "Column shards"]
     print_table("Speed as a share of ddpwatch.fingerprint's, on one thread", header, rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--side", type=int, default=4096, help="of the square tensors")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--side", type=int, default=4096, help="a multiple of 16")
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     isolate()
     on_ranks(RANKS, across_ranks, arguments.side, arguments.rounds)
-    in_one_process(arguments.side, arguments.rounds)
+    by_kind_of_shard(arguments.side, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -70,14 +70,18 @@ def tiles(shape: Sequence[int], boxes: Sequence[Box]) -> bool:
     their signed corners cancel those of the whole.
     """
     cut = [axis for axis, n in enumerate(shape) if any(box.size[axis] != n for box in boxes)]
+    if len(cut) == 1:  # The usual case: each box must begin where the one before it ends.
+        spans = sorted((box.offset[cut[0]], box.size[cut[0]]) for box in boxes)
+        ends = list(itertools.accumulate((size for _, size in spans), initial=0))
+        return ends == [*(start for start, _ in spans), shape[cut[0]]]
     corners: Counter[tuple[int, ...]] = Counter()
     for sign, box in [(-1, Box.all_of(shape)), *((1, box) for box in boxes)]:
         # The corners on the far faces of the whole say nothing about its elements.
-        ends = [
+        edges = [
             [(at, s) for at, s in ((box.offset[a], 1), (box.slices[a].stop, -1)) if at < shape[a]]
             for a in cut
         ]
-        for corner in itertools.product(*ends):
+        for corner in itertools.product(*edges):
             corners[tuple(at for at, _ in corner)] += sign * math.prod(s for _, s in corner)
     return not math.prod(shape) or not any(corners.values())
 

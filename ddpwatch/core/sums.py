@@ -15,6 +15,8 @@ NON_ZERO = 8
 
 _RECORD = struct.Struct(f"<2Q{UNIT_BYTES}s2Q{BUCKETS}d")
 RECORD_BYTES = _RECORD.size
+EXACT_BYTES = RECORD_BYTES - 8 * BUCKETS
+"""All but the sketch, whose last bits depend on the order of summation."""
 
 
 class Sums(NamedTuple):

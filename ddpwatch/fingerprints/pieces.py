@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections import defaultdict
@@ -15,7 +14,7 @@ from torch import Tensor
 from ddpwatch import _native
 from ddpwatch.core.boxes import Box
 from ddpwatch.core.fingerprint import Fingerprint
-from ddpwatch.core.sums import RECORD_BYTES, UNIT_BYTES, Sums
+from ddpwatch.core.sums import EXACT_BYTES, RECORD_BYTES, UNIT_BYTES, Sums
 from ddpwatch.fingerprints import backends, cuda, edges, reading, strided
 from ddpwatch.fingerprints.batch import Pending
 from ddpwatch.fingerprints.formats import FORMAT_OF_DTYPE
@@ -46,10 +45,10 @@ class PartialSums:
     edges: bytes = b""
     """The words that it shares with other pieces."""
 
-    @functools.cached_property
-    def exact(self) -> tuple[object, ...]:
+    @property
+    def exact(self) -> bytes:
         """Equal for pieces with the same bytes at the same place."""
-        return *Sums.unpack(self.record, 0)[:-1], self.edges
+        return self.record[:EXACT_BYTES] + self.edges
 
 
 def read_pieces(pieces: Sequence[Piece]) -> list[PartialSums]:
@@ -163,7 +162,7 @@ class _PieceReader:
         if row_bytes < (_LONG_ROW if rows == 1 else _native.LONGEST_ROW):
             self._add_short_rows(position, data, offset, request, row_bytes, pitch)
             return
-        for row in data.split(row_bytes):
+        for row in data.split(row_bytes) if rows > 1 else [data]:
             head = -offset % _native.SPAN_ALIGNMENT
             tail = row_bytes - (row_bytes - head) % UNIT_BYTES
             self._spans(row.device, False).add(position, row[head:tail], offset + head, request)

@@ -1,6 +1,7 @@
 """Whatever `manifest` and `verify` are given as a model, as a list of this rank's tensors."""
 
-import numbers
+import contextlib
+import operator
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -68,7 +69,7 @@ def _named(items: Iterable[Any], present: Container[int]) -> list[ModelTensor]:
         key = (memory_of(tensor.data), tensor.shard) if tensor.held_as else tensor
         if first := distinct.get(key):
             tensor, names = first, tuple(dict.fromkeys(first.names + names))
-        distinct[key] = replace(tensor, names=names)
+        distinct[key] = tensor if names == tensor.names else replace(tensor, names=names)
     return list(distinct.values())
 
 
@@ -113,16 +114,19 @@ def _piece(name: str, kind: Kind, piece: LocalShard) -> ModelTensor:
     box = Box(offset, (1,) * (len(whole) - data.dim()) + tuple(data.shape))
     if not data.numel():
         return ModelTensor((name,), kind, data, ShardSpec.all_of(whole).part(0, 0))
-    if not len(box.size) == len(offset) == len(whole) or Box.all_of(whole).intersection(box) != box:
+    beyond = any(at + size > end for at, size, end in zip(offset, box.size, whole, strict=False))
+    if beyond or not len(box.size) == len(offset) == len(whole):
         raise ValueError(
             f"{what} does not fit: a piece of shape {list(data.shape)} at offset {list(offset)}, "
             f"in a whole of shape {list(whole)}"
         )
-    return ModelTensor((name,), kind, data.detach().view(box.size), ShardSpec.of_box(box, whole))
+    data = data if data.dim() == len(whole) else data.view(box.size)
+    return ModelTensor((name,), kind, data, ShardSpec.of_box(box, whole))
 
 
 def _integers(value: Any, what: str) -> tuple[int, ...]:
-    items = list(value) if isinstance(value, Iterable) else [value]
-    if not all(isinstance(item, numbers.Integral) and int(item) >= 0 for item in items):
-        raise ValueError(f"{what} must be integers that are not negative; got {value!r:.80}")
-    return tuple(map(int, items))
+    with contextlib.suppress(TypeError):
+        items = tuple(map(operator.index, value if isinstance(value, Iterable) else [value]))
+        if min(items, default=0) >= 0:
+            return items
+    raise ValueError(f"{what} must be integers that are not negative; got {value!r:.80}")

@@ -1,5 +1,6 @@
 """Which elements of a whole tensor one rank holds."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -79,9 +80,11 @@ class ShardSpec:
 
     @classmethod
     def of_box(cls, box: Box, whole: Sequence[int]) -> "ShardSpec":
-        return cls(tuple(whole), tuple(_joined([range(s.start, s.stop)]) for s in box.slices))
+        """The box must not be empty."""
+        runs = ((range(at, at + size),) for at, size in zip(box.offset, box.size, strict=True))
+        return cls(tuple(whole), tuple(runs))
 
-    @property
+    @functools.cached_property
     def box(self) -> tuple[int, ...]:
         return tuple(sum(map(len, runs)) for runs in self.axes)
 
@@ -116,6 +119,9 @@ class ShardSpec:
 
     def boxes(self, data: Tensor) -> Iterator[tuple[Box, Tensor]]:
         """The boxes of the whole tensor that it is made of, each with its view of `data`."""
+        if self.window is None and all(len(runs) == 1 for runs in self.axes):  # The usual case.
+            yield Box(tuple(runs[0].start for runs in self.axes), self.box), data
+            return
         for local, values in self._local_boxes(data) if self.size else ():
             runs = [
                 list(_slice(held, s.start, s.stop))

@@ -75,8 +75,8 @@ def _misfit(shape: tuple[int, ...], holders: _Holders) -> str:
 
 def _disagreement(shape: tuple[int, ...], holders: _Holders) -> str:
     for box, held in holders.items():
-        first, *others = group_ranks((rank, sums.exact) for rank, sums in held).values()
-        if others:
+        if len({sums.exact for _, sums in held}) > 1:
+            first, *others = group_ranks((rank, sums.exact) for rank, sums in held).values()
             where = "" if box.size == shape else f" in {box}"
             rest = spell(rank for ranks in others for rank in ranks)
             return f"its replicas disagree{where}: {spell(first)} against {rest}"

@@ -1,7 +1,7 @@
 """Reads this rank's pieces at their places in the whole tensors. It starts no collective."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -31,27 +31,27 @@ def contributions(requests: Sequence[ToRead]) -> list[Contribution]:
             PieceSums(piece.box.offset, piece.box.size, part.record, part.edges)
             for piece, part in zip(pieces, sums, strict=False)
         )
-        found += [replace(head, name=name, pieces=read) for name in request.names]
+        found += [head(name, pieces=read) for name in request.names]
     return found
 
 
-def _plan(request: ToRead) -> tuple[Contribution, list[Piece]]:
+def _plan(request: ToRead) -> tuple[Callable[..., Contribution], list[Piece]]:
     tensor, names, cast = request
     if isinstance(shard := tensor.shard, UnknownShardError):
-        return Contribution("", unreadable=str(shard)), []
+        return partial(Contribution, unreadable=str(shard)), []
     try:
         (data,) = plain_tensors(tensor.data) if shard.size else (tensor.data,)
     except UnreadableError as error:
-        return Contribution("", unreadable=str(error)), []
+        return partial(Contribution, unreadable=str(error)), []
     dtype = cast if cast and data.is_floating_point() else data.dtype
     spelled, tie = str(dtype).removeprefix("torch."), names[0] * (len(names) > 1)
-    head = Contribution("", shard.whole, spelled, tie=tie, trained=tensor.trained)
+    head = partial(Contribution, shape=shard.whole, dtype=spelled, tie=tie, trained=tensor.trained)
     if data.is_quantized:  # As it comes from a checkpoint.
         data = data.dequantize()
         dtype = data.dtype
     elif data.layout is not torch.strided:
         if tuple(data.shape) != shard.whole:
-            return Contribution("", unreadable="it is both sparse and sharded"), []
+            return partial(Contribution, unreadable="it is both sparse and sharded"), []
         data = data.to(dtype)
     boxes = () if tensor.overwritten else shard.boxes(data)
     return head, [Piece(values, box, shard.whole, dtype) for box, values in boxes]

@@ -42,6 +42,8 @@ def whole_tensors(
     transport: CollectiveTransport, own: Sequence[Contribution], failure: str = ""
 ) -> dict[str, WholeTensor]:
     """A collective. A rank with a `failure` takes part only so that the others learn of it."""
+    if len(transport.ranks) == 1:
+        return with_lacking({whole.name: whole for whole in _assembled(transport, [own])})
     sizes = (len(c.name) + sum(len(p.record) + len(p.edges) for p in c.pieces) for c in own)
     count = _agree(transport, _Notice(failure, sum(sizes))).nbytes // ROUND_BYTES + 1
     dealt: list[list[Contribution]] = [[] for _ in range(count)]
@@ -53,16 +55,19 @@ def whole_tensors(
         gathered = transport.gather(codec.encode(_Round(tuple(contributions))), owner)
         received += [gathered] if owner == transport.rank else []
     try:
-        notice = _Notice(wholes=tuple(w for each in received for w in _assembled(transport, each)))
+        rounds = ([codec.decode(_Round, data).contributions for data in each] for each in received)
+        notice = _Notice(wholes=tuple(w for each in rounds for w in _assembled(transport, each)))
     except Exception as error:
         notice = _Notice(describe_error(error))
     return with_lacking({whole.name: whole for whole in _agree(transport, notice).wholes})
 
 
-def _assembled(transport: CollectiveTransport, gathered: Sequence[bytes]) -> list[WholeTensor]:
+def _assembled(
+    transport: CollectiveTransport, by_rank: Sequence[Sequence[Contribution]]
+) -> list[WholeTensor]:
     by_name: dict[str, list[tuple[int, Contribution]]] = defaultdict(list)
-    for rank, data in zip(transport.ranks, gathered, strict=True):
-        for each in codec.decode(_Round, data).contributions:
+    for rank, contributions in zip(transport.ranks, by_rank, strict=True):
+        for each in contributions:
             by_name[each.name].append((rank, each))
     return [assemble(name, given) for name, given in by_name.items()]
 
