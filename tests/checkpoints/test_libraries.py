@@ -5,7 +5,10 @@ import argparse
 import pytest
 import torch
 
+import ddpwatch
+from ddpwatch.cli import main
 from tests.checkpoints import samples
+from tests.verification.models import assert_holds, wrong_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -52,3 +55,40 @@ def test_hugging_face_folders_with_tied_weights(diff, tmp_path):
     assert {name: found[name]["first_index"] for name in found} == {
         "transformer.wte.weight": [3, 5]
     }
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "phimoe"])
+def test_experts_that_transformers_splits_on_disk(diff, family):
+    transformers = pytest.importorskip("transformers", minversion="5")
+    sizes = {"hidden_size": 16, "intermediate_size": 12, "moe_intermediate_size": 12}
+    counts = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    experts = {"num_local_experts": 3, "num_experts": 3, "num_experts_per_tok": 2}
+    config = transformers.AutoConfig.for_model(family, vocab_size=20, **sizes, **counts, **experts)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.save_pretrained("saved")
+    assert main(["manifest", "saved", "-o", "split.json"]) == 0
+    assert any(".experts.2." in name for name in ddpwatch.Manifest.load("split.json"))
+    ddpwatch.manifest(model).save("fused.json")
+    for saved in ("saved", "split.json"):
+        assert_holds(report := ddpwatch.verify(model, saved, strict=True))
+        assert report.coverage == 1
+    assert diff("saved", model.state_dict(), "fused.json").code == 0
+
+    block = model.model.layers[0].mlp.experts
+    block.gate_up_proj.data[2, 13, 5] += 1
+    assert ddpwatch.verify(model, "saved").findings[0].index == (2, 13, 5)
+    (finding,) = ddpwatch.verify(model, "split.json").findings
+    assert ".experts.2." in finding.name and finding.index == (1, 5)
+    for weight in block.parameters():
+        weight.data.zero_()
+    fused = {f"model.layers.0.mlp.experts.{name}" for name in ("gate_up_proj", "down_proj")}
+    assert set(wrong_ranks(ddpwatch.verify(model, "saved"))) == fused
+    assert set(diff(model.state_dict(), "saved", "--json").differences) == fused
+
+
+def test_a_state_dict_in_a_tuple(diff):
+    model = samples.network()
+    torch.save((model.state_dict(), 3), "epoch.pt")
+    torch.save([torch.tensor(3), model.state_dict()], "list.pt")
+    assert diff("epoch.pt", model.state_dict(), "list.pt").code == 0
+    assert_holds(ddpwatch.verify(model, "epoch.pt", strict=True))

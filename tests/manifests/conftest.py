@@ -1,0 +1,3 @@
+from tests.checkpoints.conftest import diff, tiny_blocks
+
+__all__ = ["diff", "tiny_blocks"]

@@ -1,0 +1,181 @@
+"""Manifests and checkpoints of the real DeepSpeed and megatron-core."""
+
+import contextlib
+import io
+import os
+import shutil
+
+import torch
+import torch.distributed as dist
+
+import ddpwatch
+from ddpwatch.cli import main
+
+ON_DEEPSPEED, ON_MEGATRON = {}, {}
+
+
+def command(*arguments):
+    with contextlib.redirect_stderr(io.StringIO()) as errors:
+        return main(list(arguments)), errors.getvalue()
+
+
+def by_deepspeeds_own_account(engine):
+    """Whole tensors, as its API for debugging gathers them."""
+    from deepspeed import utils, zero
+
+    with zero.GatheredParameters(list(engine.parameters())):
+        found = {name: tensor.clone() for name, tensor in engine.module.state_dict().items()}
+    for name, p in engine.module.named_parameters():
+        for slot in ("exp_avg", "exp_avg_sq") if p.requires_grad else ():
+            found[f"optimizer.state.{name}.{slot}"] = utils.safe_get_full_optimizer_state(p, slot)
+        if p.requires_grad and p.dtype != torch.float32:
+            found[f"optimizer.state.{name}.master"] = utils.safe_get_full_fp32_param(p)
+    return ddpwatch.manifest(found)
+
+
+def with_zero(name, stage, dtype, **options):
+    def build():
+        from tests.stacks import deepspeed_jobs
+
+        model = deepspeed_jobs.Net()
+        model.mlp[0].bias.requires_grad_(False)
+        model.register_buffer("scale", torch.rand(3))
+        return deepspeed_jobs.build(stage, dtype, model=model, **options)
+
+    def run(rank, watch):
+        from tests.stacks.deepspeed_jobs import train
+
+        engine, found = build(), {}
+        for step in (1, 2):
+            train(engine, steps=[step])
+            engine.save_checkpoint(name)
+        dist.barrier()
+        made = ddpwatch.manifest(engine, engine.optimizer)
+        if stage:
+            expected = by_deepspeeds_own_account(engine)
+            found["same"] = (
+                ddpwatch.manifest(engine, engine.optimizer, ignore=["*.step"]) == expected
+            )
+        found["bare"] = ddpwatch.manifest(engine.module) == ddpwatch.manifest(engine)
+        optimizer = engine.optimizer if stage else None
+        found["file"] = ddpwatch.verify(engine, name, optimizer=optimizer, strict=True)
+        found["older"] = ddpwatch.verify(engine, f"{name}/global_step1")
+        found["diff"] = [command("diff", name, f"{name}/global_step{n}")[0] for n in (1, 2)]
+        engine = build()
+        engine.load_checkpoint(name)
+        found["resumed"] = ddpwatch.verify(engine, made, optimizer=engine.optimizer)
+        engine = build()
+        engine.load_checkpoint(name, load_optimizer_states=False)
+        found["weights only"] = ddpwatch.verify(engine, made, optimizer=engine.optimizer)
+        return found
+
+    ON_DEEPSPEED[name] = run
+
+
+for stage in range(4):
+    for dtype in ("fp32", "bf16"):
+        with_zero(f"{stage}-{dtype}", stage, dtype)
+with_zero("0-flat", 0, "bf16", fused=True)
+with_zero("1-fp32-gradients", 1, "bf16", data_types={"grad_accum_dtype": "fp32"})
+with_zero("round-robin", 2, "bf16", zero={"round_robin_gradients": True})
+with_zero("sub-groups", 3, "bf16", zero={"sub_group_size": 2000})
+
+
+def placeholders(rank, watch):
+    from tests.stacks import deepspeed_jobs
+
+    files = [f"3-fp32/global_step{n}/zero_pp_rank_0_mp_rank_00_model_states.pt" for n in (1, 2)]
+    engine = deepspeed_jobs.build(3)
+    torch.save(engine.module.state_dict(), own := f"placeholders-{rank}.pt")
+    found = [command("diff", *files), command("diff", own, own), command("manifest", own)]
+    folder = shutil.copytree("3-fp32/global_step2", f"partial-{rank}")
+    for n in (1, 0):
+        os.remove(f"{folder}/zero_pp_rank_{n}_mp_rank_00_optim_states.pt")
+        found.append(command("diff", folder, folder))
+    return found
+
+
+def experts(rank, watch):
+    from tests.stacks import deepspeed_jobs
+
+    engine = deepspeed_jobs.build(1, "bf16", model=deepspeed_jobs.Net(experts=2))
+    deepspeed_jobs.train(engine, steps=[1])
+    engine.save_checkpoint("experts")
+    dist.barrier()
+    made = ddpwatch.manifest(engine, engine.optimizer)
+    return list(made), ddpwatch.verify(engine, "experts", strict=True)
+
+
+def pipeline(rank, watch):
+    from deepspeed.pipe import LayerSpec, PipelineModule
+
+    from tests.stacks import deepspeed_jobs
+
+    layers = [LayerSpec(torch.nn.Linear, 8, 8) for _ in range(4)]
+    engine = deepspeed_jobs.build(model=PipelineModule(layers, 2, partition_method="uniform"))
+    engine.save_checkpoint("pipeline")
+    dist.barrier()
+    return list(ddpwatch.manifest(engine)), ddpwatch.verify(engine, "pipeline", strict=True)
+
+
+ON_DEEPSPEED |= {job.__name__: job for job in (placeholders, experts, pipeline)}
+
+
+def by_megatrons_own_account(training):
+    """Each piece where the sharded state dict, from which it saves checkpoints, puts it."""
+    from megatron.core.dist_checkpointing import mapping
+
+    for chunk in training.chunks:
+        state = chunk.sharded_state_dict(metadata={"dp_cp_group": chunk.dp_cp_group})
+        mapping.apply_factories(state)
+        for held in state.values():
+            for piece in held if isinstance(held, list) else [held]:
+                if isinstance(piece, mapping.ShardedTensor):
+                    name, numbers = piece.key, piece.global_offset[: piece.prepend_axis_num]
+                    for stem, number in zip(("layers.", "experts.experts."), numbers, strict=False):
+                        name = name.replace(stem, f"{stem}{number}.").replace(
+                            "s.exp", "s.local_exp"
+                        )
+                    place = (
+                        each[len(numbers) :] for each in (piece.global_offset, piece.global_shape)
+                    )
+                    yield name, ddpwatch.LocalShard(piece.data, *place)
+
+
+def with_megatron(name, **options):
+    def run(rank, watch):
+        from tests.stacks import megatron_jobs, megatron_on_cpu
+
+        with megatron_on_cpu.patched():
+            training = megatron_jobs.Training(**options)
+            training.train(steps=[1, 2])
+            made = ddpwatch.manifest(training.chunks, training.optimizer)
+            expected = ddpwatch.manifest(by_megatrons_own_account(training))
+            own = {
+                k: v.clone() for k, v in training.chunks[0].state_dict().items() if v is not None
+            }
+            masters = {n: f for n, f in made.items() if n.endswith(".master")}
+            return {
+                "weights": sorted(n for n in made if not n.startswith("optimizer.")),
+                "expected": sorted(expected),
+                "same": [each for each in expected.values() if each not in made.values()],
+                "state": {
+                    name.rpartition(".")[2] for name in made if name.startswith("optimizer.")
+                },
+                "masters": max(
+                    (f.distance(made[n[16:-7]]) / (f.norm() or 1) for n, f in masters.items()),
+                    default=0,
+                ),
+                "verified": ddpwatch.verify(training.chunks, made, optimizer=training.optimizer),
+                "own file": ddpwatch.verify(training.chunks[0], own),
+            }
+
+    ON_MEGATRON[name] = run
+
+
+with_megatron("tensor", tp=2, gated_linear_unit=True)
+with_megatron("master weights", tp=2, bf16=True)
+with_megatron("distributed", tp=2, bf16=True, overlap=True, gated_linear_unit=True)
+with_megatron("pipeline", pp=2, bf16=True, zero=True)
+with_megatron("interleaved", pp=2, chunks=2)
+with_megatron("experts", ep=2, bf16=True, zero=True)
