@@ -7,7 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from ddpwatch.checkpoints.stored import Spec, StoredTensor, Unreadable
-from ddpwatch.core.boxes import Box, tiles
+from ddpwatch.core.boxes import Box, cut_axes, tiles
+
+_MAX_CUT_AXES = 8
+"""Each one doubles the corners that `tiles` looks at."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,9 @@ def _checked(
     saved = sum(chunk.box.numel for chunk in filled)
     if saved != spec.numel:
         return Unreadable(f"has {spec.numel:,} elements, but its saved chunks hold {saved:,}")
-    if not tiles(grid, [chunk.box for chunk in filled]):
+    if len(cut_axes(grid, boxes := [chunk.box for chunk in filled])) > _MAX_CUT_AXES:
+        return Unreadable(f"is cut along more than {_MAX_CUT_AXES} axes, which is the limit")
+    if not tiles(grid, boxes):
         return Unreadable("has saved chunks that overlap, and leave a gap")
     return _Chunked(spec, grid, tuple(filled), source)
 

@@ -77,5 +77,6 @@ def _require_replaceable(output: str) -> None:
             raise Unusable("not a file; name one, or leave out -o to write to stdout")
         with open(output, "rb") as file:
             head = file.read(_HEAD_BYTES)
-        if head and KIND.encode() not in head:
+        # A checkpoint may have a manifest inside it, but is no text.
+        if head and (KIND.encode() not in head or b"\0" in head):
             raise Unusable("it exists, and is no manifest, so it is not overwritten")

@@ -63,13 +63,17 @@ class Box:
             start = end
 
 
+def cut_axes(shape: Sequence[int], boxes: Sequence[Box]) -> list[int]:
+    return [axis for axis, n in enumerate(shape) if any(box.size[axis] != n for box in boxes)]
+
+
 def tiles(shape: Sequence[int], boxes: Sequence[Box]) -> bool:
     """Whether the boxes hold each element once. It takes linear time.
 
     A box is the sum of the orthants at its corners, with alternating signs. So they do exactly if
     their signed corners cancel those of the whole.
     """
-    cut = [axis for axis, n in enumerate(shape) if any(box.size[axis] != n for box in boxes)]
+    cut = cut_axes(shape, boxes)
     if len(cut) == 1:  # The usual case: each box must begin where the one before it ends.
         spans = sorted((box.offset[cut[0]], box.size[cut[0]]) for box in boxes)
         ends = list(itertools.accumulate((size for _, size in spans), initial=0))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ddpwatch import _native
-from ddpwatch.core.boxes import Box
+from ddpwatch.core.boxes import Box, cut_axes
 from ddpwatch.core.fingerprint import Fingerprint
 from ddpwatch.core.sums import EXACT_BYTES, RECORD_BYTES, UNIT_BYTES, Sums
 from ddpwatch.fingerprints import backends, cuda, edges, reading, strided
@@ -108,7 +108,7 @@ def _row_sets(box: Box, whole: Sequence[int]) -> Iterator[tuple[int, int, int, i
     """Evenly spaced rows, in elements: the first one's start, their number, length and pitch."""
     strides = [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
     start = sum(offset * stride for offset, stride in zip(box.offset, strides, strict=True))
-    cut = [axis for axis, size in enumerate(whole) if box.size[axis] != size]
+    cut = cut_axes(whole, [box])
     last = cut[-1] if cut else 0
     outer = cut[-2] if len(cut) > 1 else 0
     rows, length = math.prod(box.size[outer:last]), math.prod(box.size[last:])

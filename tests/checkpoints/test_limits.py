@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from ddpwatch.checkpoints import open_checkpoint
+from ddpwatch.checkpoints.chunked import Chunk, from_chunks
+from ddpwatch.checkpoints.stored import Spec
+from ddpwatch.core.boxes import Box
 
 
 def shared(depth, container=list):
@@ -36,6 +39,14 @@ def test_the_dimensions_of_a_safetensors_file(diff, tmp_path):
     header = json.dumps({"w": {"dtype": "U8", "shape": [1] * 60_000, "data_offsets": [0, 1]}})
     (tmp_path / "a").write_bytes(len(header).to_bytes(8, "little") + header.encode() + b"\0")
     assert "60,000 dimensions" in diff("a", "a").trouble
+
+
+def test_chunks_that_cut_every_axis():
+    boxes = [
+        Box((0,) * n + (1,) + (0,) * (59 - n), (1,) * (n + 1) + (2,) * (59 - n)) for n in range(60)
+    ]
+    chunks = [Chunk(box, None) for box in [*boxes, Box.all_of([1] * 60)]]
+    assert "more than 8 axes" in from_chunks(Spec("uint8", (2,) * 60), chunks).reason
 
 
 def test_what_real_files_share_and_expand_is_within_the_limits(diff):

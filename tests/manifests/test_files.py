@@ -161,7 +161,9 @@ def test_the_command_says_what_it_cannot_do(command, saved):
     assert "no tensors under the key ema" in command("a.pt", "--key", "ema").trouble
     assert "no values to cast" in command(saved, "--dtype", "half").trouble
     assert "not a file" in command("a.pt", "-o", ".").trouble
-    assert "is not overwritten" in command("a.pt", "-o", "a.pt").trouble
+    torch.save({"manifest": {"kind": "ddpwatch manifest"}}, "b.pt")
+    for other in ("a.pt", "b.pt"):
+        assert "is not overwritten" in command("a.pt", "-o", other).trouble
     assert list(command("a.pt", "--key", "model.gate").json["tensors"]) == ["bias", "weight"]
 
 

@@ -15,7 +15,7 @@ ON_DEEPSPEED, ON_MEGATRON = {}, {}
 
 
 def command(*arguments):
-    with contextlib.redirect_stderr(io.StringIO()) as errors:
+    with contextlib.redirect_stderr(io.StringIO()) as errors, contextlib.redirect_stdout(errors):
         return main(list(arguments)), errors.getvalue()
 
 
@@ -23,6 +23,8 @@ def by_deepspeeds_own_account(engine):
     """Whole tensors, as its API for debugging gathers them."""
     from deepspeed import utils, zero
 
+    if hasattr(engine.optimizer, "_relink_hp_params_optimizer_state"):
+        engine.optimizer._relink_hp_params_optimizer_state()  # Its step links only the first group.
     with zero.GatheredParameters(list(engine.parameters())):
         found = {name: tensor.clone() for name, tensor in engine.module.state_dict().items()}
     for name, p in engine.module.named_parameters():
@@ -131,15 +133,21 @@ def by_megatrons_own_account(training):
         for held in state.values():
             for piece in held if isinstance(held, list) else [held]:
                 if isinstance(piece, mapping.ShardedTensor):
-                    name, numbers = piece.key, piece.global_offset[: piece.prepend_axis_num]
-                    for stem, number in zip(("layers.", "experts.experts."), numbers, strict=False):
-                        name = name.replace(stem, f"{stem}{number}.").replace(
-                            "s.exp", "s.local_exp"
-                        )
-                    place = (
-                        each[len(numbers) :] for each in (piece.global_offset, piece.global_shape)
+                    name, n = (
+                        piece.key.replace("s.experts", "s.local_experts"),
+                        piece.prepend_axis_num,
                     )
-                    yield name, ddpwatch.LocalShard(piece.data, *place)
+                    stems = [stem for stem in ("layers.", "local_experts.") if stem in name]
+                    # Leading axes number the layers, where those are alike, and the experts.
+                    for stem, number in zip(
+                        stems[::-1], piece.global_offset[:n][::-1], strict=False
+                    ):
+                        name = name.replace(stem, f"{stem}{number}.")
+                    # It saves the norms under the names that Transformer Engine gives them.
+                    name = name.replace("self_attention.linear_qkv.layer_norm_", "input_layernorm.")
+                    name = name.replace("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm.")
+                    offset, shape = piece.global_offset[n:], piece.global_shape[n:]
+                    yield name, ddpwatch.LocalShard(piece.data, offset, shape)
 
 
 def with_megatron(name, **options):
