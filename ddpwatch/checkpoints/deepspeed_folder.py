@@ -6,7 +6,7 @@ weights are the fp32 partitions in the ranks' optimizer files.
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ _EXPERT_FILE = re.compile(r"(?:layer_(\d+)_)?expert_(\d+)_mp_rank_(\d+)_model_st
 _LAYER_FILE = re.compile(r"layer_(\d+)(?:-model_(\d+))?-model_states\.pt")
 
 _Tensors = dict[str, StoredTensor]
+_Shapes = dict[str, tuple[int, ...]]
 
 
 class _SavedDict:
@@ -104,14 +105,19 @@ def _all_in(path: Path, prefix: str) -> _Tensors:
         return {prefix + e.dotted: e.tensor for e in read_zip(Region.of_file(path)) if e.tensor}
 
 
-def _shapes(groups: Any) -> dict[str, tuple[int, ...]]:
-    return {name: sizes(shape) for group in groups or () for name, shape in _items(group).items()}
+def _shapes(group: Any) -> _Shapes:
+    return {name: sizes(shape) for name, shape in _items(group).items()}
+
+
+def _merged(groups: Sequence[_Shapes]) -> _Shapes:
+    return {name: shape for group in groups for name, shape in group.items()}
 
 
 def _optimizer_state(folder: Path, model: _SavedDict) -> dict[str, _Tensors]:
     """By parameter and by slot, with the master weights."""
     files = _numbered(folder, _OPTIMIZER_FILE)
-    shapes = _shapes(model.values.get("param_shapes"))
+    groups = list(map(_shapes, model.values.get("param_shapes") or ()))
+    shapes, begins = _merged(groups), Counter[int]()
     parts: dict[str, dict[str, list[StoredTensor]]] = defaultdict(lambda: defaultdict(list))
     for rank, file in enumerate(map(_SavedDict, files.values())):
         saved = _items(file.values["optimizer_state_dict"])
@@ -120,7 +126,7 @@ def _optimizer_state(folder: Path, model: _SavedDict) -> dict[str, _Tensors]:
             if "fp32_flat_groups" not in saved:
                 return {}  # The weights are in the model's file, and can still be compared.
             raise Unusable(f"{ranks} ranks saved it, but it has {len(files)} optim_states.pt files")
-        for name, slot, part in _parts_of_rank(file, saved, shapes, rank):
+        for name, slot, part in _parts_of_rank(file, saved, groups, rank, begins):
             parts[name][slot].append(part)
     return {
         name: {slot: _joined(shapes[name], each) for slot, each in slots.items()}
@@ -134,34 +140,49 @@ def _joined(shape: tuple[int, ...], parts: Sequence[StoredTensor]) -> StoredTens
 
 
 def _parts_of_rank(
-    file: _SavedDict, saved: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], rank: int
+    file: _SavedDict,
+    saved: Mapping[str, Any],
+    groups: Sequence[_Shapes],
+    rank: int,
+    begins: Counter[int],
 ) -> Iterator[tuple[str, str, StoredTensor]]:
+    """`begins` counts the elements of each group that the ranks before this one have."""
     if "fp32_flat_groups" in saved:
         masters = list(file.tensors(saved["fp32_flat_groups"]).values())
-        fragments = _in_turn(shapes, masters, rank, saved["partition_count"])
+        fragments = _in_turn(_merged(groups), masters, rank, saved["partition_count"])
         inner = saved.get("optimizer_state_dict")
     else:
         masters = list(file.tensors(saved["single_partition_of_fp32_groups"]).values())
-        fragments = _as_mapped(saved.get("param_slice_mappings") or ())
+        fragments = _in_partition(groups, saved.get("param_alignment_paddings"), masters, begins)
         inner = saved.get("base_optimizer_state")
     states = _items(inner.get("state")) if isinstance(inner, dict) else {}
-    groups = [{MASTER_SLOT: m} | file.tensors(states.get(n)) for n, m in enumerate(masters)]
+    slots = [{MASTER_SLOT: m} | file.tensors(states.get(n)) for n, m in enumerate(masters)]
     for name, group, start, numel in fragments:
-        for slot, flat in groups[group].items():
+        for slot, flat in slots[group].items():
             if isinstance(flat, Strided) and len(flat.shape) < 2:
                 yield name, slot, flat.narrow(0, start, numel) if flat.shape else flat
 
 
-def _as_mapped(mappings: Sequence[Any]) -> Iterator[_Fragment]:
-    for group, mapping in enumerate(mappings):
-        for name, address in _items(mapping).items():
-            if ".deepspeed_experts." not in name:  # Each rank counts its own experts from 0.
-                place = address.attributes
-                yield _Fragment(name, group, place["start"], place["numel"])
+def _in_partition(
+    groups: Sequence[_Shapes], paddings: Any, flats: Sequence[StoredTensor], begins: Counter[int]
+) -> Iterator[_Fragment]:
+    """Below stage 3, a group's parameters lie end to end, and each rank has the next part of that.
+
+    The files' `param_slice_mappings` would say the same, but are wrong with round_robin_gradients.
+    """
+    for group, (shapes, flat) in enumerate(zip(groups, flats, strict=True)):
+        start = -begins[group]
+        begins[group] += flat.spec.numel
+        for position, (name, shape) in enumerate(shapes.items()):
+            first, end = max(start, 0), min(start + math.prod(shape), flat.spec.numel)
+            # Each rank counts its own experts from 0.
+            if first < end and ".deepspeed_experts." not in name:
+                yield _Fragment(name, group, first, end - first)
+            start += math.prod(shape) + (paddings[group][position] if paddings else 0)
 
 
 def _in_turn(
-    shapes: Mapping[str, tuple[int, ...]], flats: Sequence[StoredTensor], rank: int, ranks: int
+    shapes: _Shapes, flats: Sequence[StoredTensor], rank: int, ranks: int
 ) -> Iterator[_Fragment]:
     """At stage 3, a rank has an equal part of each parameter, padded where that ends."""
     partitions = {name: -(-math.prod(shape) // ranks) for name, shape in shapes.items()}
@@ -187,7 +208,7 @@ def _partitioned_weights(
             "a ZeRO-3 checkpoint without the optim_states.pt files that hold its weights"
         )
     weights = {name: slots[MASTER_SLOT] for name, slots in state.items()}
-    frozen = _shapes([model.values.get("frozen_param_shapes")])
+    frozen = _shapes(model.values.get("frozen_param_shapes"))
     ranks = (_SavedDict(path) for path in files if frozen)
     fragments: list[Any] = [rank.tensors(rank.values["frozen_param_fragments"]) for rank in ranks]
     for name, shape in frozen.items():

@@ -35,12 +35,21 @@ def by_deepspeeds_own_account(engine):
     return ddpwatch.manifest(found)
 
 
+def converted_by_deepspeed(folder, made):
+    """Whether `zero_to_fp32` gives the manifest's master weights."""
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    converted = ddpwatch.manifest(get_fp32_state_dict_from_zero_checkpoint(folder))
+    masters = {name: made.get(f"optimizer.state.{name}.master") for name in converted}
+    return [master == converted[name] for name, master in masters.items() if master]
+
+
 def with_zero(name, stage, dtype, **options):
     def build():
         from tests.stacks import deepspeed_jobs
 
         model = deepspeed_jobs.Net()
-        model.mlp[0].bias.requires_grad_(False)
+        model.frozen = torch.nn.Parameter(torch.rand(5), requires_grad=False)
         model.register_buffer("scale", torch.rand(3))
         return deepspeed_jobs.build(stage, dtype, model=model, **options)
 
@@ -53,11 +62,11 @@ def with_zero(name, stage, dtype, **options):
             engine.save_checkpoint(name)
         dist.barrier()
         made = ddpwatch.manifest(engine, engine.optimizer)
-        if stage:
-            expected = by_deepspeeds_own_account(engine)
-            found["same"] = (
-                ddpwatch.manifest(engine, engine.optimizer, ignore=["*.step"]) == expected
-            )
+        if name == "round-robin":  # Then its API for debugging reads the wrong elements.
+            found["same"] = converted_by_deepspeed(name, made) == [True] * 7
+        elif stage:
+            own = ddpwatch.manifest(engine, engine.optimizer, ignore=["*.step"])
+            found["same"] = own == by_deepspeeds_own_account(engine)
         found["bare"] = ddpwatch.manifest(engine.module) == ddpwatch.manifest(engine)
         optimizer = engine.optimizer if stage else None
         found["file"] = ddpwatch.verify(engine, name, optimizer=optimizer, strict=True)
@@ -80,6 +89,7 @@ for stage in range(4):
 with_zero("0-flat", 0, "bf16", fused=True)
 with_zero("1-fp32-gradients", 1, "bf16", data_types={"grad_accum_dtype": "fp32"})
 with_zero("round-robin", 2, "bf16", zero={"round_robin_gradients": True})
+with_zero("with-alignment", 2, "bf16", zero={"parameter_alignment": True})
 with_zero("sub-groups", 3, "bf16", zero={"sub_group_size": 2000})
 
 
