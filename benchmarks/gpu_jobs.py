@@ -22,6 +22,7 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 from torch.distributed.fsdp.wrap import CustomPolicy
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import ddpwatch
@@ -171,6 +172,21 @@ def sharded(device: torch.device) -> None:
     assert_flip_found(ddpwatch.verify(model, saved), row=WIDTH // 2 + 3)
 
 
+def manifests(device: torch.device) -> None:
+    """Shards of rows and of columns give the manifest of the whole, as it is and in bfloat16."""
+    whole, mesh = cpu_copy(network(device)), init_device_mesh(device.type, (2,))
+    for axis in (0, -1):
+        held = {n: distribute_tensor(t.to(device), mesh, [Shard(axis)]) for n, t in whole.items()}
+        for dtype in (torch.bfloat16, None):
+            made = ddpwatch.manifest(whole, dtype=dtype)
+            assert ddpwatch.manifest(held, dtype=dtype) == made
+    assert fingerprints.backends.rows_kernel_for(device), "the shards were copied to the host"
+    model = fully_shard(network(device), mesh=mesh)
+    assert_in_sync(ddpwatch.verify(model, made))
+    flip_on_rank_1(model)
+    assert_flip_found(ddpwatch.verify(model, made), row=WIDTH // 2 + 3)
+
+
 def under_fsdp(device: torch.device, fsdp2: bool) -> nn.Module:
     """In bfloat16, with one unit inside the root."""
     model = network(device)
@@ -292,6 +308,7 @@ JOBS: dict[str, list[Callable[[torch.device], None]]] = {
         raise_and_resync,
         verify,
         sharded,
+        manifests,
         hybrid_sharded,
         gathers,
         gathers_do_not_wait,
