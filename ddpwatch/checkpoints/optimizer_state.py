@@ -41,6 +41,14 @@ def state_beside(
     return named
 
 
+def has_numbered_state(selection: ModelSelection) -> bool:
+    """Among what the selection leaves out."""
+    found = (
+        _STATE.fullmatch(entry.dotted) for group in selection.beside for entry in group.entries
+    )
+    return any(each[2].isdecimal() for each in found if each)
+
+
 def with_saved_state(selection: ModelSelection) -> ModelSelection:
     """The model and its optimizer's state, as a manifest names them."""
     state = state_beside(selection)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
 
 from ddpwatch.checkpoints.stored import KeyedTensor, StoredTensor
@@ -73,6 +73,32 @@ def select_all(entries: Sequence[KeyedTensor]) -> ModelSelection:
     chosen = [entry for entry in entries if entry.tensor]
     tensors = named([(_name_from(root, entry), entry) for entry in chosen])
     return ModelSelection("", tensors, _beside(entries, chosen, root))
+
+
+def with_models(selection: ModelSelection, keys: Container[str]) -> ModelSelection:
+    """Adds the further models under these keys, such as an EMA copy. Names keep the key."""
+    tensors = dict(selection.tensors)
+    extra = [(e.dotted, e) for g in selection.beside if g.key in keys for e in g.entries]
+    for name, tensor in named(extra).items():
+        while name in tensors:
+            name += "#2"
+        tensors[name] = tensor
+    rest = tuple(group for group in selection.beside if group.key not in keys)
+    return ModelSelection(selection.key, tensors, rest)
+
+
+def further_models(selection: ModelSelection) -> set[str]:
+    return {group.key for group in selection.beside if group.is_model}
+
+
+def models_among(selection: ModelSelection, names: Collection[str]) -> set[str]:
+    """The further models that another side has among its own `names`, as in "ema.weight"."""
+
+    def begins(key: str, among: Collection[str]) -> bool:
+        return any(name.startswith(f"{key}.") for name in among)
+
+    keys = further_models(selection)
+    return {key for key in keys if begins(key, names) and not begins(key, selection.tensors)}
 
 
 def named(entries: Sequence[tuple[str, KeyedTensor]]) -> dict[str, StoredTensor]:

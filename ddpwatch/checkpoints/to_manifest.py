@@ -9,12 +9,14 @@ from ddpwatch.checkpoints.diff.sides import select_keys
 from ddpwatch.checkpoints.errors import CheckpointError
 from ddpwatch.checkpoints.manifest import Fingerprinted, Manifest
 from ddpwatch.checkpoints.optimizer_state import with_saved_state
+from ddpwatch.checkpoints.selection import further_models
 from ddpwatch.core.state_names import is_state
 
 
 def manifest_of_file(
     path: str, dtype: str | None, key: str, bar: ProgressBar, *, state: bool
-) -> Manifest:
+) -> tuple[Manifest, list[str]]:
+    """Also returns the keys of the further models, which it leaves out."""
     label, contents = read_source(path)
     (selection,) = select_keys([(label, contents)], (key,))
     selection = with_saved_state(selection) if state else selection
@@ -38,4 +40,5 @@ def manifest_of_file(
                 spec = replace(spec, dtype=dtype or spec.dtype)
             cast = spec.dtype if spec.floating else None
             read[identity] = Fingerprinted(spec, checkpoint.fingerprint(name, cast), name)
-    return Manifest({name: read[checkpoint.identity(name)] for name in specs}, contents.ignored)
+    made = Manifest({name: read[checkpoint.identity(name)] for name in specs}, contents.ignored)
+    return made, sorted(further_models(selection))

@@ -9,6 +9,7 @@ import sys
 from contextlib import closing
 
 from ddpwatch.cli.reading import TROUBLE, emit, run_reader
+from ddpwatch.core.text import listed
 
 _HEAD_BYTES = 4096
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -44,7 +45,11 @@ def _run(arguments: argparse.Namespace) -> int:
             with blaming(output):
                 _require_replaceable(output)
         with blaming(path), closing(ProgressBar(sys.stderr, "reading")) as bar:
-            made = manifest_of_file(path, dtype, arguments.key, bar, state=arguments.optimizer)
+            made, left = manifest_of_file(
+                path, dtype, arguments.key, bar, state=arguments.optimizer
+            )
+        if left:
+            print(f"ddpwatch manifest: left out {listed(left)}; see --key", file=sys.stderr)
         if output in (None, "-"):
             return 0 if emit(as_text(made).rstrip(), "manifest") else TROUBLE
         with blaming(output):

@@ -92,6 +92,8 @@ def _inside(name: str, value: Any, present: Container[int]) -> Iterator[ModelTen
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             piece = isinstance(item, LocalShard) and not isinstance(value, Mapping)
             yield from _inside(name if piece else f"{name}.{key}", item, present)
+    elif hasattr(value, "param_groups"):
+        raise TypeError(f"ddpwatch: {printable(name)} is an optimizer; pass it as optimizer=")
     elif getattr(value, "ndim", 0):
         raise TypeError(f"ddpwatch: {printable(name)} is a {type(value).__name__}, not a tensor")
 

@@ -48,7 +48,7 @@ def manifest(
         raise ValueError(
             f"ddpwatch: cannot make a manifest of {problems(broken)}. If the ranks hold different "
             "parts of a tensor, say where each lies with LocalShard. If it is rank-local on "
-            "purpose, name it in ignore="
+            "purpose, as BatchNorm's statistics may be, name it in ignore="
         )
     return as_manifest(wholes)
 

@@ -108,8 +108,7 @@ class _Call:
 
     def _judged(self, judge: Judge) -> RankAnswer:
         limit = max(_MIN_MISMATCHES, _MISMATCH_BUDGET // len(self._transport.ranks))
-        given = self._optimizer is not None
-        result = self._comparison.result(judge, self._host, limit, with_optimizer=given)
+        result = self._comparison.result(judge, self._host, limit)
         return RankAnswer(self._transport.rank, result)
 
     def _together(self, work: Callable[[], RankAnswer]) -> Report | None:

@@ -54,7 +54,7 @@ class RankComparison:
         """By reason, the tensors that both sides may have and that could not be compared."""
         self._mismatches = {name: Mismatch.not_held(name) for name in paired.not_restored}
 
-    def result(self, judge: Judge, host: str, limit: int, *, with_optimizer: bool) -> RankResult:
+    def result(self, judge: Judge, host: str, limit: int) -> RankResult:
         """Tells of the `limit` worst tensors."""
         pairs = self._pairing.pairs
         for paired in pairs:
@@ -77,6 +77,7 @@ class RankComparison:
             coverage=Coverage(nbytes + missed, nbytes),
         )
         worst = sorted(self._mismatches.values(), key=_severity)
+        compared = (tensor.names[0] for tensor in self._compared)
         return RankResult(
             self.reference.checkpoint.label,
             info,
@@ -85,7 +86,7 @@ class RankComparison:
             mismatches=tuple(worst[:limit]),
             spare=tuple(self._pairing.spare),
             strict=self._strict,
-            with_optimizer=with_optimizer,
+            with_optimizer=any(map(is_state, (*self._mismatches, *compared))),
             from_manifest=self.reference.is_manifest,
         )
 

@@ -17,7 +17,7 @@ from ddpwatch.checkpoints.manifest import is_manifest
 from ddpwatch.checkpoints.optimizer_state import Positions, state_beside
 from ddpwatch.checkpoints.peft_names import SavedAdapter
 from ddpwatch.checkpoints.prefixes import holder_prefix
-from ddpwatch.checkpoints.selection import select_model
+from ddpwatch.checkpoints.selection import models_among, select_model, with_models
 from ddpwatch.checkpoints.spelling import respell
 from ddpwatch.checkpoints.stored import Spec, StoredTensor, Unreadable
 from ddpwatch.checkpoints.tree import find_tensors
@@ -81,6 +81,8 @@ class Reference:
     def follow(self, weights: Sequence[ModelTensor]) -> None:
         """Undoes what a trainer or a library did to the names of these weights on saving."""
         own = [name for each in weights for name in each.all_names]
+        self._selection = with_models(self._selection, models_among(self._selection, own))
+        self._tensors = self._selection.tensors
         self._find_prefixes(own)
         with blaming(self.checkpoint.label):
             found = respell(self._tensors, set(map(self.spelled, own)), self.checkpoint.label)

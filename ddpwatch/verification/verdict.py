@@ -89,7 +89,10 @@ def _with_spare(result: RankResult, spare: Mapping[str, list[str]]) -> RankResul
     names = [name for name in spare.get(_key(result), ()) if result.strict or is_state(name)]
     mismatches = (*result.mismatches, *map(Mismatch.not_held, names[:_MAX_SPARE]))
     return dataclasses.replace(
-        result, mismatches=mismatches, differing=result.differing + len(names)
+        result,
+        mismatches=mismatches,
+        differing=result.differing + len(names),
+        with_optimizer=result.with_optimizer or any(map(is_state, names)),
     )
 
 

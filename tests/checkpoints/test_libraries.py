@@ -72,7 +72,12 @@ def test_experts_that_transformers_splits_on_disk(diff, family):
     for saved in ("saved", "split.json"):
         assert_holds(report := ddpwatch.verify(model, saved, strict=True))
         assert report.coverage == 1
-    assert diff("saved", model.state_dict(), "fused.json").code == 0
+    assert (
+        diff("saved", model.state_dict(), "fused.json").code
+        == diff("saved", "split.json").code
+        == 0
+    )
+    assert "manifest of separate experts" in diff("split.json", "fused.json").trouble
 
     block = model.model.layers[0].mlp.experts
     block.gate_up_proj.data[2, 13, 5] += 1

@@ -167,6 +167,36 @@ def test_the_command_says_what_it_cannot_do(command, saved):
     assert list(command("a.pt", "--key", "model.gate").json["tensors"]) == ["bias", "weight"]
 
 
+def test_a_second_model(command, diff):
+    models = {"model": Net(), "ema": Net(1)}
+    state = {key: model.state_dict() for key, model in models.items()}
+    torch.save(state, "both.pt")
+    ddpwatch.manifest(models).save("both.json")
+    assert_holds(ddpwatch.verify(models, "both.pt", strict=True))
+    assert "left out ema; see --key" in command("both.pt").err
+    state["ema"] = nudged(state["ema"], "gate.bias", 0)
+    for options in ([], ["--all"]):
+        assert diff("both.json", "both.pt", *options).code == 0
+        assert list(diff("both.json", state, "--json", *options).differences) == ["ema.gate.bias"]
+    assert [finding.name for finding in ddpwatch.verify(models, state).findings] == [
+        "ema.gate.bias"
+    ]
+
+
+def test_optimizer_state_is_never_passed_over_in_silence(diff):
+    model, optimizer = trained()
+    with pytest.raises(TypeError, match="optim is an optimizer; pass it as optimizer="):
+        ddpwatch.manifest({"model": model, "optim": optimizer})
+    fresh = torch.optim.Adam(model.parameters())
+    report = ddpwatch.verify(model, ddpwatch.manifest(model), optimizer=fresh)
+    assert report.optimizer_compared is False and "optimizer was not compared" in str(report)
+    ddpwatch.manifest(model, optimizer).save("m.json")
+    assert ddpwatch.verify(model, "m.json", optimizer=fresh).optimizer_compared
+    numbered = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    assert diff("m.json", numbered).code == 0
+    assert "only numbers its optimizer's state" in diff("m.json", numbered, "--all").trouble
+
+
 def test_diff_takes_a_manifest_on_either_side(saved, diff):
     state = Net(tied=True).state_dict()
     result = diff(saved, state, saved)

@@ -50,6 +50,8 @@ def test_an_adapter_against_its_own_model(peft, kind):
     assert 0 < report.coverage < 1 and report.compared_tensors >= len(trained(model))
     assert main(["diff", "adapter", "whole.pt"]) == main(["diff", "whole.pt", "adapter"]) == 0
     assert ddpwatch.verify(model, "adapter", strict=True).status == "diverged"
+    assert main(["manifest", "adapter", "-o", "adapter.json"]) == 0
+    assert_holds(ddpwatch.verify(peft.get_peft_model_state_dict(model), "adapter.json"))
 
     for parameter in trained(model).values():
         parameter.data += 1

@@ -6,17 +6,21 @@ from dataclasses import dataclass, replace
 from ddpwatch.checkpoints.checkpoint import Checkpoint, read_source
 from ddpwatch.checkpoints.errors import CheckpointError, blaming
 from ddpwatch.checkpoints.formats import Contents, Format
-from ddpwatch.checkpoints.optimizer_state import with_saved_state
+from ddpwatch.checkpoints.optimizer_state import has_numbered_state, with_saved_state
 from ddpwatch.checkpoints.selection import (
     ModelSelection,
     OtherTensors,
-    named,
+    further_models,
+    models_among,
     select_all,
     select_key,
     select_model,
+    with_models,
 )
 from ddpwatch.checkpoints.spelling import respell
 from ddpwatch.checkpoints.stored import KeyedTensor
+from ddpwatch.core.state_names import is_state
+from ddpwatch.core.text import printable
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ def open_sides(paths: Sequence[str], scope: DiffScope) -> list[Checkpoint]:
     if scope.keys:
         selections = select_keys(sources, scope.keys)
     elif scope.everything and any(c.format is Format.MANIFEST for _, c in sources):
-        selections = [with_saved_state(select_model(contents.entries)) for _, contents in sources]
+        selections = _as_in_manifests(sources)
     elif scope.everything:
         selections = [select_all(contents.entries) for _, contents in sources]
     else:
@@ -53,6 +57,11 @@ def _alike(labels: list[str], selections: list[ModelSelection]) -> list[ModelSel
         others = {name for other in selections if other is not own for name in other.tensors}
         with blaming(label):
             found = respell(own.tensors, others - own.tensors.keys(), label)
+        if found.split:
+            raise CheckpointError(
+                f"{label}: a manifest of separate experts cannot be compared with the fused "
+                f"{printable(next(iter(found.split)))}; name the checkpoint that it was made from"
+            )
         selections[position] = replace(own, tensors=found.tensors)
         adapters += [(found.adapter, found.tensors)] if found.adapter else []
     for adapter, saved in adapters[:1]:
@@ -72,18 +81,23 @@ def _without(selection: ModelSelection, names: Set[str], key: str) -> ModelSelec
 
 def _with_companions(selections: list[ModelSelection]) -> list[ModelSelection]:
     """Adds the further models, such as an EMA copy, that every checkpoint holds."""
-    shared = set.intersection(*({g.key for g in s.beside if g.is_model} for s in selections))
-    widened = []
-    for selection in selections:
-        tensors = dict(selection.tensors)
-        extra = [(e.dotted, e) for g in selection.beside if g.key in shared for e in g.entries]
-        for name, tensor in named(extra).items():
-            while name in tensors:
-                name += "#2"
-            tensors[name] = tensor
-        rest = tuple(group for group in selection.beside if group.key not in shared)
-        widened.append(ModelSelection(selection.key, tensors, rest))
-    return widened
+    shared = set.intersection(*map(further_models, selections))
+    names = {name for selection in selections for name in selection.tensors}
+    return [with_models(each, shared | models_among(each, names)) for each in selections]
+
+
+def _as_in_manifests(sources: list[tuple[str, Contents]]) -> list[ModelSelection]:
+    """Every model, and optimizer state under the names of its parameters."""
+    models = (select_model(contents.entries) for _, contents in sources)
+    selections = [with_saved_state(with_models(each, further_models(each))) for each in models]
+    if any(is_state(name) for each in selections for name in each.tensors):
+        for (label, _), selection in zip(sources, selections, strict=True):
+            if has_numbered_state(selection):
+                raise CheckpointError(
+                    f"{label}: it only numbers its optimizer's state, which a manifest names. "
+                    "Leave out --all, or load it and call ddpwatch.verify(..., optimizer=)"
+                )
+    return selections
 
 
 def select_keys(sources: list[tuple[str, Contents]], keys: tuple[str, ...]) -> list[ModelSelection]:
