@@ -90,7 +90,10 @@ void read_rows(const Span& span, Sums& sums) {
   with_run<Isa>(span.format, [&](auto run, auto decoder) {
     using Run = decltype(run);
     using Decoder = decltype(decoder);
-    if constexpr (!std::is_same_v<Decoder, PowerOfTwo>) {  // which has no zero to pad with
+    // With 16-byte vectors, the loops for 8-bit formats would double the time to compile.
+    constexpr bool kBuilt = sizeof(typename Isa::Words) > 16 || sizeof(typename Decoder::Bits) > 1;
+    constexpr bool kHasZero = !std::is_same_v<Decoder, PowerOfTwo>;  // to pad with
+    if constexpr (kBuilt && kHasZero) {
       constexpr unsigned kRunBytes = kRunValues * sizeof(typename Decoder::Bits);
       typename Run::Totals::Buckets buckets;
       for_each_row<Isa>(span, sums, [&](const Span& row) {

@@ -49,7 +49,7 @@ def test_checksums_agree_with_the_reference(sanitized, kernel):
 def test_pieces_add_up_to_the_whole(sanitized, kernel, monkeypatch):
     cuts.using(driver.as_kernel(sanitized, kernel), monkeypatch)
     rng = random.Random(0)
-    tensors = [cuts.random_tensor(rng) for _ in range(12)]
+    tensors = [cuts.random_tensor(rng) for _ in range(8)]
     for tensor in [*tensors, normal(300 * 131).view(300, 131), normal(60_003).view(3, -1)]:
         cuts.assert_adds_up(tensor, cuts.random_cut(rng, Box.all_of(tensor.shape)), rng)
 

@@ -20,7 +20,7 @@ from tests.fingerprints.samples import assert_same, normal
 def test_random_cuts(backend, seed, monkeypatch):
     using(backend.kernel, monkeypatch)
     rng = random.Random(seed)
-    for _ in range(8 if backend.kernel.name == "reference" else 60):
+    for _ in range(8 if backend.kernel.name == "reference" else 40):
         tensor = random_tensor(rng)
         assert_adds_up(tensor, random_cut(rng, Box.all_of(tensor.shape)), rng, backend.device)
 

@@ -1,25 +1,23 @@
-"""The callbacks' `manifests=True`, with the real trainers. The jobs are in manifest_jobs.py."""
-
-import importlib.util
+"""The callbacks' `manifests=True`, with the real trainers. The jobs are in resume_jobs.py."""
 
 import pytest
 
 from ddpwatch.trainers import TrainerSession
 from tests.ranks import run_ranks
-from tests.trainers import manifest_jobs
+from tests.stacks import resume_jobs
 from tests.trainers.outcomes import as_under_torchrun
 from tests.verification.models import assert_holds
+
+pytestmark = pytest.mark.stacks
 
 
 def job(rank, name):
     as_under_torchrun(rank)
-    return getattr(manifest_jobs, f"with_{name}")()
+    return getattr(resume_jobs, f"with_{name}")()
 
 
 def outcome(name):
     """Rank 0's results and its log."""
-    if not importlib.util.find_spec(name):
-        pytest.skip(f"no {name}")
     first, second = run_ranks(job, 2, name)
     assert first.value == second.value
     return first.value, " ".join(first.output.split())

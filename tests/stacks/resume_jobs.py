@@ -1,4 +1,4 @@
-"""Saves and resumes with `manifests=True`, in the two ranks of the other jobs."""
+"""Saves and resumes with `manifests=True`, on two ranks."""
 
 import os
 import shutil
