@@ -20,12 +20,12 @@ FOLDER = Path(__file__).resolve().parent
 FLAGS = {"avx2": ["-mavx2", "-mf16c"], "avx512": ["-mavx512f"]}
 # By a pattern in the name of the function that holds the loop.
 LOOPS = {
-    "float32": "FloatRun, ddpwatch::Builtin<float",
-    "bfloat16": "FloatRun, ddpwatch::BFloat16",
-    "float8_e4m3fn": "SmallFloat<unsigned char, 3, 7",
-    "float8_e5m2": "SmallFloat<unsigned char, 2, 15",
-    "int8": "Builtin<signed char",
-    "checksum": "checksum_s|read_avx",
+    "float32": "read_runs<.*Builtin<float",
+    "bfloat16": "read_runs<.*BFloat16",
+    "float8_e4m3fn": "read_runs<.*SmallFloat<unsigned char, 3, 7",
+    "float8_e5m2": "read_runs<.*SmallFloat<unsigned char, 2, 15",
+    "int8": "read_runs<.*Builtin<signed char",
+    "checksum": "checksum_s|read_span",
 }
 
 

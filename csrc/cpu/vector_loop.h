@@ -19,8 +19,9 @@
 namespace ddpwatch::cpu {
 
 // Hashes and sketches the span's whole runs in one pass. Returns the bytes that they cover.
+// It is not inlined, so that benchmarks/cpu_instructions.py finds each format's loop by name.
 template <class Isa, class Run, class Decoder>
-uint64_t read_runs(const Span& span, Sums& sums) {
+[[gnu::noinline]] uint64_t read_runs(const Span& span, Sums& sums) {
   constexpr unsigned kVectorBytes = sizeof(typename Isa::Words);
   constexpr unsigned kRowBytes = kBuckets * sizeof(typename Decoder::Bits);
   constexpr unsigned kRunBytes = kBuckets * kRowBytes;
