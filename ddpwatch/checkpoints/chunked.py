@@ -1,12 +1,13 @@
 """Tensors that were saved in parts."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from ddpwatch.checkpoints.stored import Spec, StoredTensor, Unreadable
+from ddpwatch.checkpoints.stored import Computed, Spec, StoredTensor, Unreadable
 from ddpwatch.core.boxes import Box, cut_axes, tiles
 
 _MAX_CUT_AXES = 8
@@ -42,6 +43,7 @@ def end_to_end(shape: tuple[int, ...], parts: Sequence[StoredTensor]) -> StoredT
 def _checked(
     spec: Spec, grid: tuple[int, ...], chunks: Iterable[Chunk], source: Hashable
 ) -> StoredTensor:
+    """`grid` is the shape in which the boxes lie."""
     filled = sorted((chunk for chunk in chunks if chunk.box.numel), key=lambda chunk: chunk.box)
     saved = sum(chunk.box.numel for chunk in filled)
     if saved != spec.numel:
@@ -50,42 +52,32 @@ def _checked(
         return Unreadable(f"is cut along more than {_MAX_CUT_AXES} axes, which is the limit")
     if not tiles(grid, boxes):
         return Unreadable("has saved chunks that overlap, and leave a gap")
-    return _Chunked(spec, grid, tuple(filled), source)
+    load = functools.partial(_put_together, spec, grid, filled)
+    if all(_is_one_run(box, grid) for box in boxes):
+        return _InRuns(spec, load, source, tuple(filled))
+    return Computed(spec, load, source)
 
 
 @dataclass(frozen=True)
-class _Chunked(StoredTensor):
-    """A tensor whose chunks hold each element once."""
+class _InRuns(Computed):
+    """Its chunks follow each other in row-major order, as the whole rows that FSDP cuts do."""
 
-    description: Spec
-    grid: tuple[int, ...]
-    """The shape in which the boxes lie."""
-    chunks: tuple[Chunk, ...]
-    source: Hashable
-
-    @property
-    def spec(self) -> Spec:
-        return self.description
-
-    @property
-    def identity(self) -> Hashable:
-        return id(self) if self.source is None else self.source
-
-    def load(self) -> torch.Tensor:
-        if len(self.chunks) == 1:
-            return self.chunks[0].open().load().reshape(self.spec.shape)
-        whole = torch.zeros(self.grid, dtype=getattr(torch, self.spec.dtype), device="cpu")
-        for chunk in self.chunks:
-            whole[chunk.box.slices] = chunk.open().load().reshape(chunk.box.size)
-        return whole.view(self.spec.shape)
+    chunks: tuple[Chunk, ...] = ()
 
     def blocks(self) -> Iterator[torch.Tensor]:
-        if all(self._is_one_run(chunk.box) for chunk in self.chunks):
-            for chunk in self.chunks:  # Such as the whole rows that FSDP cuts.
-                yield from chunk.open().blocks()
-        else:
-            yield from super().blocks()
+        for chunk in self.chunks:
+            yield from chunk.open().blocks()
 
-    def _is_one_run(self, box: Box) -> bool:
-        first = next((axis for axis, size in enumerate(box.size) if size > 1), len(box.size))
-        return box.size[first + 1 :] == self.grid[first + 1 :]
+
+def _put_together(spec: Spec, grid: tuple[int, ...], chunks: Sequence[Chunk]) -> torch.Tensor:
+    if len(chunks) == 1:
+        return chunks[0].open().load().reshape(spec.shape)
+    whole = torch.zeros(grid, dtype=getattr(torch, spec.dtype), device="cpu")
+    for chunk in chunks:
+        whole[chunk.box.slices] = chunk.open().load().reshape(chunk.box.size)
+    return whole.view(spec.shape)
+
+
+def _is_one_run(box: Box, grid: tuple[int, ...]) -> bool:
+    first = next((axis for axis, size in enumerate(box.size) if size > 1), len(box.size))
+    return box.size[first + 1 :] == grid[first + 1 :]

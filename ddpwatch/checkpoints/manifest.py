@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import secrets
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,8 @@ from ddpwatch.checkpoints.errors import Unusable, blaming
 from ddpwatch.checkpoints.regions import Region
 from ddpwatch.checkpoints.stored import KeyedTensor, Spec, StoredTensor
 from ddpwatch.core import codec
-from ddpwatch.core.fingerprint import Fingerprint
+from ddpwatch.core.drafts import drafted
+from ddpwatch.core.fingerprint import Fingerprint, unravel
 from ddpwatch.core.state_names import PREFIX, is_state
 from ddpwatch.core.text import counted, printable
 
@@ -111,15 +111,8 @@ class Manifest(Mapping[str, Fingerprint]):
         """The file appears whole or not at all, even if several ranks write it."""
         target = Path(os.path.realpath(os.path.expanduser(path)))
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
-        try:
-            with draft.open("x", encoding="ascii") as file:
-                file.write(as_text(self))
-                file.flush()
-                os.fsync(file.fileno())
+        with drafted(target, as_text(self)) as draft:
             draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Manifest":
@@ -129,6 +122,12 @@ class Manifest(Mapping[str, Fingerprint]):
 
     def _contents(self) -> dict[str, tuple[Spec, Fingerprint]]:
         return {name: (each.spec, each.fingerprint) for name, each in self._tensors.items()}
+
+
+def differing_element(a: Fingerprint, b: Fingerprint, spec: Spec) -> tuple[int, ...] | None:
+    """Its index, if the two tensors differ in exactly one."""
+    flat = a.locate(b, a.nbytes // spec.numel) if spec.numel and not spec.sparse else None
+    return None if flat is None else unravel(flat, spec.shape)
 
 
 def as_text(manifest: Manifest) -> str:

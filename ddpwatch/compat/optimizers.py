@@ -36,12 +36,17 @@ def unwrapped(optimizer: Any) -> Any:
     return optimizer
 
 
+def parameters_of(optimizer: Any) -> Iterator[Tensor]:
+    """In the order in which a torch optimizer's state dict numbers them."""
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
 def held_by(optimizer: Any) -> dict[int, int]:
     """The position of each parameter that the optimizer trains, by its id."""
     if adapter := adapter_of(optimizer):
         parameters = adapter.parameters() or OptimizerView({"": optimizer}).trained()
     else:
-        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        parameters = parameters_of(optimizer)
     return {id(parameter): position for position, parameter in enumerate(parameters)}
 
 

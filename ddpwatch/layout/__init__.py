@@ -7,7 +7,6 @@ from ddpwatch.layout.overrides import (
     as_module,
     checked_group,
     declarations,
-    require_module,
 )
 from ddpwatch.layout.tracker import LayoutTracker, LiveTensors, Watchable
 
@@ -25,5 +24,4 @@ __all__ = [
     "as_module",
     "checked_group",
     "declarations",
-    "require_module",
 ]

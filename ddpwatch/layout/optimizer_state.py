@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ddpwatch.compat import internals
-from ddpwatch.compat.optimizers import inner_optimizers, unwrapped
+from ddpwatch.compat.optimizers import inner_optimizers, parameters_of, unwrapped
 from ddpwatch.compat.stacks import UNEXPECTED, Master, UnknownStackError, adapter_of
 from ddpwatch.core.report import Kind
 from ddpwatch.core.state_names import MASTER_SLOT, state_name
@@ -54,8 +54,10 @@ def require_optimizers(optimizers: Any) -> list[Any]:
 
 
 def with_state(weights: Sequence[ModelTensor], optimizers: object) -> WithState:
+    if not (given := require_optimizers(optimizers)):
+        return WithState(list(weights), [])
     reader = _StateReader(weights)
-    positions = list(map(reader.add, require_optimizers(optimizers)))
+    positions = list(map(reader.add, given))
     marked = [replace(each, trained=True) if each in reader.trained else each for each in weights]
     return WithState(marked + reader.state, positions)
 
@@ -75,7 +77,7 @@ class _StateReader:
         """Returns its `positions`."""
         inner, masters = _contents(optimizer)
         states = {id(p): state for each in inner for p, state in each.state.items()}
-        held = {id(p): p for each in inner for p in _parameters(each)}
+        held = {id(p): p for each in inner for p in parameters_of(each)}
         held |= {key: master.tensor for key, master in masters.items()}
         names: dict[int, str] = {}
         for position, (key, tensor) in enumerate(held.items()):
@@ -94,7 +96,7 @@ class _StateReader:
             if len(segments) == 1 and segments[0].start is None:
                 names[key] = segments[0].weight.names[0]
         numbered = inner if masters or not hasattr(optimizer, "param_groups") else [optimizer]
-        return [names.get(id(parameter)) for each in numbered for parameter in _parameters(each)]
+        return [names.get(id(parameter)) for each in numbered for parameter in parameters_of(each)]
 
     def _behind(self, parameter: Tensor) -> list[ModelTensor]:
         """A state dict's tensors are other objects than the parameters, with the same memory."""
@@ -144,10 +146,6 @@ def _torch_optimizers(optimizer: Any) -> list[Any]:
     found = [optimizer, *(each for _, each in inner_optimizers(optimizer))]
     found = [each for each in found if hasattr(each, "param_groups") and hasattr(each, "state")]
     return [each for each in found if not any(inner_optimizers(each))] or found
-
-
-def _parameters(optimizer: Any) -> Iterator[Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def _slots(value: object, name: str = "") -> Iterator[tuple[str, Tensor]]:

@@ -1,13 +1,12 @@
 """Writes one JSON file for each incident."""
 
-import contextlib
 import dataclasses
 import itertools
 import json
 import os
-import secrets
 from pathlib import Path
 
+from ddpwatch.core.drafts import drafted
 from ddpwatch.core.message import shown_step
 from ddpwatch.core.report import Report
 
@@ -41,22 +40,15 @@ class ReportFiles:
 
 def _create(path: Path, text: str) -> bool:
     """The file appears whole or not at all. False if another process took the name."""
-    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
-        with draft.open("x", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        try:
-            os.link(draft, path)
-        except FileExistsError:
-            raise
-        except OSError:  # Mounted object stores have no links.
-            path.touch(exist_ok=False)
-            draft.replace(path)
+        with drafted(path, text) as draft:
+            try:
+                os.link(draft, path)
+            except FileExistsError:
+                raise
+            except OSError:  # Mounted object stores have no links.
+                path.touch(exist_ok=False)
+                draft.replace(path)
     except FileExistsError:
         return False
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
     return True

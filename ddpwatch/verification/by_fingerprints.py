@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
+from ddpwatch.checkpoints.manifest import differing_element
 from ddpwatch.checkpoints.stored import Spec
 from ddpwatch.core.boxes import Box
-from ddpwatch.core.fingerprint import Fingerprint, relative_distance, unravel
+from ddpwatch.core.fingerprint import Fingerprint, relative_distance
 from ddpwatch.core.sums import UNIT_BYTES
 from ddpwatch.core.text import listed, printable
 from ddpwatch.layout.model_tensors import ModelTensor
@@ -70,8 +71,7 @@ class ByFingerprints:
                 f"the manifest is of {spec.dtype} values, and the model has rounded them. Make "
                 f"it with dtype={tensor.data.dtype}"
             )
-        flat = held.locate(saved, saved.nbytes // spec.numel) if not spec.sparse else None
-        index = None if flat is None else unravel(flat, spec.shape)
+        index = differing_element(held, saved, spec)
         if index and not _holds(shard, tensor, index):
             return None
         how, words = self._explain(held, saved, spec, drift)

@@ -66,7 +66,10 @@ class Reference:
         self.adapter: SavedAdapter | None = None
         self.split: Mapping[str, FusedExperts] = {}
         self._ours = self._theirs = ""
-        self._tensors = self._selection.tensors
+
+    @property
+    def _tensors(self) -> dict[str, StoredTensor]:
+        return self._selection.tensors
 
     def count_matches(self, weights: Sequence[ModelTensor]) -> int:
         """How many of them it has, by name and by shape. Call it before `follow`."""
@@ -82,7 +85,6 @@ class Reference:
         """Undoes what a trainer or a library did to the names of these weights on saving."""
         own = [name for each in weights for name in each.all_names]
         self._selection = with_models(self._selection, models_among(self._selection, own))
-        self._tensors = self._selection.tensors
         self._find_prefixes(own)
         with blaming(self.checkpoint.label):
             found = respell(self._tensors, set(map(self.spelled, own)), self.checkpoint.label)
@@ -124,9 +126,8 @@ class Reference:
         self._ours = "" if self._theirs else holder_prefix(own, self._tensors)
 
     def _use(self, tensors: dict[str, StoredTensor]) -> None:
-        old, self._tensors = self.checkpoint, tensors
-        selection = replace(self._selection, tensors=tensors)
-        self.checkpoint = Checkpoint(old.label, old.format, selection)
+        self._selection = replace(self._selection, tensors=tensors)
+        self.checkpoint = Checkpoint(self.checkpoint.label, self.checkpoint.format, self._selection)
 
 
 def _recognise(value: object) -> StoredTensor | None:

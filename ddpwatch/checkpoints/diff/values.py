@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from ddpwatch.checkpoints.checkpoint import Checkpoint
+from ddpwatch.checkpoints.manifest import differing_element
 from ddpwatch.checkpoints.stored import row_major_strides, split_blocks
 from ddpwatch.core.fingerprint import unravel
 
@@ -84,9 +85,8 @@ def _estimate(a: Checkpoint, name_a: str, b: Checkpoint, name_b: str) -> Change:
     x, y = a.fingerprint(name_a, cast), b.fingerprint(name_b, cast)
     if x == y:
         return Change(None, 0, None, None, None, None, cast=bool(cast))
-    flat = x.locate(y, x.nbytes // spec.numel) if spec.numel and not spec.sparse else None
-    index = None if flat is None else unravel(flat, spec.shape)
-    count = None if flat is None else 1
+    index = differing_element(x, y, spec)
+    count = None if index is None else 1
     if not (x.finite and y.finite):
         return Change(count, int(x.finite != y.finite), None, None, None, index, cast=False)
     relative = x.distance(y) / x.norm() if x.norm() else None
