@@ -93,7 +93,7 @@ class Manifest(Mapping[str, Fingerprint]):
 
     @property
     def ignored(self) -> tuple[str, ...]:
-        """The tensors that were left out. `verify` does not miss them."""
+        """The tensors that were left out. `verify` skips them too."""
         return self._ignored
 
     def to_dict(self) -> dict[str, Any]:

@@ -163,7 +163,7 @@ def _rows(report: Report) -> Iterator[Row]:
     if report.status is not Status.DIVERGED or report.checkpoint is not None:
         yield from (("note", printable(warning, 1000)) for warning in report.warnings)
     if report.optimizer_compared is False:
-        yield "note", "The optimizer was not compared. That takes optimizer=, and state to compare."
+        yield "note", "The optimizer was not compared. Pass optimizer=, and a file with its state."
     if report.path:
         yield "report", printable(report.path, 1000)
 

@@ -176,7 +176,7 @@ def _some_ranks(case: Mismatches) -> Suspect | None:
         f"The {case.source}'s values are on {spell(case.right)}, but not on {spell(case.wrong)}.",
         "Load on every rank, or before wrapping in DDP, which copies rank 0's weights only when it "
         "is built. FSDP does not copy them by default: there, load or seed all ranks alike. "
-        "After a save, the replicas differed, and the file kept only one of them.",
+        "If you have just saved, the replicas differed and the file has only one.",
     )
 
 

@@ -43,7 +43,7 @@ def test_a_loaded_model_holds_the_file(path):
     ]
     assert str(report).splitlines() == [
         f"ddpwatch: 100% compared (9 tensors, 1.2 KiB): the model holds {path}",
-        "  note    The optimizer was not compared. That takes optimizer=, and state to compare.",
+        "  note    The optimizer was not compared. Pass optimizer=, and a file with its state.",
     ]
 
 
