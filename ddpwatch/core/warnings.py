@@ -9,6 +9,7 @@ class WarningCode(StrEnum):
     """The warnings that are also exported as metrics. docs/runbook.md explains each."""
 
     LOW_COVERAGE = "low_coverage"
+    NOT_FULLY_CHECKED = "not_fully_checked"
     RANK_NOT_STEPPING = "rank_not_stepping"
     NO_STEPS_SEEN = "no_steps_seen"
     WEIGHTS_NOT_UPDATING = "weights_not_updating"
