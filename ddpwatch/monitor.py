@@ -81,6 +81,7 @@ class Monitor:
         launched, options, world = spec.mid_step is not None, spec.options, current_world()
         for listener in attach_listeners:
             listener(launched)
+        succession.warn_if_freed(None)
         for optimizer in spec.optimizers:
             succession.release(optimizer)
         callback = options.on_divergence if callable(options.on_divergence) else None
@@ -92,11 +93,12 @@ class Monitor:
         gathers = GatherProbe(context.diagnostics)
         sampler = Sampler(tracker, optimizers.named, options, gathers, context.diagnostics)
         kernel, counter = fingerprints.prepare(devices_of(spec.model)), sampler.counter
-        self._builder = RecordBuilder(world.host, options.every)
         self._reporter = reporter = Reporter(context, counter, kernel)
         guard = functools.partial(context.diagnostics.guard, Stage.VERDICT, _UNDATED)
         self._analyzer = Analyzer(options, shown=reporter.numbering.shown, guard=guard)
         self._exchange = exchange = ExchangeThread(context, counter, self._analyzer, reporter)
+
+        self._builder = RecordBuilder(world.host, options.every, exchange.loop.worker.masks)
 
         def report_timeout(step: int) -> None:
             reporter.on_timeout(step, exchange.timeout_reason(step))

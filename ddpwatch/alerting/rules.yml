@@ -43,13 +43,22 @@ groups:
             The replicas were back in sync before they were scraped.
             {{ end -}}
             {{ range printf "max_over_time(ddpwatch_first_bad_step%s) > 0" $of | query -}}
-            First bad step: {{ printf "%.0f" .Value }}
+            First seen at step: {{ printf "%.0f" .Value }}
+            {{ end -}}
+            {{ range printf "last_over_time(ddpwatch_safe_step%s) and last_over_time(ddpwatch_diverged%s) > 0" $of $of | query -}}
+            {{ if ge .Value 0.0 }}Restart from a checkpoint of step {{ printf "%.0f" .Value }} or earlier.{{ else }}No check has proved a step good.{{ end }}
+            {{ range printf "last_over_time(ddpwatch_steps_from_attach%s) == 1" $of | query -}}
+            Steps count from attach, so add the starting step if the job was resumed.
+            {{ end -}}
             {{ end -}}
             {{ range printf "sort_desc(topk(3, last_over_time(ddpwatch_tensor_drift_ratio%s)))" $of | query -}}
             Tensor: {{ .Labels.tensor }}{{ .Labels.element }}, drift {{ printf "%.2g" .Value }}
             {{ end -}}
-            {{ range printf "sort_desc(topk(3, last_over_time(ddpwatch_rank_diverged_tensors%s)))" $of | query -}}
+            {{ range printf "last_over_time(ddpwatch_rank_diverged_tensors%s)" $of | query | sortByLabel "rank" -}}
             Rank: {{ .Labels.rank }} on {{ .Labels.host }}
+            {{ end -}}
+            {{ range printf "max_over_time(ddpwatch_diverged_ranks%s) > 1" $of | query -}}
+            Ranks that may be at fault: {{ printf "%.0f" .Value }}
             {{ end -}}
             Rank 0's log has the fix and the path of the report.
           runbook: docs/runbook.md#ddpwatchdiverged
@@ -67,6 +76,12 @@ groups:
             {{ end -}}
             {{ range printf "last_over_time(ddpwatch_rank_non_finite%s)" $of | query | sortByLabel "rank" -}}
             Rank: {{ .Labels.rank }} on {{ .Labels.host }}
+            {{ end -}}
+            {{ range printf "last_over_time(ddpwatch_safe_step%s) and last_over_time(ddpwatch_non_finite_tensors%s) > 0" $of $of | query -}}
+            {{ if ge .Value 0.0 }}Restart from a checkpoint of step {{ printf "%.0f" .Value }} or earlier.{{ else }}No check has proved a step good.{{ end }}
+            {{ range printf "last_over_time(ddpwatch_steps_from_attach%s) == 1" $of | query -}}
+            Steps count from attach, so add the starting step if the job was resumed.
+            {{ end -}}
             {{ end -}}
             Tensors with NaN or Inf: {{ $value }}
           runbook: docs/runbook.md#ddpwatchnonfiniteweights

@@ -200,6 +200,30 @@ def never_compile(function: Any) -> None:
     eval_frame.skip_code(function.__code__)
 
 
+def outside_graph(
+    function: Callable[..., None], if_traced: Callable[[], None]
+) -> Callable[..., None]:
+    """A hook that ends a compiled graph, unless the graph must not end, as under `fullgraph=True`.
+
+    Then the hook is left out of the graph, and `if_traced` is called once, during compilation.
+    """
+    disabled = torch.compiler.disable(function)
+
+    @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+    def must_not_end() -> bool:
+        tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+        if whole := bool(tracer.one_graph or getattr(tracer, "error_on_graph_break", False)):
+            if_traced()
+        return whole
+
+    def hook(*arguments: object) -> None:
+        if not (torch.compiler.is_dynamo_compiling() and must_not_end()):
+            disabled(*arguments)
+
+    never_compile(hook)
+    return hook
+
+
 def placeholder_elements(parameter: Tensor) -> int:
     """The true size of a parameter that DeepSpeed's ZeRO-3 has emptied. 0 for any other."""
     elements = getattr(parameter, "ds_numel", 0)

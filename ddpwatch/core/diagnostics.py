@@ -5,9 +5,8 @@ import logging
 from collections.abc import Iterator
 
 from ddpwatch.core.log import log
-from ddpwatch.core.report import StrEnum
 from ddpwatch.core.task_thread import TaskThread
-from ddpwatch.core.text import first_line, printable
+from ddpwatch.core.text import StrEnum, first_line, printable
 
 _MAX_TOPICS = 256
 

@@ -35,12 +35,11 @@ def comparable(named: NamedValue) -> str:
 
 def recorded(header: HistoryHeader, group: int) -> dict[tuple[str, str], tuple[int, Setting]]:
     """A group's settings in the step history and their words, by a key that all ranks share."""
-    return {
-        (anchor.tensor, key_of(setting.name)): (SETTINGS + at, setting)
-        for at, setting in enumerate(header.settings)
-        for anchor in setting.anchors
-        if anchor.group == group
-    }
+    found: dict[tuple[str, str], tuple[int, Setting]] = {}
+    for at, setting in enumerate(header.settings):
+        for anchor in (each for each in setting.anchors if each.group == group):
+            found.setdefault((anchor.tensor, key_of(setting.name)), (SETTINGS + at, setting))
+    return found
 
 
 def _number(text: str) -> float | None:

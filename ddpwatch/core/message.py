@@ -23,6 +23,7 @@ _LABEL = 10
 _WORST = 3
 _COHORTS = 4
 _VERBATIM = ("worst", "report")
+_FROM_ATTACH = ". Steps count from attach, so add the starting step if the job was resumed"
 
 Row = tuple[str, str]
 
@@ -74,6 +75,20 @@ def shown_step(report: Report) -> int:
 
 def shown_first_bad_step(report: Report) -> int | None:
     return report.first_bad_global_step or report.first_bad_step
+
+
+def shown_safe_step(report: Report) -> int | None:
+    return report.safe_step if report.safe_global_step is None else report.safe_global_step
+
+
+def restart_advice(report: Report) -> str:
+    """Only a whole check proves a step good, so the samples' first bad step has no part in it."""
+    if (safe := shown_safe_step(report)) is None:
+        advice = "no check has proved a step good, so trust no checkpoint that this run has saved"
+    else:
+        advice = f"restart from a checkpoint of step {safe} or earlier"
+        advice += ", but not one saved during an earlier fault" * bool(report.earlier_faults)
+    return advice + _FROM_ATTACH * (report.global_step is None)
 
 
 def _shown_good_step(report: Report) -> int | None:
@@ -146,7 +161,9 @@ def _rows(report: Report) -> Iterator[Row]:
                 "rank-local on purpose, name it in ignore=.",
             )
     else:
-        if weights:
+        if weights and report.status is Status.INCONCLUSIVE:
+            yield from _worst(report, weights)
+        elif weights:
             noise = WarningCode.ROUNDING_NOISE in report.warning_codes
             why = "no more than rounding or the tolerance" if noise else "within the tolerance"
             yield "drift", f"{spell_drift(report.max_drift)}, which is {why}"
@@ -156,6 +173,8 @@ def _rows(report: Report) -> Iterator[Row]:
             if group.reason == FOUND_LOCAL:
                 names = listed(group.examples) + ", ..." * (group.tensors > len(group.examples))
                 yield "note", f"These differ, but were taken to be rank-local: {names}"
+        if report.incident_step is not None:
+            yield "note", f"The incident of step {_shown_incident_step(report)} is still open."
     if report.missing_ranks:
         yield "missing", with_hosts(report.missing_ranks, report)
     if report.non_finite:
@@ -164,6 +183,10 @@ def _rows(report: Report) -> Iterator[Row]:
         yield from (("note", printable(warning, 1000)) for warning in report.warnings)
     if report.optimizer_compared is False:
         yield "note", "The optimizer was not compared. Pass optimizer=, and a file with its state."
+    # Without a monitor there are no earlier checks, and older releases' reports have no safe step.
+    known = report.safe_step is not None or report.last_good_step is None
+    if report.every and known and (report.status is Status.DIVERGED or report.non_finite):
+        yield "next", restart_advice(report)
     if report.path:
         yield "report", printable(report.path, 1000)
 
@@ -217,17 +240,11 @@ def _worst(report: Report, weights: list[Finding]) -> Iterator[Row]:
 
 
 def _onset(report: Report) -> Iterator[Row]:
-    good, step = report.last_good_step, report.incident_step or report.step
-    first = shown_first_bad_step(report)
-    if first is not None and report.cause is Cause.UNKNOWN and good not in (None, step - 1):
-        # Without its cause, the fault may have begun earlier, in elements that are not sampled.
-        yield "onset", f"after step {_shown_good_step(report)} and by step {first}"
-    elif first is not None:
-        yield "onset", f"in step {first}; restart from a checkpoint from before that step"
-    elif good is not None and step - good > 1:
-        window = f"after step {_shown_good_step(report)} and by step {_shown_incident_step(report)}"
-        narrows = report.cause not in (Cause.UNKNOWN, Cause.GATHER_CORRUPTED) and report.every != 1
-        yield "onset", window + "; rerun from there with every=1 to find it" * narrows
+    """The fault may have begun before its first bad step, in elements that are not sampled."""
+    good, step = report.last_good_step, report.first_bad_step or report.incident_step or report.step
+    if good is not None and step - good > 1:
+        last = shown_first_bad_step(report) or _shown_incident_step(report)
+        yield "onset", f"after step {_shown_good_step(report)} and by step {last}"
     if report.trend and report.drift_history:
         yield "drift", spell_trend(report)
 

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ddpwatch.core.ranks import Ranks
-from ddpwatch.core.report import Kind, StrEnum, Uncompared
+from ddpwatch.core.report import Kind, Uncompared
 from ddpwatch.core.shard_faults import ShardFault
+from ddpwatch.core.text import StrEnum
 from ddpwatch.core.warnings import JobWarning
 
 MAX_EXTRA_CHECKS = 16
+BATCH_STEPS = 4
+"""So many steps tell whether ranks share their batches. A job may begin on a dummy batch."""
 
 
 class SyncMechanism(StrEnum):
@@ -64,8 +67,7 @@ class Digest(NamedTuple):
     """Five hashes that stand for all of a rank's tensors in one replica group.
 
     In a shard group, the first three are of which gathers were read, of the gathered weights, and
-    of how many gathers there have been. The first is 0 if none was read. The last is of the
-    hyperparameters in all steps of the interval.
+    of how many gathers there have been. The first is 0 if none was read.
     """
 
     layout: int
@@ -76,7 +78,7 @@ class Digest(NamedTuple):
     optimizer: int
     """Optimizer state and hyperparameters."""
     settings: int = 0
-    """Those hyperparameters that may change the update of these tensors."""
+    """The hyperparameters that may change these tensors' update, in this step and earlier ones."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ class GroupInfo:
     tensors: int
     sharded: bool = False
     """Each of these ranks holds another part of the tensors."""
+    lockstep: bool = False
+    """Its checks are matched by step, but unequal labels show that they come from unlike passes."""
 
 
 @dataclass(frozen=True)
@@ -111,13 +115,28 @@ class Coverage:
 
 @dataclass(frozen=True)
 class NonFiniteSource:
-    """Since when one rank's own gradients have held NaN or Inf."""
+    """Since when one rank's samples have held NaN or Inf."""
 
     step: int
     collectives: int
     """They order the ranks' steps under `Join`."""
     backward: int
-    """How many backward passes of that step came before."""
+    """How many backward passes of that step came before, or one of the two values below."""
+
+
+IN_ENTERING_WEIGHTS, IN_UPDATED_WEIGHTS = -1, 1 << 16
+
+
+class BatchSign(NamedTuple):
+    """What a rank's own gradients in the last few steps say about the batches that it read."""
+
+    last_layers: int = 0
+    """A hash, or 0 if they say nothing."""
+    first_layer: tuple[int, ...] = (0,) * BATCH_STEPS
+    """By step, 256 times the binary logarithm of a norm. On a GPU, the last bits do not repeat."""
+
+
+NO_BATCH = BatchSign()
 
 
 @dataclass(frozen=True)
@@ -156,8 +175,7 @@ class CheckSummary:
     """False for a check that was made only to bring the ranks together."""
     alarm: bool = False
     """It has no digests: the rank has found a fault between two checks, which its info gives."""
-    batch: int = 0
-    """A hash of its own gradients in the last few steps, or 0. Equal batches make it equal."""
+    batch: BatchSign = NO_BATCH
 
     @property
     def count(self) -> int:

@@ -1,21 +1,15 @@
 """The result of a check, as users, files and every output see it."""
 
-import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ddpwatch.core import codec
 from ddpwatch.core.ranks import NOBODY, Ranks
+from ddpwatch.core.text import StrEnum
+from ddpwatch.core.warnings import WarningCode
 
 FORMAT = 1
-
-
-class StrEnum(str, enum.Enum):
-    """An enum that compares and prints as its value."""
-
-    def __str__(self) -> str:
-        return str(self.value)
 
 
 class Status(StrEnum):
@@ -110,7 +104,7 @@ class Suspect:
 
 @dataclass(frozen=True)
 class Outlier:
-    """A rank outside the largest cohort, which does not make it the wrong one."""
+    """A rank that may be at fault: one outside the majority, or any if there is no majority."""
 
     rank: int
     host: str
@@ -196,10 +190,19 @@ class Report:
     non_finite_ranks: Ranks = NOBODY
     from_history: bool = False
     optimizer_compared: bool | None = None
+    safe_step: int | None = None
+    safe_global_step: int | None = None
+    earlier_faults: int = 0
+
+    @property
+    def healthy(self) -> bool:
+        """Whether the ranks are in sync, their weights are finite, and no incident is open."""
+        in_sync = self.status is Status.IN_SYNC
+        return in_sync and not self.non_finite_tensors and self.incident_step is None
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON values; this is what is written to disk."""
-        return {"format": FORMAT, **codec.dump(self)}
+        return {"format": FORMAT, **codec.dump(self), "healthy": self.healthy}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Report":
@@ -221,6 +224,11 @@ def saw_no_gather(report: Report) -> bool:
     """Whether it is of an FSDP model, and found no fault, but could see only the shards."""
     awaited = any(group.reason == AWAITS_GATHER for group in report.uncompared)
     return awaited and report.status in (Status.IN_SYNC, Status.NOTHING_TO_COMPARE)
+
+
+def saw_non_finite(report: Report) -> bool:
+    """Whether weights hold NaN or Inf. As a job ends, the samples alone may show that."""
+    return bool(report.non_finite_tensors) or WarningCode.NON_FINITE_SOURCE in report.warning_codes
 
 
 class DivergenceError(RuntimeError):

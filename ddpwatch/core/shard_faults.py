@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ddpwatch.core.report import Cause, StrEnum
+from ddpwatch.core.report import Cause
+from ddpwatch.core.text import StrEnum
 
 BEFORE_STEP = "before the step:"
 """It begins the keys of weights that the script may have written to since their last gather."""

@@ -13,7 +13,7 @@ from ddpwatch.core.records import Reducer, SyncMechanism
 
 MAX_ROWS = 2047
 MAX_SENTINELS = 8
-MAX_SETTINGS = 40
+MAX_SETTINGS = 16_000
 MAX_OPTIMIZERS = 8
 BASELINE_ROWS = 128
 """So many steps before the last good check tell what differs between ranks by design."""
@@ -33,14 +33,15 @@ LATE = 6
 CLOSURE = 7
 LAST_LAYERS = range(8, 12)
 """Tokens of two local gradients, in the first and the last backward pass, just before a check."""
-SETTINGS = 16
-"""From here, `MAX_SETTINGS` float64 values. Then come tokens, by sentinel."""
-ENTERING, GRADIENT, LEAVING, STATE = (SETTINGS + MAX_SETTINGS + n * MAX_SENTINELS for n in range(4))
+CLEARED, HAS_STATE = 12, 13
+"""A bit for each optimizer that had lost state since its last step, or else that had any state."""
+ENTERING, GRADIENT, LEAVING, STATE = (16 + n * MAX_SENTINELS for n in range(4))
+"""From each of these, tokens by sentinel."""
 STATE_ENTRIES = 2
-FIRST_LAYER = range(96, 128)
+FIRST_LAYER = range(56, 88)
 """The token of its local gradient in each backward pass. The last word serves all later passes."""
-ROW_WORDS = 128
-ROW_BYTES = 8 * ROW_WORDS
+SETTINGS = FIRST_LAYER.stop
+"""From here to the end of the row, a float64 for each of the header's settings."""
 
 NON_FINITE, NON_ZERO = 2, 4
 FLAG_BITS = 3
@@ -121,6 +122,10 @@ class HistoryHeader:
     reducers: int = 1
     """The count within the backward pass shows only the first one's collectives."""
 
+    @property
+    def row_words(self) -> int:
+        return SETTINGS + len(self.settings)
+
     def sentinels_in(self, group: int) -> Iterator[tuple[int, Sentinel, SentinelLink]]:
         """Those of one replica group, each with its position and its link to that group."""
         for at, sentinel in enumerate(self.sentinels):
@@ -142,8 +147,9 @@ class StepHistory:
     def rows(self) -> list[Row]:
         """Raises ValueError if they are damaged."""
         header, inflater = self.header, zlib.decompressobj()
+        width = min(header.row_words, SETTINGS + MAX_SETTINGS)
         try:
-            data = inflater.decompress(self.packed, MAX_ROWS * ROW_BYTES + 1)
+            data = inflater.decompress(self.packed, MAX_ROWS * 8 * width + 1)
         except zlib.error as error:
             raise ValueError(str(error)) from error
         too_many = len(header.sentinels) > MAX_SENTINELS or len(header.settings) > MAX_SETTINGS
@@ -152,10 +158,10 @@ class StepHistory:
             *(s.optimizer for s in header.settings),
         ]
         too_many |= any(not 0 <= bit < MAX_OPTIMIZERS for bit in bits)
-        if too_many or len(data) % ROW_BYTES or not inflater.eof:
+        if too_many or len(data) % (8 * width) or not inflater.eof:
             raise ValueError("a step history does not fit its format")
         words = memoryview(data).cast("Q")
-        return [words[start : start + ROW_WORDS] for start in range(0, len(words), ROW_WORDS)]
+        return [words[start : start + width] for start in range(0, len(words), width)]
 
 
 @dataclass(frozen=True)
@@ -168,14 +174,18 @@ class GroupEnd:
     token: int
     exact: bool
     """Unequal tokens of one form and one step prove a divergence."""
+    updates: int = 0
+    """A hash of the optimizers' settings since the last good check."""
 
 
 @dataclass(frozen=True)
 class LastStep:
-    """What every rank says at the end, if it has made steps since it was found in sync."""
+    """Stands for the end of a rank's history."""
 
     step: int
     collectives: int
     groups: tuple[GroupEnd, ...]
     batch: int = 0
-    """As in `CheckSummary`."""
+    """A hash of its own gradients in the last few steps, or 0. Equal batches make it equal."""
+    untouched: bool = False
+    """As the monitor stopped, the samples of the weights were still as this step had left them."""

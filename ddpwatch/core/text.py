@@ -1,11 +1,19 @@
 """Tensor names as the bare model has them, and users' text made safe to print."""
 
+import enum
 import math
 from collections.abc import Sequence
 
 _WRAPPER_COMPONENTS = frozenset(
     {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 )
+
+
+class StrEnum(str, enum.Enum):
+    """An enum that compares and prints as its value."""
+
+    def __str__(self) -> str:
+        return str(self.value)
 
 
 def bare_name(name: str) -> str:

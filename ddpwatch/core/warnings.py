@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ddpwatch.core.report import StrEnum
+from ddpwatch.core.text import StrEnum
 
 
 class WarningCode(StrEnum):
@@ -19,8 +19,14 @@ class WarningCode(StrEnum):
     NON_FINITE_SOURCE = "non_finite_source"
 
 
+SET_UP = (WarningCode.LOW_COVERAGE, WarningCode.ROUNDING_NOISE)
+"""The codes that describe how a job is set up. They do not say that anything has gone wrong."""
+
 SHARDS_ONLY = "shards only"
 """The topic of the note on what a check between two steps could do under FSDP."""
+
+AT_THE_END = "at the end"
+"""The topic of what keeps a job from ending in sync, but may be harmless, such as an export."""
 
 _CODES = frozenset(WarningCode)
 

@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import replace
 
 from ddpwatch.core.context import MonitorContext
-from ddpwatch.exchange.coordinator.commands import Command, Fault, LogWarnings, Publish
+from ddpwatch.exchange.coordinator.commands import Command, Fault, Publish
 from ddpwatch.exchange.coordinator.coordinator import Coordinator, Input
 from ddpwatch.exchange.coordinator_endpoint import CoordinatorEndpoint
 from ddpwatch.exchange.messages import CoordinatorMessage, ErrorCount
@@ -64,7 +64,7 @@ class CoordinatorDriver:
         self._send_ready(everything=True)
         self._endpoint.send(CoordinatorMessage(closing=True))
         self._endpoint.write_queued()
-        self._worker.send_ending()
+        self._worker.send_ending(finished=True)
         deadline = time.monotonic() + timeout
         self._received += self._endpoint.receive()
         while not self._endpoint.all_exited and time.monotonic() < deadline:
@@ -91,8 +91,6 @@ class CoordinatorDriver:
                 self._endpoint.send(command)
             case Publish():
                 self._publish(command)
-            case LogWarnings(warnings):
-                self._outputs.log_warnings(warnings)
             case Fault(stage, error, what):
                 self._diagnostics.fault(stage, error, what)
             case ErrorCount(_, stage, errors):

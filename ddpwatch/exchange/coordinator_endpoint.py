@@ -8,8 +8,8 @@ from ddpwatch.core import codec
 from ddpwatch.core.context import MonitorContext
 from ddpwatch.core.detail import Detail
 from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.ending import EndingRecords, RankEnding
 from ddpwatch.core.report import Status
-from ddpwatch.core.step_history import StepHistory
 from ddpwatch.exchange import commit, keys, wire
 from ddpwatch.exchange.coordinator.coordinator import Input
 from ddpwatch.exchange.coordinator.details import ReceivedDetail
@@ -24,7 +24,6 @@ from ddpwatch.exchange.messages import (
 )
 from ddpwatch.transport.rendezvous import RendezvousHost
 from ddpwatch.transport.store import StoreClient
-from ddpwatch.verdict.history.ending import RankEnding
 
 
 class CoordinatorEndpoint:
@@ -113,13 +112,13 @@ class CoordinatorEndpoint:
             self._store.delete(key)
 
     def _read_ending(self, message: EndingMessage) -> RankEnding:
-        history = None
+        records = None
         try:
-            if data := self._store.take_parts(self._keys.history(message.rank), message.parts):
-                history = codec.decode(StepHistory, bytes(data))
+            if data := self._store.take_parts(self._keys.ending(message.rank), message.parts):
+                records = codec.decode(EndingRecords, bytes(data))
         except ValueError as error:
             self._diagnostics.fault(Stage.EXCHANGE, error, MALFORMED)
-        return RankEnding(message.rank, message.last, message.non_finite_source, history)
+        return dataclasses.replace(message.ending, records=records)
 
     def _read_detail(self, message: DetailMessage) -> ReceivedDetail:
         request, detail = DetailRequest(message.rank, message.step, message.key), None

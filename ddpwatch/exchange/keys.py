@@ -24,7 +24,7 @@ class RunKeys:
     def detail(self, rank: int, step: int, key: int) -> str:
         return f"{self.prefix}/d{rank}/{step}/{key:x}"
 
-    def history(self, rank: int) -> str:
+    def ending(self, rank: int) -> str:
         return f"{self.prefix}/h{rank}"
 
     def message(self, number: int) -> str:

@@ -63,7 +63,11 @@ class ExchangeLoop:
             pause = timing.coordinator_pause(idle) if self._driver else timing.pause(idle)
         if self._stopped:
             pause = min(pause, _PAUSE_AT_EXIT)
-        for moment in (self._next_receive, self.worker.pending.next_deadline()):
+        for moment in (
+            self._next_receive,
+            self.worker.pending.next_deadline(),
+            self.worker.leave_by,
+        ):
             pause = min(pause, moment - now) if now < moment else pause
         return pause
 
@@ -116,7 +120,7 @@ class ExchangeLoop:
             self._driver.close(self._timing.for_exits)
         else:
             self.worker.send(self._clock(), stopping=True)
-            self.worker.say_exited()
+            self.worker.say_exited(finished=True)
 
     def _attempt(self, action: Callable[[], None]) -> None:
         """Runs it, unless the store failed a short while ago."""

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 
 from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.ending import RankEnding
 from ddpwatch.core.ranks import NOBODY, Ranks
-from ddpwatch.core.records import CheckSummary, NonFiniteSource, RankInfo
-from ddpwatch.core.report import Report, StrEnum
-from ddpwatch.core.step_history import LastStep
+from ddpwatch.core.records import CheckSummary, RankInfo
+from ddpwatch.core.report import Report
+from ddpwatch.core.text import StrEnum
+from ddpwatch.core.warnings import JobWarning
 from ddpwatch.verdict.results import Verdict
 
 MALFORMED = "passing over a malformed record in the store"
@@ -60,6 +62,8 @@ class PositionMessage:
     collectives: int | None = None
     since: int = -1
     """With `collectives`, a StepLabel."""
+    unseen: JobWarning | None = None
+    """Why it is stalled, if that is known."""
 
 
 @dataclass(frozen=True)
@@ -83,12 +87,14 @@ class ErrorCount:
 
 @dataclass(frozen=True)
 class EndingMessage:
-    """A `RankEnding`. Its history lies in the store, in so many parts."""
+    """A rank's ending. Its records lie in the store, in so many parts."""
 
-    rank: int
-    last: LastStep
-    non_finite_source: NonFiniteSource | None = None
+    ending: RankEnding
     parts: int = 0
+
+    @property
+    def rank(self) -> int:
+        return self.ending.rank
 
 
 WorkerMessage = (

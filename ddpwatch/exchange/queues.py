@@ -3,12 +3,11 @@
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from ddpwatch.core.report import Report
-from ddpwatch.core.warnings import JobWarning
 from ddpwatch.exchange.messages import ScheduleUpdate
 from ddpwatch.sampling.gathers import Alarm
 from ddpwatch.sampling.snapshot import Snapshot
@@ -51,7 +50,8 @@ class Queues:
 
     def __init__(self) -> None:
         self.checks: deque[NewCheck] = deque()
-        """To the exchange thread."""
+        self.final: Snapshot | None = None
+        """These two go to the exchange thread. The second has the weights as the monitor stops."""
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         """To the training thread."""
         # Unlike threading.Event, this is safe in a finalizer that interrupts its own thread.
@@ -67,7 +67,6 @@ class Outputs(Protocol):
 
     def publish(self, verdict: Verdict) -> Verdict: ...
     def deliver_alert(self, then: Callable[[], None]) -> threading.Event: ...
-    def log_warnings(self, warnings: Sequence[JobWarning]) -> None: ...
     def on_verdict(self, verdict: Verdict) -> None: ...
     def on_missed_divergence(self, report: Report) -> None: ...
     def on_store_lost(self, reason: str) -> None: ...

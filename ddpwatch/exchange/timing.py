@@ -84,8 +84,8 @@ class Timing:
 
     @property
     def for_exits(self) -> float:
-        """Rank 0 waits this long at most for the others to hear that it is closing."""
-        return min(self.longest_quiet_pause, _LONGEST_QUIET_PAUSE) + 0.2
+        """Rank 0 waits this long at most for the others to hear that it is closing, and end."""
+        return min(self.longest_quiet_pause, _LONGEST_QUIET_PAUSE) + self.for_flushed + 0.2
 
     def quiet_pause(self, idle: float) -> float:
         """Between two polls while no check is open. Each is twice as long as the last."""

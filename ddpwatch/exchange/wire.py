@@ -6,13 +6,13 @@ import zlib
 from collections.abc import Iterator
 
 from ddpwatch.core import codec
-from ddpwatch.core.records import CheckSummary, Digest, StepLabel
+from ddpwatch.core.records import BATCH_STEPS, BatchSign, CheckSummary, Digest, StepLabel
 from ddpwatch.exchange.messages import DigestMessage, WorkerMessage
 
-_MAGIC = b"\xdd\x04"
+_MAGIC = b"\xdd\x05"
 """The second byte is the protocol's version."""
 _FRAME = struct.Struct("<2sBII")
-_HEAD = struct.Struct("<IHB6si6sII")
+_HEAD = struct.Struct(f"<IHB6si6sII{BATCH_STEPS}h")
 """The counts of steps and of collectives have six bytes each."""
 _DIGEST = struct.Struct("<IQQII")
 _KINDS: tuple[type[WorkerMessage], ...] = typing.get_args(WorkerMessage)
@@ -64,17 +64,18 @@ def _from_bytes(data: bytes) -> int:
 
 
 def _pack(message: DigestMessage) -> bytes:
-    summary = message.summary
+    summary, batch = message.summary, message.summary.batch
     flags = _HAS_LABEL * (summary.label is not None) | _REGULAR * summary.regular
     flags |= _AFTER_GAP * message.after_gap | _WAITING * message.waiting | _ALARM * summary.alarm
     collectives, since = summary.label or (0, 0)
     counts = _to_bytes(summary.step), summary.offset, _to_bytes(collectives), since
-    head = _HEAD.pack(message.rank, message.version, flags, *counts, summary.batch)
+    head = _HEAD.pack(message.rank, message.version, flags, *counts, batch[0], *batch[1])
     return head + b"".join(_DIGEST.pack(*digest) for digest in summary.digests)
 
 
 def _unpack(body: bytes) -> DigestMessage:
-    rank, version, flags, step, offset, collectives, since, batch = _HEAD.unpack_from(body)
+    rank, version, flags, step, offset, collectives, since, *signs = _HEAD.unpack_from(body)
+    batch = BatchSign(signs[0], tuple(signs[1:]))
     digests = tuple(map(Digest._make, _DIGEST.iter_unpack(body[_HEAD.size :])))
     label = StepLabel(_from_bytes(collectives), since) if flags & _HAS_LABEL else None
     regular, alarm = bool(flags & _REGULAR), bool(flags & _ALARM)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from ddpwatch.core.context import MonitorContext
 from ddpwatch.core.diagnostics import Stage
@@ -19,7 +20,7 @@ from ddpwatch.exchange.pending import PendingCheck, PendingChecks
 from ddpwatch.exchange.queues import CheckEnded, DeadlineExtended, Outputs, Queues
 from ddpwatch.exchange.timing import Timing
 from ddpwatch.exchange.worker_endpoint import WorkerEndpoint
-from ddpwatch.sampling.record_builder import RecordBuilder
+from ddpwatch.sampling.record_builder import FrozenMasks, RecordBuilder
 from ddpwatch.sampling.schedule import StepCounter
 from ddpwatch.verdict.results import Verdict
 
@@ -40,9 +41,12 @@ class Worker:
         outputs: Outputs,
     ) -> None:
         self.endpoint, self.queues, self.pending = endpoint, Queues(), PendingChecks()
-        self.builder = RecordBuilder(context.world.host, context.options.every)
+        self.masks = FrozenMasks()
+        self.builder = RecordBuilder(context.world.host, context.options.every, self.masks)
         self.auto_ignored: frozenset[str] = frozenset()
         self.coordinator_closed = False
+        self.leave_by = math.inf
+        """Once rank 0 is leaving, this rank has until then to finish too and read its weights."""
         self._rank, self._diagnostics = context.world.rank, context.diagnostics
         self._timing, self._counter, self._outputs = Timing.of(context), counter, outputs
         self._unanswered = 0
@@ -79,11 +83,13 @@ class Worker:
                 break
             sent += 1
         activity = Activity.FLUSHED if flushed else Activity.ACTIVE
-        if (backward := self._counter.backward).skipping:
-            activity = Activity.STALLED if backward.stalled else Activity.SKIPPING
+        backward, unseen = self._counter.backward, self._counter.announced()
+        if backward.skipping or unseen:
+            activity = Activity.STALLED if backward.stalled or unseen else Activity.SKIPPING
         due = self._position_requested or activity is not self._sent_activity
         if due and not self.pending.unsent():
-            self.endpoint.send(PositionMessage(self._rank, activity, *position or ()))
+            message = PositionMessage(self._rank, activity, *position or ())
+            self.endpoint.send(replace(message, unseen=unseen))
             self._sent_activity, self._position_requested = activity, False
         if self._rank:
             self._send_error_counts()
@@ -103,6 +109,8 @@ class Worker:
     def time_out(self, now: float, reason: Callable[[int], str]) -> None:
         """Gives up the overdue checks, except those at which the ranks are committed to raise."""
         if self.coordinator_closed:
+            if now >= self.leave_by:
+                self.say_exited(finished=False)
             return self.abandon(math.inf, reason)
         for check in self.pending.overdue(now):
             may_be_committed = check.waiting and check.records and not check.extended
@@ -125,16 +133,19 @@ class Worker:
         for check in self.pending.awaited():
             self._extend(check, now)
 
-    def send_ending(self) -> None:
-        ending, info = None, self.endpoint.info
+    def send_ending(self, *, finished: bool) -> None:
+        ending, info, final = None, self.endpoint.info, None
         if info and self.endpoint.registered and self._sent_activity is not Activity.EXITED:
             with self._diagnostics.guard(Stage.FINGERPRINT):
-                ending = ending_of(self._rank, info, self._counter, self._good_step)
+                if (snapshot := self.queues.final) and snapshot.done():
+                    final = self.builder.read_check(snapshot, self.auto_ignored)
+                counter, good = self._counter, self._good_step
+                ending = ending_of(self._rank, info, counter, good, final, finished=finished)
         if ending:
             self.endpoint.send_ending(ending)
 
-    def say_exited(self) -> None:
-        self.send_ending()
+    def say_exited(self, *, finished: bool) -> None:
+        self.send_ending(finished=finished)
         if self.endpoint.registered and self._sent_activity is not Activity.EXITED:
             self._sent_activity = Activity.EXITED
             self.endpoint.send(
@@ -199,8 +210,7 @@ class Worker:
         for check in self.pending.awaited() if message.paused else ():
             self._postpone(check, now)
         if message.closing:
-            self.coordinator_closed = True
-            self.say_exited()
+            self.coordinator_closed, self.leave_by = True, now + self._timing.for_flushed
 
     def _queue_verdict(self, verdict: Verdict) -> None:
         """A rank that is not stepping takes nothing from the queue, so repeats are left out."""

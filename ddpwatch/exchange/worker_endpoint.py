@@ -1,10 +1,12 @@
 """A worker's end of the store."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ddpwatch.core import codec
 from ddpwatch.core.context import MonitorContext
 from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.ending import RankEnding
 from ddpwatch.core.records import CheckSummary, RankInfo
 from ddpwatch.exchange import commit, keys, wire
 from ddpwatch.exchange.messages import (
@@ -19,7 +21,6 @@ from ddpwatch.exchange.messages import (
 )
 from ddpwatch.transport.rendezvous import RendezvousGuest
 from ddpwatch.transport.store import StoreClient
-from ddpwatch.verdict.history.ending import RankEnding
 
 _MAX_ATTEMPTS = 8
 
@@ -77,9 +78,9 @@ class WorkerEndpoint:
         self.send(DetailMessage(self._rank, request.step, request.key, parts))
 
     def send_ending(self, ending: RankEnding) -> None:
-        key, history = self._keys.history(self._rank), ending.history
-        parts = self._store.put_parts(key, codec.encode(history)) if history else 0
-        self.send(EndingMessage(self._rank, ending.last, ending.non_finite_source, parts))
+        key, records = self._keys.ending(self._rank), ending.records
+        parts = self._store.put_parts(key, codec.encode(records)) if records else 0
+        self.send(EndingMessage(replace(ending, records=None), parts))
 
     def try_abort(self, step: int) -> bool:
         """Whether this rank may go on without the verdict on its check."""

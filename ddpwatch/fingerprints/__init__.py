@@ -8,7 +8,7 @@ import sys
 from ddpwatch.core.fingerprint import Fingerprint
 from ddpwatch.fingerprints.backends import KernelStatus, prepare, self_test
 from ddpwatch.fingerprints.batch import Batch, Pending
-from ddpwatch.fingerprints.faults import DeviceError, blaming, capturing, wait_for_devices
+from ddpwatch.fingerprints.faults import DeviceError, are_idle, blaming, capturing, wait_for_devices
 from ddpwatch.fingerprints.reading import fingerprint, start
 
 # Fingerprints that users pickled name this module.
@@ -20,6 +20,7 @@ __all__ = [
     "Fingerprint",
     "KernelStatus",
     "Pending",
+    "are_idle",
     "blaming",
     "capturing",
     "fingerprint",

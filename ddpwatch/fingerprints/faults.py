@@ -1,13 +1,16 @@
-"""Tells a GPU that has failed from one that is busy. Only a CUDA call can, so these block."""
+"""Tells a GPU that has failed from one that is busy. Only a CUDA call can, so most block."""
 
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Iterable, Iterator
 
 import torch
 
 from ddpwatch.core.text import first_line
+
+_POLL_SECONDS = 0.005
 
 
 class DeviceError(RuntimeError):
@@ -57,3 +60,14 @@ def blaming(devices: Iterable[torch.device]) -> Iterator[None]:
         wait_for_devices(devices)
         raise
     wait_for_devices(devices)
+
+
+def are_idle(devices: Iterable[torch.device], seconds: float) -> bool:
+    """Whether their current streams finish within this time. One may wait for a dead peer."""
+    deadline = time.monotonic() + seconds
+    for device in (each for each in devices if each.type == "cuda"):
+        while not torch.cuda.current_stream(device).query():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+    return True

@@ -13,7 +13,7 @@ from torch import Tensor
 from ddpwatch import _native
 from ddpwatch.compat import internals
 from ddpwatch.core.log import log
-from ddpwatch.core.step_history import MAX_ROWS, ROW_BYTES, ROW_WORDS
+from ddpwatch.core.step_history import MAX_ROWS
 from ddpwatch.fingerprints import cuda
 from ddpwatch.fingerprints.backends import kernel_for
 from ddpwatch.fingerprints.formats import FORMAT_OF_DTYPE
@@ -21,6 +21,8 @@ from ddpwatch.fingerprints.plain import PLAIN_TYPES
 
 _FORMATS = {dtype: code for dtype, code in FORMAT_OF_DTYPE.items() if "torch.q" not in str(dtype)}
 _LAST_QUEUED = 1
+_WIDTH_UNIT = 128
+"""Rows have room to spare, so that a new parameter group seldom needs new memory."""
 _POLL_SECONDS = 0.005
 
 
@@ -47,9 +49,10 @@ def can_sample(tensor: Tensor) -> bool:
 class RowMemory:
     """A ring of rows. With a GPU it is pinned memory, which that one writes its tokens to."""
 
-    def __init__(self, gpu: torch.device | None = None) -> None:
-        self.gpu = gpu
-        size = (MAX_ROWS + 1) * ROW_BYTES  # The first row's place is for the pool and the kernel.
+    def __init__(self, gpu: torch.device | None = None, row_words: int = _WIDTH_UNIT) -> None:
+        self.gpu, self.row_words = gpu, -(-row_words // _WIDTH_UNIT) * _WIDTH_UNIT
+        # The first row's place is for the pool and the kernel.
+        size = (MAX_ROWS + 1) * 8 * self.row_words
         if gpu is None:
             memory = (ctypes.c_char * size)()
         else:
@@ -60,10 +63,9 @@ class RowMemory:
         if gpu is not None:
             weakref.finalize(self, _give_back, self.words).atexit = False
 
-    @staticmethod
-    def start_of(step: int) -> int:
+    def start_of(self, step: int) -> int:
         """Where in `words` this step's row begins."""
-        return (1 + step % MAX_ROWS) * ROW_WORDS
+        return (1 + step % MAX_ROWS) * self.row_words
 
     def wait(self, seconds: float) -> None:
         """Until the GPU has written its tokens. It makes no CUDA call, which could hang."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-import torch
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -23,11 +23,11 @@ from ddpwatch.compat.optimizers import OptimizerView, held_by
 from ddpwatch.compat.world import current_world, has_process_group
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.log import log
-from ddpwatch.core.text import printable
+from ddpwatch.core.text import listed, printable
 from ddpwatch.launch import BY_HAND, models
 from ddpwatch.launch.interception import after_import, before_init
 from ddpwatch.monitor import Monitor
-from ddpwatch.runtime import drivers
+from ddpwatch.runtime import drivers, hooks
 from ddpwatch.runtime.attach_spec import AttachSpec
 from ddpwatch.sampling.sampler import MidStep
 
@@ -55,10 +55,12 @@ class Attacher:
         """Why the last optimizer that stepped got no monitor."""
         self._diagnostics = diagnostics
         self._records: MutableMapping[Optimizer, _OptimizerInfo] = weakref.WeakKeyDictionary()
+        self._watched: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._searches = 0
         self._active = True
         # Never removed, since torch may be iterating over its hooks.
-        register_optimizer_step_pre_hook(before := torch.compiler.disable(self._before_step))
+        before = internals.outside_graph(self._before_step, self._on_traced)
+        register_optimizer_step_pre_hook(before)
         self._before_wrapped_step = lambda optimizer: before(optimizer, (), {})
         for module, name in stacks.optimizer_classes():
             after_import(module, functools.partial(self._follow_class, name))
@@ -100,6 +102,9 @@ class Attacher:
         except Exception as error:
             what = f"cannot attach to {type(optimizer).__name__}"
             self._diagnostics.fault(Stage.LAYOUT, error, what)
+
+    def _on_traced(self) -> None:
+        self.obstacle = f"{hooks.COMPILED}; {BY_HAND}"
 
     def _first_step(self, optimizer: Optimizer, *, closure: bool) -> None:
         record = self._records[optimizer]
@@ -143,6 +148,15 @@ class Attacher:
                 monitor = _attach(choice, heap.outermost(each), mid_step)
                 # The optimizer owns it: from here, a model that holds both would never be freed.
                 vars(each)["_ddpwatch_monitor"], record.monitor = monitor, weakref.ref(monitor)
+                self._watched.add(choice.model)
+        trained = {key for held in alive.values() for key in held}
+        if (left := heap.untrained(trained, self._watched)) and current_world().rank == 0:
+            self._diagnostics.once(
+                "untrained",
+                f"run: no optimizer trains {listed(left)}, so those weights are NOT CHECKED. If "
+                "they must be equal on all ranks, as a teacher's must, pass them to "
+                "ddpwatch.attach in the script",
+            )
 
     def _inside_others(self) -> set[int]:
         """The ids of the optimizers that a training library's own optimizer steps."""

@@ -5,7 +5,7 @@ the smallest module with the optimizer's parameters, or the DDP or FSDP wrapper 
 """
 
 from collections import Counter
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +72,20 @@ class LiveModels:
     def outermost(self, optimizer: Optimizer) -> Any:
         """Under `PostLocalSGDOptimizer`, replicas agree only after it has averaged them."""
         return next((each for each in self._averaging if each.optim is optimizer), optimizer)
+
+    def untrained(self, trained: Set[int], watched: Iterable[nn.Module]) -> list[str]:
+        """The titles of the largest modules whose parameters are neither trained nor watched."""
+        known = {id(ref.tensor) for model in watched for ref in tensor_refs(model)}.union(trained)
+        titles, seen, pending = [], set(), [root for root, _ in self._roots]
+        while pending:
+            if id(module := pending.pop()) not in seen:
+                seen.add(id(module))
+                own = {id(r.tensor) for r in tensor_refs(module) if r.kind is Kind.PARAMETER}
+                if own and own.isdisjoint(known):
+                    titles.append(_title(module))
+                elif own - known:
+                    pending += internals.children(module)
+        return sorted(set(titles))
 
     def choose(self, held: dict[int, int], others: Set[int]) -> ModelChoice | None:
         """`held` is as from `held_by`, and `others` are the ids that other optimizers hold."""

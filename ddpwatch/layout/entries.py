@@ -99,6 +99,8 @@ class Layout:
     """By the name of a parameter group, the ranks that each update a part of it."""
     regathered: Mapping[ReplicaGroup, Sequence[int]] = field(default_factory=dict)
     """By such ranks, the positions of the entries that each step makes equal across them."""
+    lockstep: frozenset[int] = frozenset()
+    """Tensor-parallel ranks whose counts of collectives are equal in each pass."""
 
     @property
     def compares_parameters(self) -> bool:

@@ -1,6 +1,7 @@
 """Turns a model's tensors and its optimizer's parameters into a layout."""
 
 import math
+import re
 from array import array
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +26,7 @@ from ddpwatch.layout.shard_planner import PlannedUnit, ShardPlanner
 from ddpwatch.layout.tensors import NamedTensor, TensorRef, distinct, shape_of
 
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_BATCH_NORM = re.compile(r"(?i:batch_?(re)?norm|instance_?norm|evonorm)|BN(\dd)?$")
 _ROUTER_COUNTS = ("tokens_per_expert", "local_tokens_per_expert")
 """In torchtitan's and Megatron's MoE layers, each rank counts the tokens of its own batches."""
 
@@ -112,6 +114,7 @@ class LayoutPlanner:
 
         group = resolver.gradient_group()
         within = set(replicas_of_group(group).ranks) if group else set()
+        lockstep = None if group else resolver.tensor_parallel_group()
         replica_groups = {each.replicas for entry in entries for each in entry.replications}
         by_collectives = [each for each in replica_groups if within.issuperset(each.ranks)]
         # Ranks that gather together run the same passes, and so reduce gradients equally often.
@@ -134,9 +137,10 @@ class LayoutPlanner:
             tuple(shards.shards),
             partitioned,
             masters.regathered,
+            lockstep=frozenset(replicas_of_group(lockstep).ranks if lockstep else ()),
         )
         distributed = any(isinstance(ref.data, internals.dtensor_class()) for ref in first_refs)
-        reducers, weak_group = list(resolver.reducers), internals.weak_group(group)
+        reducers, weak_group = list(resolver.reducers), internals.weak_group(group or lockstep)
         return Plan(
             layout,
             array("q", sources),
@@ -177,7 +181,7 @@ class LayoutPlanner:
             return excluded
         if internals.placeholder_elements(ref.tensor) and not ref.owned:
             return Excluded("partitioned by ZeRO-3")
-        if ref.kind is Kind.BUFFER and ref.attribute in _RUNNING_STATISTICS:
+        if ref.kind is Kind.BUFFER and ref.attribute in _RUNNING_STATISTICS and _is_batch_norm(ref):
             return Excluded("running statistics")
         if ref.attribute in _ROUTER_COUNTS and not tensor.persistent:
             return Excluded("running statistics")
@@ -270,6 +274,15 @@ def _storage_of(tensor: Tensor) -> tuple[int, Packing | None]:
     itemsize = inner[0].element_size() if inner[0].shape == tensor.shape else 0
     packing = Packing(itemsize, encoded=not subclasses.holds_values(inner[0], tensor))
     return sum(part.numel() * part.element_size() for part in inner), packing
+
+
+def _is_batch_norm(ref: TensorRef) -> bool:
+    """Such a layer trains with its batch's statistics, so its running ones may differ by rank."""
+    classes = type(ref.owned.module if ref.owned else ref.module).__mro__
+    return (
+        any(_BATCH_NORM.search(each.__name__) for each in classes)
+        and "Frozen" not in classes[0].__name__
+    )
 
 
 def _is_unmanaged(ref: TensorRef, replications: Sequence[Replication]) -> bool:

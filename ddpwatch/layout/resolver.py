@@ -57,6 +57,11 @@ class GroupResolver:
             return self._group
         return self._group or dist.group.WORLD
 
+    def tensor_parallel_group(self) -> dist.ProcessGroup | None:
+        """That of the model's only mesh, if it has one axis and the model has no wrapper."""
+        meshes = [] if self.wrappers else list(self._meshes)
+        return meshes[0].get_group() if len(meshes) == 1 == meshes[0].ndim else None
+
     def resolve(self, ref: TensorRef, *, trained: bool, whole: bool = False) -> Resolution:
         """`whole` says that each rank has loaded all of it, unless it has a wrapper or a mesh."""
         placed, holder = internals.mesh_placement(ref.tensor), self.holders.get(id(ref.tensor))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from ddpwatch.core.report import Report, Status, saw_no_gather
+from ddpwatch.core.report import Report, Status, saw_no_gather, saw_non_finite
 from ddpwatch.verdict.results import Verdict
 
 _KEPT = 64
@@ -22,6 +22,10 @@ class History:
     """The latest that compared parameters, and found them in sync or diverged."""
     last_full: Report | None = None
     """The latest, less FSDP checks that saw no gather: each one would seem to end the coverage."""
+    non_finite: Report | None = None
+    """The latest that found NaN or Inf, until a check of all ranks finds none."""
+    damage: Report | None = None
+    """The first fault in shards that have no replica. No later check shows what it has left."""
 
     @property
     def latest(self) -> Report | None:
@@ -31,7 +35,9 @@ class History:
         report = verdict.report
         diverged = report.status is Status.DIVERGED
         full = None if saw_no_gather(report) else report
-        compared = report if diverged or report.status is Status.IN_SYNC else None
+        whole = (diverged and not report.from_history) or report.status is Status.IN_SYNC
+        compared = report if whole else None
+        finite = report.status is not Status.INCONCLUSIVE and not report.missing_ranks
         history = History(
             (*self.reports[1 - _KEPT :], report),
             report if diverged else self.incident if verdict.incident_open else None,
@@ -40,6 +46,8 @@ class History:
             self.incidents + verdict.new_incident,
             (full and compared) or self.last_compared or compared,
             full or self.last_full,
+            report if saw_non_finite(report) else None if finite else self.non_finite,
+            self.damage or (report if verdict.irreparable else None),
         )
         return history.with_divergence(report) if diverged else history
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.core.log import log
-from ddpwatch.core.message import message, shown_step, spell_non_finite, with_hosts
+from ddpwatch.core.message import message, restart_advice, shown_step, spell_non_finite, with_hosts
 from ddpwatch.core.ranks import Ranks, spell
 from ddpwatch.core.report import Report, Status, saw_no_gather
 from ddpwatch.core.text import counted, printable
-from ddpwatch.core.warnings import SHARDS_ONLY, JobWarning, WarningCode
+from ddpwatch.core.warnings import SET_UP, SHARDS_ONLY, JobWarning
 from ddpwatch.layout import Layout
 from ddpwatch.verdict.results import Verdict
 
@@ -24,7 +24,6 @@ _UNTHROTTLED = 10
 _QUIET_SECONDS = 60.0
 _LINES_PER_TOPIC = 3
 _UNCONFIRMED_CHECKS = 3
-_SET_UP = (WarningCode.LOW_COVERAGE, WarningCode.ROUNDING_NOISE)
 
 
 def log_unless_in_sync(report: Report) -> None:
@@ -70,7 +69,10 @@ class JobLog:
         if alone and report.step and not report.warning_codes:
             self._diagnostics.once("alone", NO_REPLICAS)
         if report.non_finite:
-            self._diagnostics.once("non-finite", f"{spell_non_finite(report)} at step {step}")
+            text = f"{spell_non_finite(report)} at step {step}; {restart_advice(report)}"
+            self._diagnostics.once("non-finite", text)
+        elif report.healthy:
+            self._diagnostics.forget("non-finite")
         if report.unexamined_ranks and report.status is Status.INCONCLUSIVE:
             self._diagnostics.once(
                 "unexamined",
@@ -99,10 +101,10 @@ class JobLog:
     def _unconfirmed(self, verdict: Verdict) -> None:
         """Ranks that are not known to be in the same step prove nothing by differing."""
         report = verdict.report
-        explained = report.unexamined_ranks or any(w.topic not in _SET_UP for w in verdict.warnings)
+        explained = report.unexamined_ranks or any(w.topic not in SET_UP for w in verdict.warnings)
         if report.status is not Status.INCONCLUSIVE:
             self._inconclusive = 0
-        elif len(report.ranks) > 1 and not explained:
+        elif len(report.ranks) > 1 and not (explained or report.unresponsive_ranks):
             self._inconclusive += 1
         if self._inconclusive == _UNCONFIRMED_CHECKS:
             self._diagnostics.once(

@@ -70,7 +70,9 @@ def _by_rank(report: Report) -> Iterator[str]:
             largest = max(finding.cohorts, key=len)
             apart.update(r for cohort in finding.cohorts if cohort is not largest for r in cohort)
     counts = {**apart, **{outlier.rank: outlier.tensors for outlier in report.outliers}}
+    everyone = report.checkpoint is None and report.diverged_ranks == len(report.ranks)
     other = "the largest cohort" if report.checkpoint is None else "the checkpoint"
+    other = "other ranks" if everyone else other
     notes = dict.fromkeys(
         report.ranks, "is in the largest cohort" if report.checkpoint is None else "holds it"
     )

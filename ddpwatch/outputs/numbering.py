@@ -33,9 +33,9 @@ class StepNumbering:
 
     def numbered(self, report: Report, *, between_steps: bool = False) -> Report:
         step = self.global_step(report.step, between_steps=between_steps)
-        good, incident, first_bad = (
-            step if each == report.step else self.global_step(each)
-            for each in (report.last_good_step, report.incident_step, report.first_bad_step)
+        steps = report.last_good_step, report.incident_step, report.first_bad_step, report.safe_step
+        good, incident, first_bad, safe = (
+            step if each == report.step else self.global_step(each) for each in steps
         )
         return replace(
             report,
@@ -43,4 +43,5 @@ class StepNumbering:
             last_good_global_step=good,
             incident_global_step=incident,
             first_bad_global_step=first_bad,
+            safe_global_step=safe,
         )

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -14,7 +14,6 @@ from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.ranks import ranks_of
 from ddpwatch.core.report import Report, Status
 from ddpwatch.core.text import printable
-from ddpwatch.core.warnings import JobWarning
 from ddpwatch.outputs.closing_line import closing_line
 from ddpwatch.outputs.files import ReportFiles
 from ddpwatch.outputs.history import History
@@ -58,6 +57,7 @@ class Reporter:
         # Without a process group, every process of a launch takes itself for rank 0.
         first = world.rank == 0 and (world.initialized or environment.is_first_rank())
         self.exporter = Exporter(options, self._run, self.state, diagnostics) if first else None
+        self.logs_the_job = first and world.size > 1
 
     def state(self) -> MonitorState:
         history, diagnostics = self.history, self._diagnostics
@@ -77,6 +77,7 @@ class Reporter:
             diagnostics.training_seconds,
             diagnostics.exchange_seconds + self._thread.cpu_seconds,
             history.last_full,
+            history.non_finite,
         )
 
     def publish(self, verdict: Verdict, *, between_steps: bool = False) -> Verdict:
@@ -103,9 +104,6 @@ class Reporter:
         self._thread.submit(start)
         return alerted
 
-    def log_warnings(self, warnings: Sequence[JobWarning]) -> None:
-        self._thread.submit(lambda: self.job_log.warn(warnings))
-
     def wait_for_alert(self) -> None:
         if self.exporter:
             self.deliver_alert().wait(self._options.scrape_wait + 1)
@@ -126,9 +124,8 @@ class Reporter:
         """Records an inconclusive check. It does not wait, since a step may be the caller."""
         self._thread.submit(lambda: self._record_timeout(step, reason))
 
-    def close(self, *, orphaned: bool = False) -> None:
-        """`orphaned` says that the model lives on, but the optimizer and the monitor do not."""
-        self._thread.submit(lambda: self._close(orphaned))
+    def close(self) -> None:
+        self._thread.submit(self._close)
         self._thread.stop(_CLOSE_SECONDS)
 
     def _publish(self, verdict: Verdict) -> Verdict:
@@ -166,6 +163,7 @@ class Reporter:
             warning_codes=history.latest.warning_codes if history.latest else (),
             run=history.latest.run if history.latest else self._run,
             every=self._options.every,
+            safe_step=history.latest.safe_step if history.latest else None,
         )
         report = self.numbering.numbered(report)
         self._warn_of_no_verdict(warning)
@@ -174,12 +172,12 @@ class Reporter:
     def _warn_of_no_verdict(self, why: str) -> None:
         self._diagnostics.once("no verdict", f"{why}. Checks are inconclusive; training goes on")
 
-    def _close(self, orphaned: bool) -> None:
+    def _close(self) -> None:
         if self._running:
             self._running = False
             if self.exporter:
-                if self._world.size > 1:
-                    line = closing_line(self.state(), self.history, orphaned=orphaned)
+                if self.logs_the_job:
+                    line = closing_line(self.state(), self.history)
                     self._diagnostics.once("end", line, logging.INFO)
                 self.exporter.close()
 

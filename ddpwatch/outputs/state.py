@@ -33,7 +33,8 @@ class MonitorState:
     background_seconds: float
     """CPU time of this rank's exchange and verdict threads."""
     last_full: Report | None = None
-    """As in `History`."""
+    non_finite: Report | None = None
+    """These two are as in `History`."""
 
 
 IDLE = MonitorState(False, "", 0, 0, 0, 0.0, None, None, {}, 0, {}, 0, 0.0, 0.0)

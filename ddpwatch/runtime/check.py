@@ -94,7 +94,7 @@ def _check(
     analyzer, diagnostics = Analyzer(options, prior), Diagnostics(world.rank)
     trained = not isinstance(subject, nn.Module) or _has_trained(subject)
     blocking = BlockingCheck(transport, analyzer, diagnostics, publish=timestamped, trained=trained)
-    report = dataclasses.replace(blocking.run(read).report, every=None)
+    report = dataclasses.replace(blocking.run(read).report, every=None, safe_step=None)
     # With no earlier check to go by, only these two causes can be told.
     told = (Cause.INITIAL_STATE, Cause.SINGLE_ELEMENT) if is_model else ()
     if report.status is Status.DIVERGED and report.cause not in told:

@@ -3,6 +3,7 @@
 Module hooks recompile under `torch.compile` and break `torch.save(model)`.
 """
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Mapping, ValuesView
@@ -16,16 +17,19 @@ from ddpwatch.compat import internals
 from ddpwatch.compat.method_hooks import HookedMethod
 from ddpwatch.compat.optimizers import inner_optimizers, unwrapped
 from ddpwatch.compat.stacks import adapter_of, live_adapters
+from ddpwatch.runtime.averagers import follow_averager
 
 _NEAREST_FRAMES = 12
-_OWN_STEP = "attach with optimizer=None and call monitor.step() after each update"
+OWN_STEP = "attach with optimizer=None and call monitor.step() after each update"
+COMPILED = "a step that is compiled with fullgraph=True runs no hooks"
 
 
 class Listener(Protocol):
     """What the hooks call as a step begins and ends."""
 
-    def before(self, number: int, /, *, closure: bool, inputs: bool = True) -> None: ...
+    def before(self, number: int | None, /, *, closure: bool, inputs: bool = True) -> None: ...
     def after(self, *, comparable: bool = True) -> None: ...
+    def note_unseen_steps(self, why: str) -> None: ...
 
 
 def hookable(optimizer: Any) -> Optimizer:
@@ -40,7 +44,7 @@ def hookable(optimizer: Any) -> Optimizer:
     name = type(found).__name__
     if callable(getattr(found, "step", None)):
         inner = "pass the optimizers inside it as a list, if it only steps them; or else "
-        way_out = inner * any(inner_optimizers(found)) + _OWN_STEP
+        way_out = inner * any(inner_optimizers(found)) + OWN_STEP
         raise TypeError(f"ddpwatch: {name} does not run torch.optim's step hooks; {way_out}")
     raise TypeError(
         f"ddpwatch: optimizer must be a torch.optim.Optimizer, a list of them or None, not {name}"
@@ -64,7 +68,8 @@ def all_hookable(given: object) -> tuple[Optimizer, ...]:
 def install(optimizer: Any, number: int, listener: Listener) -> Callable[[], None]:
     """Returns the function that removes the hooks. It keeps no argument alive."""
     if averages(optimizer):
-        return _follow_averager(optimizer.averager, number, listener)
+        begin = functools.partial(listener.before, number, closure=False, inputs=False)
+        return follow_averager(optimizer.averager, begin, listener.after)
     if adapter_of(optimizer):
         before = torch.compiler.disable(lambda: listener.before(number, closure=False))
         return HookedMethod.of(optimizer, "step").add(
@@ -72,8 +77,8 @@ def install(optimizer: Any, number: int, listener: Listener) -> Callable[[], Non
         )
     hooks = _StepHooks(number, listener)
     handles = [
-        optimizer.register_step_pre_hook(torch.compiler.disable(hooks.before)),
-        optimizer.register_step_post_hook(torch.compiler.disable(hooks.after)),
+        optimizer.register_step_pre_hook(internals.outside_graph(hooks.before, hooks.on_traced)),
+        optimizer.register_step_post_hook(internals.outside_graph(hooks.after, hooks.on_traced)),
     ]
     installed = weakref.ref(hooks)
     return lambda: alive.remove(handles) if (alive := installed()) else None
@@ -118,6 +123,12 @@ class _StepHooks:
                 finally:
                     self._stepping = False
 
+    def on_traced(self) -> None:
+        if self._listener:
+            self._listener.note_unseen_steps(
+                f"{COMPILED}, so it is NOT CHECKED. To check it, {OWN_STEP}"
+            )
+
     def remove(self, handles: list[Any]) -> None:
         self._listener = None
         # torch iterates over its hooks as it calls them, and a callback may detach within one.
@@ -148,35 +159,3 @@ def _steps_on_the_stack(optimizer: Optimizer) -> int:
 def averages(optimizer: object) -> bool:
     kind = internals.loaded_class("torch.distributed.optim", "PostLocalSGDOptimizer")
     return isinstance(optimizer, kind)
-
-
-def _follow_averager(averager: Any, number: int, listener: Listener) -> Callable[[], None]:
-    """`PostLocalSGDOptimizer` runs no hooks, and its replicas agree only just after averaging."""
-    average = averager.average_parameters
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def average_and_tell(*args: Any, **kwargs: Any) -> Any:
-        comparable = _averages_everyone(averager)
-        result = average(*args, **kwargs)
-        listener.before(number, closure=False, inputs=False)
-        listener.after(comparable=comparable)
-        return result
-
-    averager.average_parameters = average_and_tell
-    ours = weakref.ref(average_and_tell)
-    holder = weakref.ref(averager)
-
-    def remove() -> None:
-        if (alive := holder()) is not None and vars(alive).get("average_parameters") is ours():
-            del alive.average_parameters
-
-    return remove
-
-
-def _averages_everyone(averager: Any) -> bool:
-    """Whether the call that is about to be made does. An unknown averager's are never compared."""
-    step, warmup = getattr(averager, "step", 0), getattr(averager, "warmup_steps", 0)
-    if periods := getattr(averager, "period_process_group_dict", None):
-        return bool(step >= warmup and step % max(periods) == 0)
-    period = getattr(averager, "period", 0)
-    return bool(period and step >= warmup and (step - warmup) % period == 0)

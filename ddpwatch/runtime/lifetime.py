@@ -30,10 +30,6 @@ class Lifetime:
         self._stepper, self._pid, self._ended = weakref.ref(stepper), os.getpid(), False
         assert stepper.sampler
         self._checks = stepper.checks
-        self._model = (
-            weakref.ref(stepper.sampler.tracker.model) if stepper.optimizers.named() else None
-        )
-        self._stopping = False
         atexit.register(self.end)
         # A forked multiprocessing worker, as a rank may be, leaves without running atexit.
         self._at_worker_exit = multiprocessing.util.Finalize(
@@ -56,11 +52,11 @@ class Lifetime:
     def end(self) -> None:
         if self._ended or not self.is_ours():
             return
-        self._stopping = True
+        in_handler = self._diagnostics.verdict_thread.is_current()
         with self._diagnostics.guard(Stage.EXCHANGE):
             if stepper := self._stepper():
-                stepper.close()
-            if self._diagnostics.verdict_thread.is_current():
+                stepper.close(in_training=in_handler)
+            if in_handler:
                 # In a log handler. The exchange thread is waiting for it, and will do the rest.
                 return self._exchange.stop()
             self._exchange.join()
@@ -68,9 +64,7 @@ class Lifetime:
         self._close()
 
     def _close(self) -> None:
-        self._reporter.close(
-            orphaned=not self._stopping and self._model is not None and self._model() is not None
-        )
+        self._reporter.close()
         self._ended = True
         atexit.unregister(self.end)
         self._at_worker_exit.cancel()

@@ -16,11 +16,15 @@ class _Member:
     optimizer: "weakref.ref[Any]"
     name: str
     """The prefix of its groups' names. A successor inherits it, so that ranks still agree on it."""
+    held: frozenset[int] = frozenset()
+    """Of one of several, the ids of its parameters. They tell its successor once it is freed."""
     ordered: bool = False
     """It has stepped, so its place among the others is known."""
     active: bool = True
     """It is expected to step in each training step."""
     replaced: bool = False
+    excused: bool = False
+    """Another has made its last step, and may be about to replace it. So it is still expected."""
 
 
 class Turn(NamedTuple):
@@ -45,7 +49,10 @@ class WatchedOptimizers:
         """The last to step, if it had not been expected to."""
         self._numbers = itertools.count()
         for place, optimizer in enumerate(optimizers):
-            self._add(optimizer, f"optimizers[{place}]." * (len(optimizers) > 1))
+            several = len(optimizers) > 1
+            held = frozenset(held_by(optimizer) if several else ())
+            member = _Member(weakref.ref(optimizer), f"optimizers[{place}]." * several, held)
+            self._members[next(self._numbers)] = member
 
     def numbered(self) -> dict[int, Any]:
         """Those that are alive and were not replaced, in an order that never changes."""
@@ -63,22 +70,32 @@ class WatchedOptimizers:
         return any(member.optimizer() is optimizer for member in self._members.values())
 
     def sharing(self, held: Collection[int]) -> list[int]:
-        """The numbers of those that hold any of these parameters."""
-        return [
-            n for n, each in self.numbered().items() if not held_by(each).keys().isdisjoint(held)
-        ]
+        """The numbers of those that hold any of these parameters, or did until they were freed."""
+        alive = self.numbered()
+        members = ((n, member) for n, member in self._members.items() if not member.replaced)
+        own = ((n, held_by(alive[n]).keys() if n in alive else each.held) for n, each in members)
+        return [number for number, ids in own if not ids.isdisjoint(held)]
 
     def take_over(self, optimizer: Any, *, beside: bool = False) -> int:
         """Adds one that is about to step, in place of those with its parameters."""
-        replaced = self.sharing(held_by(optimizer)) or ([] if beside else list(self.numbered()))
-        for number in replaced:
-            self._members[number].active, self._members[number].replaced = False, True
-        name = self.name(replaced[0]) if replaced else self._free_name()
-        self._members = {n: m for n, m in self._members.items() if m.optimizer() is not None}
+        held, number = frozenset(held_by(optimizer)), next(self._numbers)
+        current = [n for n, member in self._members.items() if not member.replaced]
+        replaced = self.sharing(held) or ([] if beside else current)
+        name = self.name(min(replaced)) if replaced else self._free_name()
+        new = _Member(weakref.ref(optimizer), name, held, ordered=True, active=not beside)
+        members = [*self._members.items(), (number, new)]
+        if replaced and len(replaced) < len(current):  # The others keep their order around it.
+            last = self._members[replaced[-1]]
+            new.ordered, new.active = last.ordered, last.active
+            members.insert(list(self._members).index(replaced[-1]), members.pop())
+        for each in replaced:
+            self._members[each].active, self._members[each].replaced = False, True
+        self._members = {n: m for n, m in members if m.optimizer() is not None or not m.replaced}
         self._stepped &= self._members.keys() - set(replaced)
-        number = self._add(optimizer, name)
-        self._members[number].ordered, self._members[number].active = True, not beside
         return number
+
+    def excuse(self, number: int) -> None:
+        self._members[number].excused = True
 
     def turn(self, number: int) -> Turn:
         """Call as this optimizer begins its step."""
@@ -95,16 +112,13 @@ class WatchedOptimizers:
             return Turn(ends_step=False, late=True)
         if missed := number in self._stepped or number == returned:
             for other in members.keys() - self._stepped - {number}:
-                members[other].active = False
+                members[other].active &= members[other].excused
+                members[other].excused = False
             self._stepped.clear()
         self._stepped.add(number)
         if last := number == next(each for each in reversed(members) if members[each].active):
             self._stepped.clear()
         return Turn(last, missed)
-
-    def _add(self, optimizer: Any, name: str) -> int:
-        self._members[number := next(self._numbers)] = _Member(weakref.ref(optimizer), name)
-        return number
 
     def _free_name(self) -> str:
         """That of one that was replaced or freed, or else a new one."""

@@ -63,6 +63,10 @@ class OutstandingChecks:
         self._after_gap, self._waited_step = dropped, snapshot.step if waiting else None
         self._queues.wake()
 
+    def submit_final(self, snapshot: Snapshot) -> None:
+        """It goes with this rank's ending, and no rank waits for its verdict."""
+        self._queues.final = snapshot
+
     def resume(self) -> None:
         """Call as each step begins."""
         if self._counter.flushed:

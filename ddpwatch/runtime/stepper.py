@@ -1,5 +1,6 @@
 """What the training thread does in a step. Only the user's own policy raises from here."""
 
+import functools
 import logging
 import os
 import time
@@ -8,21 +9,29 @@ from collections.abc import Callable
 from typing import Any
 
 from ddpwatch import fingerprints
+from ddpwatch.compat.world import devices_of
 from ddpwatch.core.diagnostics import Diagnostics, Stage
+from ddpwatch.core.log import log
 from ddpwatch.core.report import DivergenceError, Report
+from ddpwatch.core.text import printable
+from ddpwatch.core.warnings import AT_THE_END, JobWarning, WarningCode
 from ddpwatch.layout import Layout
 from ddpwatch.outputs.reporter import Reporter
 from ddpwatch.runtime import hooks, succession
+from ddpwatch.runtime.averagers import ScriptAveragers
 from ddpwatch.runtime.optimizers import Turn, WatchedOptimizers
 from ddpwatch.runtime.outstanding import OutstandingChecks
-from ddpwatch.runtime.succession import Succession, Takeover
+from ddpwatch.runtime.succession import Succession, Takeover, Unfollowed
 from ddpwatch.sampling.sampler import LayoutError, Sampler
 
 _LAST_READINGS_SECONDS = 3.0
-_REPLAYED = "steps that are replayed from a CUDA graph run no hooks; call monitor.step() after each"
+_REPLAYED = (
+    "steps that are replayed from a CUDA graph run no hooks, so they are NOT CHECKED. To check "
+    f"them, {hooks.OWN_STEP}"
+)
 _UNFOLLOWED = (
-    "a new {} trains the model, and its steps are NOT CHECKED. Call attach() again, with it and "
-    "the model's present wrapper"
+    "a new {} trains {}, and its steps are NOT CHECKED. Call attach() again, with it and that "
+    "model's present wrapper"
 )
 _BY_HAND = (
     "with monitor.step(), a wrong learning rate or a fault in master weights may go unseen. Pass "
@@ -55,6 +64,9 @@ class Stepper:
         self._reporter, self._diagnostics, self._callback = reporter, diagnostics, callback
         self._pid = os.getpid()
         self._succession = Succession(optimizers)
+        self._averagers = ScriptAveragers()
+        self._comparable = True
+        """The last step was meant to leave the replicas equal."""
         self._monitor: Callable[[], object] = lambda: None
         self._begun = self._ends_step = self._hooked = self._within_engine = False
         self._hooked_layout: Layout | None = None
@@ -99,6 +111,7 @@ class Stepper:
     def follow_successors(self, monitor: object, end: Callable[[], None]) -> None:
         self._monitor, self.end = weakref.ref(monitor), end
         succession.subscribe(self)
+        succession.warn_if_freed(self if self._reporter.logs_the_job else None)
         for optimizer in self.optimizers.named().values():
             self._hand_over_when_freed(optimizer)
 
@@ -107,16 +120,21 @@ class Stepper:
         if (sampler := self.sampler) is None:
             return
         with self._diagnostics.guard(Stage.LAYOUT, "cannot follow a new optimizer"):
-            if not self._succession.is_related(optimizer, sampler):
-                if self._succession.unfollowed and self._reporter.exporter:
-                    self._diagnostics.once(
-                        "unfollowed", _UNFOLLOWED.format(self._succession.unfollowed)
-                    )
-                return
+            related = self._succession.is_related(optimizer, sampler)
             if watched:
-                self._counter.backward.reset()
+                if related:
+                    self._counter.backward.reset()
+            elif not related:
+                self._note_unfollowed(self._succession.unfollowed(optimizer))
             elif takeover := self._succession.takeover(optimizer, sampler):
                 self._follow(takeover, sampler)
+
+    def note_unseen_steps(self, why: str, *, certain: bool = True) -> None:
+        """Until the next step that is seen. Unless it is `certain`, it is said only at the end."""
+        counter, known = self._counter, self._counter.announced()
+        counter.unseen = JobWarning(WarningCode.NOT_FULLY_CHECKED if certain else AT_THE_END, why)
+        if certain and not known:
+            counter.backward.on_change()
 
     def before(self, number: int | None, *, closure: bool, inputs: bool = True) -> None:
         """`number` is the optimizer's, or None for a step that the user counts."""
@@ -130,9 +148,11 @@ class Stepper:
         started = time.perf_counter()
         try:
             if fingerprints.capturing():
-                self._diagnostics.once("unseen", _REPLAYED)
+                return self.note_unseen_steps(_REPLAYED)
+            if number is not None and self._is_left_to_averager(number):
                 return
-            self._succession.on_watched_step()
+            self._succession.on_watched_step(number)
+            self._counter.unseen = None
             turn = Turn(ends_step=True) if number is None else self.optimizers.turn(number)
             self._ends_step, missed, late = turn
             self._begun = True
@@ -144,15 +164,12 @@ class Stepper:
                 due = sampler.begin(force_check=self.policy.force_check)
             else:
                 due = sampler.expects_check() or self.policy.force_check
-            if sampler.history:
-                name = self.optimizers.name(number) if inputs and number is not None else None
-                sampler.history.before(name, closure, sampler.label if self._ends_step else None)
-                if late:
-                    sampler.history.note_late()
+            name = self.optimizers.name(number) if inputs and number is not None else None
+            sampler.record(name, closure=closure, ends_step=self._ends_step, late=late)
             if due and os.getpid() != self._pid:  # A forked child has no thread to take its checks.
                 self.sampler = None
-            elif due and inputs and number is not None:
-                sampler.read_inputs(self.optimizers.name(number), closure=closure)
+            elif due and name is not None:
+                sampler.read_inputs(name, closure=closure)
         except Exception as error:
             self._fault(error)
         self._diagnostics.training_seconds += time.perf_counter() - started
@@ -169,9 +186,9 @@ class Stepper:
             if sampler.history:
                 sampler.history.after(comparable and not sampler.tracker.late_gatherers)
             if not self._ends_step:
-                sampler.finish_inputs()
-                return
+                return sampler.continue_step()
             counter.backward.reset()
+            self._comparable = comparable
             snapshot = sampler.end(comparable=comparable)
             if check := snapshot or (gathers.alarm(counter.steps) if gathers else None):
                 checks.apply_events()
@@ -243,10 +260,14 @@ class Stepper:
                 finally:
                     self.calling_back = False
 
-    def close(self) -> None:
+    def close(self, *, in_training: bool) -> None:
+        """`in_training` says that another thread may be in a step."""
         if self.sampler and not self.sampler.tracker.gather_pending():
             self.send_deferred()
         self.send_alarm()
+        if self.sampler and self._comparable and not (in_training or self._begun):
+            self._read_final_weights(self.sampler)
+        succession.warn_if_freed(None)
         if ring := self._counter.ring:
             ring.memory.wait(_LAST_READINGS_SECONDS)
         self._counter.stepping = False
@@ -254,6 +275,40 @@ class Stepper:
         for call in undo:
             call()
         self._counter.backward.unwatch()
+
+    def _read_final_weights(self, sampler: Sampler) -> None:
+        """It gives up if the process group or the GPU is gone. The closing line then says so."""
+        try:
+            tracker = sampler.tracker
+            ready = tracker.plan and not (tracker.gather_pending() or fingerprints.capturing())
+            if ready and fingerprints.are_idle(
+                devices := devices_of(tracker.model), _LAST_READINGS_SECONDS
+            ):
+                snapshot = sampler.at_the_end()
+                if fingerprints.are_idle(devices, _LAST_READINGS_SECONDS):
+                    self.checks.submit_final(snapshot)
+        except Exception as error:
+            log.debug("ddpwatch: cannot read the final weights", exc_info=error)
+
+    def _is_left_to_averager(self, number: int) -> bool:
+        averagers = self._averagers
+        if not averagers.searched:
+            averagers.searched, watched = True, self.optimizers.numbered()
+            if not any(map(hooks.averages, watched.values())):
+                before = functools.partial(self.before, None, closure=False)
+                self._undo += averagers.follow(watched, before, self.after)
+        if number not in averagers.awaited:
+            return False
+        averagers.awaited.remove(number)
+        return True
+
+    def _note_unfollowed(self, found: Unfollowed | None) -> None:
+        if found and found.trains_the_model:
+            text = _UNFOLLOWED.format(printable(found.name), "the model or a copy of it")
+            self.note_unseen_steps(text, certain=found.lasting)
+        elif found and found.lasting and self._reporter.logs_the_job:
+            text = _UNFOLLOWED.format(printable(found.name), "another model")
+            self._diagnostics.once("another model", text)
 
     def _tell_late_gatherers(self, sampler: Sampler, *, ended: bool) -> None:
         for wrapper in sampler.tracker.late_gatherers if self._hooked else ():

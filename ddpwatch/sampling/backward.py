@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from ddpwatch import fingerprints
 from ddpwatch.compat import internals
+from ddpwatch.fingerprints import Pending
 
 STALLED_PASSES = 200
+_PASSES_PER_READING = STALLED_PASSES // 2
 _FEWEST_SKIPPED = 8
 _ACCUMULATED = 1 / 20
 """What a pass counts for if it adds to the last one's gradient, as a micro-batch does."""
@@ -21,7 +24,7 @@ class BackwardCounter:
         self.skipping = False
         """So many passes have gone without a step that a check was missed."""
         self.stalled = False
-        """So many that nothing seems to step at all."""
+        """So many that nothing seems to step at all, and yet the weights change."""
         self.on_change: Callable[[], None] = lambda: None
         self.on_fault: Callable[[Exception], None] = lambda error: None
         self._every = every
@@ -60,15 +63,15 @@ class BackwardCounter:
             self._usual, self._longest = max(passes, 1.0), max(passes, self._longest)
             self._passes = 0.0
             for hook in self._hooks:
-                hook.passes = 0.0
+                hook.reset()
         if self.skipping:
             self.skipping = self.stalled = False
             self.on_change()
 
-    def _count(self, passes: float) -> None:
+    def _count(self, passes: float, trains: bool) -> None:
         self._passes = max(passes, self._passes)
         if passes > _FEWEST_SKIPPED and not self.stalled:
-            self.stalled = passes >= max(STALLED_PASSES, 4 * self._longest)
+            self.stalled = trains and passes >= max(STALLED_PASSES, 4 * self._longest)
             skipping = self.stalled or passes > (self._every + 1) * self._usual
             if self.stalled or skipping > self.skipping:
                 self.skipping = True
@@ -80,13 +83,19 @@ class _GradientHook:
 
     def __init__(
         self,
-        count: Callable[[float], None],
+        count: Callable[[float, bool], None],
         on_fault: Callable[[Exception], None],
         accumulating: bool,
     ) -> None:
         self.passes, self._accumulating = 0.0, accumulating
         self._count, self._on_fault = count, on_fault
         self._version = self._weight_version = -1
+        self._readings: list[Pending] = []
+        """The first and the latest, of the weight and its gradient, since the last step."""
+        self._next_reading = _PASSES_PER_READING
+
+    def reset(self) -> None:
+        self.passes, self._readings, self._next_reading = 0.0, [], _PASSES_PER_READING
 
     def run(self, parameter: Tensor) -> None:
         if torch.compiler.is_compiling():  # Compiled autograd then finds nothing to guard on.
@@ -103,7 +112,24 @@ class _GradientHook:
         adds = version > self._version and weight_version == self._weight_version
         self.passes += _ACCUMULATED if self.passes and (adds or self._accumulating) else 1
         self._version, self._weight_version = version, weight_version
-        self._count(self.passes)
+        self._count(self.passes, self.passes >= _PASSES_PER_READING and self._trains(parameter))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _trains(self, parameter: Tensor) -> bool:
+        """An adversarial evaluation or a Fisher estimate leaves the weights as they are.
+
+        So does a GradScaler that skips every step, but there the gradients are not finite.
+        """
+        if self.passes >= self._next_reading and not fingerprints.capturing():
+            self._next_reading += _PASSES_PER_READING
+            tensors = (each for each in (parameter, parameter.grad) if each is not None)
+            with internals.unobserved():
+                read = fingerprints.start(list(map(internals.local_tensor, tensors)))
+            self._readings[1:] = [read]
+        if not (self._readings and self._readings[-1].done()):
+            return False
+        first, latest = self._readings[0].result(), self._readings[-1].result()
+        return first.hashes[0] != latest.hashes[0] or bool(latest.non_finite)
 
 
 def _is_offloaded(parameter: Tensor) -> bool:

@@ -86,6 +86,17 @@ class GatherProbe:
         progress = self._progress
         progress.step, progress.armed = step, checked
         progress.copies.clear()
+        progress.round += 1
+        progress.witness = None
+
+    def read_next_pass(self) -> None:
+        """Call where a checked step may be about to begin. What has been read so far is kept."""
+        self._progress.armed = True
+        self._progress.round += 1
+
+    def renumber(self, step: int) -> None:
+        """The passes since the last step turn out to belong to this one."""
+        self._progress.step = step
 
     def take(self, *, after_step: bool) -> GatherReadings:
         """For a check."""

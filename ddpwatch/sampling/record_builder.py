@@ -1,16 +1,18 @@
 """Makes the records of a snapshot whose fingerprints have arrived. This needs no torch call."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
 from ddpwatch.core import hyperparameters
-from ddpwatch.core.records import CheckSummary, Digest, RankInfo
+from ddpwatch.core.records import BATCH_STEPS, BatchSign, CheckSummary, Digest, GroupInfo, RankInfo
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import listed, printable
 from ddpwatch.core.warnings import JobWarning
 from ddpwatch.fingerprints.plain import LAZY
+from ddpwatch.layout.entries import TensorInfo
 from ddpwatch.sampling.detail_builder import build_detail
 from ddpwatch.sampling.gathers import Alarm
 from ddpwatch.sampling.selection import ComparedTensors, GroupTensors, fold, token
@@ -23,10 +25,27 @@ _MAX_NON_FINITE = 8
 _MAX_WARNINGS = 8
 
 
+class FrozenMasks:
+    """The frozen parameters that held Inf or NaN at attach, as an attention mask does."""
+
+    def __init__(self) -> None:
+        self._at_attach: set[tuple[str, int]] = set()
+
+    def unexpected(self, snapshot: Snapshot, found: Sequence[tuple[TensorInfo, int]]) -> list[str]:
+        """Of these non-finite tensors and their hashes, the names of those that show a fault."""
+        # Masks and running minima in buffers hold infinities on purpose too.
+        own = {(e.name, h): e for e, h in found if e.kind is Kind.PARAMETER and e.holds_numbers}
+        if not (snapshot.step or snapshot.between_steps):
+            self._at_attach = {key for key, entry in own.items() if not entry.trainable}
+        # Once others are affected, a frozen one may be their source.
+        return [] if self._at_attach.issuperset(own) else [name for name, _ in own]
+
+
 class RecordBuilder:
     """Reads one rank's snapshots, and keeps what does not change between them."""
 
-    def __init__(self, host: str, every: int) -> None:
+    def __init__(self, host: str, every: int, masks: FrozenMasks | None = None) -> None:
+        self._masks = masks or FrozenMasks()
         self._info = RankInfo(host, every)
         self._compared: ComparedTensors | None = None
         self._standstill = Standstill()
@@ -44,7 +63,7 @@ class RecordBuilder:
         last = self._compared
         if not last or last.layout is not snapshot.layout or last.auto_ignored != auto_ignored:
             last = self._compared = ComparedTensors(snapshot.layout, auto_ignored)
-        records = CheckRecords(snapshot, last, self._info, self._standstill)
+        records = CheckRecords(snapshot, last, self._info, self._standstill, self._masks)
         if records.info.non_finite_tensors:
             # The history forgets where they came from.
             ring, source = snapshot.ring, self._last_info.non_finite_source
@@ -69,7 +88,12 @@ class CheckRecords:
     """What one rank has to say about one check: its info, its digests and their details."""
 
     def __init__(
-        self, snapshot: Snapshot, compared: ComparedTensors, info: RankInfo, standstill: Standstill
+        self,
+        snapshot: Snapshot,
+        compared: ComparedTensors,
+        info: RankInfo,
+        standstill: Standstill,
+        masks: FrozenMasks,
     ) -> None:
         self._snapshot, self._compared = snapshot, compared
         self._weights = snapshot.weights.result()
@@ -77,12 +101,11 @@ class CheckRecords:
         self._shards = shards = snapshot.shards and ShardRecords(snapshot, snapshot.shards)
         entries = snapshot.layout.entries
         totals = compared.totals(self._weights.unreadable, shards.gathered if shards else None)
-        # Masks and running minima in buffers hold infinities on purpose.
-        broken = [entries[p] for p in self._weights.non_finite if entries[p].kind is Kind.PARAMETER]
-        broken += shards.non_finite() if shards else ()
-        non_finite = [entry.name for entry in broken if entry.holds_numbers]
+        broken = [(entries[p], self._weights.hashes[p]) for p in self._weights.non_finite]
+        non_finite = masks.unexpected(snapshot, [*broken, *(shards.non_finite() if shards else ())])
         note = shards.note() if shards and snapshot.between_steps else ()
-        warnings = (*snapshot.layout.warnings, *self._unmoved(standstill), *self._unreadable())
+        unmoved = self._unmoved(standstill, finite=not non_finite)
+        warnings = (*snapshot.layout.warnings, *unmoved, *self._unreadable())
         groups = [part.group_info for part in compared.parts]
         self.info = replace(
             info,
@@ -100,8 +123,9 @@ class CheckRecords:
         )
         gradients, state = self._inputs.gradients(), self._inputs.state_sums()
         digests = tuple(self._digest(part, gradients, state) for part in compared.parts)
-        digests += tuple(shards.digests(info.every) if shards else ())
-        batch = snapshot.ring.batch(snapshot.step) if snapshot.ring else 0
+        digests += tuple(shards.digests() if shards else ())
+        digests = tuple(map(self._with_earlier_steps, digests, self.info.replica_groups))
+        batch = _batch_sign(snapshot)
         self.summary = CheckSummary(
             snapshot.step, snapshot.label, digests, snapshot.offset, snapshot.regular, batch=batch
         )
@@ -116,7 +140,16 @@ class CheckRecords:
         assert self._shards
         return self._shards.detail(key, history)
 
-    def _unmoved(self, standstill: Standstill) -> list[JobWarning]:
+    def _with_earlier_steps(self, digest: Digest, group: GroupInfo) -> Digest:
+        """Where each rank updates a part, no replica shows what a setting did between two checks.
+
+        Two intervals are covered, since the last check may have been late or inconclusive.
+        """
+        ring, steps = self._snapshot.ring, 2 * self.info.every
+        earlier = ring.updates_token(group.key, self._snapshot.step, steps) if ring else 0
+        return digest._replace(settings=digest.settings ^ earlier)
+
+    def _unmoved(self, standstill: Standstill, *, finite: bool) -> list[JobWarning]:
         positions, snapshot = self._compared.trainable, self._snapshot
         readable = self._weights.unreadable.keys().isdisjoint(positions)
         hashes = [self._weights.hashes[position] for position in positions]
@@ -124,7 +157,7 @@ class CheckRecords:
         return standstill.observe(
             snapshot.step,
             fold(hashes),
-            learning=bool(hashes) and readable and self._inputs.is_learning(),
+            learning=bool(hashes) and readable and finite and self._inputs.is_learning(),
             may_skip=any(each.may_skip for each in snapshot.inputs),
         )
 
@@ -157,3 +190,11 @@ class CheckRecords:
             fold(chain([settings % 2**64], map(state.__getitem__, part.slots)), 4),
             sum(token(each.name + hyperparameters.comparable(each)) for each in decisive) % 2**32,
         )
+
+
+def _batch_sign(snapshot: Snapshot) -> BatchSign:
+    found = (read.result()[0] for read in snapshot.first_layer_gradients)
+    norms = [each.norm() if each else 0.0 for each in found]
+    norms += [0.0] * (BATCH_STEPS - len(norms))
+    scaled = (round(256 * math.log2(min(max(norm, 2.0**-127), 2.0**127))) for norm in norms)
+    return BatchSign(snapshot.ring.batch(snapshot.step) if snapshot.ring else 0, tuple(scaled))

@@ -12,6 +12,7 @@ from ddpwatch.compat.stacks import adapter_of
 from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.core.options import Options
 from ddpwatch.core.records import StepLabel
+from ddpwatch.core.step_history import RESET, STEPPED
 from ddpwatch.fingerprints.tables import start_fingerprints
 from ddpwatch.layout import Layout, LayoutTracker, LiveTensors
 from ddpwatch.layout.adapter import Adapter
@@ -148,6 +149,13 @@ class Sampler:
         inputs = [read_settings(live, optimizers, with_state=True)] if optimizers else []
         return self._snapshot(live, inputs, between_steps=True)
 
+    def at_the_end(self) -> Snapshot:
+        """The weights as they are now. The history is kept as the last step has left it."""
+        history, self.history = self.history, None
+        if history:
+            history.sample_weights()
+        return self._snapshot(self.live(), (), between_steps=True)
+
     def reducer_states(self) -> tuple[list[object] | None, list[object]]:
         """After the last step, if they were read then, and now."""
         return self._reducer_states, self._read_reducers()
@@ -168,6 +176,15 @@ class Sampler:
         if self.counter.steps == 0:
             self._find_enclosure()  # The model may have been wrapped since attach.
         return self._due
+
+    def record(self, name: str | None, *, closure: bool, ends_step: bool, late: bool) -> None:
+        """Call before the optimizer of this name runs. None for a step without hooks."""
+        if history := self.history:
+            if name is not None and history.needs_plan(name):
+                self._plan_history(self._guarded_live())
+            history.before(name, closure, self.label if ends_step else None)
+            if late:
+                history.note_late()
 
     def read_inputs(self, name: str = "", *, closure: bool) -> None:
         """Call before the optimizer of this name runs, which may overwrite the gradients."""
@@ -210,6 +227,15 @@ class Sampler:
         self._inputs[stepping.name] = inputs
         return live
 
+    def continue_step(self) -> None:
+        """Call as an optimizer returns that may not be the step's last.
+
+        If no other follows, the next pass belongs to the next step, and that may be checked.
+        """
+        self.finish_inputs()
+        if self.gathers and self.counter.schedule.regular(self.counter.steps + 2):
+            self.gathers.read_next_pass()
+
     def end(self, *, comparable: bool = True) -> Snapshot | None:
         """Call as a step ends. It is not `comparable` if the replicas differ now by design."""
         self._count_step()
@@ -236,7 +262,12 @@ class Sampler:
         """Call before its first update."""
         if self.history:
             self._plan_history(self.live())
-            self.history.note_reset(name)
+            self.history.mark(RESET, name)
+
+    def note_stand_in(self, name: str) -> None:
+        """An optimizer that is not followed yet is updating the parameters of this one."""
+        if self.history:
+            self.history.mark(STEPPED, name)
 
     def count_missed_step(self) -> None:
         """For one that ended unnoticed. A check that was due then is made at the next step."""
@@ -245,7 +276,7 @@ class Sampler:
             self._due = self._regular = True
         self._inputs, self._reducer_states = {}, None
         if self.gathers:  # The gathers of the step in progress are over.
-            self.gathers.begin_step(self.counter.steps + 1, checked=False)
+            self.gathers.renumber(self.counter.steps + 1)
 
     def _count_step(self) -> None:
         if self.history:
@@ -291,6 +322,7 @@ class Sampler:
             self._read_shards(live, after_step=not between_steps) if sharded else None,
             between_steps,
             ring,
+            self.history.first_layer_gradients() if self.history else (),
         )
 
     def _read_shards(self, live: LiveTensors, *, after_step: bool) -> ShardReadings:

@@ -4,6 +4,7 @@ import torch.distributed as dist
 
 from ddpwatch.compat import internals
 from ddpwatch.core.records import MAX_EXTRA_CHECKS, StepLabel
+from ddpwatch.core.warnings import JobWarning
 from ddpwatch.sampling.backward import BackwardCounter
 from ddpwatch.sampling.history.ring import StepRing
 
@@ -111,6 +112,12 @@ class StepCounter:
         self.schedule = Schedule(every)
         self.ring: StepRing | None = None
         """The step history, if one is kept."""
+        self.unseen: JobWarning | None = None
+        """Says why training has gone on since the last step, in steps that are not counted."""
+
+    def announced(self) -> JobWarning | None:
+        """That warning, unless it is given only if the job ends."""
+        return unseen if (unseen := self.unseen) and unseen.coded else None
 
     def position(self) -> tuple[int, int | None, int] | None:
         """A count of steps and a label's two counts, up to which no check is still to be made."""

@@ -93,8 +93,11 @@ class ComparedTensors:
         positions = sorted(keys, key=keys.__getitem__)
         slots = (entries[position].slot for position in positions)
         by_collectives = replicas in self.layout.by_collectives
+        lockstep = self.layout.lockstep.issuperset(replicas.ranks)
         return GroupTensors(
-            GroupInfo(replicas.key, replicas.ranks, by_collectives, len(positions)),
+            GroupInfo(
+                replicas.key, replicas.ranks, by_collectives, len(positions), lockstep=lockstep
+            ),
             positions,
             [links[position] for position in positions],
             [keys[position] for position in positions],

@@ -61,16 +61,14 @@ class ShardRecords:
             by_collectives = group in layout.by_collectives
             yield GroupInfo(group.key, group.ranks, by_collectives, len(layout.shards), True)
 
-    def digests(self, every: int) -> Iterator[Digest]:
-        gathers, ring = self._readings.gathers, self._snapshot.ring
+    def digests(self) -> Iterator[Digest]:
+        gathers = self._readings.gathers
         for group in self._layout.shard_groups:
             rows, count = self._rows.get(group, ()), gathers.counts.get(group) if gathers else 0
             keys = token("\0".join(row.key for row, *_ in rows), 4) | 1 if rows else 0
             weights = fold([count or 0, *(batch.hashes[at] for _, batch, at in rows)])
             settings = sum(map(_token_of, self._settings.get(group, ()))) % 2**32
-            # No replica would show what a learning rate did between two checks.
-            earlier = ring.settings_token(group.key, self._snapshot.step, every) if ring else 0
-            yield Digest(keys, weights, count or 0, settings, earlier)
+            yield Digest(keys, weights, count or 0, settings)
 
     def detail(self, key: int, history: StepHistory | None) -> bytearray:
         group = next(group for group in self._layout.shard_groups if group.key == key)
@@ -93,9 +91,10 @@ class ShardRecords:
         )
         return pack_detail(header, packed, sum(map(len, packed)))
 
-    def non_finite(self) -> list[TensorInfo]:
-        shards = self._layout.lone_shards
-        return [shards[at].tensor for at in self._readings.weights.result().non_finite]
+    def non_finite(self) -> list[tuple[TensorInfo, int]]:
+        """Each with its hash."""
+        shards, batch = self._layout.lone_shards, self._readings.weights.result()
+        return [(shards[at].tensor, batch.hashes[at]) for at in batch.non_finite]
 
     def non_finite_early(self) -> bool:
         return any(reading.has_non_finite_shard() for reading in self._slots)

@@ -122,8 +122,7 @@ class ShardReadings:
     """None without a monitor."""
 
     def done(self) -> bool:
-        baselines = (*self.frozen.baselines.values(), *self.frozen.after_writes.values())
-        earlier = {each.read for each in baselines}
+        earlier = {each.read for each in self.frozen.baselines.values()}
         reads = all(read.done() for read in (self.weights, *earlier))
         return reads and (self.gathers is None or self.gathers.done())
 
@@ -144,10 +143,13 @@ class Snapshot:
     shards: ShardReadings | None = None
     between_steps: bool = False
     ring: StepRing | None = None
+    first_layer_gradients: tuple[Pending, ...] = ()
+    """This rank's own, in the last few steps that measured one."""
 
     def done(self) -> bool:
         """Whether the device has delivered all of its fingerprints."""
-        inputs = (read.done() for part in self.inputs for read in part.reads())
+        reads = (read.done() for part in self.inputs for read in part.reads())
+        inputs = itertools.chain(reads, (read.done() for read in self.first_layer_gradients))
         return self.weights.done() and all(inputs) and (self.shards is None or self.shards.done())
 
     def size(self) -> int:

@@ -11,8 +11,9 @@ from ddpwatch import fingerprints
 from ddpwatch.compat import internals
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.shard_faults import LeftBy, Reuse
+from ddpwatch.layout.entries import ShardInfo
 from ddpwatch.layout.shard_planner import PlannedUnit
-from ddpwatch.layout.units import Origin, Pass
+from ddpwatch.layout.units import GatheredTensor, Origin, Pass
 from ddpwatch.sampling.gather_readings import (
     CopyReading,
     Gathered,
@@ -43,6 +44,10 @@ class Progress:
     """The steps of all watched optimizers."""
     armed: bool = False
     """This step will be checked."""
+    round: int = 0
+    """In a checked step, each unit is read once for each value of this."""
+    witness: "UnitWatch | None" = None
+    """The first trainable unit whose copy was used again in this step."""
     copies: list[CopyReading] = field(default_factory=list)
     unjudged: set["UnitWatch"] = field(default_factory=set)
     """Those that hold readings of their slots."""
@@ -66,7 +71,7 @@ class UnitWatch:
         self._gathered_at = progress.updates
         self._kept: _KeptCopy | None = None
         self._read_in: dict[str, int] = {}
-        """By pass, the last checked step that has read it."""
+        """By pass, the last round that has read it."""
         self._last_extra = self._extra_before = -1
         self._faults = 0
         self._on_unusual_gather = torch.compiler.disable(self._note)
@@ -109,7 +114,7 @@ class UnitWatch:
     def _examine(self, kind: Pass, origin: Origin) -> None:
         evaluating = no_grad = kind is _FORWARD and internals.no_backward_follows()
         label = self._label(kind, origin)
-        reuse, is_baseline = None, False
+        reuse, is_baseline, whole = None, False, True
         if origin is _SHARDS:
             is_baseline = self._needs_baseline(kind, evaluating)
             if kind is Pass.MANUAL and not is_baseline:
@@ -119,7 +124,7 @@ class UnitWatch:
             # A model may also train in eval mode, to switch dropout off.
             resumes = not evaluating or (self._was_no_grad and not no_grad)
             due = bool(label) or (resumes and self._left_by is LeftBy.EVALUATION)
-            reuse, self._was_reused = self._reuse(origin, evaluating, due=due), True
+            (reuse, whole), self._was_reused = self._reuse(origin, evaluating, due=due), True
         if kind is not _BACKWARD:
             by_forward = LeftBy.EVALUATION if evaluating else LeftBy.FORWARD
             self._left_by = by_forward if kind is _FORWARD else LeftBy.UNSHARD
@@ -131,18 +136,20 @@ class UnitWatch:
             gathered = [(shard, tensors[place]) for place, shard in self.planned.shards.items()]
             if label:
                 self._read_copy(gathered, label, fresh=origin is _SHARDS)
+            if not whole:
+                gathered = sorted(gathered, key=_cheapest_telling)[:1]
             if reuse or origin is _SHARDS:
                 self._read_slots(gathered, reuse, is_baseline=is_baseline or reuse is not None)
 
     def _label(self, kind: Pass, origin: Origin) -> str:
         """Of the first forward and the first backward gather of a checked step. Else empty."""
-        step = self._progress.step
+        now = self._progress.round
         label = "backward" if kind is _BACKWARD else "kept" if origin is _KEPT else "forward"
-        seen = (self._read_in.get(label), self._read_in.get("forward") if label == "kept" else 0)
+        seen = (self._read_in.get(label), self._read_in.get("forward") if label == "kept" else -1)
         trusted = self._kept is None or self._kept.trusted
-        if not (self._progress.armed and trusted) or step in seen:
+        if not (self._progress.armed and trusted) or now in seen:
             return ""
-        self._read_in[label] = step
+        self._read_in[label] = now
         return label
 
     def _needs_baseline(self, kind: Pass, evaluating: bool) -> bool:
@@ -155,29 +162,43 @@ class UnitWatch:
         reused, self._was_reused = self._was_reused, False
         return not self._is_routine() or reused
 
-    def _reuse(self, origin: Origin, evaluating: bool, *, due: bool) -> Reuse | None:
-        """None if this use of an old copy is not to be compared with the shards."""
+    def _reuse(self, origin: Origin, evaluating: bool, *, due: bool) -> tuple[Reuse | None, bool]:
+        """None if this use of an old copy is not to be compared with the shards.
+
+        The second value says whether all of the unit is to be, or only one tensor.
+        """
         if origin is Origin.EARLY:
             self._gathered_at, self._kept = self._progress.updates, None
-            return Reuse(LeftBy.PREFETCH, stepped=True)
+            return Reuse(LeftBy.PREFETCH, stepped=True), True
         kept = self._kept = self._kept or _KeptCopy()
         if not kept.trusted or self.faulty or len(self.readings) >= _MAX_UNDELIVERED:
-            return None
+            return None, True
         updates, version = self._progress.updates, self._unit.shard_version()
         stepped = updates != self._gathered_at
         if kept.handed_over and not stepped:
-            return None
+            return None, True
         kept.uses += 1
         kept.left_by = kept.left_by or self._left_by
-        if not (
+        reuse = Reuse(kept.left_by, kept.place, stepped)
+        if (
             due
             or (stepped and updates != kept.read_at and self._is_trained())
             or (kept.baseline and version != kept.version)
             or (self._is_sampled(kept.uses) and (stepped or evaluating or not self._is_routine()))
         ):
-            return None
-        kept.read_at = updates
-        return Reuse(kept.left_by, kept.place, stepped)
+            kept.read_at = updates
+            return reuse, True
+        # A write through `.data` changes no version counter, and may come before any use.
+        return (
+            (reuse, False) if evaluating and kept.baseline and self._is_witness() else (None, True)
+        )
+
+    def _is_witness(self) -> bool:
+        """A swap of the weights changes all that are trained, so one unit stands for the others."""
+        progress = self._progress
+        if progress.witness is None and self._is_trained():
+            progress.witness = self
+        return progress.witness is self or self._unit.is_root()
 
     def _is_sampled(self, uses: int) -> bool:
         """Generation uses one copy thousands of times. The root stands for the other units."""
@@ -242,6 +263,13 @@ class _KeptCopy:
     version: int = -1
     read_at: int = -1
     uses: int = 0
+
+
+def _cheapest_telling(pair: tuple[ShardInfo, GatheredTensor]) -> tuple[bool, bool, bool, int]:
+    """A trainable matrix comes first. A norm's weights may stand still once they are cast."""
+    shard, gathered = pair
+    whole = gathered.parts[0]
+    return gathered.slot is None, not shard.tensor.trainable, whole.dim() < 2, whole.numel()
 
 
 def _caller() -> str:

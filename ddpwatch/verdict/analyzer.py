@@ -6,23 +6,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ddpwatch.core.detail import Detail
+from ddpwatch.core.ending import RankEnding
 from ddpwatch.core.options import Options
 from ddpwatch.core.ranks import Ranks, ReplicaGroup, ranks_of
-from ddpwatch.core.records import GroupInfo
-from ddpwatch.core.report import Kind, Report, Status
-from ddpwatch.core.warnings import JobWarning
+from ddpwatch.core.records import BatchSign
+from ddpwatch.core.report import Kind, Report, Status, saw_no_gather, saw_non_finite
+from ddpwatch.core.warnings import AT_THE_END, SET_UP, JobWarning
 from ddpwatch.verdict import cohorts, groups, settings, shard_faults, shard_groups, warnings
+from ddpwatch.verdict.ending import EndComparison, members_of
 from ddpwatch.verdict.history import dating
-from ddpwatch.verdict.history.ending import EndComparison, RankEnding
 from ddpwatch.verdict.incidents import Incidents
 from ddpwatch.verdict.participants import Participants
-from ddpwatch.verdict.report_builder import (
-    build_report,
-    merge,
-    total_coverage,
-    with_warnings,
-    without_set_aside,
-)
+from ddpwatch.verdict.report_builder import merge, total_coverage, with_warnings, without_set_aside
 from ddpwatch.verdict.results import (
     GroupCheck,
     GroupResult,
@@ -31,6 +26,7 @@ from ddpwatch.verdict.results import (
     Verdict,
     is_same_batch,
 )
+from ddpwatch.verdict.safe_steps import SafeSteps
 
 DETAILS_PER_CHECK = 64
 _EVIDENCE_REPRESENTATIVES = 8
@@ -55,7 +51,8 @@ class Analyzer:
         self._evidence_mismatches: Counter[ReplicaGroup] = Counter()
         self._differed: dict[ReplicaGroup, bool] = {}
         """Whether the group's weights differed at its last check, which may await its result."""
-        self._incidents = Incidents()
+        self._incidents, self._safe_steps = Incidents(), SafeSteps()
+        self._last = Report(Status.INCONCLUSIVE, -1)
         self._about_steps: list[JobWarning] = []
         self._unraised: list[GroupResult] = []
         """Under "raise", faults in shards. Unlike unequal replicas, no later check finds them."""
@@ -96,7 +93,7 @@ class Analyzer:
         else:
             known = self._differed.get(check.replicas) and self._incidents.covers(check.replicas)
             self._differed[check.replicas] = differ = groups.weights_differ(check)
-            needed = differ and not known
+            needed = not known if differ else settings.differ(check)
         scope = dating.scope_of(check, state, self._settings.every)
         first = scope.start - scope.baseline if scope else 0
         return check.step - first + 1 if needed else 0
@@ -104,9 +101,7 @@ class Analyzer:
     def compare_group(
         self, check: GroupCheck, details: Mapping[int, Detail], hosts: Mapping[int, str]
     ) -> GroupResult:
-        options = groups.CompareOptions(
-            self._settings, self.auto_ignored, hosts, self._shown, self._guard
-        )
+        options = self._compare_options(hosts)
         if check.same_batch:
             self._same_batch[check.replicas.key] = ranks_of(check.digests)
         elif len(check.digests) > 1:
@@ -118,43 +113,42 @@ class Analyzer:
             self.auto_ignored |= result.auto_ignored
         return result
 
-    def conclude(self, results: Sequence[GroupResult], participants: Participants) -> Verdict:
+    def conclude(
+        self, results: Sequence[GroupResult], participants: Participants, *, whole: bool = True
+    ) -> Verdict:
+        """Unless the ranks have all read their `whole` models, agreement proves nothing."""
         results = self._with_shard_faults(results, participants)
         participants = without_set_aside(participants, results)
         report = replace(merge(results, participants), every=self._settings.every)
+        if not whole and report.status is not Status.DIVERGED:
+            report = replace(report, status=Status.INCONCLUSIVE, coverage=0.0)
         found = self._warnings(report, results, participants)
         verdict = self._incidents.conclude(with_warnings(report, found), results)
-        return replace(verdict, warnings=found, late_ranks=participants.late)
+        report = self._last = self._safe_steps.advise(verdict.report, len(participants.hosts))
+        return replace(verdict, report=report, warnings=found, late_ranks=participants.late)
 
     def conclude_job(
         self, endings: Sequence[RankEnding], participants: Participants
-    ) -> tuple[Verdict | None, tuple[JobWarning, ...]]:
-        """On the steps after the last check: a verdict if an incident began there, and warnings."""
-        infos, results = participants.infos, list[GroupResult]()
-        members: dict[int, tuple[GroupInfo, list[RankEnding]]] = {}
-        for ending in endings:
-            for group in infos[ending.rank].replica_groups:
-                members.setdefault(group.key, (group, []))[1].append(ending)
-        joined = any(info.joined for info in infos.values())
-        comparison = EndComparison(self._settings, self._shown, joined=joined)
-        for group, own in sorted(
-            members.values(), key=lambda m: -sum(bool(e.history) for e in m[1])
-        ):
-            if is_same_batch([ending.last.batch for ending in own]):
-                self._same_batch[group.key] = ranks_of(ending.rank for ending in own)
+    ) -> Verdict | None:
+        """On the job's end. None if that adds nothing to the last check."""
+        options, results = self._compare_options(participants.hosts), []
+        comparison = EndComparison(options, joined=participants.joined)
+        for group, own in members_of(endings, participants):
+            if is_same_batch([BatchSign(each.last.batch if each.last else 0) for each in own]):
+                self._same_batch[group.key] = ranks_of(each.rank for each in own)
             state = self._states.get(ReplicaGroup(group.key, group.ranks), self._prior)
-            results += filter(None, [comparison.compare(group, own, state)])
-        found = self._about_gradients(participants)
-        if not results:
-            return None, found
-        report = replace(
-            build_report(Status.DIVERGED, results, participants),
-            every=self._settings.every,
-            from_history=True,
-        )
-        report = with_warnings(report, self._warnings(report, results, participants))
-        verdict = self._incidents.conclude(report, results)
-        return verdict if verdict.new_incident else None, found
+            results.append(comparison.compare(group, own, state))
+        whole = sum(bool(e.final and not e.unseen) for e in endings) == len(participants.hosts)
+        last, verdict = self._last, self.conclude(results, participants, whole=whole)
+        report = verdict.report
+        if report.status is Status.DIVERGED:
+            report = replace(report, from_history=comparison.from_history)
+            return replace(verdict, report=report) if verdict.new_incident else None
+        later = report.status is Status.IN_SYNC and not saw_no_gather(report)
+        later &= report.step > last.step or last.status is not Status.IN_SYNC
+        news = {each.topic for each in verdict.warnings if each.coded or each.topic == AT_THE_END}
+        news.difference_update(last.warning_codes, SET_UP)
+        return verdict if later or news or saw_non_finite(report) > saw_non_finite(last) else None
 
     def forget_unraised(self) -> None:
         """The ranks are about to raise for the last verdict, or to repair what they can."""
@@ -165,6 +159,10 @@ class Analyzer:
         settings = (name for kind, name in by_design if kind is not Kind.GRADIENT)
         undecided = (state.undecided for state in self._states.values())
         return RankLocal(tuple(self.auto_ignored.union(*undecided)), tuple(settings))
+
+    def _compare_options(self, hosts: Mapping[int, str]) -> groups.CompareOptions:
+        settings, ignored = self._settings, self.auto_ignored
+        return groups.CompareOptions(settings, ignored, hosts, self._shown, self._guard)
 
     def _with_shard_faults(
         self, results: Sequence[GroupResult], participants: Participants
@@ -179,11 +177,11 @@ class Analyzer:
         for group, result in by_group.items():
             if result.check.sharded:
                 state = self._states.get(group, self._prior)
-                if result.check.complete and _is_good(result, state):
+                if good := result.check.complete and _is_good(result, state):
                     gathers = state.compared or result.status is Status.IN_SYNC
                     state = replace(state, last_good=result.check.step, compared=gathers)
                     self._states[group] = state
-                by_group[group] = replace(result, last_good=state.last_good)
+                by_group[group] = replace(result, last_good=state.last_good, cleared=good)
         faulty = (r for r in by_group.values() if r.check.sharded and r.status is Status.DIVERGED)
         if self._settings.raises and not participants.explicit:  # That caller has the result.
             self._unraised = list(faulty)
@@ -203,14 +201,9 @@ class Analyzer:
             found += warnings.of_coverage(coverage, report.uncompared)
         if report.status is not Status.DIVERGED:
             found += warnings.of_noise([s.noise for s in self._states.values() if s.noise])
-        found += warnings.of_settings(
-            [f for s in self._states.values() for f in s.unequal_settings]
-        )
-        return warnings.combined([*found, *self._about_gradients(participants)])
-
-    def _about_gradients(self, participants: Participants) -> tuple[JobWarning, ...]:
-        same = warnings.of_same_batch(set(self._same_batch.values()))
-        return (*same, *warnings.of_non_finite(participants, self._shown))
+        found += warnings.of_settings(state.unequal_settings for state in self._states.values())
+        found += warnings.of_same_batch(set(self._same_batch.values()))
+        return warnings.combined([*found, *warnings.of_non_finite(participants, self._shown)])
 
 
 def _is_good(result: GroupResult, state: GroupState) -> bool:

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from ddpwatch.core.ranks import spell
 from ddpwatch.core.records import SyncMechanism
 from ddpwatch.core.report import MASTER, MIN_ELEMENTS, Cause, Kind, Suspect
 from ddpwatch.core.text import counted, listed, printable
 from ddpwatch.verdict import fixes, rounding
 from ddpwatch.verdict.divergence import Divergence
+from ddpwatch.verdict.shard_causes import spell_counts
 from ddpwatch.verdict.weights import by_rank
 
 _MAX_HINTS = 3
@@ -43,7 +43,7 @@ def _initial_state(case: Divergence) -> Match | None:
 def _skipped_step(case: Divergence) -> Match | None:
     if not (case.counts or case.out_of_step):
         return _skipped_optimizer(case)
-    counts = "; ".join(f"{steps} on {spell(ranks)}" for steps, ranks in case.counts[:4])
+    counts = spell_counts(case.counts)
     return Match(
         f"The ranks have made different numbers of optimizer steps: {counts}."
         if case.counts
@@ -298,6 +298,8 @@ def diagnose(case: Divergence) -> tuple[Suspect, ...]:
     matches = [(cause, match) for cause, rule in _RULES.items() if (match := rule(case))]
     if any(cause is Cause.INITIAL_STATE for cause, _ in matches):  # The rest are its effects.
         matches = [pair for pair in matches if pair[0] is Cause.INITIAL_STATE]
+    elif case.out_of_step:  # The inputs come from unlike passes, so they differ anyway.
+        matches = [pair for pair in matches if pair[0] is Cause.SKIPPED_STEP]
     proven, hints = (tuple(_suspects(matches, sure)) for sure in (True, False))
     if not proven:
         return (_unknown(case), *hints[:_MAX_HINTS])
@@ -318,8 +320,9 @@ def _unknown(case: Divergence) -> Suspect:
     }
     if wanted := [change for change, helps in changes.items() if helps]:
         fix = (
-            f"Rerun from the last good checkpoint with {' and '.join(wanted)}. The check then "
-            "sees the inputs of the very step that does it."
+            f"Rerun from a safe checkpoint with {' and '.join(wanted)}. The check then "
+            "sees the inputs of the very step that does it. A fault that does not return may be "
+            "the hardware's."
         )
     else:
         fix = (

@@ -30,13 +30,14 @@ def grouped(digests: Mapping[int, Digest], key: Callable[[Digest], Hashable]) ->
     return sorted(groups.values(), key=lambda ranks: (-len(ranks), ranks[0]))
 
 
+def most_representatives(tensors: int) -> int:
+    affordable = max(_MIN_REPRESENTATIVES, _TENSOR_BUDGET // max(tensors, 1))
+    return min(MAX_REPRESENTATIVES, affordable)
+
+
 def representatives(check: GroupCheck, limit: int = MAX_REPRESENTATIVES) -> list[int]:
     """One rank for each distinct set of weights, then for each distinct evidence, up to a cap."""
-    limit = min(
-        limit,
-        MAX_REPRESENTATIVES,
-        max(_MIN_REPRESENTATIVES, _TENSOR_BUDGET // max(check.tensors, 1)),
-    )
+    limit = min(limit, most_representatives(check.tensors))
     first, *others = (ranks[0] for ranks in grouped(check.digests, weights_of))
     if len(others) >= limit:  # Each check starts at another rank.
         turn = random.Random(check.step).randrange(len(others))
@@ -50,12 +51,18 @@ def representatives(check: GroupCheck, limit: int = MAX_REPRESENTATIVES) -> list
     return list(dict.fromkeys(itertools.chain([first], others, finer, by_steps)))[:limit]
 
 
+def majority(cohorts: Sequence[Ranks]) -> Ranks | None:
+    """The cohort with more than half of the ranks. Without one, any rank may be at fault."""
+    largest = max(cohorts, key=len)
+    return largest if 2 * len(largest) > sum(map(len, cohorts)) else None
+
+
 def outliers_of(findings: Iterable[Finding]) -> dict[int, int]:
-    """By rank, the number of findings in which it is outside the largest cohort."""
+    """By rank, the number of findings in which it is outside the majority."""
     counts: Counter[int] = Counter()
     for cohorts, tensors in Counter(finding.cohorts for finding in findings).items():
-        largest = max(cohorts, key=len)
-        counts.update({r: tensors for cohort in cohorts if cohort is not largest for r in cohort})
+        trusted = majority(cohorts)
+        counts.update({r: tensors for cohort in cohorts if cohort is not trusted for r in cohort})
     return counts
 
 
@@ -67,8 +74,6 @@ class Split(Generic[T]):
     """By their lowest rank."""
     held: tuple[T, ...]
     largest: int
-    outlying: tuple[int, ...]
-    """The positions in `Cohorts.groups` of those outside the largest cohort."""
 
 
 class Cohorts:
@@ -106,7 +111,7 @@ class Cohorts:
         if (found := self._partitions.get(pattern := tuple(sides))) is None:
             found = self._partitions[pattern] = self._partition(pattern)
         values: Any = tuple([held[position] for position in found.held])
-        return Split(found.cohorts, values, found.largest, found.outlying)
+        return Split(found.cohorts, values, found.largest)
 
     def _partition(self, sides: Sequence[int]) -> Split[int]:
         """`sides` has, for each group, the first group that holds the same."""
@@ -116,10 +121,7 @@ class Cohorts:
         }
         order = sorted(ranks, key=lambda side: ranks[side][0])
         largest = max(order, key=lambda side: len(ranks[side]))
-        outlying = tuple(at for side in order if side != largest for at in members[side])
-        return Split(
-            tuple(map(ranks.__getitem__, order)), tuple(order), order.index(largest), outlying
-        )
+        return Split(tuple(map(ranks.__getitem__, order)), tuple(order), order.index(largest))
 
 
 def column(tables: Sequence[Mapping[str, T]]) -> dict[str, list[T | None]]:

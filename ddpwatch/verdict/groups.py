@@ -1,7 +1,6 @@
 """Compares one replica group: a pure function of its records and of its earlier state."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -11,11 +10,12 @@ from ddpwatch.core.ranks import Ranks, group_ranks
 from ddpwatch.core.report import Finding, Status
 from ddpwatch.core.warnings import JobWarning
 from ddpwatch.verdict import causes, evidence, rank_local, rounding, settings, weights
-from ddpwatch.verdict.cohorts import Cohorts, weights_of
+from ddpwatch.verdict.cohorts import Cohorts, outliers_of, weights_of
 from ddpwatch.verdict.divergence import DivergedTensor, Divergence
 from ddpwatch.verdict.evidence import Evidence
 from ddpwatch.verdict.history import dating
 from ddpwatch.verdict.results import GroupCheck, GroupResult, GroupState, Noise
+from ddpwatch.verdict.shard_causes import spell_settings
 from ddpwatch.verdict.weights import WeightComparison, WeightDifference
 
 _MAX_HOSTS = 4
@@ -54,7 +54,7 @@ def compare_group(
     if len(check.digests) < 2:
         return result, state
     if not weights_differ(check):
-        return _in_sync(result, details, replace(state, noise=None))
+        return _in_sync(result, details, replace(state, noise=None), options)
     if warning := known_other_models(check, state):
         return replace(result, warnings=(JobWarning(_MODELS, warning),)), state
     if not check.aligned:
@@ -90,16 +90,16 @@ def compare_group(
         if len(alarming) < len(keys):
             keys = {difference.weight.key for difference in alarming}
             found = evidence.gather(Cohorts(check, details, tuple), state.by_design, keys)
-        result = _diverged(result, alarming, cohorts, found, state, options)
+        result = _diverged(result, alarming, found, state, options)
         with options.guard():
             result = _dated(result, alarming, details, found, state, options)
-        return result, replace(state, diverged=True, unequal_settings=())
+        return result, replace(state, diverged=True, unequal_settings="")
     if comparison.mismatches:
         return result, state
     names, drift = (d.weight.name for d in alarming), (d.finding.drift or 0.0 for d in alarming)
     state = replace(state, noise=Noise(tuple(names), max(drift)) if alarming else None)
     tolerated = tuple(difference.finding for difference in differences)
-    return _in_sync(replace(result, findings=tolerated), details, state)
+    return _in_sync(replace(result, findings=tolerated), details, state, options)
 
 
 def _noise(
@@ -143,7 +143,7 @@ def _classify_models(
 
 
 def _in_sync(
-    result: GroupResult, details: Mapping[int, Detail], state: GroupState
+    result: GroupResult, details: Mapping[int, Detail], state: GroupState, options: CompareOptions
 ) -> tuple[GroupResult, GroupState]:
     check, exact = result.check, not result.findings
     digest = check.digests[min(check.digests)].weights
@@ -160,9 +160,11 @@ def _in_sync(
             harmless = evidence.differing_inputs(cohorts, found, aside)
             state = replace(state, by_design=state.by_design.union(harmless))
     if not settings.differ(check) or check.joined:
-        state = replace(state, unequal_settings=())
+        state = replace(state, unequal_settings="")
     elif len(details) > 1 and learns:
-        state = replace(state, unequal_settings=settings.of_replicas(check, details))
+        with options.guard():
+            unequal = _unequal_settings(check, details, state, options)
+            state = replace(state, unequal_settings=unequal)
     if check.complete:
         step = check.step
         lags = {rank: step - steps for rank, steps in check.steps.items() if steps != step}
@@ -172,13 +174,25 @@ def _in_sync(
             state, last_good=step, exact=exact, lags=lags, compared=True, diverged=False
         )
     state = replace(state, weights=digest, same_model=True, other_models=None)
-    return replace(result, status=Status.IN_SYNC, last_good=state.last_good), state
+    result = replace(result, last_good=state.last_good, cleared=check.complete)
+    return replace(result, status=Status.IN_SYNC), state
+
+
+def _unequal_settings(
+    check: GroupCheck, details: Mapping[int, Detail], state: GroupState, options: CompareOptions
+) -> str:
+    """Those that differ now, or else those that did since the last check."""
+    if findings := settings.of_replicas(check, details):
+        return spell_settings(findings)
+    if (scope := dating.scope_of(check, state, options.settings.every)) is None:
+        return ""
+    results = dating.compare_updates(check, details, state, scope)
+    return dating.unequal_settings(results, scope, options.shown)
 
 
 def _diverged(
     result: GroupResult,
     differences: list[WeightDifference],
-    cohorts: Cohorts,
     found: Evidence,
     state: GroupState,
     options: CompareOptions,
@@ -187,10 +201,7 @@ def _diverged(
     tensors = tuple(
         DivergedTensor(d.weight, d.finding, found.inputs[d.weight.key]) for d in differences
     )
-    counts = Counter(group for difference in differences for group in difference.outlying)
-    outliers = {rank: count for group, count in counts.items() for rank in cohorts.groups[group]}
-    # Without a majority, any of the ranks may be the one at fault.
-    suspected = outliers if 2 * len(outliers) < len(check.digests) else check.digests
+    outliers = outliers_of(difference.finding for difference in differences)
     unseen = state.last_good is None and check.step == 1
     case = Divergence(
         tensors,
@@ -209,7 +220,7 @@ def _diverged(
         seeded_apart=state.seeded_apart,
         noise=state.noise,
         settings=options.settings,
-        suspect_hosts={rank: options.hosts[rank] for rank in sorted(suspected)[:_MAX_HOSTS]},
+        suspect_hosts={rank: options.hosts[rank] for rank in sorted(outliers)[:_MAX_HOSTS]},
     )
     return replace(
         result,

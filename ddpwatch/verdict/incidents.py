@@ -4,17 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ddpwatch.core.ranks import ReplicaGroup
-from ddpwatch.core.report import (
-    IN_GATHERS,
-    RESOLUTION,
-    Cause,
-    Drift,
-    Kind,
-    Report,
-    Status,
-    Suspect,
-    Trend,
-)
+from ddpwatch.core.report import RESOLUTION, Cause, Drift, Kind, Report, Status, Suspect, Trend
 from ddpwatch.verdict.report_builder import likeliest
 from ddpwatch.verdict.results import GroupResult, Verdict
 
@@ -45,11 +35,12 @@ class Incidents:
 
     def conclude(self, report: Report, results: Sequence[GroupResult]) -> Verdict:
         for result in results:
-            if result.check.complete and self._has_ended(result):
+            if result.cleared:
                 self._open.pop(result.check.replicas, None)
                 self._in_parameters.discard(result.check.replicas)
         if report.status is not Status.DIVERGED:
-            return Verdict(report, incident_open=bool(self._open))
+            began = min((incident.step for incident in self._open.values()), default=None)
+            return Verdict(replace(report, incident_step=began), incident_open=bool(self._open))
 
         diverged = [result for result in results if result.status is Status.DIVERGED]
         for result in diverged:
@@ -89,18 +80,12 @@ class Incidents:
             drift_history=tuple(incident.drifts),
             trend=_trend(incident.drifts) if _has_drift(report) else None,
         )
-        return Verdict(report, new_incident, incident_open=True)
+        irreparable = new_incident and all(result.check.sharded for result in diverged)
+        return Verdict(report, new_incident, incident_open=True, irreparable=irreparable)
 
     def covers(self, replicas: ReplicaGroup) -> bool:
         """Whether an open incident accounts for any difference in these replicas' parameters."""
         return replicas in self._in_parameters
-
-    def _has_ended(self, result: GroupResult) -> bool:
-        """A shard group's check that saw no gather says nothing about gathers."""
-        if result.status is not Status.NOTHING_TO_COMPARE:
-            return result.status is Status.IN_SYNC
-        incident = self._open.get(result.check.replicas)
-        return incident is not None and incident.causes.isdisjoint(IN_GATHERS)
 
     def _with_causes_of(self, result: GroupResult) -> _Incident | None:
         """One bug shows in each shard group, and not always at the same step."""

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import astuple, replace
 
 from ddpwatch.core.ranks import group_ranks, ranks_of
@@ -41,8 +41,8 @@ _MAX_NON_FINITE = 16
 def merge(results: Sequence[GroupResult], participants: Participants) -> Report:
     """The report on all replica groups at one step, still without its warnings."""
     infos = participants.infos
-    absent = (rank for result in results for rank in _absent(result) if rank not in infos)
-    report = build_report(_status(results, participants), results, participants, absent)
+    absent = {rank for result in results for rank in _absent(result) if rank not in infos}
+    report = build_report(_status(results, participants, absent), results, participants, absent)
     if report.status is Status.NOTHING_TO_COMPARE:
         return replace(report, last_good_step=None)
     return report
@@ -126,7 +126,7 @@ def _non_finite_ranks(participants: Participants) -> list[int]:
     infos = participants.infos.items()
     in_shards = [rank for rank, info in infos if info.non_finite_early]
     in_weights = [rank for rank, info in infos if info.non_finite]
-    candidates = (in_shards or in_weights, list(participants.first_non_finite()))
+    candidates = (in_shards or in_weights, participants.non_finite_ranks())
     return min(filter(None, reversed(candidates)), key=len, default=[])
 
 
@@ -154,17 +154,16 @@ def _less(aside: Sequence[SetAside], info: RankInfo) -> RankInfo:
     )
 
 
-def _status(results: Sequence[GroupResult], participants: Participants) -> Status:
+def _status(results: Sequence[GroupResult], participants: Participants, absent: Set[int]) -> Status:
     statuses = {result.status for result in results}
     if Status.DIVERGED in statuses:
         return Status.DIVERGED
-    # A rank that stood alone is covered by `missing_ranks`, if others could be compared.
+    # A rank that stood alone is judged below, by who is missing.
     if any(o.status is Status.INCONCLUSIVE and len(o.check.digests) > 1 for o in results):
         return Status.INCONCLUSIVE
     if not any(info.coverage.compared_parameters for info in participants.infos.values()):
         return Status.NOTHING_TO_COMPARE
-    # A rank that trains without stepping has probably diverged, whatever the others hold.
-    in_sync = Status.IN_SYNC in statuses and not participants.not_stepping
+    in_sync = Status.IN_SYNC in statuses and not participants.lacks_training_rank(absent)
     return Status.IN_SYNC if in_sync else Status.INCONCLUSIVE
 
 

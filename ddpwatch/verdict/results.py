@@ -4,9 +4,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from ddpwatch.core.ranks import NOBODY, Ranks, ReplicaGroup
-from ddpwatch.core.records import Digest
+from ddpwatch.core.records import BatchSign, Digest
 from ddpwatch.core.report import Finding, Kind, Report, Status, Suspect
 from ddpwatch.core.warnings import JobWarning
+
+_CLOSE_NORMS = 4
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,13 @@ class GroupCheck:
         return len(self.digests) == len(self.replicas.ranks)
 
 
-def is_same_batch(batches: Collection[int]) -> bool:
-    """Of the ranks' `CheckSummary.batch`."""
-    return len(batches) > 1 and len(set(batches)) == 1 and 0 not in batches
+def is_same_batch(signs: Collection[BatchSign]) -> bool:
+    """Whether the last layers' gradients are equal, and the first layer's norms within 1%."""
+    hashes = {sign.last_layers for sign in signs}
+    if len(signs) < 2 or len(hashes) > 1 or 0 in hashes:
+        return False
+    by_step = zip(*(sign.first_layer for sign in signs), strict=True)
+    return all(max(norms) - min(norms) <= _CLOSE_NORMS for norms in by_step)
 
 
 @dataclass(frozen=True)
@@ -93,8 +99,8 @@ class GroupState:
     noise: Noise | None = None
     diverged: bool = False
     """Until the ranks are in sync again, no difference is taken for noise."""
-    unequal_settings: tuple[Finding, ...] = ()
-    """Hyperparameters that differ without proof of harm."""
+    unequal_settings: str = ""
+    """In words, hyperparameters that differ without proof of harm."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,7 @@ class Result:
     findings: tuple[Finding, ...] = ()
     suspects: tuple[Suspect, ...] = ()
     outliers: Mapping[int, int] = field(default_factory=dict)
-    """By rank outside the largest cohort, the number of tensors in which it is."""
+    """By rank that may be at fault, the number of tensors in which it may be."""
     unexamined: Ranks = NOBODY
     warnings: tuple[JobWarning, ...] = ()
     omitted_findings: int = 0
@@ -133,6 +139,8 @@ class GroupResult(Result):
     auto_ignored: frozenset[str] = frozenset()
     """Tensors that this check found to be rank-local."""
     set_aside: tuple[SetAside, ...] = ()
+    cleared: bool = False
+    """All of the group's ranks were compared in all that can be, and nothing was wrong."""
 
 
 @dataclass(frozen=True)
@@ -144,6 +152,8 @@ class Verdict:
     """An incident begins with this report."""
     incident_open: bool = False
     """Some replica group is still diverged, though perhaps not one in this report."""
+    irreparable: bool = False
+    """Shards were trained wrongly, and no replica of them shows it or can repair it."""
     committed: bool = False
     """The ranks that made this check wait for it, and raise DivergenceError when it arrives."""
     warnings: tuple[JobWarning, ...] = ()

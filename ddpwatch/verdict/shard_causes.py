@@ -7,9 +7,14 @@ from ddpwatch.core.report import Cause, Finding, Suspect
 from ddpwatch.core.shard_faults import LeftBy, Reuse, ShardFault, UnitInfo
 from ddpwatch.core.text import counted, listed, printable
 from ddpwatch.verdict import fixes
+from ddpwatch.verdict.cohorts import outliers_of
 from ddpwatch.verdict.weights import by_rank
 
-_RESTART = "No rank holds a second copy of a shard, so restart from a checkpoint from before that."
+_NO_COPY = "No rank holds a second copy of a shard, so it cannot be repaired."
+
+
+def spell_counts(counts: Sequence[tuple[int, Ranks]]) -> str:
+    return "; ".join(f"{steps} on {spell(ranks)}" for steps, ranks in counts[:4])
 
 
 def unequal_steps(counts: Sequence[tuple[int, Ranks]], states: Sequence[Finding]) -> Suspect:
@@ -18,7 +23,7 @@ def unequal_steps(counts: Sequence[tuple[int, Ranks]], states: Sequence[Finding]
         "use ShardedGradScaler."
     )
     if counts:
-        made = "; ".join(f"{steps} on {spell(ranks)}" for steps, ranks in counts[:4])
+        made = spell_counts(counts)
         evidence = (
             f"Ranks that hold shards of one tensor have made unequal numbers of steps: {made}."
         )
@@ -94,7 +99,7 @@ def of_fault(fault: ShardFault, ranks: Ranks, hosts: Mapping[int, str]) -> Suspe
         fault.cause,
         f"Exactly one element of the frozen {printable(first.name)} has changed, as after a "
         f"flipped bit: {list(first.index or ())} of the shard on rank {ranks[0]}{whole}.",
-        f"{_hardware(ranks, hosts)} {_RESTART} If the script writes to it, name it in ignore=.",
+        f"{_hardware(ranks, hosts)} {_NO_COPY} If the script writes to it, name it in ignore=.",
     )
 
 
@@ -102,7 +107,7 @@ def _sides(finding: Finding) -> tuple[Ranks, list[int], list[int]]:
     """The largest cohort, the other ranks, and the suspects: without a majority, all of them."""
     largest = max(finding.cohorts, key=len)
     others = [rank for cohort in finding.cohorts if cohort is not largest for rank in cohort]
-    return largest, others, others if len(others) < len(largest) else [*largest, *others]
+    return largest, others, list(outliers_of([finding]))
 
 
 def _stale(fault: ShardFault, unit: UnitInfo, reuse: Reuse) -> Suspect:

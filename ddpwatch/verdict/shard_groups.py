@@ -26,7 +26,9 @@ class _Part:
 
 
 def needs_details(check: GroupCheck, state: GroupState) -> bool:
-    return check.aligned and (len(set(check.digests.values())) > 1 or bool(_counts(check, state)))
+    return check.aligned and (
+        len(set(check.digests.values())) > 1 or bool(uneven_counts(check, state))
+    )
 
 
 def compare_group(
@@ -96,7 +98,7 @@ def _compare_updates(
 ) -> tuple[_Part, GroupState]:
     cohorts = Cohorts(check, details, lambda digest: digest.optimizer)
     unequal = len({digest.optimizer for digest in check.digests.values()}) > 1
-    counts = _counts(check, state)
+    counts = uneven_counts(check, state)
     if len(cohorts.groups) < 1 + unequal and (unequal or counts):
         return _Part(), state
     found = settings.of_shards(cohorts) if unequal else []
@@ -112,17 +114,17 @@ def _compare_updates(
     suspects += [shard_causes.unequal_hyperparameters(proven)] if proven else []
     if counts and not steps:
         steps = [step_counts(check.steps)]
-    step = check.step
+    step, others = check.step, [finding for finding in values if finding not in proven]
     lags = {**state.lags, **{rank: step - steps for rank, steps in check.steps.items()}}
     state = replace(
         state,
         lags={r: lag for r, lag in lags.items() if lag} if check.complete or counts else state.lags,
-        unequal_settings=tuple(finding for finding in values if finding not in proven),
+        unequal_settings=shard_causes.spell_settings(others) if others else "",
     )
     return _Part((*proven, *steps), tuple(suspects), compared=True), state
 
 
-def _counts(check: GroupCheck, state: GroupState) -> tuple[tuple[int, Ranks], ...]:
+def uneven_counts(check: GroupCheck, state: GroupState) -> tuple[tuple[int, Ranks], ...]:
     """The steps that the ranks have made, if their differences are not those of the last check."""
     levelled = {steps + state.lags.get(rank, 0) for rank, steps in check.steps.items()}
     counts = tuple(sorted(group_ranks(check.steps.items()).items(), reverse=True))

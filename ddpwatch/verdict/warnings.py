@@ -5,14 +5,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ddpwatch.core.ranks import Ranks, group_ranks, spell
-from ddpwatch.core.records import Coverage
-from ddpwatch.core.report import Finding, Uncompared
+from ddpwatch.core.records import IN_ENTERING_WEIGHTS, Coverage
+from ddpwatch.core.report import Uncompared
 from ddpwatch.core.text import counted, listed, printable, spell_share
 from ddpwatch.core.warnings import JobWarning, WarningCode
 from ddpwatch.verdict import rounding
 from ddpwatch.verdict.participants import Participants
 from ddpwatch.verdict.results import Noise
-from ddpwatch.verdict.shard_causes import spell_settings
 
 _MAX_WARNINGS = 16
 
@@ -40,8 +39,13 @@ def of_ranks(participants: Participants) -> Iterator[JobWarning]:
 
 
 def of_absent_ranks(participants: Participants) -> Iterator[JobWarning]:
-    if participants.stalled:
-        stalled = spell(participants.stalled)
+    reasons = group_ranks(participants.stalled.items())
+    for warning, ranks in reasons.items():
+        if warning:
+            everywhere = len(ranks) == len(participants.hosts)
+            yield warning if everywhere else replace(warning, where=spell(ranks))
+    if None in reasons:
+        stalled = spell(reasons[None])
         yield JobWarning(
             WarningCode.NO_STEPS_SEEN,
             f"backward passes go on, but no watched optimizer steps on {stalled}, so "
@@ -80,11 +84,11 @@ def of_coverage(coverage: Coverage, uncompared: Sequence[Uncompared]) -> Iterato
         )
 
 
-def of_settings(findings: Sequence[Finding]) -> Iterator[JobWarning]:
-    if findings:
+def of_settings(unequal: Iterable[str]) -> Iterator[JobWarning]:
+    if first := next(filter(None, unequal), None):
         yield JobWarning(
             WarningCode.HYPERPARAMETERS_DIFFER,
-            f"{spell_settings(list({each.name: each for each in findings}.values()))}, although "
+            f"{first}, although "
             "the weights agree. If each rank updates a part of them and the result is gathered, "
             "those parts are trained differently. Step and restore the scheduler on every rank",
         )
@@ -107,23 +111,24 @@ def of_non_finite(participants: Participants, shown: Callable[[int], int]) -> It
     if not (sources := participants.first_non_finite()):
         return
     step = shown(max(source.step for source in sources.values()))
-    if len(sources) < len(participants.infos):
-        hosts = listed(list(dict.fromkeys(participants.hosts.get(r, "") for r in sources)), 2)
+    if ranks := participants.non_finite_ranks():
+        hosts = listed(list(dict.fromkeys(participants.hosts.get(r, "") for r in ranks)), 2)
+        written = sources[ranks[0]].backward == IN_ENTERING_WEIGHTS
+        where = "its weights at the start" if written else "the local gradient"
         text = (
-            f"NaN or Inf first entered on {spell(sources)} ({hosts}), in the local gradient of "
-            f"step {step}, and has reached the weights. Look at the batch that was read there, and "
-            "at the host if the batch is sound"
+            f"NaN or Inf was first seen on {spell(ranks)} ({hosts}), in {where} of step {step}. "
+            "Look at the batch that was read there, and at the host if the batch is sound"
         )
     else:
         text = (
-            f"NaN or Inf was in the local gradients of all ranks at once, from step {step} on, and "
-            "has reached the weights. Look for an overflow in that step's passes, or in the update "
-            "before it, as from too high a learning rate"
+            f"NaN or Inf was first seen at step {step}, in samples that do not show where it "
+            "entered. It may have come earlier, and from a single rank. Look at the batches and "
+            "the hosts up to that step, and for an overflow"
         )
     yield JobWarning(
         WarningCode.NON_FINITE_SOURCE,
-        f"{text}. Restart from an earlier checkpoint, and skip a step on all ranks if the averaged "
-        "gradient is not finite",
+        f"{text}. To keep it out of the weights, skip a step on all ranks if the averaged gradient "
+        "is not finite",
     )
 
 

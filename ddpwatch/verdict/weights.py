@@ -22,7 +22,6 @@ class WeightDifference:
     weight: WeightRecord
     """As the largest cohort holds it."""
     finding: Finding
-    outlying: tuple[int, ...]
 
 
 @dataclass
@@ -57,7 +56,7 @@ def compare(cohorts: Cohorts, auto_ignored: frozenset[str]) -> WeightComparison:
             result.mismatches.append(f"{name} is on {spell(have)} but not on {spell(lack)}")
         elif forms := cohorts.split(held, lambda weight: (weight.form.dtype, weight.form.shape)):
             finding = _finding(forms, values=tuple(map(_spell_form, forms.held)))
-            difference = WeightDifference(first, finding, forms.outlying)
+            difference = WeightDifference(first, finding)
             if form.kind is Kind.BUFFER:
                 result.differences.append(difference)
             else:
@@ -65,7 +64,7 @@ def compare(cohorts: Cohorts, auto_ignored: frozenset[str]) -> WeightComparison:
                 result.mismatches.append(f"{printable(first.name)} is {by_rank(finding)}")
         elif values := cohorts.split([w if w.form.readable else None for w in present], _hash):
             weight = values.held[values.largest]
-            result.differences.append(WeightDifference(weight, measured(values), values.outlying))
+            result.differences.append(WeightDifference(weight, measured(values)))
         else:
             result.equal += 1
     return result

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from ddpwatch.core.records import RankInfo
-from ddpwatch.core.report import Kind, Report, StrEnum
+from ddpwatch.core.report import Kind, Report
 from ddpwatch.core.state_names import is_state
+from ddpwatch.core.text import StrEnum
 
 
 class MismatchKind(StrEnum):

@@ -119,7 +119,7 @@ ONE_GROUP = {
         (1, sends(0, 1), []),
         (2, [], ["position of [2]"]),
         (55.9, [], ["position of [2]"]),
-        (56, [], ["in_sync at 10, silent [2]"]),
+        (56, [], ["inconclusive at 10, silent [2]"]),
         (57, sends(2), ["finished [2]"]),
     ],
     "a pause on rank 0 is waited out": [
@@ -131,10 +131,10 @@ ONE_GROUP = {
     "but not for more than ten timeouts": [
         (1, sends(1, 2), []),
         (590, [], ["paused", "position of [0]"]),
-        (645, [], ["in_sync at 10, silent [0]"]),
+        (645, [], ["inconclusive at 10, silent [0]"]),
     ],
     "a rank whose collectives go on without steps is named at its second missed check": [
-        (1, sends(0, 1) + skipping(2, collectives=11), ["in_sync at 10, idle [2]"]),
+        (1, sends(0, 1) + skipping(2, collectives=11), ["inconclusive at 10, idle [2]"]),
         (
             1.05,
             sends(0, 1, step=20) + skipping(2, collectives=21),
@@ -143,8 +143,8 @@ ONE_GROUP = {
         (2, sends(*EVERYONE, step=30), ["in_sync at 30"]),
     ],
     "a rank that steps is not, though it misses as many": [
-        (1, sends(0, 1) + position(2, count=11), ["in_sync at 10, idle [2]"]),
-        (1.05, sends(0, 1, step=20) + position(2, count=21), ["in_sync at 20, idle [2]"]),
+        (1, sends(0, 1) + position(2, count=11), ["inconclusive at 10, idle [2]"]),
+        (1.05, sends(0, 1, step=20) + position(2, count=21), ["inconclusive at 20, idle [2]"]),
     ],
     "ranks that never step get one report": [
         (1, position(1, Activity.STALLED, 0), ["inconclusive at 0 [no_steps_seen]"]),
@@ -153,19 +153,19 @@ ONE_GROUP = {
     ],
     "a rank that is past the check is not waited for": [
         (1, sends(0, 1), []),
-        (1.05, position(2, count=11), ["in_sync at 10, idle [2]"]),
+        (1.05, position(2, count=11), ["inconclusive at 10, idle [2]"]),
     ],
     "a rank that has exited is not waited for": [
-        (1, position(2, Activity.EXITED) + sends(0, 1), ["in_sync at 10, idle [2]"]),
+        (1, position(2, Activity.EXITED) + sends(0, 1), ["inconclusive at 10, idle [2]"]),
     ],
     "a rank that has flushed gets two seconds to step again": [
         (1, position(2, Activity.FLUSHED) + sends(0, 1), []),
-        (3, [], ["in_sync at 10, idle [2]"]),
+        (3, [], ["inconclusive at 10, idle [2]"]),
     ],
     "a flushed rank that repeats its position does not prolong the wait": [
         (1, position(2, Activity.FLUSHED, count=8) + sends(0, 1), []),
         (2.5, position(2, Activity.FLUSHED, count=8), ["position of [2]"]),
-        (3, [], ["in_sync at 10, idle [2]"]),
+        (3, [], ["inconclusive at 10, idle [2]"]),
     ],
     "a rank that steps between flushes gets the two seconds again": [
         (1, position(2, Activity.FLUSHED, count=8) + sends(0, 1), []),
@@ -179,7 +179,7 @@ ONE_GROUP = {
     ],
     "at the end of the job no rank is waited for or blamed": [
         (1, sends(0, 1), []),
-        (1.05, CLOSING, ["in_sync at 10, idle [2]"]),
+        (1.05, CLOSING, ["inconclusive at 10, idle [2]"]),
     ],
     "ranks are matched by collectives, and put back on one schedule": [
         (
@@ -189,7 +189,7 @@ ONE_GROUP = {
         ),
     ],
     "ranks whose checks do not meet are told to make extra ones": [
-        (1, sends(0, 1) + sends(2, collectives=11, weights=8), ["in_sync at 10, idle [2]"]),
+        (1, sends(0, 1) + sends(2, collectives=11, weights=8), ["inconclusive at 10, idle [2]"]),
         (
             1.05,
             position(0, count=12) + position(1, count=12),
@@ -261,7 +261,7 @@ TWO_GROUPS = {
     ],
     "a group that stays silent is named": [
         (100, sends(0, 1), []),
-        (110, [], ["in_sync at 10, silent [2, 3]"]),
+        (110, [], ["inconclusive at 10, silent [2, 3]"]),
     ],
 }
 

@@ -175,7 +175,7 @@ def test_a_gpu_that_never_delivers_is_given_up_after_ten_timeouts():
 def test_ranks_hear_of_a_late_one_before_they_time_out_however_seldom_rank_0_polls(step_seconds):
     job = {"iterations": 4, "every": 4, "timeout": 60, "step_seconds": step_seconds}
     history = run(delays={(0, 4): 30, (2, 4): 100}, **job)[1].history
-    assert [report.status for report in history.reports] == ["in_sync"] * 3
+    assert [report.unresponsive_ranks for report in history.reports] == [(), (), (2,)]
 
 
 def test_ranks_whose_counts_of_collectives_never_agree_are_compared_by_step():
@@ -186,7 +186,7 @@ def test_ranks_whose_counts_of_collectives_never_agree_are_compared_by_step():
 def test_a_late_rank_is_missing_from_one_check_and_nothing_raises():
     ranks = run(every=2, policy="raise", delays={(1, 4): 15})
     reports = {report.step: report for report in ranks[0].history.reports}
-    assert (reports[4].status, reports[4].unresponsive_ranks) == ("in_sync", (1,))
+    assert (reports[4].status, reports[4].unresponsive_ranks) == ("inconclusive", (1,))
     assert (reports[4].last_good_step, reports[40].last_good_step) == (2, 40)
     assert raised_at(ranks) == {None}
 
@@ -220,7 +220,7 @@ def test_no_rank_raises_before_the_scrape():
 def test_a_dead_rank_costs_one_timeout_and_the_rest_are_compared():
     ranks = run(policy="raise", deaths={2: 5})
     last = ranks[1].history.latest
-    assert (last.step, last.status, last.unresponsive_ranks) == (40, "in_sync", (2,))
+    assert (last.step, last.status, last.unresponsive_ranks) == (40, "inconclusive", (2,))
     assert last.last_good_step == 4
 
 

@@ -72,7 +72,7 @@ def found():
         ("backward only", "blocks.1.up.weight", (0, 7), ((0, 1, 2), (3,)), [3]),
         ("regathered", "blocks.1.up.weight", (0, 7), ((0, 1, 2), (3,)), [3]),
         ("hybrid", "stem.weight", (1, 1), ((2,), (3,)), [2]),
-        ("tensor parallelism", "stem.weight", (1, 1), ((1,), (3,)), [3]),
+        ("tensor parallelism", "stem.weight", (1, 1), ((1,), (3,)), [1, 3]),
         ("FSDP1", "head.weight", (0, 3), ((0, 2, 3), (1,)), [1]),
         ("FSDP1, every rank alike", "stem.weight", (5, 1), ((1,),), [0, 1]),
         ("FSDP1, hybrid", "stem.weight", (1, 1), ((0,), (1,)), [0]),

@@ -136,7 +136,7 @@ def dropping(rank, watch):
 
 @job
 def reads(rank, watch):
-    """How many reads each kind of step starts."""
+    """How many reads each kind of step starts, and how many of those are of a whole unit."""
     model, counts = fsdp2(), {}
     watch(model, optimizer := adam(model))
     train(model, optimizer, 1)
@@ -157,6 +157,7 @@ def reads(rank, watch):
             start.reset_mock()
             work()
             counts[name] = start.call_count
+            counts[f"{name}, whole"] = sum(len(call.args[0]) > 2 for call in start.call_args_list)
     return counts
 
 
@@ -229,7 +230,8 @@ def test_a_dropped_monitor_unwraps_and_keeps_nothing_alive(found):
 
 def test_an_ordinary_step_reads_nothing_and_an_evaluation_little(found):
     counts = found["reads"][0].value
-    assert (counts["training"], counts["evaluation"], counts["further ones"]) == (0, 35, 0)
+    assert (counts["training"], counts["evaluation"], counts["further ones"]) == (0, 256, 0)
+    assert counts["evaluation, whole"] == 35
 
 
 @pytest.mark.skipif(not HAS_TORCHAO, reason="no torchao")

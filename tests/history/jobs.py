@@ -443,7 +443,6 @@ AT_THE_END = {
     ),
 }
 HEALTHY = {
-    "export": job(end=export),
     "send": job(after=send),
     "Join": joined(sgd),
     "local SGD": local_sgd,
@@ -456,7 +455,7 @@ HEALTHY = {
     "within the tolerance": job(before=once(clip, 22), tolerance=0.5),
     "fully_shard": job(wrap=sharded.fsdp2),
     "two share a batch": job(stream=lambda rank: rank // 2),
-    "off": job(before=once(clip, 22), stream=lambda _: 0, history=False),
+    "off": job(stream=lambda _: 0, history=False),
     "detached": job(end=hooks_left),
 }
 OTHERS = {

@@ -46,7 +46,10 @@ def assert_dated(name, ranks):
         # An extra check finds "skip", and may lack a rank that was told of it a step late.
         ("skip", ", but skipped on rank 1."),
         ("skips that even out", "Step 14 was made on ranks 1, 2, but skipped on rank 0."),
-        ("skip", "onset in step 14; restart from a checkpoint from before that step"),
+        (
+            "skip",
+            "by step 14 next restart from a checkpoint of step 10 or earlier. Steps count from",
+        ),
         ("by hand", "onset after step 10 and by step 14"),
     ],
 )
@@ -59,7 +62,7 @@ def test_the_step_is_exported_and_given_by_the_trainers_count(found):
     assert (outcome.first.first_bad_step, outcome.first.first_bad_global_step) == (14, 1014)
     assert "first seen at step 1014" in outcome.text and "steps 1014 to 1016" in outcome.text
     assert outcome.metrics["ddpwatch/first_bad_step"] == 1014
-    assert found["healthy", "export"][0].metrics["ddpwatch/first_bad_step"] == -1
+    assert found["healthy", "send"][0].metrics["ddpwatch/first_bad_step"] == -1
 
 
 @pytest.mark.parametrize("name", ["unsampled", "off"])
@@ -144,7 +147,7 @@ def test_ranks_that_read_the_same_batches_are_told_once(found, name):
 def test_the_rank_and_the_step_of_a_nan_are_named(found, name, step):
     outcome = found["other", f"NaN{name}"][0]
     (line,) = (each for each in outcome.log if each.endswith("[non_finite_source]"))
-    assert "first entered on rank 1 (" in line and f"of step {step}," in line
+    assert "first seen on rank 1 (" in line and f"of step {step}." in line
     assert not outcome.divergence
     if "end" not in name:
         last = outcome.reports[-1]

@@ -24,7 +24,7 @@ from ddpwatch.fingerprints.samples import RowMemory
 from ddpwatch.sampling.history.ring import StepRing
 from ddpwatch.sampling.schedule import StepCounter
 from ddpwatch.verdict.history import dating
-from ddpwatch.verdict.history.ending import EndComparison
+from ddpwatch.verdict.history.ending import SampleComparison
 from ddpwatch.verdict.history.onset import Scope
 from ddpwatch.verdict.results import GroupState
 
@@ -74,7 +74,7 @@ def at_the_end(counters, state=STATE):
     ranks = replicas_of(range(len(counters))).ranks
     info = RankInfo("", 100, replica_groups=(group := GroupInfo(KEY, ranks, True, 1),))
     endings = [ending_of(rank, info, counter, GOOD) for rank, counter in enumerate(counters)]
-    return EndComparison(Options(), int, joined=False).compare(group, endings, state)
+    return SampleComparison(Options(), int, joined=False).compare(group, endings, state)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -119,7 +119,7 @@ def test_a_setting_that_differs_right_after_unrecorded_steps_gets_no_step():
         counter = counter_after(200, rates=rates)
         ring = counter.ring = replace(counter.ring, header=replace(header(), sentinels=()))
         for step in range(140, 150):
-            for word in range(row.STEP + 1, row.ROW_WORDS):
+            for word in range(row.STEP + 1, ring.header.row_words):
                 ring.memory.words[ring.memory.start_of(step) + word] = 0
         return counter
 
@@ -156,7 +156,7 @@ def test_a_rank_that_sends_no_history_is_found_by_its_last_step():
 
 def test_a_gpu_that_is_still_in_the_last_update_raises_no_alarm():
     healthy, behind = counter_after(150), counter_after(150)
-    behind.ring.memory.words[RowMemory.start_of(150) + row.LEAVING] = 0
+    behind.ring.memory.words[behind.ring.memory.start_of(150) + row.LEAVING] = 0
     assert at_the_end([behind if rank in (3, 33) else healthy for rank in range(40)]) is None
     assert at_the_end([behind if rank == 33 else healthy for rank in range(40)]) is None
 
@@ -170,15 +170,16 @@ def test_few_ranks_of_a_large_job_send_their_histories():
     assert senders == [*range(16), 64, 128, 192]
 
 
-def test_nothing_is_sent_if_a_check_has_covered_the_last_step():
-    assert ending_of(0, RankInfo("", 100), counter_after(GOOD), GOOD) is None
+def test_no_history_is_sent_if_a_check_has_covered_the_last_step():
+    ending = ending_of(0, RankInfo("", 100), counter_after(GOOD), GOOD)
+    assert (ending.step, ending.last, ending.records) == (GOOD, None, None)
 
 
 def test_a_damaged_history_is_refused():
     good = counter_after(3).ring.history(3, 3)
     assert len(codec.decode(StepHistory, codec.encode(good)).rows()) == 3
     crowded = replace(good.header, sentinels=good.header.sentinels * 99)
-    huge = StepHistory.of(good.header, [bytes(row.ROW_BYTES)] * 5000)
+    huge = StepHistory.of(good.header, [bytes(8 * good.header.row_words)] * 5000)
     damaged = [replace(good, packed=good.packed[:-9]), replace(good, packed=b"text"), huge]
     for history in (*damaged, replace(good, header=crowded), StepHistory.of(good.header, [b"12"])):
         with pytest.raises(ValueError):

@@ -185,13 +185,23 @@ def attaches_by_itself(rank, after=0):
     train(model, optimizer, after)
     monitor = ddpwatch.attach(model, optimizer)
     train(model, optimizer, STEPS)
-    other, second = wrapped()
-    train(other, second, STEPS)
+    other = DDP(nn.Linear(6, 2))
+    train(other, second := sgd(other), STEPS)
     return monitor, optimizer, second
 
 
 def attaches_after_a_warm_up(rank):
     return attaches_by_itself(rank, after=1)
+
+
+class Teacher(nn.Linear):
+    pass
+
+
+def with_a_teacher(rank):
+    system = nn.ModuleDict({"student": DDP(network()), "teacher": Teacher(6, 2)})
+    train(system.student, optimizer := sgd(system.student), STEPS)
+    return optimizer, system
 
 
 def never_steps(rank):

@@ -22,6 +22,9 @@ extended = pytest.mark.extended
 shards_on_the_cpu = pytest.mark.skipif(torch.__version__ < "2.7", reason="fully_shard needs a GPU")
 
 
+WITH_AN_AVERAGE = ("built_before_wrapping", "moving_average_that_holds_the_model")
+
+
 def watched(rank, scenario):
     """Returns, for each monitor that is left, its reports and its first divergence."""
     os.environ["DDPWATCH_EVERY"] = "1"
@@ -68,7 +71,15 @@ def test_a_healthy_job_is_compared_and_in_sync(scenario, tensors):
         for reports, _ in rank.value:
             assert {report.status for report in reports} == {"in_sync"}
             assert reports[-1].step == scenarios.STEPS
-        assert all(re.search("watching|run: found|the last check", line) for line in rank.said)
+        said = [line for line in rank.said if not re.search("watching|run: found", line)]
+        assert all("no optimizer trains" in line for line in said)
+        assert not said or scenario.__name__ in WITH_AN_AVERAGE
+
+
+def test_models_that_are_left_out_are_named():
+    first, second = run_ranks(watched, 2, scenarios.with_a_teacher)
+    assert first.said[-1].startswith("ddpwatch: run: no optimizer trains Teacher, so those weights")
+    assert not second.said
 
 
 @pytest.mark.parametrize(

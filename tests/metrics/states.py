@@ -38,6 +38,7 @@ def checked(**changes) -> MonitorState:
         Status.IN_SYNC,
         step=200,
         last_good_step=200,
+        safe_step=200,
         ranks=ranks_of(range(4)),
         hosts=(Host("node-a", ranks_of([0, 1])), Host("node-b", ranks_of([2, 3]))),
         compared_tensors=6,
@@ -57,6 +58,7 @@ def checked(**changes) -> MonitorState:
         checks={Status.IN_SYNC: 2} | {report.status: 3},
         training_seconds=0.5,
         background_seconds=0.25,
+        non_finite=report if report.non_finite_tensors else None,
     )
 
 
@@ -65,6 +67,7 @@ def diverged(name: str = "head.weight", **changes) -> MonitorState:
     facts = {
         "status": Status.DIVERGED,
         "last_good_step": 100,
+        "safe_step": 100,
         "first_bad_step": 150,
         "cause": Cause.SINGLE_ELEMENT,
         "findings": (

@@ -27,9 +27,12 @@ def assert_paged(stack, **labels: str) -> None:
     assert alert["labels"]["alertname"] == "DdpwatchDiverged"
     assert alert["labels"]["severity"] == "critical"
     description = alert["annotations"]["description"]
-    lines = r"Cause: single_element\nFirst bad step: \d+\nTensor: 0.weight\[3, 5\], drift "
-    assert re.match(lines, description)
-    assert f" on {socket.gethostname()}\n" in description
+    lines = (
+        r"Cause: single_element\nFirst seen at step: (\d+)\nRestart from .* step (\d+) or earlier"
+    )
+    seen, safe = map(int, re.match(lines, description).groups())
+    assert safe < seen and "\nTensor: 0.weight[3, 5], drift " in description
+    assert "Rank: 0 on {0}\nRank: 1 on {0}\n".format(socket.gethostname()) in description
 
 
 def test_a_flipped_bit_reaches_the_webhook_with_warn(stack, launch):

@@ -72,7 +72,7 @@ def restarted(minute):
 DIVERGED = states.diverged()
 MISSING = states.checked(unresponsive_ranks=ranks_of([2, 3]))
 NAN = states.checked(
-    non_finite_tensors=1, non_finite=("head.bias",), non_finite_ranks=ranks_of([3])
+    safe_step=100, non_finite_tensors=1, non_finite=("head.bias",), non_finite_ranks=ranks_of([3])
 )
 ALONE = states.checked(status=Status.NOTHING_TO_COMPARE)
 UNANSWERED = states.checked(status=Status.INCONCLUSIVE)
@@ -191,6 +191,10 @@ def test_idle_peers_are_excused_for_three_hours(run_rules):
 
 LOG = "Rank 0's log has the fix and the path of the report."
 WHERE = "node-a (run r1)"
+RESTART = (
+    "Restart from a checkpoint of step 100 or earlier.\n"
+    "Steps count from attach, so add the starting step if the job was resumed.\n"
+)
 
 
 @pytest.mark.parametrize(
@@ -201,7 +205,7 @@ WHERE = "node-a (run r1)"
             "Diverged",
             "critical",
             f"Replicas diverged in {WHERE}",
-            "Cause: single_element\nFirst bad step: 150\n"
+            f"Cause: single_element\nFirst seen at step: 150\n{RESTART}"
             f"Tensor: {states.AWKWARD_LABEL}[3, 5], drift 0.0024\n"
             f"Rank: 3 on node-b\n{LOG}",
         ),
@@ -217,7 +221,7 @@ WHERE = "node-a (run r1)"
             "NonFiniteWeights",
             "critical",
             f"NaN or Inf in the weights of {WHERE}",
-            "Tensor: head.bias\nRank: 3 on node-b\nTensors with NaN or Inf: 1",
+            f"Tensor: head.bias\nRank: 3 on node-b\n{RESTART}Tensors with NaN or Inf: 1",
         ),
         (
             during(20, 90, MISSING),

@@ -72,7 +72,9 @@ def main() -> None:
 
     plain, optimizer = build()
     for batch in itertools.islice(batches(0), step):
-        train(plain, optimizer, batch)
+        train(plain, optimizer, batch, skip=True)
+        for parameter in plain.parameters():  # An optimizer's steps would be reported as unchecked.
+            parameter.data.add_(parameter.grad, alpha=-optimizer.defaults["lr"])
     same = all(map(torch.equal, model.parameters(), plain.parameters()))
     statuses = sorted({str(report.status) for report in monitor.reports})
     print(f"rank {rank}: same weights {same}, checks {statuses}\n", end="")

@@ -111,7 +111,7 @@ def test_rank_stopped_or_killed(number, policy):
     ranks = run_ranks(_named, 3, 2, number, policy, lost=[2])
     for rank in ranks[:2]:
         report = rank.value
-        assert (report.status, report.step, report.last_good_step) == ("in_sync", 20, 3)
+        assert (report.status, report.step, report.last_good_step) == ("inconclusive", 20, 3)
         assert report.missing_ranks == report.unresponsive_ranks == (2,)
     (line,) = ranks[0].said[1:]
     assert "no answer from rank 2" in line and not ranks[1].said

@@ -162,8 +162,10 @@ def test_a_resumed_job_is_told_its_own_steps():
     assert ranks[0].said[1] == (
         "ddpwatch: replicas DIVERGED at step 1012 (first seen at step 1010; in sync at step 1007)"
     )
-    assert "onset   in step 1010" in ranks[0].output
-    assert "at step 1012, the last check" in ranks[0].closing[0]
+    assert "next    restart from a checkpoint of step 1007 or earlier\n" in ranks[0].output
+    assert (
+        "still differ at step 1012" in ranks[0].closing[0] and "attach," not in ranks[0].closing[0]
+    )
 
 
 def test_steps_that_only_the_trainer_counts_move_the_later_numbers():

@@ -71,7 +71,8 @@ def test_a_monitor_that_nobody_holds_passes_to_the_new_optimizer():
 
 
 def test_or_says_that_it_has_stopped():
-    assert "keep the monitor" in run_ranks(_without_a_reference, 2, True)[0].closing[0]
+    said = run_ranks(_without_a_reference, 2, True)[0].said[-1]
+    assert "the steps of Adam are NOT CHECKED" in said and "keep the monitor" in said
 
 
 def _between_checks(rank):

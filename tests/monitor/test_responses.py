@@ -90,7 +90,7 @@ def _late(rank):
 def test_a_late_rank_is_missing_from_one_check_and_nothing_raises():
     ranks = run_ranks(_late, 3)
     reports = ranks[0].value
-    assert (reports[4].status, reports[4].missing_ranks) == ("in_sync", (1,))
+    assert (reports[4].status, reports[4].missing_ranks) == ("inconclusive", (1,))
     assert (reports[4].last_good_step, reports[38].last_good_step) == (2, 38)
     assert "no answer from rank 1" in ranks[0].said[1]
 
@@ -199,7 +199,7 @@ def _exploding(rank):
 def test_nan_on_every_rank_is_reported_but_is_no_divergence():
     ranks = run_ranks(_exploding, 2)
     assert (ranks[0].value.status, "2.bias" in ranks[0].value.non_finite) == ("in_sync", True)
-    assert "all ranks at once, from step 1 on" in ranks[0].said[1]
+    assert "first seen at step 1, in samples that do not show where" in ranks[0].said[1]
     assert "NaN or Inf in" in ranks[0].said[2]
 
 

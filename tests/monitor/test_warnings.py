@@ -76,8 +76,8 @@ def test_a_rank_that_detaches_alone():
 
 def _never_stepping(rank, how):
     model, optimizer = wrapped()
-    if how == "in backward":  # With a rate of 0, since these steps come before DDP averages.
-        own = {parameter: torch.optim.SGD([parameter], lr=0) for parameter in model.parameters()}
+    if how == "in backward":
+        own = {each: torch.optim.SGD([each], lr=0.01) for each in model.parameters()}
         for parameter in own:
             parameter.register_post_accumulate_grad_hook(lambda each: own[each].step())
     if how == "overlap":
@@ -86,12 +86,19 @@ def _never_stepping(rank, how):
         with mock.patch.object(dist, "get_backend", return_value="nccl"):  # gloo may hang.
             hook = ddp_zero_hook.hook_with_zero_step(default_hooks.allreduce_hook, model, optimizer)
         model.register_comm_hook(None, hook)
-    monitor = ddpwatch.attach(model, None if how == "forgotten" else optimizer, every=1)
+    monitor = ddpwatch.attach(
+        model, None if how == "forgotten" else optimizer, every=1, history=False
+    )
     if how == "later":
         train(model, optimizer, 3)
     for step in range(210):
         model.zero_grad()
-        loss_of(model, step).backward()
+        # The batches are equal, since a step in backward comes before DDP averages.
+        (loss_of(model, step, 0) * (torch.inf if how == "overflows" else 1)).backward()
+        if how == "forgotten":
+            optimizer.step()
+        for parameter in model.parameters() if how == "later" else ():
+            parameter.data.sub_(parameter.grad, alpha=0.01)
     until(lambda: codes(monitor), "the warning, while the job runs")
     stalled = monitor.reports[-1]
     dist.barrier()
@@ -101,7 +108,13 @@ def _never_stepping(rank, how):
 
 @pytest.mark.parametrize(
     "how",
-    ["in backward", "forgotten", "later", pytest.param("overlap", marks=pytest.mark.extended)],
+    [
+        "in backward",
+        "forgotten",
+        "later",
+        "overflows",
+        pytest.param("overlap", marks=pytest.mark.extended),
+    ],
 )
 def test_backward_passes_without_steps(how):
     ranks = run_ranks(_never_stepping, 2, how)
@@ -120,6 +133,11 @@ def _patient(rank, how):
             if step % 300 == 299:
                 optimizer.step()
                 optimizer.zero_grad()
+    elif how.startswith("attack"):  # An adversarial evaluation updates nothing.
+        train(model, optimizer, 2)
+        for step in range(320 if how == "attack" or rank == 0 else 0):
+            backward(model if how == "attack" else model.module, optimizer, step)
+        train(model, optimizer, 2)
     else:  # As under GradScaler, all ranks skip the first steps.
         for step in range(40):
             backward(model, optimizer, step)
@@ -128,7 +146,7 @@ def _patient(rank, how):
     return finish(monitor), codes(monitor)
 
 
-@pytest.mark.parametrize("how", ["accumulation", "skips"])
+@pytest.mark.parametrize("how", ["accumulation", "skips", "attack", "attack on rank 0"])
 def test_long_gaps_between_steps_are_no_fault(how):
     ranks = run_ranks(_patient, 2, how)
     report, found = ranks[0].value
@@ -251,7 +269,7 @@ def _closing(rank, steps, how):
 @pytest.mark.parametrize(
     ("steps", "how", "text"),
     [
-        (7, "healthy", "in sync at step 1, the last check (100% of the model); 6 later steps went"),
+        (7, "healthy", "in sync at step 7, the last check (100% of the model); 0 later steps went"),
         (20, "healthy", "at step 20, the last check (100% of the model); 0 later steps went"),
         (21, "diverged", "; 1 later step went unchecked (every=10)"),
         (10, "forgotten", "no step was seen"),

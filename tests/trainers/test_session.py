@@ -16,6 +16,7 @@ from ddpwatch.compat.world import current_world
 from ddpwatch.trainers import TrainerSession
 from ddpwatch.transport.barrier import SaveBarrier
 from tests import network, training
+from tests.network import until
 from tests.ranks import run_ranks
 from tests.trainers.outcomes import Unhookable, follow_recipe
 
@@ -134,14 +135,15 @@ def captured(rank):
     real, fingerprints.capturing = fingerprints.capturing, lambda: True
     training.train(model, optimizer, 1)
     fingerprints.capturing = real
+    until(lambda: any(report.warning_codes for report in monitor.reports), "the warning")
     monitor.step()
     monitor.flush()
-    return [report.step for report in monitor.reports]
+    return [(report.step, report.warning_codes) for report in monitor.reports]
 
 
 def test_a_captured_step_points_to_monitor_step():
     first, _ = run_ranks(captured, 2)
-    assert first.value == [0, 1]
+    assert first.value == [(0, ()), (0, ("not_fully_checked",)), (1, ())]
     assert sum("CUDA graph" in line and "monitor.step()" in line for line in first.said) == 1
 
 

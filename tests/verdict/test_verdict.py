@@ -83,7 +83,7 @@ def test_when_all_differ_a_bounded_number_is_examined_and_the_rest_is_listed():
         model[2].bias.data += rank
     report = verdict_on(Analyzer(Options()), models, 5).report
     assert (len(report.findings[0].cohorts), len(report.unexamined_ranks)) == (32, 48)
-    assert report.diverged_ranks == 79
+    assert report.diverged_ranks == 80
 
 
 def test_later_checks_examine_the_ranks_that_earlier_ones_left_out():
@@ -100,7 +100,7 @@ def test_an_incident_keeps_its_first_cause_and_follows_the_drift():
     assert verdict_on(analyzer, models, 100).report.status == "in_sync"
     flip(models[1][0].weight, (0, 0))
     first = verdict_on(analyzer, models, 200)
-    assert "after step 100 and by step 200; rerun from there with every=1" in str(first.report)
+    assert "after step 100 and by step 200" in str(first.report)
     models[1][0].weight.data += 0.1
     second = verdict_on(analyzer, models, 300)
     assert (first.new_incident, second.new_incident, second.incident_open) == (True, False, True)
@@ -152,10 +152,23 @@ def test_a_name_cannot_forge_a_line():
     assert "\x1b" not in text and "a\\n  fix     \\x1b[2Jrm" in text
 
 
-def test_every_1_is_not_advised_where_it_is_set():
-    for every, advised in ((1, False), (100, True)):
-        for fault in (lambda weight: flip(weight, (0, 0)), lambda weight: weight.data.add_(1)):
-            analyzer, models = Analyzer(Options(every=every)), twins(2)
-            verdict_on(analyzer, models, 100)
-            fault(models[1][0].weight)
-            assert ("every=1" in str(verdict_on(analyzer, models, 200).report)) is advised
+@pytest.mark.parametrize(
+    ("every", "flipped", "advised"), [(100, False, True), (1, False, False), (100, True, False)]
+)
+def test_every_1_is_advised_only_where_a_rerun_can_tell_more(every, flipped, advised):
+    analyzer, models = Analyzer(Options(every=every)), twins(2)
+    verdict_on(analyzer, models, 100)
+    weight = models[1][0].weight
+    flip(weight, (0, 0)) if flipped else weight.data.add_(1)
+    assert ("every=1" in str(verdict_on(analyzer, models, 200).report)) is advised
+
+
+@pytest.mark.parametrize(
+    ("ranks", "odd", "named"), [(2, [0], [0, 1]), (3, [0], [0]), (4, [0, 1], [0, 1, 2, 3])]
+)
+def test_without_a_majority_every_rank_may_be_at_fault(ranks, odd, named):
+    models = twins(ranks)
+    for rank in odd:
+        flip(models[rank][0].weight, (0, 0))
+    report = verdict_on(Analyzer(Options()), models, 5).report
+    assert ([each.rank for each in report.outliers], report.diverged_ranks) == (named, len(named))

@@ -101,8 +101,8 @@ def _jobs() -> Json:
             Column("Status", with_cause, _STATUS | _FILLED),
             Column("Incidents", _INCIDENTS),
             Column("Checked step", q.per_job(q.last("last_check_step")), _STEP),
-            Column("Last good step", q.per_job(q.last("last_good_step")), _STEP),
-            Column("First bad step", q.per_job(q.FIRST_BAD_STEP), _STEP),
+            Column("Safe step", q.per_job(q.last("safe_step")), _STEP),
+            Column("First seen at", q.per_job(q.FIRST_BAD_STEP), _STEP),
             Column("Drift", q.per_job(q.last("max_drift_ratio")), _DRIFT),
             Column("Ranks", q.per_job(q.last("ranks"))),
             Column("Ranks diverged", q.per_job(q.last("diverged_ranks"))),
@@ -148,7 +148,7 @@ def _incidents() -> list[tuple[int, Json]]:
     )
     ranks = _worst(
         "Diverged ranks and hosts",
-        "Outside the largest cohort, in the time range. A lone rank may be the one that is right.",
+        "Outside the majority, or all without one. A lone rank may be the one that is right.",
         "rank_diverged_tensors",
         {"rank": "Rank", "host": "Host"},
         "Tensors",

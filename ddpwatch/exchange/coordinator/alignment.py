@@ -37,11 +37,12 @@ DigestsByRank = Mapping[int, ReceivedDigest]
 class Alignment:
     """Whether one group's ranks check at the same points, and the updates that make them."""
 
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: Ranks, *, lockstep: bool = False) -> None:
         self.by_collectives = True
         self.schedule_updates: list[ScheduleUpdate] = []
         self._ranks = ranks
-        self._labels_failed = False
+        self._labels_tell = lockstep
+        """Checks are matched by step, although their labels should be equal too."""
         self._unconfirmed = 0
         self._unmatched: Counter[int] = Counter()
         self._realigning = False
@@ -58,7 +59,7 @@ class Alignment:
         return _counts_agree(by_rank) and not joined
 
     def out_of_step(self, by_rank: DigestsByRank) -> bool:
-        return self._labels_failed and len({e.check.summary.label for e in by_rank.values()}) > 1
+        return self._labels_tell and len({e.check.summary.label for e in by_rank.values()}) > 1
 
     def is_incidental(self, by_rank: DigestsByRank) -> bool:
         """Whether these checks were made only to bring the ranks together, and show nothing."""
@@ -144,7 +145,7 @@ class Alignment:
             self._match_by_step()
 
     def _match_by_step(self) -> None:
-        self.by_collectives, self._labels_failed = False, True
+        self.by_collectives, self._labels_tell = False, True
 
 
 def _counts_agree(by_rank: DigestsByRank) -> bool:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ddpwatch.core.diagnostics import Stage
-from ddpwatch.core.warnings import JobWarning
 from ddpwatch.exchange.messages import CoordinatorMessage, ErrorCount, FinishedCheck
 from ddpwatch.verdict.results import Verdict
 
@@ -29,14 +28,7 @@ class Fault:
     what: str | None = None
 
 
-@dataclass(frozen=True)
-class LogWarnings:
-    """Log those that are new, although there is no verdict to carry them."""
-
-    warnings: tuple[JobWarning, ...]
-
-
-Command = CoordinatorMessage | Publish | Fault | ErrorCount | LogWarnings
+Command = CoordinatorMessage | Publish | Fault | ErrorCount
 """A CoordinatorMessage is to be sent to all ranks, and an ErrorCount added to the metrics."""
 
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable
 
 from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.ending import RankEnding
 from ddpwatch.core.ranks import NOBODY, Ranks, group_ranks, ranks_of
 from ddpwatch.core.report import Status
 from ddpwatch.exchange.coordinator.aggregator import StepAggregator, StepResults
@@ -26,7 +27,6 @@ from ddpwatch.exchange.messages import (
 )
 from ddpwatch.exchange.timing import Timing
 from ddpwatch.verdict.analyzer import Analyzer
-from ddpwatch.verdict.history.ending import RankEnding
 from ddpwatch.verdict.participants import Participants
 
 Input = RankInfoMessage | DigestMessage | PositionMessage | ReceivedDetail | ErrorCount | RankEnding

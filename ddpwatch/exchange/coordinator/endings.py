@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from ddpwatch.core.ending import RankEnding
 from ddpwatch.core.ranks import NOBODY
 from ddpwatch.core.records import RankInfo
-from ddpwatch.exchange.coordinator.commands import Command, LogWarnings, Publish
+from ddpwatch.exchange.coordinator.commands import Command, Publish
 from ddpwatch.exchange.coordinator.membership import Membership
 from ddpwatch.verdict.analyzer import Analyzer
-from ddpwatch.verdict.history.ending import RankEnding
 
 
 class Endings:
@@ -23,13 +23,20 @@ class Endings:
     def conclude(self, now: float) -> list[Command]:
         infos: dict[int, RankInfo] = {}
         for rank, ending in sorted(self._by_rank.items()):
-            if info := self._membership.state(rank).info:
+            checked = self._membership.state(rank).info
+            # The faults in the last check's info have been reported.
+            if (
+                info := ending.final.info
+                if ending.final
+                else checked and replace(checked, faults=())
+            ):
                 source = info.non_finite_source or ending.non_finite_source
-                infos[rank] = replace(info, non_finite_source=source)
+                warnings = (*info.warnings, *filter(None, [ending.unseen]))
+                infos[rank] = replace(info, non_finite_source=source, warnings=warnings)
         endings, self._by_rank = [self._by_rank[rank] for rank in infos], {}
         if not endings:
             return []
-        step = max(ending.last.step for ending in endings)
+        step = max(ending.step for ending in endings)
         participants = self._membership.participants(step, infos, NOBODY, now)
-        verdict, warnings = self._analyzer.conclude_job(endings, participants)
-        return [LogWarnings(warnings), *([Publish(verdict, ())] if verdict else [])]
+        verdict = self._analyzer.conclude_job(endings, replace(participants, explicit=True))
+        return [Publish(verdict, ())] if verdict else []

@@ -41,7 +41,7 @@ class StepMatcher:
     """Collects one group's digests by label, and decides when to stop waiting for more."""
 
     def __init__(self, group_info: GroupInfo, membership: Membership, timing: Timing) -> None:
-        self.alignment = Alignment(group_info.ranks)
+        self.alignment = Alignment(group_info.ranks, lockstep=group_info.lockstep)
         self._replicas = ReplicaGroup(group_info.key, group_info.ranks)
         self._membership, self._timing = membership, timing
         self._attendance = Attendance(membership)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ddpwatch.core.ranks import Ranks, includes, ranks_of
 from ddpwatch.core.records import CheckSummary, RankInfo, StepLabel
+from ddpwatch.core.warnings import JobWarning
 from ddpwatch.exchange.messages import Activity, DigestMessage, PositionMessage, RankInfoMessage
 from ddpwatch.exchange.timing import Timing
 from ddpwatch.verdict.participants import Participants
@@ -67,7 +68,9 @@ class Membership:
         """The ranks that have missed two checks in a row without a step, until their next one."""
         self.detached: set[int] = set()
         """Those that have missed two because their monitor has stopped."""
-        self.stalled: set[int] = set()
+        self.skipping: set[int] = set()
+        self.stalled: dict[int, JobWarning | None] = {}
+        """The ranks that train without a step that is seen, each with the reason if it knows."""
         self._timing = timing
 
     def state(self, rank: int) -> RankState:
@@ -103,8 +106,11 @@ class Membership:
         if position.activity is not state.activity or (position.count or 0) > state.count:
             state.last_change = now
         state.activity, state.last_position = position.activity, now
+        self.skipping.discard(position.rank)
+        if position.activity in SKIPPING:
+            self.skipping.add(position.rank)
         if position.activity is Activity.STALLED:
-            self.stalled.add(position.rank)
+            self.stalled[position.rank] = position.unseen
         if position.count is not None:
             state.count = max(state.count, position.count)
         if position.collectives is not None:
@@ -131,7 +137,8 @@ class Membership:
             late=ranks_of(rank for rank in silent if self.states[rank].last_message > since),
             not_stepping=ranks_of(self.not_stepping.difference(infos)),
             detached=ranks_of(self.detached.difference(infos)),
-            stalled=ranks_of(self.stalled),
+            stalled=dict(self.stalled),
+            skipping=ranks_of(self.skipping),
         )
 
     def is_overdue(self, state: RankState, now: float) -> bool:
@@ -147,7 +154,8 @@ class Membership:
             state.interval = per_step * state.info.every
         state.last_digest, state.last_position = now, None
         self.not_stepping.discard(rank)
-        self.stalled.discard(rank)
+        self.skipping.discard(rank)
+        self.stalled.pop(rank, None)
         state.step, state.count, state.label = summary.step, summary.count, summary.label
 
     def _touch(self, rank: int, now: float) -> RankState:

@@ -9,7 +9,7 @@ import torch
 
 from ddpwatch.core import release
 from ddpwatch.core.diagnostics import Stage
-from ddpwatch.core.message import shown_first_bad_step
+from ddpwatch.core.message import shown_first_bad_step, shown_safe_step
 from ddpwatch.core.report import Cause, Report, Status
 from ddpwatch.core.warnings import WarningCode
 from ddpwatch.outputs.metrics import worst
@@ -122,13 +122,13 @@ FIXED = (
     ),
     _one(
         "diverged_ranks",
-        "Ranks outside the largest cohort in the open incident.",
+        "Ranks that may be at fault in the open incident: all of them, without a majority.",
         lambda s: _incident(s).diverged_ranks,
     ),
     _one(
         "non_finite_tensors",
         "Parameters that held NaN or Inf at the last check, on the worst rank.",
-        lambda s: _latest(s).non_finite_tensors,
+        lambda s: (s.non_finite or _NO_CHECK).non_finite_tensors,
     ),
     _each(
         "checks_total",
@@ -151,6 +151,16 @@ FIXED = (
     ),
     _one("last_check_step", "Step of the last check, or -1.", lambda s: _latest(s).step),
     _one("last_good_step", "Last step with all ranks found in sync, or -1.", _last_good_step),
+    _one(
+        "safe_step",
+        "Last step with all weights found equal and finite, by the trainer's count, or -1.",
+        lambda s: -1 if (safe := shown_safe_step(_latest(s))) is None else safe,
+    ),
+    _one(
+        "steps_from_attach",
+        "1 if the trainer's count is not known, so that all steps count from attach.",
+        lambda s: _latest(s).global_step is None,
+    ),
     _one(
         "first_bad_step",
         "Step at which the open incident was first seen, by the trainer's count, or -1.",
@@ -237,7 +247,7 @@ VARYING = (
     ),
     Family(
         "rank_diverged_tensors",
-        "Tensors in which the open incident's worst ranks differ from the largest cohort.",
+        "Tensors in which the open incident's worst ranks are outside the majority.",
         lambda s: worst.ranks(_incident(s)),
         ("rank", "host"),
     ),
@@ -250,13 +260,13 @@ VARYING = (
     Family(
         "tensor_non_finite",
         "1 for the first few tensors that hold NaN or Inf.",
-        lambda s: worst.non_finite(_latest(s)),
+        lambda s: worst.non_finite(s.non_finite or _NO_CHECK),
         ("tensor",),
     ),
     Family(
         "rank_non_finite",
         "1 for the first few ranks on which NaN or Inf was first seen, unless that is all of them.",
-        lambda s: worst.non_finite_ranks(_latest(s)),
+        lambda s: worst.non_finite_ranks(s.non_finite or _NO_CHECK),
         ("rank", "host"),
     ),
     Family(

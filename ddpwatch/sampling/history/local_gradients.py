@@ -2,8 +2,11 @@
 
 A NaN from anywhere in a pass reaches the first layer's. The last layers' are made before any
 non-deterministic backward kernel has run, so they are equal on ranks that read the same batch.
+So are those of a head on all-gathered features. But there, the first layer's are not even close.
 """
 
+import functools
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,9 +15,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from ddpwatch import fingerprints
 from ddpwatch.compat import internals
 from ddpwatch.compat.method_hooks import HookedMethod
 from ddpwatch.core import step_history as row
+from ddpwatch.core.records import BATCH_STEPS
+from ddpwatch.fingerprints import Pending
 from ddpwatch.fingerprints.samples import Request, RowMemory
 from ddpwatch.layout.overrides import replicas_of_group
 from ddpwatch.layout.shard_planner import PlannedUnit
@@ -89,7 +95,8 @@ class BackwardPasses:
     """What the hooks write to. The model holds them, so this must keep no monitor alive.
 
     Autograd's thread calls it, while the training thread waits in `backward`. A compiled training
-    step makes that call while the compiler looks for frames, so these methods call no other.
+    step makes that call while the compiler looks for frames, so these methods call no other
+    that it could compile.
     """
 
     def __init__(self, memory: RowMemory, on_fault: Callable[[Exception], None]) -> None:
@@ -99,6 +106,9 @@ class BackwardPasses:
         self.step = self.start = self.done = 0
         """The step, where its row begins, and its passes so far. The recorder sets them."""
         self.reads_last_layers = False
+        self.first_layers: deque[Pending] = deque(maxlen=BATCH_STEPS)
+        """The fingerprints of its gradient, in the first pass of the steps just before a check."""
+        self._measure = torch.compiler.disable(functools.partial(_measure, self.first_layers))
         self._last_read = [0] * 3
         """By source, the step in which it was last read."""
         self._counter: Callable[[], int] | None = None
@@ -114,6 +124,8 @@ class BackwardPasses:
                 self._last_read[number] = self.step
                 return self._last[at].read([gradient], self.start)
             self._first[min(self.done, _LAST_PASS)].read([gradient], self.start)
+            if self.reads_last_layers and not self.done and (self.memory.gpu or gradient.is_cpu):
+                self._measure(gradient)
             self.done += 1
             # DDP's own record of a reduction takes time in proportion to the number of tensors.
             if group is not None:
@@ -130,6 +142,11 @@ class BackwardPasses:
                 self.memory.words[self.start + row.IN_BACKWARD] = 1 + counter() - self._count
         except Exception as error:
             self.on_fault(error)
+
+
+def _measure(into: deque[Pending], gradient: Tensor) -> None:
+    with internals.unobserved():
+        into.append(fingerprints.start([internals.local_tensor(gradient)]))
 
 
 class GradientHooks:

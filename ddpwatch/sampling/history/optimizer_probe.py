@@ -15,7 +15,7 @@ _gradient_of = operator.attrgetter("grad")
 
 
 class OptimizerProbe:
-    """Its cost depends on the plan alone, and so not on the size of the model."""
+    """Its cost grows with the number of parameter groups, but not with the size of the model."""
 
     def __init__(self, plan: OptimizerPlan, tensors: Sequence[Tensor], memory: RowMemory) -> None:
         self._plan, self._memory, self.bit = plan, memory, 1 << plan.bit
@@ -31,6 +31,14 @@ class OptimizerProbe:
         # A closure runs the passes only within the step.
         self._before_closure = memory.reader(entering)
         self._after_closure = memory.reader(leaving + late)
+
+    def state_size(self) -> int:
+        """The number of parameters that have a state."""
+        return sum([len(holder.optimizer().state) for holder in self._holders])
+
+    def has_other_groups(self) -> bool:
+        """Whether the script has added or removed a parameter group since the plan was made."""
+        return any(len(each.optimizer().param_groups) != each.groups for each in self._holders)
 
     def before(self, start: int, closure: bool) -> None:
         words, values = self._memory.words, self.weights.copy()
@@ -71,11 +79,12 @@ class _HolderReader:
         self._entries: list[tuple[Tensor, list[str]]] = [
             (tensors[at], []) for at in holder.with_state
         ]
-        self._identity, self._size = 0, 0
+        optimizer: Any = self.optimizer()
+        self.groups, self._identity = len(optimizer.param_groups), 0
         self.add_state([])
 
     def add_state(self, values: list[object]) -> bool:
-        """Returns whether the state was cleared or loaded since the last call."""
+        """Returns whether another state was loaded since the last call."""
         state = self.optimizer().state
         for parameter, names in self._entries:
             if (entries := state.get(parameter)) and isinstance(entries, dict):
@@ -83,9 +92,8 @@ class _HolderReader:
                 values += map(entries.get, names)
             else:
                 values += _NO_STATE
-        was_reset = id(state) != self._identity or len(state) < self._size
-        self._identity, self._size = id(state), len(state)
-        return was_reset
+        was_loaded, self._identity = id(state) != self._identity, id(state)
+        return was_loaded
 
 
 def _sampled_entries(entries: Mapping[Any, Any]) -> list[str]:

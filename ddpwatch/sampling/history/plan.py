@@ -29,7 +29,6 @@ from ddpwatch.layout.tensors import TensorRef
 
 _WITH_STATE = 3
 _SHARDS = 1
-_GROUPS = MAX_SETTINGS // 2
 
 T = TypeVar("T")
 Parameters = Sequence[tuple[TensorInfo, TensorRef]]
@@ -100,8 +99,8 @@ class HistoryPlanner:
         self._shared: set[int] = set()
         self._partitioned: set[int] = set()
         self._opaque = len(optimizers) > MAX_OPTIMIZERS
-        for name, optimizer in itertools.islice(optimizers.items(), MAX_OPTIMIZERS):
-            self._add(name, optimizer)
+        for name in sorted(optimizers)[:MAX_OPTIMIZERS]:  # A successor has the same name.
+            self._add(name, optimizers[name])
 
     def plan(self, parameters: Parameters) -> HistoryPlan:
         chosen = self._choose(parameters)
@@ -184,10 +183,10 @@ class HistoryPlanner:
     def _settings(self) -> tuple[Setting, ...]:
         """Where there is no room for all, the learning rates come first."""
         anchors = self._anchors()
-        groups = _spread(sorted(anchors, key=lambda name: min(anchors[name].values())), _GROUPS)
+        groups = sorted(anchors, key=lambda name: min(anchors[name].values()))
         found = [(self._groups[n], *key) for n in groups for key in _keys(self._groups[n].settings)]
         found.sort(key=lambda each: (each[1] != "lr", not changes_update(each[1]), each[1]))
-        self._opaque |= len(found) > MAX_SETTINGS or len(groups) < len(anchors)
+        self._opaque |= len(found) > MAX_SETTINGS
         settings: list[Setting] = []
         for group, key, item in found[:MAX_SETTINGS]:
             group.holder.settings.append(SettingSource(len(settings), group.index, key, item))

@@ -1,5 +1,6 @@
 """Writes one row of the step history for each step, on the training thread."""
 
+import array
 import functools
 import weakref
 from collections.abc import Mapping
@@ -11,7 +12,8 @@ from ddpwatch._native import SampleReader
 from ddpwatch.compat import internals
 from ddpwatch.core import step_history as row
 from ddpwatch.core.diagnostics import Diagnostics, Stage
-from ddpwatch.core.records import StepLabel
+from ddpwatch.core.records import BATCH_STEPS, StepLabel
+from ddpwatch.fingerprints import Pending
 from ddpwatch.fingerprints.samples import Request, RowMemory, works_on
 from ddpwatch.layout import Layout, LayoutTracker, LiveTensors
 from ddpwatch.sampling.history.local_gradients import (
@@ -22,10 +24,9 @@ from ddpwatch.sampling.history.local_gradients import (
 )
 from ddpwatch.sampling.history.optimizer_probe import OptimizerProbe
 from ddpwatch.sampling.history.plan import HistoryPlanner
-from ddpwatch.sampling.history.ring import BATCH_STEPS, StepRing
+from ddpwatch.sampling.history.ring import StepRing
 from ddpwatch.sampling.schedule import StepCounter
 
-_EMPTY_ROW = memoryview(bytes(row.ROW_BYTES)).cast("Q")
 _TO_LEAVING = row.LEAVING - row.ENTERING
 _FAILED = "cannot record the step history, so a divergence may not be dated"
 
@@ -48,6 +49,12 @@ class HistoryRecorder:
         self._sentinels: list[object] = []
         self._by_hand: SampleReader | None = None
         self._stepping: OptimizerProbe | None = None
+        self._name = ""
+        self._state_sizes: dict[str, int] = {}
+        """By optimizer, after its last step. A successor has the same name."""
+        self._even = True
+        """Every rank has a state for the same parameters."""
+        self._empty_row = memoryview(b"").cast("Q")
         self._closure = self._hooked = False
         self._start = self._at_last_update = 0
         self._at_update: int | None = None
@@ -65,6 +72,23 @@ class HistoryRecorder:
             self._plan(tracker, live, optimizers)
         except Exception as error:
             self._fault(error)
+
+    def needs_plan(self, name: str) -> bool:
+        """Whether `follow` must be called before the optimizer of this name steps."""
+        try:
+            if (
+                changed := (probe := self._probes.get(name)) is not None
+                and probe.has_other_groups()
+            ):
+                self._layout = None
+        except Exception as error:
+            self._fault(error)
+            return False
+        return changed
+
+    def first_layer_gradients(self) -> tuple[Pending, ...]:
+        """As in `BackwardPasses`."""
+        return tuple(self._passes.first_layers) if self._passes else ()
 
     def restart(self) -> None:
         """Forgets the steps so far, whose differences a repair has removed."""
@@ -94,7 +118,13 @@ class HistoryRecorder:
                 return
             with internals.without_overrides():
                 probe.before(start, closure)
-            self._stepping, self._closure = probe, closure
+            size = probe.state_size()
+            if size < self._state_sizes.get(name, 0):
+                words[start + row.RESET] |= probe.bit
+                words[start + row.CLEARED] |= probe.bit * (self._even or not size)
+            elif size:
+                words[start + row.HAS_STATE] |= probe.bit
+            self._stepping, self._name, self._closure = probe, name, closure
         except Exception as error:
             self._fault(error)
 
@@ -103,10 +133,10 @@ class HistoryRecorder:
         if self._memory and self._stepping:
             self._memory.words[self._start + row.LATE] |= self._stepping.bit
 
-    def note_reset(self, name: str) -> None:
-        """The optimizer of this name is a new one, with a state of its own."""
+    def mark(self, word: int, name: str) -> None:
+        """Sets the bit of the optimizer of this name, for what another does in its place."""
         if self._memory and (probe := self._probes.get(name)):
-            self._memory.words[self._start + row.RESET] |= probe.bit
+            self._memory.words[self._start + word] |= probe.bit
 
     def after(self, final: bool) -> None:
         """As that step ends. The weights are `final` if the replicas should now agree."""
@@ -114,6 +144,8 @@ class HistoryRecorder:
         if (memory := self._memory) is None or not final:
             return
         try:
+            if probe:
+                self._state_sizes[self._name] = probe.state_size()
             with internals.without_overrides():
                 if probe and not self._closure:
                     probe.reader.read_again(probe.weights, self._start + _TO_LEAVING)
@@ -124,6 +156,11 @@ class HistoryRecorder:
                     self._by_hand.read(self._sentinels, self._start)
         except Exception as error:
             self._fault(error)
+
+    def sample_weights(self) -> None:
+        """Into the row of the step that has yet to begin."""
+        if self._memory and self._by_hand:
+            self._by_hand.read(self._sentinels, self._start)
 
     def end_row(self) -> None:
         """Call just before the step is counted: other threads expect a row for each that is."""
@@ -138,10 +175,17 @@ class HistoryRecorder:
 
     def _begin_row(self, memory: RowMemory, step: int) -> None:
         self._start = start = memory.start_of(step)
-        memory.words[start : start + row.ROW_WORDS] = _EMPTY_ROW
+        memory.words[start : start + memory.row_words] = self._empty_row
         if passes := self._passes:
             passes.step, passes.start, passes.done = step, start, 0
             passes.reads_last_layers = self._counter.schedule.steps_to_check(step) < BATCH_STEPS
+
+    def _move_row(self, memory: RowMemory, step: int) -> None:
+        """Begins the row anew, but keeps the counts of an optimizer that has stepped in it."""
+        old, start = self._memory, self._start
+        counts = array.array("Q", old.words[start : start + row.ENTERING] if old else ())
+        self._begin_row(memory, step)
+        memory.words[self._start : self._start + len(counts)] = memoryview(counts)
 
     def _plan(
         self, tracker: LayoutTracker, live: LiveTensors, optimizers: Mapping[str, Any]
@@ -155,14 +199,19 @@ class HistoryRecorder:
         devices = [*(each.device for each in plan.tensors), *(each.device() for each in sources)]
         gpu = next(filter(works_on, dict.fromkeys(devices)), None)
         ring, salt = self._counter.ring, sources[0].ranks if sources else 0
-        memory = self._memory if self._memory and self._memory.gpu == gpu else RowMemory(gpu)
+        memory = self._memory
+        if not memory or memory.gpu != gpu or memory.row_words < plan.header.row_words:
+            memory = RowMemory(gpu, plan.header.row_words)
+            self._empty_row = memoryview(bytes(8 * memory.row_words)).cast("Q")
         if not self._passes or self._passes.memory is not memory:
             on_fault = functools.partial(self._diagnostics.fault, Stage.FINGERPRINT, what=_FAILED)
             self._passes = BackwardPasses(memory, torch.compiler.disable(on_fault))
         if not ring or (ring.memory, ring.header, ring.salt) != (memory, plan.header, salt):
             step, accumulates = self._counter.steps + 1, not any(each.unit for each in sources)
-            self._counter.ring = StepRing(memory, plan.header, salt, step, accumulates)
-            self._begin_row(memory, step)
+            earlier = ring.parts(since=step - row.MAX_ROWS) if ring else ()
+            self._counter.ring = StepRing(memory, plan.header, salt, step, accumulates, earlier)
+            self._move_row(memory, step)
+        self._even = all(shard.stepped_everywhere for shard in live.layout.shards)
         self._memory, self._sentinels = memory, list(plan.tensors)
         self._probes = {
             n: OptimizerProbe(p, plan.tensors, memory) for n, p in plan.optimizers.items()
@@ -174,4 +223,4 @@ class HistoryRecorder:
 
     def _fault(self, error: Exception) -> None:
         self._diagnostics.fault(Stage.FINGERPRINT, error, _FAILED)
-        self._memory = self._layout = None
+        self._memory, self._layout, self._probes = None, None, {}

@@ -2,21 +2,26 @@
 
 import array
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ddpwatch.core import step_history as row
-from ddpwatch.core.hyperparameters import changes_update, recorded
-from ddpwatch.core.records import NonFiniteSource
-from ddpwatch.core.step_history import GroupEnd, HistoryHeader, LastStep, Row, StepHistory
+from ddpwatch.core.hyperparameters import changes_update, key_of, recorded
+from ddpwatch.core.records import (
+    BATCH_STEPS,
+    IN_ENTERING_WEIGHTS,
+    IN_UPDATED_WEIGHTS,
+    NonFiniteSource,
+)
+from ddpwatch.core.step_history import GroupEnd, HistoryHeader, LastStep, Row, Setting, StepHistory
 from ddpwatch.fingerprints.samples import RowMemory
 from ddpwatch.sampling.selection import fold, token
 
-BATCH_STEPS = 4
-"""A job may begin with a step or two on one dummy batch."""
 _RECENT = 64
 _LASTING = row.MAX_ROWS - 256
 """So many rows before a check are still there on every rank, although training has gone on."""
+_MAX_PARTS = 64
 
 
 @dataclass(frozen=True)
@@ -31,87 +36,168 @@ class StepRing:
     accumulates: bool = True
     """A local gradient holds those of the step's earlier passes too, as it does not under FSDP."""
 
+    earlier: tuple["StepRing", ...] = ()
+    """Oldest first, the rings from before the model or an optimizer changed."""
+
     def starting_at(self, step: int) -> "StepRing":
-        return replace(self, first=step)
+        return replace(self, first=step, earlier=())
+
+    def parts(self, since: int) -> tuple["StepRing", ...]:
+        """Oldest first, those that hold the steps from `since` on."""
+        rings = (*self.earlier, replace(self, earlier=()) if self.earlier else self)
+        ends = (*(ring.first for ring in rings[1:]), math.inf)
+        held = (ring for ring, end in zip(rings, ends, strict=True) if end > max(since, ring.first))
+        return tuple(held)[-_MAX_PARTS:]
 
     def history(self, last: int, count: int) -> StepHistory:
         """Of `count` steps up to `last`."""
-        steps = range(max(self.first, last - min(count, row.MAX_ROWS) + 1), last + 1)
-        return StepHistory.of(self.header, filter(None, map(self._copy, steps)))
+        header, rows = self._rows(last, count)
+        return StepHistory.of(header, (each.tobytes() for each in reversed(list(rows))))
 
-    def batch(self, last: int) -> int:
-        """As in `CheckSummary`."""
-        rows = itertools.islice(self._backwards(last), BATCH_STEPS)
+    def batch(self, last: int, *, exact: bool = False) -> int:
+        """A hash of the last layers' own gradients. The first layer's, if `exact` or not read."""
         last_layers, first_layer = row.LAST_LAYERS, row.FIRST_LAYER
         by_step = [
-            [each[at] for at in (last_layers if each[last_layers[0]] else first_layer)]
-            for each in rows
+            [each[at] for at in (first_layer if exact or not each[last_layers[0]] else last_layers)]
+            for each in self._rows(last, BATCH_STEPS)[1]
         ]
         if sum(row.is_informative(tokens[0]) for tokens in by_step) < BATCH_STEPS - 1:
             return 0
         return fold(itertools.chain([self.salt], *by_step), 4) | 1
 
-    def settings_token(self, group: int, last: int, count: int) -> int:
-        """Stands for the hyperparameters of the group's tensors, in `count` steps up to `last`."""
-        settings = sorted(recorded(self.header, group).items())
-        ordered = [word for _, (word, setting) in settings if changes_update(setting.name)]
+    def updates_token(self, group: int, last: int, count: int) -> int:
+        """Stands for the settings and the lost state of the group's tensors, in `count` steps."""
+        header, rows = self._rows(last, min(count, _LASTING))
+        settings = [each for _, each in sorted(recorded(header, group).items())]
+        ordered = [word for word, setting in settings if changes_update(setting.name)]
+        bits = sum({1 << setting.optimizer for _, setting in settings})
         # At float32's precision, so that a float equals the tensor that holds it.
         values = array.array("f")
-        for data in itertools.islice(self._copies(last), min(count, _LASTING) if ordered else 0):
-            values.extend(map(memoryview(data).cast("d").__getitem__, ordered))
+        for each in rows if ordered else ():
+            values.extend(map(each.cast("B").cast("d").__getitem__, ordered))
+            values.append(each[row.CLEARED] & bits)
         return token(values.tobytes(), 4) if values else 0
 
     def non_finite_source(self, last: int) -> NonFiniteSource | None:
-        """Where the present run of non-finite local gradients began, if that is still known.
+        """Where the present run of non-finite samples began, if that is still known."""
+        rows = list(self._rows(last, row.MAX_ROWS)[1])
+        found = filter(None, (self._in_gradients(rows), _in_weights(rows)))
+        return min(found, key=lambda source: (source.step, source.backward), default=None)
 
-        An overflow after which the update was skipped is followed by a finite gradient.
-        """
-        source, oldest = None, 0
-        for each in self._backwards(last):
-            oldest = each[row.STEP]
+    def ends_non_finite(self, last: int) -> bool:
+        return _in_weights(list(self._rows(last, row.MAX_ROWS)[1])) is not None
+
+    def last_step(self, last: int, count: int) -> LastStep | None:
+        """`count` steps have passed since the last good check."""
+        header, found = self._rows(last, min(max(count, 1), _RECENT))
+        if not (rows := list(found)):
+            return None
+        groups = {link.group for each in header.sentinels for link in each.links}
+        groups.update(anchor.group for each in header.settings for anchor in each.anchors)
+        ends = []
+        for group in sorted(groups):
+            own = [(link, at) for at, _, link in header.sentinels_in(group)]
+            read = sorted((link.key, *_latest(rows, at)) for link, at in own)
+            form = token(repr([each[:-1] for each in read]), 4)
+            tokens = [each[-1] for each in read]
+            exact = any(tokens) and all(link.exact for link, _ in own)
+            updates = self.updates_token(group, last, count)
+            ends.append(GroupEnd(group, form, fold(tokens), exact, updates))
+        batch, untouched = self.batch(last, exact=True), self._is_untouched(rows, last)
+        return LastStep(last, rows[0][row.COLLECTIVES], tuple(ends), batch, untouched)
+
+    def _is_untouched(self, rows: Sequence[Row], last: int) -> bool:
+        start, sentinels = self.memory.start_of(last + 1) + row.LEAVING, self.header.sentinels
+        now = (self.memory.words[start + at] >> row.FLAG_BITS for at in range(len(sentinels)))
+        return all(each and each == _latest(rows, at)[2] for at, each in enumerate(now))
+
+    def _in_gradients(self, rows: Sequence[Row]) -> NonFiniteSource | None:
+        """An overflow after which the update was skipped is followed by a finite gradient."""
+        source = None
+        for each in rows:
             passes = [(number, each[at]) for number, at in enumerate(row.FIRST_LAYER) if each[at]]
             if not self.accumulates:
                 passes = [pair for pair in passes if pair[1] & row.NON_FINITE] or passes
             for number, word in reversed(passes):
                 if not word & row.NON_FINITE:
                     return source
-                source = NonFiniteSource(oldest, each[row.COLLECTIVES], number)
-        return source if oldest == 1 else None
+                source = NonFiniteSource(each[row.STEP], each[row.COLLECTIVES], number)
+        return source if rows and rows[-1][row.STEP] == 1 else None
 
-    def ends_non_finite(self, last: int) -> bool:
-        tokens = (
-            each[row.LEAVING : row.STATE] for each in itertools.islice(self._backwards(last), 1)
-        )
-        return any(word & row.NON_FINITE for word in itertools.chain(*tokens))
+    def _rows(self, last: int, count: int) -> tuple[HistoryHeader, Iterator[memoryview]]:
+        """A header for `count` steps up to `last`, and those of their rows that are left.
 
-    def last_step(self, last: int, count: int) -> LastStep | None:
-        """`count` steps have passed since the last good check."""
-        if not (rows := list(itertools.islice(self._backwards(last), min(count, _RECENT)))):
-            return None
-        groups = {link.group for each in self.header.sentinels for link in each.links}
-        groups.update(anchor.group for each in self.header.settings for anchor in each.anchors)
-        ends = []
-        for group in sorted(groups):
-            own = [(link, at) for at, _, link in self.header.sentinels_in(group)]
-            read = sorted((link.key, *_latest(rows, at)) for link, at in own)
-            form = token(repr([each[:-1] for each in read]), 4)
-            tokens = [each[-1] for each in read]
-            content = fold(tokens or [self.settings_token(group, last, count)])
-            exact = any(tokens) and all(link.exact for link, _ in own)
-            ends.append(GroupEnd(group, form, content, exact))
-        return LastStep(last, rows[0][row.COLLECTIVES], tuple(ends), self.batch(last))
+        The newest row comes first. Rows that were written under another header are rearranged.
+        """
+        oldest = last - min(count, row.MAX_ROWS) + 1
+        parts = self.parts(since=oldest)
+        header = _with_settings_of(self.header, (part.header for part in parts[:-1]))
 
-    def _backwards(self, last: int) -> Iterator[Row]:
-        return (memoryview(data).cast("Q") for data in self._copies(last))
+        def rows() -> Iterator[memoryview]:
+            newest = last
+            for part in reversed(parts):
+                places = None if part.header is header else _places(part.header, header)
+                for step in range(newest, max(part.first, oldest) - 1, -1):
+                    if (words := part._copy(step)) is None:
+                        return
+                    if places:
+                        words = memoryview(
+                            array.array("Q", [words[p] if p >= 0 else 0 for p in places])
+                        )
+                    yield words
+                newest = min(newest, part.first - 1)
 
-    def _copies(self, last: int) -> Iterator[bytes]:
-        return itertools.takewhile(bool, map(self._copy, range(last, self.first - 1, -1)))
+        return header, rows()
 
-    def _copy(self, step: int) -> bytes:
-        """Empty if the row is gone. One copy holds the GIL, so no step can come between."""
+    def _copy(self, step: int) -> memoryview | None:
+        """None if the row is gone. One copy holds the GIL, so no step can come between."""
         start = self.memory.start_of(step)
-        data = self.memory.words[start : start + row.ROW_WORDS].tobytes()
-        return data if memoryview(data).cast("Q")[row.STEP] == step else b""
+        data = self.memory.words[start : start + self.header.row_words].tobytes()
+        words = memoryview(data).cast("Q")
+        return words if words[row.STEP] == step else None
+
+
+def _identity(setting: Setting) -> Hashable:
+    return setting.anchors, key_of(setting.name)
+
+
+def _with_settings_of(header: HistoryHeader, earlier: Iterable[HistoryHeader]) -> HistoryHeader:
+    """Adds the settings that only earlier optimizers had."""
+    if not (old := {_identity(each): each for other in earlier for each in other.settings}):
+        return header
+    for each in header.settings:
+        old.pop(_identity(each), None)
+    return replace(header, settings=(*header.settings, *old.values())[: row.MAX_SETTINGS])
+
+
+def _places(source: HistoryHeader, target: HistoryHeader) -> list[int]:
+    """For each word of the target's rows, the same word in the source's, or -1."""
+    places = [
+        at if at < row.ENTERING or at in row.FIRST_LAYER else -1 for at in range(row.SETTINGS)
+    ]
+    sentinels = {(each.name, each.links): at for at, each in enumerate(source.sentinels)}
+    for at, each in enumerate(target.sentinels):
+        if (old := sentinels.get((each.name, each.links))) is not None:
+            for start in (row.ENTERING, row.GRADIENT, row.LEAVING):
+                places[start + at] = start + old
+            for new, earlier in zip(row.state_columns(at), row.state_columns(old), strict=True):
+                places[new] = earlier
+    settings = {_identity(each): row.SETTINGS + at for at, each in enumerate(source.settings)}
+    return places + [settings.get(_identity(each), -1) for each in target.settings]
+
+
+def _in_weights(rows: Sequence[Row]) -> NonFiniteSource | None:
+    """Only sentinels that were seen finite count. The others are masks, or broke too long ago."""
+    sources: list[NonFiniteSource] = []
+    points = {row.LEAVING: IN_UPDATED_WEIGHTS, row.ENTERING: IN_ENTERING_WEIGHTS}
+    for at in range(row.MAX_SENTINELS):
+        source = None
+        for each, point in ((r, p) for r in rows for p in points if r[p + at]):
+            if not each[point + at] & row.NON_FINITE:
+                sources += filter(None, [source])
+                break
+            source = NonFiniteSource(each[row.STEP], each[row.COLLECTIVES], points[point])
+    return min(sources, key=lambda source: (source.step, source.backward), default=None)
 
 
 def _latest(rows: Sequence[Row], sentinel: int) -> tuple[int, int, int]:

@@ -44,6 +44,11 @@ class FirstStep:
     def step(self) -> int:
         return self.shown(self.onset.step)
 
+    @property
+    def cohorts(self) -> tuple[Ranks, Ranks]:
+        """The largest cohort with the ranks that agreed with it, and those that did not."""
+        return self.ranks_where(lambda _, side: not side), self.ranks_where(lambda _, side: side)
+
     def ranks_where(self, test: Callable[[Onset, int], object]) -> Ranks:
         """`test` takes an onset and one of its two sides."""
         parted = {rank for onset in self.onsets for rank in onset.sides[1].ranks}
@@ -143,8 +148,11 @@ def _written(case: FirstStep) -> Iterator[_Answer]:
 
 def _was_written(onset: Onset, side: int) -> bool:
     earlier = onset.sides[side].rows[: onset.pair.indices[side]]
-    for word in (column.words[side] for column in onset.differing(Reading.ENTERING)):
-        last = next((each for each in reversed(earlier) if each[word]), None)
+    for column in onset.differing(Reading.ENTERING):
+        word, bit = column.words[side], 0 if column.optimizer is None else 1 << column.optimizer
+        last = next(
+            (each for each in reversed(earlier) if each[word] or each[row.STEPPED] & bit), None
+        )
         if last and last[word - row.ENTERING + row.LEAVING] not in (0, onset.rows[side][word]):
             return True
     return False
@@ -219,9 +227,11 @@ def _reducer_ran(onset: Onset, side: int) -> bool | None:
 
 def _state(case: FirstStep) -> Iterator[_Answer]:
     onset = case.onset
-    resetters = case.ranks_where(lambda o, side: o.rows[side][row.RESET])
+    word = row.CLEARED if onset.one_sided_clear else row.RESET
+    resetters = case.ranks_where(lambda o, side: o.rows[side][word])
     inputs = onset.differing(Reading.ENTERING, Reading.GRADIENT, Reading.SETTING)
-    if proven := onset.has_one_sided_reset and bool(onset.differing(Reading.STATE) or not inputs):
+    reset = onset.has_one_sided_reset or onset.one_sided_clear
+    if proven := reset and bool(onset.differing(Reading.STATE) or not inputs):
         evidence = f"The optimizer's state was cleared or loaded on {spell(resetters)} before "
         evidence += f"step {case.step}."
     elif columns := onset.differing(Reading.STATE):
@@ -261,8 +271,5 @@ def _names(columns: Iterable[RowColumn]) -> str:
 
 
 def _against(case: FirstStep) -> str:
-    parted, rest = (
-        case.ranks_where(lambda _, side: side),
-        case.ranks_where(lambda _, side: not side),
-    )
+    rest, parted = case.cohorts
     return f"{spell(parted)} against {spell(rest)}"

@@ -5,16 +5,17 @@ from dataclasses import dataclass, replace
 
 from ddpwatch.core.detail import Detail
 from ddpwatch.core.ranks import group_ranks, ranks_of
-from ddpwatch.core.report import Cause, Kind, Status, Suspect
+from ddpwatch.core.report import Cause, Finding, Kind, Status, Suspect
 from ddpwatch.core.step_history import BASELINE_ROWS, StepHistory
-from ddpwatch.verdict.cohorts import weights_of
+from ddpwatch.verdict.cohorts import outliers_of, weights_of
 from ddpwatch.verdict.history.causes import Explanation, FirstStep, explain
 from ddpwatch.verdict.history.onset import Onset, PairResult, Scope, compare_pair
 from ddpwatch.verdict.history.pairing import Timeline
-from ddpwatch.verdict.results import GroupCheck, GroupResult, GroupState
+from ddpwatch.verdict.results import GroupCheck, GroupResult, GroupState, Result
 
 Shown = Callable[[int], int]
 """Turns a step into the trainer's number for it."""
+_UPDATE = "the optimizer's update"
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,6 @@ class Dating:
     sampled: bool
     """The samples of the weights show it, and not just a setting or a count."""
 
-    @property
-    def shows_unequal_settings(self) -> bool:
-        """Among ranks that hold shards, that is itself the divergence."""
-        causes = (suspect.cause for suspect in self.explanation.proven)
-        return self.onset.pair.sure and Cause.HYPERPARAMETERS in causes
-
 
 def scope_of(check: GroupCheck, state: GroupState, every: int) -> Scope | None:
     """None if the ranks were never seen to agree."""
@@ -41,7 +36,9 @@ def scope_of(check: GroupCheck, state: GroupState, every: int) -> Scope | None:
     if start is None:
         return None
     baseline = 0 if check.sharded else min(start - state.good_since, every, BASELINE_ROWS)
-    return Scope(check.replicas.key, start, baseline, state.exact, check.joined)
+    return Scope(
+        check.replicas.key, start, baseline, state.exact, check.joined, sharded=check.sharded
+    )
 
 
 def compare_cohorts(
@@ -68,14 +65,12 @@ def date(
     results: Sequence[PairResult], scope: Scope, shown: Shown, *, state_is_equal: bool = False
 ) -> Dating | None:
     """None if the histories saw nothing, or not its beginning."""
-    ranks = ranks_of(rank for result in results for side in result.sides for rank in side.ranks)
 
     def earliest(onsets: Sequence[Onset], *, sampled: bool) -> Dating | None:
-        step = min((onset.step for onset in onsets), default=None)
-        if not (first := [onset for onset in onsets if onset.step == step]):
+        case = _first_step(onsets, results, scope, shown)
+        if case is None:
             return None
-        case = FirstStep(first, ranks, shown, state_is_equal, scope.joined)
-        return Dating(first[0], explain(case), sampled)
+        return Dating(case.onset, explain(replace(case, state_is_equal=state_is_equal)), sampled)
 
     runs = [result.run for result in results if result.run]
     if not all(run.follows_equal for run in runs):
@@ -115,6 +110,39 @@ def of_replicas(
     return result if cause is Cause.SINGLE_ELEMENT else _explained(result, found.explanation)
 
 
+def unequal_updates(results: Sequence[PairResult], scope: Scope, shown: Shown) -> Result | None:
+    """The first step in which the ranks' optimizers are proven not to have done the same."""
+    facts = (each.fact for each in results if each.fact and each.fact.pair.sure)
+    case = _first_step([fact for fact in facts if fact.has_unequal_updates], results, scope, shown)
+    if case is None or not (explanation := explain(case)).proven:
+        return None
+    findings = explanation.findings or (Finding(Kind.OPTIMIZER_STATE, _UPDATE, case.cohorts),)
+    return Result(
+        Status.DIVERGED,
+        findings=findings,
+        suspects=explanation.proven,
+        outliers=outliers_of(findings[:1]),
+        first_bad=case.onset.step if case.onset.has_beginning else None,
+    )
+
+
+def unequal_settings(results: Sequence[PairResult], scope: Scope, shown: Shown) -> str:
+    """In words, the first hyperparameters that differed. Empty if none did."""
+    found = unequal_updates(results, scope, shown)
+    own = (s for s in (found.suspects if found else ()) if s.cause is Cause.HYPERPARAMETERS)
+    return next((suspect.evidence.removesuffix(".") for suspect in own), "")
+
+
+def compare_updates(
+    check: GroupCheck, details: Mapping[int, Detail], state: GroupState, scope: Scope
+) -> list[PairResult]:
+    """Compares the histories of ranks whose optimizers' settings, state or counts differ."""
+    if not (histories := _histories(details)):  # As at every healthy check.
+        return []
+    keys = {rank: (d.optimizer, d.settings, check.steps[rank]) for rank, d in check.digests.items()}
+    return compare_cohorts(_cohorts(keys, check), histories, scope, state)
+
+
 def of_shards(
     result: GroupResult,
     details: Mapping[int, Detail],
@@ -122,22 +150,27 @@ def of_shards(
     scope: Scope,
     shown: Shown,
 ) -> GroupResult:
-    """The check sees only the present settings, so the histories may find what it did not."""
-    if not (histories := _histories(details)):  # As at every healthy check.
-        return result
-    check = result.check
-    keys = {rank: (d.optimizer, d.settings, check.steps[rank]) for rank, d in check.digests.items()}
+    """The check sees only the present step, so the histories may find what it did not."""
     reset = any(finding.kind is Kind.OPTIMIZER_STATE for finding in result.findings)
     scope = replace(scope, reset=reset)
-    results = compare_cohorts(_cohorts(keys, check), histories, scope, state)
-    if not (found := date(results, scope, shown)):
-        return result
-    if found.shows_unequal_settings and result.status is not Status.DIVERGED:
-        outliers = dict.fromkeys(found.onset.sides[1].ranks, 1)
-        result = replace(result, status=Status.DIVERGED, findings=(), outliers=outliers)
-    if found.shows_unequal_settings or reset:
+    results = compare_updates(result.check, details, state, scope)
+    if reset and (found := date(results, scope, shown)):
         return _explained(replace(result, first_bad=found.onset.step), found.explanation)
-    return result
+    if (unequal := unequal_updates(results, scope, shown)) is None:
+        return result
+    if result.status is not Status.DIVERGED:
+        result = replace(result, status=Status.DIVERGED, findings=(), outliers=unequal.outliers)
+    explanation = Explanation(unequal.suspects, findings=unequal.findings)
+    return _explained(replace(result, first_bad=unequal.first_bad), explanation)
+
+
+def _first_step(
+    onsets: Sequence[Onset], results: Sequence[PairResult], scope: Scope, shown: Shown
+) -> FirstStep | None:
+    ranks = ranks_of(rank for result in results for side in result.sides for rank in side.ranks)
+    step = min((onset.step for onset in onsets), default=None)
+    first = [onset for onset in onsets if onset.step == step]
+    return FirstStep(first, ranks, shown, joined=scope.joined) if first else None
 
 
 def _explained(result: GroupResult, explanation: Explanation) -> GroupResult:

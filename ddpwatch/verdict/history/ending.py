@@ -1,16 +1,18 @@
-"""Compares the steps after the last check, once the job has ended.
+"""Compares the histories of the steps after the last check, once the job has ended.
 
 It goes by the samples that each step left, and so not by what happened to the weights afterwards.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import replace
 
+from ddpwatch.core.ending import RankEnding
 from ddpwatch.core.options import Options
 from ddpwatch.core.ranks import Ranks, ReplicaGroup, group_ranks, ranks_of
-from ddpwatch.core.records import GroupInfo, NonFiniteSource
+from ddpwatch.core.records import GroupInfo
 from ddpwatch.core.report import Cause, Finding, Kind, Status, Suspect
-from ddpwatch.core.step_history import GroupEnd, LastStep, StepHistory
+from ddpwatch.core.step_history import GroupEnd, LastStep
+from ddpwatch.verdict import warnings
 from ddpwatch.verdict.cohorts import outliers_of
 from ddpwatch.verdict.history import dating
 from ddpwatch.verdict.history.onset import PairResult
@@ -21,77 +23,70 @@ _UNNAMED = "sampled parameters"
 _UNKNOWN = Suspect(
     Cause.UNKNOWN,
     "Nothing in the step history proves why the replicas parted.",
-    "Rerun from the last good checkpoint with every=1. The check then sees the inputs of the very "
+    "Rerun from a safe checkpoint with every=1. The check then sees the inputs of the very "
     "step that does it.",
 )
 
 
-@dataclass(frozen=True)
-class RankEnding:
-    """What one rank has said as it ended."""
-
-    rank: int
-    last: LastStep
-    non_finite_source: NonFiniteSource | None = None
-    history: StepHistory | None = None
-    """Only a few ranks send theirs."""
-
-
-class EndComparison:
+class SampleComparison:
     """Takes the groups one by one, those with the most histories first."""
 
     def __init__(self, options: Options, shown: dating.Shown, *, joined: bool) -> None:
         self._options, self._shown, self._joined = options, shown, joined
-        self._by_design = False
+        self.by_design = False
         """Some replicas are equal only at the checks, as under local SGD."""
 
     def compare(
         self, group: GroupInfo, endings: Sequence[RankEnding], state: GroupState
     ) -> GroupResult | None:
-        """None unless the ranks have diverged."""
-        steps = {each.rank: each.last.step for each in endings}
+        """None unless the ranks have diverged, or the result has a warning."""
+        lasts = {each.rank: each.last for each in endings if each.last}
+        steps = {rank: last.step for rank, last in lasts.items()}
         replicas = ReplicaGroup(group.key, group.ranks)
         check = GroupCheck(replicas, {}, steps, joined=self._joined, sharded=group.sharded)
         # A token cannot tell a difference within the tolerance from one beyond it.
         judged = group.sharded or (state.exact and not (state.diverged or self._options.tolerance))
         if not judged or (scope := dating.scope_of(check, state, self._options.every)) is None:
             return None
-        ends = {e.rank: end for e in endings for end in e.last.groups if end.group == group.key}
+        ends = {
+            r: end for r, last in lasts.items() for end in last.groups if end.group == group.key
+        }
         counts = {rank: steps[rank] + state.lags.get(rank, 0) for rank in ends}
         by_end = group_ranks((rank, (counts[rank], end)) for rank, end in ends.items())
         # First the one that went on longest, so that each other is compared up to its own end.
         cohorts = sorted(by_end.values(), key=lambda each: (-counts[each[0]], -len(each), each[0]))
         if len(cohorts) < 2 or counts[cohorts[0][0]] <= scope.start:
             return None
-        histories = {each.rank: each.history for each in endings if each.history}
+        histories = {e.rank: e.records.history for e in endings if e.records and e.records.history}
         results = dating.compare_cohorts(cohorts, histories, scope, state)
-        self._by_design |= any(each.by_design for each in results)
+        self.by_design |= any(each.by_design for each in results)
         found = dating.date(results, scope, self._shown)
+        result = GroupResult(Status.DIVERGED, state.last_good, (), (_UNKNOWN,), check=check)
+        if group.sharded and not (found and found.onset.absence and len(set(steps.values())) > 1):
+            unequal = dating.unequal_updates(results, scope, self._shown)
+            if unequal is None:
+                return None
+            result = replace(result, findings=unequal.findings, suspects=unequal.suspects)
+            return replace(result, outliers=unequal.outliers, first_bad=unequal.first_bad)
         if group.sharded:
-            findings = _unequal_updates(found, steps)
-        elif self._by_design:
+            findings: tuple[Finding, ...] = (step_counts(steps),)
+        elif self.by_design:
             return None
         elif findings := tuple(_unequal_samples(results, found)):
             findings += found.explanation.findings if found else ()
+        elif findings := tuple(_unequal_ends(lasts, ends, counts, histories.keys())):
+            found = None
         else:
-            findings, found = tuple(_unequal_ends(endings, ends, counts)), None
-        if not findings:
-            return None
-        outliers = outliers_of(findings[:1])
-        result = GroupResult(
-            Status.DIVERGED, state.last_good, findings, (_UNKNOWN,), outliers, check=check
-        )
+            settings = "" if self._joined else dating.unequal_settings(results, scope, self._shown)
+            warned = tuple(warnings.of_settings([settings]))
+            return (
+                GroupResult(Status.INCONCLUSIVE, warnings=warned, check=check) if warned else None
+            )
+        result = replace(result, findings=findings, outliers=outliers_of(findings[:1]))
         if found is None:
             return result
         suspects = found.explanation.proven or (_UNKNOWN, *found.explanation.hints)
         return replace(result, suspects=suspects, first_bad=found.onset.step)
-
-
-def _unequal_updates(found: dating.Dating | None, steps: Mapping[int, int]) -> tuple[Finding, ...]:
-    """Of ranks that hold shards of one tensor."""
-    if found and found.onset.absence and len(set(steps.values())) > 1:
-        return (step_counts(steps),)
-    return found.explanation.findings if found and found.shows_unequal_settings else ()
 
 
 def _unequal_samples(
@@ -111,12 +106,13 @@ def _unequal_samples(
 
 
 def _unequal_ends(
-    endings: Sequence[RankEnding], ends: Mapping[int, GroupEnd], counts: Mapping[int, int]
+    lasts: Mapping[int, LastStep],
+    ends: Mapping[int, GroupEnd],
+    counts: Mapping[int, int],
+    senders: Set[int],
 ) -> Iterator[Finding]:
     """Among ranks that ended at the same step, if one cohort of them has sent no history."""
-    exact = (each for each in endings if each.rank in ends and ends[each.rank].exact)
-    places = ((e.rank, (counts[e.rank], e.last.collectives, ends[e.rank].form)) for e in exact)
-    senders = {each.rank for each in endings if each.history}
+    places = ((r, (counts[r], lasts[r].collectives, e.form)) for r, e in ends.items() if e.exact)
     for ranks in group_ranks(places).values():
         cohorts = sorted(group_ranks((rank, ends[rank].token) for rank in ranks).values())
         if len(cohorts) > 1 and any(map(senders.isdisjoint, cohorts)):

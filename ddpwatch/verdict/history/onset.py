@@ -32,6 +32,8 @@ class Scope:
     """The tensors that a check has found to differ."""
     reset: bool = False
     """A check has found unequal counts of steps in the optimizer's state."""
+    sharded: bool = False
+    """The ranks hold shards, so an unequal update shows in no sample of the weights."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Onset:
     """The first of the iterations just before it in which one rank made no step."""
     one_sided: int = 0
     """The bits of the sentinels' optimizers that only one rank stepped."""
+    one_sided_clear: bool = False
+    """One rank's optimizer had lost its state, and the other's had not."""
     last_steps: dict[RowColumn, int] = field(default_factory=dict)
     """By setting that differs, the last step for which it went on doing so."""
     lasting: set[RowColumn] = field(default_factory=set)
@@ -65,6 +69,11 @@ class Onset:
     @property
     def has_one_sided_reset(self) -> bool:
         return bool(self.rows[0][row.RESET]) != bool(self.rows[1][row.RESET])
+
+    @property
+    def has_unequal_updates(self) -> bool:
+        """Whether the two ranks' optimizers did not do the same, whatever their gradients."""
+        return bool(self.differing(Reading.SETTING) or self.one_sided or self.one_sided_clear)
 
     def differing(self, *readings: Reading) -> list[RowColumn]:
         return [c for c, differs in self.compared.items() if differs and c.reading in readings]
@@ -130,7 +139,7 @@ class _Search:
         self._sides, self._scope, self._columns = sides, scope, columns
         self._trusted = set(filter(_must_be_equal, columns))
         self._unequal_gradients = False
-        self._optimizers = _bits(each for each in columns if each.link)
+        self._optimizers = _bits(each for each in columns if each.link or scope.sharded)
         self._unread = 0
         """The optimizers that only one rank stepped, until their weights are read again."""
         self._run: Onset | None = None
@@ -171,7 +180,10 @@ class _Search:
             if were_unequal:  # They were made equal again, as by a broadcast.
                 self._fact = None
         skipped = here.absence and not self._scope.joined
-        if here.differing(Reading.SETTING) or (skipped and not read):
+        unequal = (
+            here.has_unequal_updates if self._scope.sharded else here.differing(Reading.SETTING)
+        )
+        if unequal or (skipped and not read):
             self._fact = self._fact or here
         elif self._scope.reset and here.has_one_sided_reset and not self._fact:
             self._resets.append(here)
@@ -194,6 +206,9 @@ class _Search:
         one_sided, recorded = 0, self._has_updates(pair)
         if recorded:
             one_sided = (rows[0][row.STEPPED] ^ rows[1][row.STEPPED]) & self._optimizers
+        cleared = any(
+            a[row.CLEARED] & b[row.HAS_STATE] & self._optimizers for a, b in (rows, rows[::-1])
+        )
         compared = compare_rows(self._columns, *rows)
         unequal_gradients = self._unequal_gradients
         self.note(compared)
@@ -220,6 +235,7 @@ class _Search:
             has_beginning,
             absence,
             one_sided,
+            cleared,
         )
 
     def _has_updates(self, pair: RowPair) -> bool:
