@@ -10,7 +10,7 @@ from ddpwatch.compat.internals import dtensor_class, or_none
 from ddpwatch.core.report import Kind
 from ddpwatch.layout.adapter import Adapter, Claim
 from ddpwatch.layout.adapters.fsdp1 import FSDP_REDUCER, require_known_torch
-from ddpwatch.layout.adapters.fsdp2_unit import FSDP2Unit
+from ddpwatch.layout.adapters.fsdp2_unit import FSDP2Unit, current_shard
 from ddpwatch.layout.units import Unit
 
 
@@ -56,5 +56,5 @@ def _shards(module: Any) -> dict[tuple[int, str], Tensor]:
             info = parameter._module_info
             names = [info.param_name, *info.shared_param_names]
             for holder, name in zip([info.module, *info.shared_modules], names, strict=True):
-                shards[id(holder), name] = parameter.sharded_param
+                shards[id(holder), name] = current_shard(group, parameter)
     return shards

@@ -36,7 +36,7 @@ class FSDP2Unit(Unit):
         return self.owner.mesh_info.shard_process_group  # type: ignore[no-any-return]
 
     def keys(self) -> Sequence[Hashable]:
-        return [id(parameter.sharded_param) for parameter in self.owner.fsdp_params]
+        return [id(current_shard(self.owner, parameter)) for parameter in self.owner.fsdp_params]
 
     def copies(self) -> Iterator[tuple[int, Tensor]]:
         for place, parameter in enumerate(self.owner.fsdp_params):
@@ -83,6 +83,14 @@ class FSDP2Unit(Unit):
 
     def release(self) -> None:
         self.owner._to_sharded()
+
+
+def current_shard(group: Any, parameter: Any) -> Tensor:
+    """A loader may replace a module's parameter. FSDP adopts the new one as it first gathers."""
+    info = parameter._module_info
+    adopted = group._reset_sharded_params
+    shard: Tensor = parameter.sharded_param if adopted else getattr(info.module, info.param_name)
+    return shard
 
 
 def _gathered(parameter: Any, rank: int) -> GatheredTensor:
