@@ -1,8 +1,11 @@
 """A manifest: the name, shape, dtype and fingerprint of each whole tensor."""
 
 import base64
+import errno
 import json
 import os
+import re
+import stat
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +26,9 @@ FORMAT = 1
 KIND = "ddpwatch manifest"
 MAX_JSON_BYTES = 200_000_000
 _LABEL = "the manifest"
+_HEAD_BYTES = 1 << 20
+_MANIFEST_HEAD = re.compile(rf'\s*\{{[^\0]*"kind"\s*:\s*"{KIND}"')
+"""It also matches a damaged manifest, but not a checkpoint that has one inside it."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +114,11 @@ class Manifest(Mapping[str, Fingerprint]):
             return parse_manifest(data)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """The file appears whole or not at all, even if several ranks write it."""
+        """The file appears whole or not at all, even if several ranks write it.
+
+        Raises FileExistsError if the path is that of anything but a manifest or an empty file.
+        """
+        require_replaceable(path)
         target = Path(os.path.realpath(os.path.expanduser(path)))
         target.parent.mkdir(parents=True, exist_ok=True)
         with drafted(target, as_text(self)) as draft:
@@ -122,6 +132,23 @@ class Manifest(Mapping[str, Fingerprint]):
 
     def _contents(self) -> dict[str, tuple[Spec, Fingerprint]]:
         return {name: (each.spec, each.fingerprint) for name, each in self._tensors.items()}
+
+
+def require_replaceable(path: str | os.PathLike[str]) -> None:
+    """A slip in the arguments must not overwrite a checkpoint."""
+    target = Path(os.path.expanduser(path))
+    try:
+        if stat.S_ISREG(target.stat().st_mode):
+            with target.open("rb") as file:
+                head = file.read(_HEAD_BYTES)
+            if not head or _MANIFEST_HEAD.match(head.decode(json.detect_encoding(head), "replace")):
+                return
+            reason = "it exists, and is no manifest, so it is not overwritten"
+        else:
+            reason = "it exists, and is not a file; name a file for the manifest"
+    except FileNotFoundError:
+        return
+    raise FileExistsError(errno.EEXIST, reason, os.fspath(path))
 
 
 def differing_element(a: Fingerprint, b: Fingerprint, spec: Spec) -> tuple[int, ...] | None:

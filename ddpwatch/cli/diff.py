@@ -4,12 +4,14 @@ Exits with 0 if they are the same, 1 if they differ and 2 if they could not be c
 """
 
 import argparse
+import json
 import sys
 from contextlib import closing
 
 from ddpwatch.cli.reading import TROUBLE, emit, run_reader
 
 SAME, DIFFERENT = 0, 1
+_JSON_FORMAT = 1
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,13 +41,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    return run_reader(lambda: _run(arguments))
+    def complain(reason: str) -> None:
+        print(f"ddpwatch diff: {reason}", file=sys.stderr)
+        if arguments.json:
+            emit(_as_json({"status": "trouble", "error": reason}), "diff")
+
+    return run_reader(lambda: _run(arguments), complain)
 
 
 def _run(arguments: argparse.Namespace) -> int:
     # Imported here, so that --help does not wait for torch.
-    from ddpwatch.checkpoints import CheckpointError
-    from ddpwatch.checkpoints.diff.as_json import outcome_json, trouble_json
+    from ddpwatch.checkpoints.diff.as_json import outcome_fields
     from ddpwatch.checkpoints.diff.as_text import outcome_text
     from ddpwatch.checkpoints.diff.comparison import compare
     from ddpwatch.checkpoints.diff.progress import ProgressBar
@@ -53,20 +59,20 @@ def _run(arguments: argparse.Namespace) -> int:
     from ddpwatch.checkpoints.errors import blaming
 
     paths = [arguments.first, *arguments.others]
-    try:
-        # An exception that escaped would exit with 1, which says "different".
-        with blaming(" and ".join(paths)), closing(ProgressBar(sys.stderr)) as progress:
-            sides = open_sides(paths, DiffScope(arguments.all, tuple(arguments.key)))
-            outcome = compare(sides, progress)
-    except CheckpointError as error:
-        print(f"ddpwatch diff: {error}", file=sys.stderr)
-        if arguments.json:
-            emit(trouble_json(str(error)), "diff")
-        return TROUBLE
-    text = outcome_json(outcome) if arguments.json else outcome_text(outcome, arguments.limit)
+    with blaming(" and ".join(paths)), closing(ProgressBar(sys.stderr)) as progress:
+        sides = open_sides(paths, DiffScope(arguments.all, tuple(arguments.key)))
+        outcome = compare(sides, progress)
+    if arguments.json:
+        text = _as_json(outcome_fields(outcome))
+    else:
+        text = outcome_text(outcome, arguments.limit)
     if not emit(text, "diff"):
         return TROUBLE
     return SAME if outcome.same else DIFFERENT
+
+
+def _as_json(fields: dict[str, object]) -> str:
+    return json.dumps({"format": _JSON_FORMAT, **fields}, indent=2, allow_nan=False)
 
 
 def _row_count(text: str) -> int:

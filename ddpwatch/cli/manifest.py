@@ -4,14 +4,12 @@ Exits with 0 if it was written, and with 2 if not.
 """
 
 import argparse
-import os
 import sys
 from contextlib import closing
 
 from ddpwatch.cli.reading import TROUBLE, emit, run_reader
 from ddpwatch.core.text import listed
 
-_HEAD_BYTES = 4096
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
@@ -27,36 +25,32 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    return run_reader(lambda: _run(arguments))
+    def complain(reason: str) -> None:
+        print(f"ddpwatch manifest: {reason}", file=sys.stderr)
+
+    return run_reader(lambda: _run(arguments), complain)
 
 
 def _run(arguments: argparse.Namespace) -> int:
     # Imported here, so that --help does not wait for torch.
-    from ddpwatch.checkpoints import CheckpointError
     from ddpwatch.checkpoints.diff.progress import ProgressBar
     from ddpwatch.checkpoints.errors import blaming
-    from ddpwatch.checkpoints.manifest import as_text
+    from ddpwatch.checkpoints.manifest import as_text, require_replaceable
     from ddpwatch.checkpoints.to_manifest import manifest_of_file
 
     path, output = arguments.checkpoint, arguments.output
-    try:
-        dtype = None if arguments.dtype is None else _dtype(arguments.dtype)
-        if output not in (None, "-"):
-            with blaming(output):
-                _require_replaceable(output)
-        with blaming(path), closing(ProgressBar(sys.stderr, "reading")) as bar:
-            made, left = manifest_of_file(
-                path, dtype, arguments.key, bar, state=arguments.optimizer
-            )
-        if left:
-            print(f"ddpwatch manifest: left out {listed(left)}; see --key", file=sys.stderr)
-        if output in (None, "-"):
-            return 0 if emit(as_text(made).rstrip(), "manifest") else TROUBLE
-        with blaming(output):
-            made.save(output)
-    except CheckpointError as error:
-        print(f"ddpwatch manifest: {error}", file=sys.stderr)
-        return TROUBLE
+    dtype = None if arguments.dtype is None else _dtype(arguments.dtype)
+    if output not in (None, "-"):
+        with blaming(output):  # Not only after minutes of reading.
+            require_replaceable(output)
+    with blaming(path), closing(ProgressBar(sys.stderr, "reading")) as bar:
+        made, left = manifest_of_file(path, dtype, arguments.key, bar, state=arguments.optimizer)
+    if left:
+        print(f"ddpwatch manifest: left out {listed(left)}; see --key", file=sys.stderr)
+    if output in (None, "-"):
+        return 0 if emit(as_text(made).rstrip(), "manifest") else TROUBLE
+    with blaming(output):
+        made.save(output)
     return 0
 
 
@@ -70,18 +64,3 @@ def _dtype(text: str) -> str:
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise CheckpointError(f"--dtype {text}: not a floating-point dtype, such as bfloat16")
     return str(dtype).removeprefix("torch.")
-
-
-def _require_replaceable(output: str) -> None:
-    """A slip in the arguments must not overwrite a checkpoint."""
-    from ddpwatch.checkpoints.errors import Unusable
-    from ddpwatch.checkpoints.manifest import KIND
-
-    if os.path.exists(output := os.path.expanduser(output)):
-        if not os.path.isfile(output):
-            raise Unusable("not a file; name one, or leave out -o to write to stdout")
-        with open(output, "rb") as file:
-            head = file.read(_HEAD_BYTES)
-        # A checkpoint may have a manifest inside it, but is no text.
-        if head and (KIND.encode() not in head or b"\0" in head):
-            raise Unusable("it exists, and is no manifest, so it is not overwritten")

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 from ddpwatch.checkpoints import open_checkpoint
+from ddpwatch.checkpoints.diff import as_text
 from ddpwatch.checkpoints.diff.comparison import compare
 from ddpwatch.checkpoints.diff.progress import ProgressBar
 from tests.checkpoints import samples
@@ -174,3 +176,31 @@ def test_as_a_process_without_extras_on_an_ascii_terminal(tmp_path):
     )
     assert (done.returncode, done.stderr) == (1, "")
     assert r"gr\xf6\xdfe" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("failure", "words"),
+    [
+        ("raise MemoryError", "MemoryError"),
+        ("raise ImportError('failed to map segment')", "failed to map segment"),
+        ("import ctypes; ctypes.CDLL(None).exit(1)", "ended with exit code 1"),
+        ("import os; os.kill(os.getpid(), 9)", "ended with signal 9"),
+    ],
+)
+def test_a_torch_that_cannot_load_is_trouble_and_no_difference(tmp_path, failure, words):
+    """These are the ways in which it fails under a cap on memory."""
+    (tmp_path / "torch.py").write_text(failure)
+    done = subprocess.run(
+        [sys.executable, "-m", "ddpwatch", "diff", "a.pt", "b.pt", "--json"],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1) and words in done.stderr
+    assert json.loads(done.stdout)["status"] == "trouble"
+
+
+def test_a_fault_while_wording_the_result_is_trouble(diff, monkeypatch):
+    monkeypatch.setattr(as_text, "outcome_text", Mock(side_effect=MemoryError))
+    assert "MemoryError" in diff(weights(), weights()).trouble

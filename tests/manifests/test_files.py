@@ -59,6 +59,23 @@ def test_a_failed_save_leaves_the_old_file(saved, monkeypatch):
     assert saved.read_bytes() == before and os.listdir(saved.parent) == ["m.json"]
 
 
+def test_save_replaces_only_a_manifest(saved, tmp_path):
+    made = ddpwatch.manifest(Net(seed=1))
+    torch.save({"model": Net().state_dict(), "manifest": saved.read_text()}, tmp_path / "model.pt")
+    samples.save_safetensors({"w": torch.ones(2)}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"note": "see the ddpwatch manifest"}')
+    (tmp_path / "link").symlink_to("model.pt")
+    for name in ("model.pt", "model.safetensors", "config.json", "link"):
+        before = (tmp_path / name).read_bytes()
+        with pytest.raises(FileExistsError, match=f"is not overwritten.*{name}"):
+            made.save(tmp_path / name)
+        assert (tmp_path / name).read_bytes() == before
+    for old in (saved.read_text(), saved.read_text()[:100], ""):
+        saved.write_text(old)
+        made.save(saved)
+        assert Manifest.load(saved) == made
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_that_an_editor_saved_again(saved, diff, encoding):
     again = json.dumps(json.loads(saved.read_text()) | {"note": 1}, indent=4, sort_keys=True)

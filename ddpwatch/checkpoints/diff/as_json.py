@@ -1,30 +1,19 @@
 """The outcome of a comparison, for programs."""
 
-import json
 import math
 
 from ddpwatch.checkpoints.checkpoint import Checkpoint
 from ddpwatch.checkpoints.diff.comparison import Comparison, Difference, DiffResult
 from ddpwatch.checkpoints.stored import Spec
 
-FORMAT = 1
 
-
-def outcome_json(outcome: DiffResult) -> str:
-    return _dump(
-        status="same" if outcome.same else "different",
-        checkpoints=[_checkpoint(side) for side in outcome.sides],
-        cohorts=outcome.cohorts,
-        comparisons=[_comparison(comparison) for comparison in outcome.comparisons],
-    )
-
-
-def trouble_json(message: str) -> str:
-    return _dump(status="trouble", error=message)
-
-
-def _dump(**fields: object) -> str:
-    return json.dumps({"format": FORMAT, **fields}, indent=2, allow_nan=False)
+def outcome_fields(outcome: DiffResult) -> dict[str, object]:
+    return {
+        "status": "same" if outcome.same else "different",
+        "checkpoints": [_checkpoint(side) for side in outcome.sides],
+        "cohorts": outcome.cohorts,
+        "comparisons": [_comparison(comparison) for comparison in outcome.comparisons],
+    }
 
 
 def _checkpoint(side: Checkpoint) -> dict[str, object]:
