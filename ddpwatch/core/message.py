@@ -63,7 +63,8 @@ def _verified(report: Report, checkpoint: str) -> str:
         who = "the model" if len(report.ranks) == 1 else "every rank"
         return f"{who} holds {checkpoint}{', BUT' * bool(report.warnings)}"
     if report.status is Status.DIVERGED:
-        subject = "optimizer" if report.cause is Cause.OPTIMIZER_STATE else "model"
+        in_optimizer = report.cause in (Cause.OPTIMIZER_STATE, Cause.HYPERPARAMETERS)
+        subject = "optimizer" if in_optimizer else "model"
         return f"the {subject} DIFFERS from {checkpoint}"
     return f"cannot tell whether the model holds {checkpoint}"
 
