@@ -3,11 +3,12 @@
 import base64
 import errno
 import json
+import math
 import os
 import re
 import stat
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,8 @@ class Fingerprinted(StoredTensor):
     fingerprint: Fingerprint
     tie: str
     """One name for all that are one tensor."""
+    hyperparameters: Mapping[str, float] = field(default_factory=dict, compare=False)
+    """Those of its parameter group, if the manifest was made with an optimizer."""
 
     @property
     def spec(self) -> Spec:
@@ -96,6 +99,10 @@ class Manifest(Mapping[str, Fingerprint]):
 
     def dtype(self, name: str) -> torch.dtype:
         return getattr(torch, self._tensors[name].spec.dtype)  # type: ignore[no-any-return]
+
+    def hyperparameters(self, name: str) -> dict[str, float]:
+        """Those of this parameter's group. Empty if the manifest was made without its optimizer."""
+        return dict(self._tensors[name].hyperparameters)
 
     @property
     def ignored(self) -> tuple[str, ...]:
@@ -235,10 +242,12 @@ def _row(name: str, tensor: Fingerprinted) -> dict[str, Any]:
     spec, found = tensor.spec, tensor.fingerprint
     packed = base64.b64encode(found.to_bytes()).decode()
     row = codec.dump(_Row(spec.shape, spec.dtype, f"{found.hash:016x}", packed, tensor.tie))
+    if tensor.hyperparameters:
+        row["hyperparameters"] = dict(sorted(tensor.hyperparameters.items()))
     return {key: value for key, value in row.items() if key != "tied_to" or value != name}
 
 
-def _tensor(name: str, data: object) -> Fingerprinted:
+def _tensor(name: str, data: Any) -> Fingerprinted:
     for key in ("shape", "dtype", "hash", "fingerprint"):
         if not isinstance(data, dict) or key not in data:
             raise ValueError(f"it has no {key}")
@@ -252,4 +261,11 @@ def _tensor(name: str, data: object) -> Fingerprinted:
     dense = not (found.sparse or spec.quantised)
     if dense and found.nbytes != spec.numel * dtype.itemsize:
         raise ValueError("its fingerprint is of a tensor with another shape or dtype")
-    return Fingerprinted(spec, found, name if row.tied_to is None else row.tied_to)
+    settings = data.get("hyperparameters", {})
+    if not isinstance(settings, dict) or not all(map(_is_number, settings.values())):
+        raise ValueError("its hyperparameters are not numbers by name")
+    return Fingerprinted(spec, found, name if row.tied_to is None else row.tied_to, dict(settings))
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < math.inf

@@ -1,8 +1,9 @@
 """The tensors that a model's state dict would list, without the collective that builds one."""
 
+import contextlib
 import fnmatch
-from collections.abc import Container, Hashable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,12 @@ from ddpwatch.compat import internals, subclasses
 from ddpwatch.core.report import Kind
 from ddpwatch.core.state_names import owner_of
 from ddpwatch.core.text import bare_name
-from ddpwatch.layout.adapter import ModelParallelism
+from ddpwatch.layout.adapter import Adapter, ModelParallelism
 from ddpwatch.layout.adapters import adapter_for, adapter_types
 from ddpwatch.layout.enclosure import Enclosure, parameters_are_hidden, search
 from ddpwatch.layout.shards import ShardSpec, UnknownShardError
 from ddpwatch.layout.tensors import NamedTensor, TensorEnumerator, TensorRef, distinct
+from ddpwatch.layout.units import Origin, UnknownUnitError
 
 PLACEHOLDER = "it is an empty placeholder, as under ZeRO-3; pass the engine"
 
@@ -39,6 +41,12 @@ class ModelTensor:
     """Of `data` within those, if a wrapper has flattened them."""
     trained: bool = False
     """This rank's optimizer is responsible for some of it."""
+    hyperparameters: Mapping[str, float] = field(default_factory=dict)
+    """Those of its parameter group, such as `lr`."""
+    packed: bool = False
+    """A quantized layer keeps it outside its parameters and buffers."""
+    stale: bool = False
+    """The next forward pass uses a gathered copy that FSDP has kept, with other values."""
     overwritten: bool = False
     """The next forward pass replaces its values with another rank's."""
     is_copy: bool = False
@@ -73,10 +81,11 @@ def model_tensors(model: nn.Module, present: Container[int]) -> list[ModelTensor
     refs = enumerator.refs(around.root, around.prefix)
     for adapter in enumerator.adapters.values():
         adapter.finish_gather(present)
+    stale = {key for adapter in enumerator.adapters.values() for key in _stale_copies(adapter)}
     # Weights that share memory are stored once, under the name of either.
     by_memory: dict[Hashable, ModelTensor] = {}
     for named in distinct(refs):
-        ref, tensor = named.ref, _model_tensor(named)
+        ref, tensor = named.ref, _model_tensor(named, stale)
         if first := by_memory.get(key := ref if ref.owned else memory_of(ref.tensor)):
             tensor = replace(
                 first,
@@ -89,7 +98,8 @@ def model_tensors(model: nn.Module, present: Container[int]) -> list[ModelTensor
     for path, module in internals.named_modules(model):
         for kind in kinds:
             kind.find_parallelism(bare_name(f"{path}.")[:-1], module, parallelism)
-    return [_in_whole_model(tensor, parallelism) for tensor in by_memory.values()]
+    found = [_in_whole_model(tensor, parallelism) for tensor in by_memory.values()]
+    return [*found, *_packed_tensors(model)]
 
 
 def unwrapped(tensor: ModelTensor, *, saved_whole: bool) -> list[ModelTensor]:
@@ -133,7 +143,35 @@ def shard_of(ref: TensorRef) -> ShardSpec | UnknownShardError:
         return error.with_traceback(None)
 
 
-def _model_tensor(named: NamedTensor) -> ModelTensor:
+def _packed_tensors(model: nn.Module) -> Iterator[ModelTensor]:
+    """Only the state dict of one of torch's quantized layers shows its weights."""
+    for path, module in internals.named_modules(model):
+        if type(module).__module__.startswith("torch.ao.nn."):
+            saved: dict[str, object] = {}
+            module._save_to_state_dict(saved, "", True)
+            parameters, buffers, _ = internals.registries(module)
+            for key in (key for key in saved if key not in parameters and key not in buffers):
+                name, value = bare_name(f"{path}.{key}" if path else key), saved[key]
+                for number, data in enumerate(value if isinstance(value, tuple) else [value]):
+                    if isinstance(data, Tensor):
+                        names = (name if data is value else f"{name}.{number}",)
+                        shard = ShardSpec.all_of(data.shape)
+                        yield ModelTensor(names, Kind.PARAMETER, data, shard, packed=True)
+
+
+def _stale_copies(adapter: Adapter) -> Iterator[Hashable]:
+    """The keys of the shards that differ from their part of a copy that is still gathered."""
+    with contextlib.suppress(UnknownUnitError, AttributeError):
+        for unit in () if adapter.is_engine else adapter.units():
+            copies = unit.gathered() if unit.classify()[1] is Origin.KEPT else ()
+            for key, copy in zip(unit.keys(), copies, strict=False):
+                if copy.slot is not None and copy.shard is not None and not copy.written:
+                    cast = copy.shard.to(copy.slot)
+                    if not torch.allclose(cast, copy.slot, rtol=0, atol=0, equal_nan=True):
+                        yield key
+
+
+def _model_tensor(named: NamedTensor, stale: Container[Hashable]) -> ModelTensor:
     ref = named.ref
     return ModelTensor(
         named.names,
@@ -143,6 +181,7 @@ def _model_tensor(named: NamedTensor) -> ModelTensor:
         named.persistent,
         held_as=(ref.tensor,),
         offset=ref.owned.offset if ref.owned else None,
+        stale=ref.key in stale,
         overwritten=any(wrapper.overwrites(ref.tensor, ref.kind) for wrapper in ref.wrappers),
     )
 

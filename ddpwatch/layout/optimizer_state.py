@@ -1,15 +1,18 @@
 """This rank's optimizer state, as pieces of tensors that are named after their parameters."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.optim import SGD
 
 from ddpwatch.compat import internals
-from ddpwatch.compat.optimizers import inner_optimizers, parameters_of, unwrapped
+from ddpwatch.compat.optimizers import OptimizerView, inner_optimizers, parameters_of, unwrapped
 from ddpwatch.compat.stacks import UNEXPECTED, Master, UnknownStackError, adapter_of
+from ddpwatch.core.hyperparameters import changes_update
 from ddpwatch.core.report import Kind
 from ddpwatch.core.state_names import MASTER_SLOT, state_name
 from ddpwatch.layout.model_tensors import ModelTensor, memory_of, shard_of
@@ -20,6 +23,9 @@ _OUTSIDE = UnknownShardError(
     "its parameter is not in the model; pass a dict that names both, as in "
     '{"model": model, "loss": loss}'
 )
+_SWAPPED_OUT = UnknownShardError(
+    "it is not in memory, as when DeepSpeed has swapped it to NVMe; leave out the optimizer"
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,8 @@ class WithState:
     tensors: list[ModelTensor]
     positions: list[list[str | None]]
     """For each optimizer, the parameter that each number in its state dict stands for."""
+    stateful: list[set[str]]
+    """For each optimizer that keeps state, the names of its parameters."""
 
 
 class _Segment(NamedTuple):
@@ -55,11 +63,14 @@ def require_optimizers(optimizers: Any) -> list[Any]:
 
 def with_state(weights: Sequence[ModelTensor], optimizers: object) -> WithState:
     if not (given := require_optimizers(optimizers)):
-        return WithState(list(weights), [])
+        return WithState(list(weights), [], [])
     reader = _StateReader(weights)
     positions = list(map(reader.add, given))
-    marked = [replace(each, trained=True) if each in reader.trained else each for each in weights]
-    return WithState(marked + reader.state, positions)
+    marked = [
+        replace(w, trained=True, hyperparameters=reader.trained[w]) if w in reader.trained else w
+        for w in weights
+    ]
+    return WithState(marked + reader.state, positions, reader.stateful)
 
 
 class _StateReader:
@@ -67,7 +78,9 @@ class _StateReader:
 
     def __init__(self, weights: Sequence[ModelTensor]) -> None:
         self.state: list[ModelTensor] = []
-        self.trained: set[ModelTensor] = set()
+        self.trained: dict[ModelTensor, Mapping[str, float]] = {}
+        """Each weight with its hyperparameters."""
+        self.stateful: list[set[str]] = []
         self._weights: dict[Hashable, list[ModelTensor]] = defaultdict(list)
         for weight in weights:
             for key in {*map(id, weight.held_as), memory_of(weight.data)}:
@@ -80,6 +93,7 @@ class _StateReader:
         held = {id(p): p for each in inner for p in parameters_of(each)}
         held |= {key: master.tensor for key, master in masters.items()}
         names: dict[int, str] = {}
+        hyperparameters, owners = _hyperparameters(optimizer), set[str]()
         for position, (key, tensor) in enumerate(held.items()):
             slots, master = dict(_slots(states.get(key))), masters.get(key)
             segments = list(self._of_master(master) if master else self._of_parameter(tensor))
@@ -91,10 +105,13 @@ class _StateReader:
                     for s, t in slots.items()
                 )
             for segment in (each for each in segments if each.numel and not each.weight.is_copy):
-                self.trained.add(segment.weight)
+                self.trained[segment.weight] = hyperparameters.get(key, {})
                 self.state += (_piece(segment, *slot) for slot in slots.items())
+            owners.update(name for each in segments for name in each.weight.all_names)
             if len(segments) == 1 and segments[0].start is None:
                 names[key] = segments[0].weight.names[0]
+        if owners and (any(states.values()) or not all(map(_is_stateless, inner))):
+            self.stateful.append(owners)
         numbered = inner if masters or not hasattr(optimizer, "param_groups") else [optimizer]
         return [names.get(id(parameter)) for each in numbered for parameter in parameters_of(each)]
 
@@ -148,6 +165,33 @@ def _torch_optimizers(optimizer: Any) -> list[Any]:
     return [each for each in found if not any(inner_optimizers(each))] or found
 
 
+def _is_stateless(optimizer: Any) -> bool:
+    return isinstance(optimizer, SGD) and not any(g["momentum"] for g in optimizer.param_groups)
+
+
+def _hyperparameters(optimizer: Any) -> dict[int, dict[str, float]]:
+    """By the id of a parameter or a master weight, from the groups that a scheduler writes to."""
+    whole = adapter_of(optimizer) or hasattr(optimizer, "param_groups")
+    parts = [optimizer] if whole else _torch_optimizers(optimizer)
+    view = OptimizerView({f"{number}.": each for number, each in enumerate(parts)})
+    groups = [
+        dict(pair for key, value in group.items() for pair in _numbers(str(key), value))
+        for group in view.settings()
+    ]
+    return {key: groups[number] for key, number in view.updating_group_of().items()}
+
+
+def _numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:
+    """An integer or a flag counts only if it is known to enter the update, as `fused` does not."""
+    if isinstance(value, list | tuple) and name != "params":
+        for position, item in enumerate(value):
+            yield from _numbers(f"{name}.{position}", item)
+    elif isinstance(value, Tensor) and value.numel() == 1:
+        yield from _numbers(name, value.item())
+    elif isinstance(value, int | float if changes_update(name) else float) and math.isfinite(value):
+        yield name, float(value)
+
+
 def _slots(value: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield name, value
@@ -163,7 +207,9 @@ def _piece(segment: _Segment, slot: str, value: Tensor) -> ModelTensor:
         elementwise = data.shape == weight.data.shape
     else:
         elementwise = data.dim() > 0 and data.numel() >= start + numel
-    if slot == "step" or not elementwise or internals.mesh_placement(value):
+    if start is not None and not data.numel():
+        shard = _SWAPPED_OUT
+    elif slot == "step" or not elementwise or internals.mesh_placement(value):
         shard = shard_of(TensorRef(slot, Kind.OPTIMIZER_STATE, value, value))
     elif start is not None and isinstance(shard, ShardSpec):
         data, shard = data.reshape(-1)[start : start + numel], shard.part(first, numel)

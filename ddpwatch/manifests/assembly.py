@@ -25,6 +25,7 @@ def assemble(name: str, given: Sequence[tuple[int, Contribution]]) -> WholeTenso
         return WholeTensor(name, problem=f"{reason} ({spell(ranks)})", unreadable=True)
     forms = group_ranks((rank, (each.shape, each.dtype)) for rank, each in given)
     (shape, dtype), *others = forms
+    settings = [each.hyperparameters for _, each in given if each.trained] or [()]
     whole = WholeTensor(
         name,
         shape,
@@ -32,6 +33,7 @@ def assemble(name: str, given: Sequence[tuple[int, Contribution]]) -> WholeTenso
         tie=next((each.tie for _, each in given if each.tie), ""),
         holders=ranks_of(rank for rank, _ in given),
         trainers=ranks_of(rank for rank, each in given if each.trained),
+        hyperparameters=tuple(set(settings[0]).intersection(*settings)),
     )
     if others:
         seen = [f"{d} {list(s)} on {spell(ranks)}" for (s, d), ranks in list(forms.items())[:2]]

@@ -85,7 +85,8 @@ def as_manifest(wholes: Mapping[str, WholeTensor]) -> Manifest:
     tensors: dict[str, Fingerprinted] = {}
     for name, whole in sound.items():
         spec = Spec(whole.dtype, whole.shape, found[name].sparse)
-        tensors[name] = Fingerprinted(spec, found[name], name)
+        settings = {each.name: each.value for each in whole.hyperparameters}
+        tensors[name] = Fingerprinted(spec, found[name], name, settings)
     for name, whole in sound.items():
         # Ranks may tie tensors differently, as the stages of a pipeline do.
         twin = tensors.get(whole.tie)

@@ -10,7 +10,7 @@ from ddpwatch.fingerprints.pieces import Piece, read_pieces
 from ddpwatch.fingerprints.plain import UnreadableError, plain_tensors
 from ddpwatch.layout.model_tensors import ModelTensor
 from ddpwatch.layout.shards import UnknownShardError
-from ddpwatch.manifests.records import Contribution, PieceSums
+from ddpwatch.manifests.records import Contribution, Hyperparameter, PieceSums
 
 
 class ToRead(NamedTuple):
@@ -31,7 +31,8 @@ def contributions(requests: Sequence[ToRead]) -> list[Contribution]:
             PieceSums(piece.box.offset, piece.box.size, part.record, part.edges)
             for piece, part in zip(pieces, sums, strict=False)
         )
-        found += [head(name, pieces=read) for name in request.names]
+        settings = tuple(Hyperparameter(*each) for each in request.tensor.hyperparameters.items())
+        found += [head(name, pieces=read, hyperparameters=settings) for name in request.names]
     return found
 
 

@@ -16,6 +16,14 @@ class PieceSums:
 
 
 @dataclass(frozen=True)
+class Hyperparameter:
+    """One number of a parameter's group."""
+
+    name: str
+    value: float
+
+
+@dataclass(frozen=True)
 class Contribution:
     """What one rank holds of one tensor."""
 
@@ -26,6 +34,7 @@ class Contribution:
     tie: str = ""
     """The first name of the tensor, if it has several."""
     trained: bool = False
+    hyperparameters: tuple[Hyperparameter, ...] = ()
     ignored: bool = False
     unreadable: str = ""
 
@@ -57,3 +66,5 @@ class WholeTensor:
     """The ranks whose optimizers are responsible for some of it."""
     lacking: Ranks = NOBODY
     """For optimizer state, the ranks that train its parameter without it."""
+    hyperparameters: tuple[Hyperparameter, ...] = ()
+    """Those on which the trainers agree."""

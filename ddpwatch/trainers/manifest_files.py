@@ -63,7 +63,8 @@ class ManifestFiles:
             if not (text := transport.broadcast(own, transport.root)):
                 return None
             saved = parse_manifest(json.loads(text), path or checkpoint)
-            optimizers = self._optimizers if any(map(is_state, saved)) else None
+            recorded = any(is_state(name) or saved.hyperparameters(name) for name in saved)
+            optimizers = self._optimizers if recorded else None
             report = verify(self._model, saved, optimizer=optimizers, ignore=self._ignore)
             if self._first and report.status is Status.IN_SYNC and not report.warnings:
                 self._diagnostics.once("resumed", headline(report), logging.INFO)

@@ -5,6 +5,7 @@ import io
 import os
 import shutil
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -67,6 +68,7 @@ def with_zero(name, stage, dtype, **options):
         elif stage:
             own = ddpwatch.manifest(engine, engine.optimizer, ignore=["*.step"])
             found["same"] = own == by_deepspeeds_own_account(engine)
+        found["lr"] = made.hyperparameters("mlp.0.weight")["lr"]
         found["bare"] = ddpwatch.manifest(engine.module) == ddpwatch.manifest(engine)
         optimizer = engine.optimizer if stage else None
         found["file"] = ddpwatch.verify(engine, name, optimizer=optimizer, strict=True)
@@ -130,7 +132,22 @@ def pipeline(rank, watch):
     return list(ddpwatch.manifest(engine)), ddpwatch.verify(engine, "pipeline", strict=True)
 
 
-ON_DEEPSPEED |= {job.__name__: job for job in (placeholders, experts, pipeline)}
+def swapped_out(rank, watch):
+    """DeepSpeed's NVMe needs a compiled extension, so this only plants what it leaves in memory."""
+    from tests.stacks import deepspeed_jobs
+
+    engine = deepspeed_jobs.build(3)
+    deepspeed_jobs.train(engine, steps=[1])
+    made = ddpwatch.manifest(engine, engine.optimizer)
+    for flat, state in engine.optimizer.optimizer.state.items():
+        for tensor in (flat, state["exp_avg"], state["exp_avg_sq"]):
+            tensor.data = torch.empty(0)
+    with pytest.raises(ValueError, match="swapped it to NVMe"):
+        ddpwatch.manifest(engine, engine.optimizer)
+    return ddpwatch.verify(engine, made, optimizer=engine.optimizer), ddpwatch.verify(engine, made)
+
+
+ON_DEEPSPEED |= {job.__name__: job for job in (placeholders, swapped_out, experts, pipeline)}
 
 
 def by_megatrons_own_account(training):

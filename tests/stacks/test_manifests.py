@@ -36,7 +36,14 @@ def test_a_folder_holds_the_model_and_its_optimizer(deepspeed, name):
 @pytest.mark.parametrize("name", SET_UPS)
 def test_a_resume_verifies_only_with_the_optimizers_state(deepspeed, name):
     assert_holds(deepspeed[name]["resumed"])
+    assert deepspeed[name]["lr"] == 0.01
     assert deepspeed[name]["weights only"].cause == "optimizer_state"
+
+
+def test_state_on_nvme_is_not_taken_for_empty_tensors(deepspeed):
+    with_optimizer, weights = deepspeed["swapped_out"]
+    assert with_optimizer.status == "inconclusive" and "NVMe" in with_optimizer.warnings[0]
+    assert_holds(weights)
 
 
 def test_placeholders_and_incomplete_folders_are_trouble(deepspeed):
