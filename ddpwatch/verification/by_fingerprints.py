@@ -16,6 +16,7 @@ from ddpwatch.layout.model_tensors import ModelTensor
 from ddpwatch.layout.shards import ShardSpec
 from ddpwatch.manifests.contributions import ToRead
 from ddpwatch.manifests.records import WholeTensor
+from ddpwatch.verification.leftovers import Leftovers
 from ddpwatch.verification.local import Outcome
 from ddpwatch.verification.pairing import Paired
 from ddpwatch.verification.records import Mismatch, MismatchKind
@@ -27,13 +28,46 @@ _SHUFFLED = 0.5
 
 def requests(reference: Reference, pairs: Sequence[Paired]) -> list[ToRead]:
     """Each tensor is read under the manifest's name, and cast to the manifest's dtype."""
-    found = []
-    for paired in pairs:
-        for key in () if paired.set_aside else paired.keys.values():
-            spec = reference.checkpoint.spec(key)
-            dtype = getattr(torch, spec.dtype) if spec.floating else None
-            found.append(ToRead(paired.tensor, (key,), dtype))
-    return found
+    return [
+        ToRead(paired.tensor, (key,), _cast(reference, key))
+        for paired in pairs
+        for key in (() if paired.set_aside else paired.keys.values())
+    ]
+
+
+def leftover_requests(reference: Reference, found: Sequence[Leftovers]) -> list[ToRead]:
+    """Each tensor is read under its own name, in each dtype that it may have in the manifest."""
+    return [
+        ToRead(piece, (f"{name} as {cast}",), cast)
+        for group in found
+        for cast in {_cast(reference, key) for key in group.keys}
+        for name, pieces in group.held.items()
+        for piece in pieces
+    ]
+
+
+def saved_alike(
+    reference: Reference, wholes: Mapping[str, WholeTensor], group: Leftovers
+) -> dict[str, list[str]]:
+    """For each name, the keys with the fingerprint of one of its replicas."""
+    saved: dict[object, list[str]] = defaultdict(list)
+    for key in group.keys:
+        saved[_cast(reference, key), reference.checkpoint.fingerprint(key)].append(key)
+    casts = {_cast(reference, key) for key in group.keys}
+    return {
+        name: sorted(
+            key
+            for cast in casts
+            for version in wholes[f"{name} as {cast}"].versions
+            for key in saved[cast, Fingerprint.from_bytes(version.fingerprint)]
+        )
+        for name in group.held
+    }
+
+
+def _cast(reference: Reference, key: str) -> torch.dtype | None:
+    spec = reference.checkpoint.spec(key)
+    return getattr(torch, spec.dtype) if spec.floating else None
 
 
 class ByFingerprints:

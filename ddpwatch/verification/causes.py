@@ -4,10 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ddpwatch.core.ranks import Ranks, ranks_of, spell
-from ddpwatch.core.report import MIN_ELEMENTS, Cause, Kind, Suspect
+from ddpwatch.core.report import MIN_ELEMENTS, WEIGHTS, Cause, Kind, Suspect
 from ddpwatch.core.state_names import is_state
 from ddpwatch.core.text import counted, listed, printable
 from ddpwatch.verification.records import Mismatch, MismatchKind, RankResult
+
+RESTORE_HYPERPARAMETERS = (
+    "Build the scheduler first, and then load both its state and the optimizer's. Name a "
+    'hyperparameter that was changed on purpose in ignore=, as in ignore=["*lr"].'
+)
 
 
 @dataclass(frozen=True)
@@ -99,8 +104,27 @@ def _reordered(case: Mismatches) -> Suspect | None:
     )
 
 
+def _stale(case: Mismatches) -> Suspect | None:
+    if not (names := case.names(MismatchKind.STALE)):
+        return None
+    return Suspect(
+        Cause.STALE_GATHERED_WEIGHTS,
+        f"The shards of {listed(names)} hold the {case.source}'s values, but FSDP has kept a "
+        "gathered copy with other values, which the next forward pass will use.",
+        "Call model.reshard() before you write to the weights in place. With FSDP1, call "
+        "model._handle.reshard(True).",
+    )
+
+
+def _hyperparameters(case: Mismatches) -> Suspect | None:
+    if any(mismatch.kind is not Kind.HYPERPARAMETER for mismatch in case.mismatches):
+        return None
+    evidence = f"The tensors match, but {case.mismatches[0].words}."
+    return Suspect(Cause.HYPERPARAMETERS, evidence, RESTORE_HYPERPARAMETERS)
+
+
 def _optimizer(case: Mismatches) -> Suspect | None:
-    if any(mismatch.kind is not Kind.OPTIMIZER_STATE for mismatch in case.mismatches):
+    if any(mismatch.kind in WEIGHTS for mismatch in case.mismatches):
         return None
     if all(mismatch.how is MismatchKind.NOT_SAVED for mismatch in case.mismatches):
         return Suspect(
@@ -201,6 +225,8 @@ _RULES: tuple[Callable[[Mismatches], Suspect | None], ...] = (
     _reordered,
     _missing,
     _single_element,
+    _stale,
+    _hyperparameters,
     _optimizer,
     _rounded,
     _buffers,

@@ -9,20 +9,27 @@ from torch import nn
 from ddpwatch.checkpoints.peft_names import is_adapter
 from ddpwatch.checkpoints.prefixes import likely_key
 from ddpwatch.core.records import Coverage, RankInfo
-from ddpwatch.core.report import Kind
-from ddpwatch.core.state_names import is_state
+from ddpwatch.core.report import WEIGHTS, Kind
+from ddpwatch.core.state_names import is_state, owner_of
 from ddpwatch.core.text import counted, listed, printable
-from ddpwatch.core.warnings import JobWarning
+from ddpwatch.core.warnings import JobWarning, WarningCode
 from ddpwatch.layout import SkippedTensor
 from ddpwatch.layout.model_tensors import ModelTensor, matches
 from ddpwatch.layout.shards import ShardSpec, UnknownShardError
 from ddpwatch.sampling.selection import by_reason
 from ddpwatch.verification import pairing
+from ddpwatch.verification.causes import RESTORE_HYPERPARAMETERS
+from ddpwatch.verification.hyperparameters import changed_hyperparameters
+from ddpwatch.verification.leftovers import leftovers
 from ddpwatch.verification.pairing import Paired, RankPairs
 from ddpwatch.verification.records import Mismatch, MismatchKind, RankResult
 from ddpwatch.verification.reference import Reference
 
 _RENAMED = "the checkpoint has as many elements under other names, so they may have been renamed"
+_OTHER_VALUES = (
+    "the checkpoint has tensors of the same shape left over, such as {}, with other values. If "
+    "the load should have renamed those, it lost them. If the model's are new, use ignore="
+)
 _MAX_NON_FINITE = 8
 
 Outcome = Mismatch | str | None
@@ -44,27 +51,38 @@ class RankComparison:
     """Compares a rank's tensors with the checkpoint, one at a time."""
 
     def __init__(
-        self, reference: Reference, paired: RankPairs, ignore: Sequence[str], *, strict: bool
+        self,
+        reference: Reference,
+        paired: RankPairs,
+        unproven: Sequence[str],
+        ignore: Sequence[str],
+        *,
+        strict: bool,
     ) -> None:
-        self.reference, self._pairing = reference, paired
+        self.reference, self._pairing, self._unproven = reference, paired, unproven
         self._ignore, self._strict = ignore, strict or reference.is_manifest
         self._compared: list[ModelTensor] = []
         self._skipped: list[SkippedTensor] = []
         self._obstacles: dict[str, list[str]] = {}
         """By reason, the tensors that both sides may have and that could not be compared."""
         self._mismatches = {name: Mismatch.not_held(name) for name in paired.not_restored}
+        # A schedule may be changed on purpose, so that fails only where `strict` was asked for.
+        changed = changed_hyperparameters(paired.pairs, reference, ignore)
+        self._mismatches |= {each.name: each for each in changed if strict}
+        self._changed = [each.words for each in changed if not strict]
 
     def result(self, judge: Judge, host: str, limit: int) -> RankResult:
         """Tells of the `limit` worst tensors."""
         pairs = self._pairing.pairs
         for paired in pairs:
             self._examine(paired, judge)
-        if renamed := self._probably_renamed():
-            self._obstacles[_RENAMED] = renamed
+        if not self._strict and self._compared:
+            self._obstacles |= self._probably_renamed()
         parameters = (paired for paired in pairs if paired.tensor.kind is Kind.PARAMETER)
         broken = list({p.tensor.names[0]: None for p in parameters if not judge.is_finite(p)})
         nbytes = sum(tensor.nbytes for tensor in self._compared)
         missed = sum(each.nbytes for each in self._skipped if each.reason != pairing.TRANSIENT)
+        texts = (*self._warnings(), *judge.warnings())
         info = RankInfo(
             host,
             every=1,
@@ -73,21 +91,25 @@ class RankComparison:
             uncompared=by_reason(self._skipped),
             non_finite_tensors=len(broken),
             non_finite=tuple(broken[:_MAX_NON_FINITE]),
-            warnings=tuple(JobWarning(t, t) for t in (*self._warnings(), *judge.warnings())),
+            warnings=(*(JobWarning(t, t) for t in texts), *self._hyperparameter_warning()),
             coverage=Coverage(nbytes + missed, nbytes),
         )
         worst = sorted(self._mismatches.values(), key=_severity)
         compared = (tensor.names[0] for tensor in self._compared)
+        keys = (key for each in pairs if each.tensor.trained for key in each.keys.values())
+        settings = any(map(self.reference.hyperparameters, keys))
+        incomplete = self._obstacles or self._pairing.state_not_saved
         return RankResult(
             self.reference.checkpoint.label,
             info,
-            conclusive=(bool(self._compared) or self._is_idle()) and not self._obstacles,
+            conclusive=(bool(self._compared) or self._is_idle()) and not incomplete,
             differing=len(worst),
             mismatches=tuple(worst[:limit]),
             spare=tuple(self._pairing.spare),
             strict=self._strict,
-            with_optimizer=any(map(is_state, (*self._mismatches, *compared))),
+            with_optimizer=settings or any(map(is_state, (*self._mismatches, *compared))),
             from_manifest=self.reference.is_manifest,
+            other_heads=tuple(self.reference.other_heads(self._pairing.spare)),
         )
 
     def _examine(self, paired: Paired, judge: Judge) -> None:
@@ -120,7 +142,9 @@ class RankComparison:
         if shard.size and data.is_meta:
             words = "no values: it is on the meta device"
             return Mismatch(name, kind, MismatchKind.NO_VALUES, words)
-        return judge.compare(name, key, tensor, shard)
+        if (outcome := judge.compare(name, key, tensor, shard)) is None and tensor.stale:
+            return Mismatch(name, kind, MismatchKind.STALE, "its gathered copy has other values")
+        return outcome
 
     @property
     def _source(self) -> str:
@@ -131,19 +155,33 @@ class RankComparison:
         return self._strict and not self._pairing.pairs
 
     def _absent(self) -> list[ModelTensor]:
-        """Those that only get a warning."""
+        """The tensors that only get a warning."""
         pairs = () if self._strict else self._pairing.pairs
-        return [each.tensor for each in pairs if each.set_aside == pairing.ABSENT]
+        absent = (each.tensor for each in pairs if each.set_aside == pairing.ABSENT)
+        said = set(self._pairing.state_not_saved)
+        return [tensor for tensor in absent if owner_of(tensor.names[0]) not in said]
 
-    def _probably_renamed(self) -> list[str]:
+    def _probably_renamed(self) -> dict[str, list[str]]:
         """Loaders convert what libraries save, so such weights must not pass as a new head does."""
+        if found := leftovers(self._pairing, self.reference):
+            reason = _OTHER_VALUES.format(printable(found[0].keys[0]))
+            return {reason: [name for group in found for name in group.held]}
         absent = [tensor for tensor in self._absent() if tensor.kind is not Kind.OPTIMIZER_STATE]
         ours = sum(math.prod(t.shard.whole) for t in absent if isinstance(t.shard, ShardSpec))
-        if not ours or not self._compared:
-            return []
+        if not ours:
+            return {}
         spare = (key for key in self._pairing.spare if not is_state(key))
         theirs = sum(math.prod(self.reference.shard(key).whole) for key in spare)
-        return [t.names[0] for t in absent] if math.isclose(ours, theirs, rel_tol=0.01) else []
+        alike = math.isclose(ours, theirs, rel_tol=0.01)
+        return {_RENAMED: [tensor.names[0] for tensor in absent]} if alike else {}
+
+    def _hyperparameter_warning(self) -> Iterator[JobWarning]:
+        if self._changed:
+            yield JobWarning(
+                WarningCode.HYPERPARAMETERS_DIFFER,
+                "the optimizer's hyperparameters have CHANGED since the manifest was made: "
+                f"{listed(self._changed, 6)}. {RESTORE_HYPERPARAMETERS.rstrip('.')}",
+            )
 
     def _warnings(self) -> Iterator[str]:
         pairs, saved = self._pairing.pairs, self.reference.checkpoint.names
@@ -158,16 +196,27 @@ class RankComparison:
             )
         elif all(each.set_aside for each in pairs):
             yield "ignore= leaves no tensor that both the model and the checkpoint have"
+        if lacking := self._pairing.state_not_saved:
+            yield (
+                f"the {self._source} has NO OPTIMIZER STATE to compare for {listed(lacking)}. "
+                "Save it with the optimizer's state, or verify without optimizer="
+            )
+        if self._unproven:
+            yield (
+                f"the {self._source} has the values of {listed(self._unproven)} under other "
+                "names. They were paired by their values, so a swap among them would not be seen"
+            )
         for reason, names in self._obstacles.items():
             yield f"could not compare {listed(list(dict.fromkeys(names)))}: {reason}"
+        others = {*saved, *(name for each in pairs for name in each.tensor.hyperparameters)}
         for pattern in self._ignore:
-            if not any(p.tensor.matches(pattern) for p in pairs) and not matches(saved, pattern):
+            if not any(p.tensor.matches(pattern) for p in pairs) and not matches(others, pattern):
                 yield f'"{printable(pattern)}" in ignore= matches no tensor'
 
 
 def _severity(mismatch: Mismatch) -> tuple[bool, float]:
     drift = math.inf if mismatch.drift is None else mismatch.drift
-    return mismatch.kind is Kind.OPTIMIZER_STATE, -drift
+    return mismatch.kind not in WEIGHTS, -drift
 
 
 def _nothing_in_common(own: Sequence[str], saved: Sequence[str]) -> str:

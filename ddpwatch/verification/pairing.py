@@ -7,7 +7,7 @@ from ddpwatch.checkpoints.experts import FusedExperts
 from ddpwatch.core.boxes import Box
 from ddpwatch.core.state_names import is_state, owner_of, with_owner
 from ddpwatch.layout.model_tensors import ModelTensor, matches, unwrapped
-from ddpwatch.layout.optimizer_state import with_state
+from ddpwatch.layout.optimizer_state import WithState, with_state
 from ddpwatch.layout.shards import ShardSpec
 from ddpwatch.verification.reference import Reference
 
@@ -38,11 +38,12 @@ class RankPairs:
     """The saved optimizer state that this rank lacks, of parameters that it trains."""
     spare: list[str]
     """The checkpoint's other tensors for which the rank has no place."""
+    state_not_saved: list[str]
+    """The parameters that the checkpoint has, but without the state that their optimizer keeps."""
 
 
-def pair(
-    weights: list[ModelTensor], optimizer: object, reference: Reference, ignore: Sequence[str]
-) -> RankPairs:
+def align(weights: list[ModelTensor], optimizer: object, reference: Reference) -> WithState:
+    """Returns the rank's tensors, and makes the reference follow their names."""
     if not reference.is_manifest and any(each.local for each in weights):
         own = [each.local or each for each in weights]  # The file may be this rank's own.
         weights = max(weights, own, key=reference.count_matches)
@@ -50,6 +51,10 @@ def pair(
     held = with_state(weights, optimizer)
     if optimizer is not None or any(is_state(each.names[0]) for each in weights):
         reference.add_state(held.positions)
+    return held
+
+
+def pair(held: WithState, reference: Reference, ignore: Sequence[str]) -> RankPairs:
     found = [part for each in held.tensors for part in _as_saved(each, reference, ignore)]
     pairs = [_paired(tensor, reference, ignore) for tensor in found]
 
@@ -64,10 +69,24 @@ def pair(
         and owner_of(key) not in excused
         and not any(matches([key, reference.as_in_model(key)], pattern) for pattern in ignore)
     ]
+    discarded = reference.discarded([key for key in rest if not is_state(key)])
     trained = {reference.spelled(n): n for each in found if each.trained for n in each.names}
     lacking = {key for key in rest if is_state(key) and owner_of(key) in trained}
     not_restored = [with_owner(key, trained[owner_of(key)]) for key in rest if key in lacking]
-    return RankPairs(pairs, not_restored, [key for key in rest if key not in lacking])
+    spare = [key for key in rest if key not in lacking and key not in discarded]
+    return RankPairs(pairs, not_restored, spare, _state_not_saved(held, pairs, reference))
+
+
+def _state_not_saved(held: WithState, pairs: Sequence[Paired], reference: Reference) -> list[str]:
+    """An optimizer that was never restored has no state, so only its parameters tell of it."""
+    compared = {each.tensor.names[0]: None for each in pairs if not each.set_aside}
+    lacking = {owner_of(each.tensor.names[0]) for each in pairs if each.set_aside == ABSENT}
+    saved = {owner_of(key) for key in reference.checkpoint.names if is_state(key)}
+    for parameters in held.stateful:
+        keys = filter(None, map(reference.key_of, parameters))
+        if not any(key in saved or reference.hyperparameters(key) for key in keys):
+            lacking |= parameters
+    return [name for name in compared if name in lacking]
 
 
 def _paired(tensor: ModelTensor, reference: Reference, ignore: Sequence[str]) -> Paired:
@@ -80,7 +99,8 @@ def _paired(tensor: ModelTensor, reference: Reference, ignore: Sequence[str]) ->
         reason = TRANSIENT
     elif not saved:
         reason, name = ABSENT, reference.spelled(tensor.names[0])
-        if not reference.ignored.isdisjoint((name, owner_of(name))):
+        older = tensor.packed and reference.is_manifest  # Earlier releases did not list it.
+        if older or not reference.ignored.isdisjoint((name, owner_of(name))):
             reason = LEFT_OUT
         elif reference.adapter and reference.adapter.leaves_out(name):
             reason = BASE_MODEL

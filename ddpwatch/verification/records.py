@@ -21,6 +21,8 @@ class MismatchKind(StrEnum):
     REORDERED = "reordered"
     PIECES = "pieces"
     """The ranks' pieces of it do not make up one tensor."""
+    STALE = "stale"
+    """The shard is right, but the copy that FSDP has kept gathered is not."""
     NOT_SAVED = "not_saved"
     NOT_HELD = "not_held"
     """The checkpoint has it, and the model or the optimizer does not."""
@@ -65,6 +67,8 @@ class RankResult:
     strict: bool = False
     with_optimizer: bool = False
     from_manifest: bool = False
+    other_heads: tuple[str, ...] = ()
+    """The `spare` tensors that are left out by design, and so never fail a strict comparison."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The checkpoint as a model is compared with it: unlike a file, a state dict may hold shards."""
 
+import contextlib
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ddpwatch.checkpoints.checkpoint import Checkpoint, Source, read_source
-from ddpwatch.checkpoints.errors import CheckpointError, blaming
+from ddpwatch.checkpoints.errors import CheckpointError, Unusable, blaming
 from ddpwatch.checkpoints.experts import FusedExperts
 from ddpwatch.checkpoints.formats import Contents, Format, read_path
 from ddpwatch.checkpoints.live_tensors import live_tensor
-from ddpwatch.checkpoints.manifest import is_manifest
+from ddpwatch.checkpoints.manifest import Fingerprinted, is_manifest
 from ddpwatch.checkpoints.optimizer_state import Positions, state_beside
 from ddpwatch.checkpoints.peft_names import SavedAdapter
 from ddpwatch.checkpoints.prefixes import holder_prefix
@@ -25,6 +26,7 @@ from ddpwatch.compat import internals, subclasses
 from ddpwatch.core.state_names import owner_of, with_owner
 from ddpwatch.layout.model_tensors import ModelTensor
 from ddpwatch.layout.shards import ShardSpec, UnknownShardError
+from ddpwatch.verification.loader import PretrainedLoader
 
 _STATE_DICT = "the state dict"
 
@@ -52,7 +54,7 @@ class _Live(StoredTensor):
 class Reference:
     """A checkpoint under a model's names, and which shard of each tensor it holds."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, loader: PretrainedLoader | None) -> None:
         if isinstance(source, Mapping) and not is_manifest(source):
             with blaming(label := _STATE_DICT):
                 contents = Contents(Format.MEMORY, find_tensors(source, _recognise))
@@ -66,6 +68,7 @@ class Reference:
         self.adapter: SavedAdapter | None = None
         self.split: Mapping[str, FusedExperts] = {}
         self._ours = self._theirs = ""
+        self._loader, self._saved_names = loader, self.checkpoint.names
 
     @property
     def _tensors(self) -> dict[str, StoredTensor]:
@@ -74,22 +77,39 @@ class Reference:
     def count_matches(self, weights: Sequence[ModelTensor]) -> int:
         """How many of them it has, by name and by shape. Call it before `follow`."""
         self._find_prefixes([name for each in weights for name in each.all_names])
-        placed = ((self.key_of(each.names[0]), each.shard) for each in weights)
-        return sum(
-            self.shard(key).whole == shard.whole
-            for key, shard in placed
-            if key and isinstance(shard, ShardSpec)
-        )
+        return self._count_matches(weights)
 
     def follow(self, weights: Sequence[ModelTensor]) -> None:
         """Undoes what a trainer or a library did to the names of these weights on saving."""
         own = [name for each in weights for name in each.all_names]
         self._selection = with_models(self._selection, models_among(self._selection, own))
-        self._find_prefixes(own)
-        with blaming(self.checkpoint.label):
-            found = respell(self._tensors, set(map(self.spelled, own)), self.checkpoint.label)
-        self.adapter, self.split = found.adapter, found.split
-        self._use(found.tensors)
+        saved = self._tensors
+        readings = [saved, *(self._loader.readings(saved, set(own)) if self._loader else ())]
+
+        def matches_of(reading: dict[str, StoredTensor]) -> int:
+            self._respell(reading, own)
+            return self._count_matches(weights)
+
+        # A file of `state_dict()` has the model's own names, which the loader's rules may spoil.
+        self._respell(max(readings, key=matches_of) if self._loader else saved, own)
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Gives these keys, and their optimizer state, the names of these tensors of the model."""
+        new = {key: self.spelled(name) for key, name in names.items()}
+        tensors = self._tensors.items()
+        self._use({with_owner(k, new.get(owner_of(k), owner_of(k))): t for k, t in tensors})
+
+    def discarded(self, keys: Sequence[str]) -> set[str]:
+        return self._loader.discarded(keys) if self._loader else set()
+
+    def other_heads(self, keys: Sequence[str]) -> list[str]:
+        """A model must have all that a manifest lists."""
+        loader = None if self.is_manifest else self._loader
+        return loader.other_heads(keys, self._saved_names) if loader else []
+
+    def hyperparameters(self, key: str) -> Mapping[str, float]:
+        saved = self._tensors.get(key)
+        return saved.hyperparameters if isinstance(saved, Fingerprinted) else {}
 
     def add_state(self, positions: Positions) -> None:
         spelled = [[name and self.spelled(name) for name in each] for each in positions]
@@ -121,6 +141,18 @@ class Reference:
             return False
         return live.data.device == data.device and live.data.data_ptr() == data.data_ptr() != 0
 
+    def _count_matches(self, weights: Sequence[ModelTensor]) -> int:
+        saved = ((self._tensors.get(self.key_of(w.names[0]) or ""), w.shard) for w in weights)
+        return sum(_whole_shape(t) == s.whole for t, s in saved if t and isinstance(s, ShardSpec))
+
+    def _respell(self, saved: dict[str, StoredTensor], own: Sequence[str]) -> None:
+        self._use(saved)
+        self._find_prefixes(own)
+        with blaming(self.checkpoint.label):
+            found = respell(saved, set(map(self.spelled, own)), self.checkpoint.label)
+        self.adapter, self.split = found.adapter, found.split
+        self._use(found.tensors)
+
     def _find_prefixes(self, own: Sequence[str]) -> None:
         self._theirs = holder_prefix(self._tensors, own)
         self._ours = "" if self._theirs else holder_prefix(own, self._tensors)
@@ -128,6 +160,15 @@ class Reference:
     def _use(self, tensors: dict[str, StoredTensor]) -> None:
         self._selection = replace(self._selection, tensors=tensors)
         self.checkpoint = Checkpoint(self.checkpoint.label, self.checkpoint.format, self._selection)
+
+
+def _whole_shape(tensor: StoredTensor) -> tuple[int, ...] | None:
+    """A tensor that cannot be read is an error only if it is to be compared."""
+    if isinstance(tensor, _Live) and tensor.shard:
+        return tensor.shard.whole
+    with contextlib.suppress(Unusable):
+        return tensor.spec.shape
+    return None
 
 
 def _recognise(value: object) -> StoredTensor | None:

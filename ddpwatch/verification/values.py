@@ -1,6 +1,7 @@
 """Compares this rank's data of one tensor with the same part of the checkpoint's."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -15,6 +16,7 @@ from ddpwatch.core.text import counted, listed
 from ddpwatch.fingerprints import Fingerprint, fingerprint, start
 from ddpwatch.layout.model_tensors import ModelTensor
 from ddpwatch.layout.shards import ShardSpec
+from ddpwatch.verification.leftovers import Leftovers
 from ddpwatch.verification.local import Outcome
 from ddpwatch.verification.pairing import Paired
 from ddpwatch.verification.records import Mismatch, MismatchKind
@@ -55,6 +57,28 @@ class ByValues:
                 f"the state dict shares its memory with the model ({listed(self._views)}), so "
                 "these cannot differ. To compare with an earlier state, keep a deep copy"
             )
+
+
+def equal_keys(reference: Reference, group: Leftovers) -> dict[str, list[str]]:
+    """For each name, the keys that hold this rank's pieces of it. Each key is read once."""
+    pieces = [piece for each in group.held.values() for piece in each if _size(piece)]
+    held = dict(zip(pieces, start([piece.data for piece in pieces]).result(), strict=True))
+    forms = {(p.shard, p.data.dtype) for p in pieces if isinstance(p.shard, ShardSpec)}
+    saved: dict[object, list[str]] = defaultdict(list)
+    for key in group.keys if forms else ():
+        values = reference.checkpoint.load(key)
+        for shard, dtype in forms:
+            if (part := shard.cut(values, reference.shard(key))) is not None:
+                saved[shard, dtype, fingerprint([part.to(dtype)])[0]].append(key)
+    found = {}
+    for name, own in group.held.items():
+        equal = [saved[p.shard, p.data.dtype, held[p]] for p in own if p in held] or [group.keys]
+        found[name] = [key for key in equal[0] if all(key in keys for keys in equal[1:])]
+    return found
+
+
+def _size(piece: ModelTensor) -> int:
+    return piece.shard.size if isinstance(piece.shard, ShardSpec) else 0
 
 
 def _compare(

@@ -10,7 +10,7 @@ from ddpwatch.core.state_names import is_state
 from ddpwatch.core.text import counted, listed
 from ddpwatch.verdict import warnings
 from ddpwatch.verdict.participants import Participants
-from ddpwatch.verdict.report_builder import build_report, total_coverage
+from ddpwatch.verdict.report_builder import build_report, total_coverage, with_warnings
 from ddpwatch.verdict.results import Result
 from ddpwatch.verification.causes import Mismatches, diagnose
 from ddpwatch.verification.records import JobAnswer, Mismatch, RankAnswer, RankResult
@@ -56,14 +56,14 @@ def _report(rank_answers: Sequence[RankAnswer]) -> Report:
     failed = (t.rank for t in rank_answers if t.failure)
     participants = Participants(0, infos, hosts)
     report = build_report(status, [found], participants, failed)
-    of_ranks = map(str, warnings.combined(warnings.of_ranks(participants)))
+    report = with_warnings(report, list(warnings.combined(warnings.of_ranks(participants))))
     labels = list(dict.fromkeys(result.label for result in results.values())) or ["the checkpoint"]
     return dataclasses.replace(
         report,
         time=time.time(),
         checkpoint=labels[0] if len(labels) == 1 else f"its own of {listed(labels, 2)}",
         diverged_tensors=max([report.diverged_tensors, *outliers.values()]),
-        warnings=(*_failures(rank_answers), *of_ranks, *_notes(results, spare)),
+        warnings=(*_failures(rank_answers), *report.warnings, *_notes(results, spare)),
         coverage=total_coverage(infos.values()).share if infos else 0.0,
         optimizer_compared=any(result.with_optimizer for result in results.values()),
     )
@@ -87,6 +87,7 @@ def _key(result: RankResult) -> str:
 def _with_spare(result: RankResult, spare: Mapping[str, list[str]]) -> RankResult:
     """Optimizer state that was saved must be restored, even where a weight may be left out."""
     names = [name for name in spare.get(_key(result), ()) if result.strict or is_state(name)]
+    names = [name for name in names if name not in result.other_heads]
     mismatches = (*result.mismatches, *map(Mismatch.not_held, names[:_MAX_SPARE]))
     return dataclasses.replace(
         result,
@@ -130,7 +131,9 @@ def _notes(results: Mapping[int, RankResult], spare: Mapping[str, list[str]]) ->
     if any(result.differing > len(result.mismatches) for result in results.values()):
         yield "each rank told only of its worst tensors, so a finding may lack some ranks"
     names = list(dict.fromkeys(n for each in spare.values() for n in each if not is_state(n)))
-    if names and not any(result.strict for result in results.values()):
+    if any(result.strict for result in results.values()):
+        names = [n for n in names if any(n in result.other_heads for result in results.values())]
+    if names:
         yield (
             f"the model has no place for {counted(len(names), 'tensor')} of the checkpoint: "
             f"{listed(names)}"

@@ -255,7 +255,7 @@ def test_state_that_the_reference_lacks():
     report = ddpwatch.verify(model, ddpwatch.manifest(model), optimizer=optimizer)
     assert report.status is Status.DIVERGED and "missing from the manifest" in text(report)
     report = ddpwatch.verify(model, copy.deepcopy(model.state_dict()), optimizer=optimizer)
-    assert report.status is Status.IN_SYNC and "LACKS 24 tensors" in text(report)
+    assert report.status is Status.INCONCLUSIVE and "NO OPTIMIZER STATE" in text(report)
 
 
 def test_the_state_of_a_parameter_outside_the_model_is_not_dropped():
@@ -286,8 +286,9 @@ def test_strict_makes_a_lacking_tensor_a_failure_and_the_share_leads():
     assert "After a save, the file may be at fault" in text(ddpwatch.verify(Net(seed=1), state))
 
 
-def test_weights_that_were_saved_under_other_names_do_not_pass():
-    state = {name.replace("block", "mlp"): tensor for name, tensor in Net().state_dict().items()}
+def test_weights_that_were_saved_in_another_form_do_not_pass():
+    state = Net().state_dict()
+    state["fused"] = torch.cat([state.pop("embed.weight"), state.pop("head.weight")])
     report = ddpwatch.verify(Net(), state)
     assert report.status is Status.INCONCLUSIVE and "may have been renamed" in text(report)
 

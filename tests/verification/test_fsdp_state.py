@@ -10,7 +10,7 @@ import ddpwatch
 from ddpwatch import Cause, Status
 from tests.ranks import run_ranks
 from tests.verification.models import TOKENS, Net, agreed, assert_holds, wrong_ranks
-from tests.verification.test_sharded import RUNNABLE, fsdp2
+from tests.verification.test_sharded import RUNNABLE, fsdp1, fsdp2
 
 pytestmark = pytest.mark.skipif("fully_shard" not in RUNNABLE, reason="needs FSDP2 on a CPU")
 
@@ -43,6 +43,20 @@ def job(rank):
     model.head.weight = Parameter(model.head.weight.detach() * (torch.nan if rank else 2.0))
     seen["spoiled"] = ddpwatch.verify(model, state)
     seen["check"] = ddpwatch.check(model).non_finite
+
+    sharded = fsdp2(Net(seed=1), line), fsdp1(ShardingStrategy.FULL_SHARD, False, Net(seed=1), 0, 0)
+    loaded = fsdp2(Net(), line), fsdp1(ShardingStrategy.FULL_SHARD, False, Net(), 0, 0)
+    for number, (model, source) in enumerate(zip(sharded, loaded, strict=True)):
+        shards = [parameter.data for parameter in model.parameters()]
+        with torch.no_grad():
+            model(TOKENS)
+        seen["gathered", number] = ddpwatch.verify(model, Net(seed=1).state_dict())
+        for shard, value in zip(shards, source.parameters(), strict=True):
+            shard.copy_(value.data)
+        report = ddpwatch.verify(model, state, ignore="shift")
+        model.shift.copy_(source.shift)
+        with torch.no_grad():
+            seen["stale", number] = report, torch.equal(model(TOKENS), source(TOKENS))
     return seen
 
 
@@ -57,3 +71,11 @@ def test_parameters_that_a_loader_replaced_are_the_ones_that_are_read(seen):
     assert seen["monitor"] == [(Status.IN_SYNC, 1, ())]
     assert wrong_ranks(seen["spoiled"]) == {"head.weight": [0, 1]}
     assert seen["check"] == ("head.weight",)
+
+
+@pytest.mark.parametrize("number", [0, 1], ids=["FSDP2", "FSDP1"])
+def test_a_load_in_place_that_misses_the_gathered_copy_does_not_pass(seen, number):
+    assert_holds(seen["gathered", number])
+    report, same_output = seen["stale", number]
+    assert not same_output and report.cause is Cause.STALE_GATHERED_WEIGHTS
+    assert set(wrong_ranks(report)) == {"embed.weight", "gate.weight", "gate.bias", "head.weight"}

@@ -210,7 +210,7 @@ def test_tensors_that_the_model_lacks_are_said(state):
     ("model", "options", "words"),
     [
         (nn.Sequential(nn.Conv1d(1, 1, 1)).requires_grad_(False), {}, 'under "block"'),
-        (nn.ModuleDict({"backbone": Net()}), {}, "Pass model.backbone"),
+        (nn.ModuleDict({"backbone": Net(seed=1)}), {}, "Pass model.backbone"),
         (nn.ReLU(), {}, "has no parameter or buffer"),
         (Net(), {"ignore": ["*"]}, "ignore= leaves no tensor"),
     ],
@@ -305,3 +305,18 @@ def test_a_lazily_negated_view_reaches_the_host_with_its_values(lazy_side):
     with CopyingAsFromAGpu():
         (finding,) = ddpwatch.verify(model, {"phase": saved}).findings
     assert finding.index == (7,)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_packed_weights_of_quantized_layers_are_compared(tmp_path):
+    def quantized(seed):
+        model = Net()
+        model.block = torch.ao.quantization.quantize_dynamic(Net(seed).block)
+        return model
+
+    torch.save(quantized(0).state_dict(), path := tmp_path / "int8.pt")
+    for saved in (path, ddpwatch.manifest(quantized(0))):
+        assert_holds(ddpwatch.verify(quantized(0), saved, strict=True))
+        assert set(wrong_ranks(ddpwatch.verify(quantized(1), saved))) == {
+            f"block.{layer}._packed_params._packed_params.{n}" for layer in (0, 2) for n in (0, 1)
+        }

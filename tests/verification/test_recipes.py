@@ -16,7 +16,8 @@ from tests.ranks import ROOT, run_ranks
 from tests.verification.models import TOKENS, Net, agreed
 
 PAGE = (ROOT / "docs" / "checkpoints.md").read_text()
-SAVE, CHECK, LOAD_ON_ONE, LOAD_ON_ALL, FSDP = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+RECIPES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+SAVE, CHECK, LOAD_ON_ONE, LOAD_ON_ALL, FSDP, PRETRAINED = RECIPES
 (OUTPUT,) = re.findall(r"```text\n(.*?)```", PAGE, re.DOTALL)
 
 
