@@ -112,7 +112,8 @@ def llama(resharding):
             average.copy_(kept)
 
     for step in range(1, 7):
-        tokens = torch.randint(101, (2, 8))
+        own = torch.Generator().manual_seed(100 * torch.distributed.get_rank() + step)
+        tokens = torch.randint(101, (2, 8), generator=own)
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
