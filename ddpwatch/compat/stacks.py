@@ -15,36 +15,50 @@ from torch import Tensor
 
 from ddpwatch.compat.heap import instances
 from ddpwatch.compat.internals import loaded_class
-from ddpwatch.core.text import first_line
-
-UNEXPECTED = (AttributeError, LookupError, TypeError, ValueError)
-"""What reading a library's private state raises once the library has changed it."""
+from ddpwatch.core.text import describe_error, printable
 
 
 class UnknownStackError(Exception):
-    """A library's private state cannot be read. The message says why."""
+    """A library is used in a way that ddpwatch cannot follow. The message says which."""
+
+
+UNEXPECTED = (UnknownStackError, AttributeError, LookupError, TypeError, ValueError)
+"""What reading a library's private state raises once the library has changed it."""
 
 
 @dataclass(frozen=True)
 class Stack:
-    """A training library, and the releases whose private state ddpwatch can read."""
+    """A library whose private state ddpwatch reads, whatever its version."""
 
     title: str
     module: str
-    oldest: tuple[int, int]
-    newest: tuple[int, int]
+    oldest_tested: tuple[int, int]
+    newest_tested: tuple[int, int]
 
-    def require_known_version(self) -> None:
-        """A wrong reading would be a false alarm."""
-        version = str(getattr(sys.modules.get(self.module), "__version__", "of no known version"))
-        if not self.oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= self.newest:
-            known = " to ".join(".".join(map(str, each)) for each in (self.oldest, self.newest))
-            raise UnknownStackError(f"ddpwatch knows {self.title} {known}, and this is {version}")
+    @property
+    def version(self) -> str:
+        found = getattr(sys.modules.get(self.module), "__version__", None)
+        return printable(str(found), 40) if found else "of an unknown version"
+
+    @property
+    def is_tested(self) -> bool:
+        """If not, a surprise in the first reading is taken for a change in the library."""
+        release = tuple(map(int, re.findall(r"\d+", self.version)[:2]))
+        return self.oldest_tested <= release <= self.newest_tested
 
     def explain(self, error: Exception) -> str:
+        """Names the library, its version, and what could not be read."""
         if isinstance(error, UnknownStackError):
-            return str(error)
-        return f"this {self.title} is not as expected ({first_line(error)})"
+            return f"{error} ({self.title} {self.version})"
+        return f"{self.title} {self.version} is not as expected ({describe_error(error)})"
+
+    def class_of(self, value: object) -> str | None:
+        """The name of the library's own class, also for an instance of a script's subclass."""
+        own = (kind for kind in type(value).__mro__ if kind.__module__.startswith(self.module))
+        return next((kind.__name__ for kind in own), None)
+
+
+TORCH = Stack("torch", "torch", oldest_tested=(2, 11), newest_tested=(2, 16))
 
 
 @dataclass(frozen=True)
@@ -83,7 +97,7 @@ class OptimizerAdapter:
         self.optimizer = optimizer
 
     def contents(self) -> Iterable[Any]:
-        """The optimizers that it steps, at any depth. This must work on every version."""
+        """The optimizers that it steps, at any depth."""
         return filter(None, [vars(self.optimizer).get("optimizer")])
 
     def parameters(self) -> Iterable[Tensor] | None:
@@ -94,7 +108,15 @@ class OptimizerAdapter:
         """Whether `step()` leaves the weights unequal until the next forward pass."""
         return False
 
-    # Called only on a known version
+    def may_partition(self) -> bool:
+        """False only if each rank is known to update all of its weights, and to gather none."""
+        return True
+
+    def hides_steps(self) -> str | None:
+        """Why later steps will not run the hook on `step`, if so."""
+        return None
+
+    # The methods above work on every version. Those below may raise any of `UNEXPECTED`.
 
     def torch_optimizers(self) -> Iterable[Any]:
         """Those that hold its parameter groups and its state."""

@@ -3,7 +3,8 @@
 To support another one, add a file with a subclass of `Adapter` to `adapters/`.
 """
 
-from collections.abc import Callable, Container, Iterable, Mapping, Set
+import contextlib
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ddpwatch.compat import internals
+from ddpwatch.compat.stacks import TORCH, UNEXPECTED, Stack
 from ddpwatch.core.records import Reducer, SyncMechanism
 from ddpwatch.core.report import Kind
 from ddpwatch.layout.shards import AxisCut, ShardSpec
@@ -92,6 +94,8 @@ class Adapter:
 
     wrapper_class: ClassVar[tuple[str, str]]
     """Its module and name. The module is never imported: a job that uses it has done that."""
+    stack: ClassVar[Stack] = TORCH
+    """The library that a warning names if the wrapper cannot be read."""
     reducer: ClassVar[Reducer]
     encloses: ClassVar[bool] = False
     """It holds the model as `.module`. Otherwise it changes the model's own class."""
@@ -105,7 +109,15 @@ class Adapter:
         self.path = ""
         """Within the bare model. The enumerator sets it."""
         self.obstacle: str | None = None
-        """A warning on what it cannot tell about this wrapper, and why."""
+        """Why the wrapper cannot be read. Once it is set, none of its tensors is compared."""
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Stands the adapter down if the wrapper's private state is not as the block expects."""
+        try:
+            yield
+        except (*UNEXPECTED, RuntimeError) as error:
+            self.obstacle = self.obstacle or self.stack.explain(error)
 
     @classmethod
     def hides_parameters(cls, module: nn.Module) -> bool:
@@ -125,7 +137,7 @@ class Adapter:
         """False while the wrapper has yet to set itself up."""
         return True
 
-    # Called at every check
+    # Called at every check. The first two, and `prepare`, run within `reading`.
 
     def owned_tensors(self) -> Iterable[OwnedTensor]:
         """The parameters that a walk over the modules would not find."""
@@ -173,7 +185,7 @@ class Adapter:
         return frozenset()
 
     def units(self) -> Iterable[Unit]:
-        """What it gathers for each pass. Raises UnknownUnitError if that cannot be watched."""
+        """What it gathers for each pass. If this raises, only the shards are checked."""
         return ()
 
     def claim(self, tensor: Tensor, kind: Kind, *, owned: bool) -> Claim | Excluded | None:

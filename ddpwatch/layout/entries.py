@@ -45,6 +45,9 @@ class TensorInfo:
     """False for codes that are only stored as floats, among which NaN is no fault."""
     master: bool = False
     """It is the optimizer's copy, and so no part of the model's bytes."""
+    covered: bool = True
+    """False if its replicas agree whatever each rank did. It is then read for other faults, such
+    as NaN, and does not count as compared."""
 
     def skipped(self, reason: str) -> "SkippedTensor":
         parameter = self.kind is Kind.PARAMETER

@@ -12,8 +12,6 @@ from ddpwatch.compat.optimizers import OptimizerView
 from ddpwatch.compat.stacks import Master
 from ddpwatch.core.ranks import ReplicaGroup, shard_group_of
 from ddpwatch.core.report import MASTER, Kind
-from ddpwatch.core.text import printable
-from ddpwatch.core.warnings import JobWarning
 from ddpwatch.layout.adapter import Excluded
 from ddpwatch.layout.entries import Replication, TensorInfo
 from ddpwatch.layout.overrides import replicas_of_group
@@ -71,13 +69,20 @@ class MasterPlanner:
         named = self._optimizers.partitioned_groups.items()
         return {name: self._shard_group(owners) for name, owners in named}
 
-    def warnings(self) -> Iterator[JobWarning]:
+    def unread(self) -> Iterator[str]:
+        """What cannot be read of the optimizers, and why."""
+        effect = (
+            "Its gather makes the weights equal whatever each rank did, so they do not count as "
+            "compared. They are still checked for NaN and Inf"
+            if self._optimizers.hides_updates
+            else "The weights are still compared"
+        )
         for obstacle in dict.fromkeys(self._optimizers.obstacles):
-            yield JobWarning(
-                "optimizer",
+            yield (
                 "the optimizer's master weights, learning rates and gradients are NOT COMPARED: "
-                f"{printable(obstacle)}. Its steps are still counted",
+                f"{obstacle}. {effect}"
             )
+        yield from dict.fromkeys(self._optimizers.hidden_steps)
 
 
 def _links(

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from ddpwatch.core.context import World
 from ddpwatch.core.records import Packing, SyncMechanism
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import bare_name, listed, printable
-from ddpwatch.core.warnings import JobWarning
+from ddpwatch.core.warnings import JobWarning, WarningCode
 from ddpwatch.layout.adapter import Adapter, Excluded
 from ddpwatch.layout.entries import Layout, Replication, ShardInfo, TensorInfo
 from ddpwatch.layout.master_planner import MasterPlanner
@@ -85,8 +85,9 @@ class LayoutPlanner:
                 self._last_seen[id(ref.tensor)] = (ref.path, ref.wrappers)
             found = self._resolve(tensor, resolver, trained=position is not None)
             masters.note(tensor, found)
+            hidden = optimizers.hides_updates and position is None
             if isinstance(found, Excluded):
-                info = _info(tensor, (), None, shared, frozen=companion)
+                info = _info(tensor, (), None, shared, frozen=companion, hidden=hidden)
                 if found is NO_REPLICA and shards.add(ref, info, resolver.holders_of_shards(ref)):
                     shard_sources.append(source_of[ref])
                 else:
@@ -95,7 +96,7 @@ class LayoutPlanner:
                 continue
             slot = None if position is None else slots.setdefault(position, len(slots))
             masters.note_entry(len(entries), ref)
-            entries.append(_info(tensor, found, slot, shared, frozen=companion))
+            entries.append(_info(tensor, found, slot, shared, frozen=companion, hidden=hidden))
             sources.append(source_of[ref])
             if shards.add(ref, entries[-1], resolver.holders_of_shards(ref)):
                 shard_sources.append(source_of[ref])
@@ -118,15 +119,13 @@ class LayoutPlanner:
         by_collectives += (planned.group for planned in shards.units if group)
         partitioned = masters.partitioned_groups()
         by_collectives += (each for each in partitioned.values() if within.issuperset(each.ranks))
-        obstacles = dict.fromkeys(wrapper.obstacle for wrapper in wrappers)
         layout = Layout(
             tuple(entries),
             tuple(skipped),
             frozenset(by_collectives),
             tuple(wrapper.reducer for wrapper in resolver.reducers),
             (
-                *(JobWarning("wrapper", text) for text in obstacles if text),
-                *masters.warnings(),
+                *_not_fully_checked(wrappers, [*masters.unread(), *shards.unread()]),
                 *shards.warnings(self._held_copies),
                 *self._warnings(tensors, unmanaged, trains_copies),
                 *self._unused_group(entries),
@@ -228,6 +227,14 @@ class LayoutPlanner:
             )
 
 
+def _not_fully_checked(wrappers: Iterable[Adapter], unread: list[str]) -> Iterator[JobWarning]:
+    """One warning for all that cannot be read, since the log has one line for each code."""
+    if obstacle := next((each.obstacle for each in wrappers if each.obstacle), None):
+        unread = [f"the weights are NOT COMPARED: {obstacle}", *unread]
+    if unread:
+        yield JobWarning(WarningCode.NOT_FULLY_CHECKED, ". Also, ".join(unread))
+
+
 def _info(
     tensor: NamedTensor,
     replications: tuple[Replication, ...],
@@ -235,9 +242,14 @@ def _info(
     shared: dict[Any, Any],
     *,
     frozen: bool,
+    hidden: bool,
 ) -> TensorInfo:
-    """`shared` makes equal values one object, since thousands of tensors have the same."""
+    """`shared` makes equal values one object, since thousands of tensors have the same.
+
+    `hidden` says that an optimizer which cannot be read may update it in parts and gather it.
+    """
     ref = tensor.ref
+    trainable = ref.kind is Kind.PARAMETER and ref.tensor.requires_grad and not frozen
     data = internals.local_tensor(ref.data)
     (nbytes, packing), shape = _storage_of(data), tuple(shape_of(data))
     dtype = str(data.dtype).removeprefix("torch.")
@@ -256,8 +268,9 @@ def _info(
         slot,
         packing,
         whole_bytes,
-        trainable=ref.kind is Kind.PARAMETER and ref.tensor.requires_grad and not frozen,
+        trainable=trainable,
         holds_numbers=not internals.holds_packed_bits(module, ref.attribute),
+        covered=not (hidden and trainable),
     )
 
 

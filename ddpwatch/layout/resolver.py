@@ -19,6 +19,7 @@ from ddpwatch.layout.tensors import TensorRef
 
 Resolution = tuple[Replication, ...] | Excluded
 
+_UNREADABLE = Excluded("in a wrapper that ddpwatch cannot read")
 NO_REPLICA = Excluded("sharded, or on one rank only")
 
 
@@ -34,13 +35,17 @@ class GroupResolver:
     ) -> None:
         wrappers = dict.fromkeys(wrapper for ref in refs for wrapper in ref.wrappers)
         self.wrappers = sorted((w for w in wrappers if w.active), key=lambda w: w.precedence)
-        self.holders = {i: wrapper for wrapper in self.wrappers[::-1] for i in wrapper.prepare()}
+        self.holders = dict[int, Adapter]()
         """By a tensor's id, the wrapper that claims it wherever it is."""
+        for wrapper in reversed(self.wrappers):
+            with wrapper.reading():
+                self.holders.update(dict.fromkeys(wrapper.prepare(), wrapper))
+        self._readable = [wrapper for wrapper in self.wrappers if not wrapper.obstacle]
         self.reducers: dict[Adapter, int] = {}
         """The wrappers that average the gradients of replicas, numbered as they come up."""
         self._world, self._group, self._pipelined = world, group, pipelined
         self._outside_claims = {
-            trained: [wrapper.claim_outside(trained=trained) for wrapper in self.wrappers]
+            trained: [wrapper.claim_outside(trained=trained) for wrapper in self._readable]
             for trained in (False, True)
         }
         self._of_group = functools.cache(replicas_of_group)
@@ -52,7 +57,7 @@ class GroupResolver:
     def gradient_group(self) -> dist.ProcessGroup | None:
         """The group that reduces gradients, whose count of collectives lines the ranks up."""
         if self.wrappers:
-            return next(filter(None, (wrapper.gradient_group() for wrapper in self.wrappers)), None)
+            return next(filter(None, (each.gradient_group() for each in self._readable)), None)
         if self._meshes or self._pipelined or not self._world.initialized:
             return self._group
         return self._group or dist.group.WORLD
@@ -61,6 +66,8 @@ class GroupResolver:
         """`whole` says that each rank has loaded all of it, unless it has a wrapper or a mesh."""
         placed, holder = internals.mesh_placement(ref.tensor), self.holders.get(id(ref.tensor))
         for wrapper in (holder, *ref.wrappers) if holder else ref.wrappers:
+            if wrapper.obstacle:
+                return _UNREADABLE
             claim = wrapper.claim(ref.tensor, ref.kind, owned=ref.owned is not None)
             if isinstance(claim, Excluded):
                 return claim
@@ -71,6 +78,8 @@ class GroupResolver:
         if whole and placed is None:
             replicas = self._of_group(self._group) if self._group else self._everyone
             return _real([Replication(replicas, SyncMechanism.UNMANAGED)])
+        if len(self._readable) < len(self.wrappers):  # It may be such a wrapper's shard.
+            return _UNREADABLE
         return self._by_context(placed, trained)
 
     def holders_of_shards(self, ref: TensorRef) -> ReplicaGroup | None:

@@ -6,17 +6,18 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from ddpwatch.compat import internals
+from ddpwatch.compat.stacks import UNEXPECTED, Stack
 from ddpwatch.core.ranks import ReplicaGroup, shard_group_of
 from ddpwatch.core.report import Kind
 from ddpwatch.core.shard_faults import UnitInfo
-from ddpwatch.core.text import first_line, listed, printable
+from ddpwatch.core.text import listed
 from ddpwatch.core.warnings import JobWarning, WarningCode
 from ddpwatch.layout.adapter import Adapter
 from ddpwatch.layout.entries import ShardInfo, TensorInfo
 from ddpwatch.layout.overrides import replicas_of_group
 from ddpwatch.layout.shards import UnknownShardError
 from ddpwatch.layout.tensors import TensorRef
-from ddpwatch.layout.units import Unit, UnknownUnitError
+from ddpwatch.layout.units import Unit
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,14 @@ class PlannedUnit:
     group: ReplicaGroup
     shards: dict[int, ShardInfo]
     """By their places in the unit."""
+    stack: Stack
+
+
+def gathers_unread(reason: str) -> str:
+    return (
+        f"the gathered weights are NOT COMPARED: {reason}. The shards are still checked for NaN, "
+        "Inf and unequal hyperparameters"
+    )
 
 
 class ShardPlanner:
@@ -40,14 +49,12 @@ class ShardPlanner:
         self._obstacle: str | None = None
         self._shard_group = functools.cache(shard_group_of)
         self._of_group = functools.cache(replicas_of_group)
-        for wrapper in wrappers:
+        for wrapper in (each for each in wrappers if not each.obstacle):
             try:
                 for unit in wrapper.units():
                     self._add_unit(wrapper, unit)
-            except UnknownUnitError as error:
-                self._obstacle = str(error)
-            except AttributeError as error:
-                self._obstacle = f"this torch's FSDP is not as expected ({first_line(error)})"
+            except UNEXPECTED as error:
+                self._obstacle = wrapper.stack.explain(error)
 
     @property
     def units(self) -> list[PlannedUnit]:
@@ -70,7 +77,7 @@ class ShardPlanner:
         if len(holders.ranks) < 2 or tensor.kind is not Kind.PARAMETER:
             return False
         spec = None
-        with contextlib.suppress(UnknownShardError):
+        with contextlib.suppress(UnknownShardError, *UNEXPECTED):
             placed = ref.owned or internals.mesh_placement(ref.tensor)
             spec = None if tensor.trainable or tensor.replications or not placed else ref.locate()
         shard = ShardInfo(
@@ -97,21 +104,20 @@ class ShardPlanner:
                 "left them gathered. Build the optimizer before the first forward pass, or call "
                 "model.reshard() before you build it",
             )
+
+    def unread(self) -> Iterator[str]:
+        """What cannot be read of the gathers, and why."""
         if self._obstacle:
-            yield JobWarning(
-                "gathers",
-                f"the gathered weights are NOT COMPARED: {printable(self._obstacle)}. The "
-                "shards are still checked for NaN, Inf and unequal hyperparameters",
-            )
+            yield gathers_unread(self._obstacle)
 
     def _add_unit(self, wrapper: Adapter, unit: Unit) -> None:
         ranks = self._of_group(unit.shard_group())
         if unit.key in self._units or len(ranks.ranks) < 2:  # Modules may share a unit.
             return
-        for method in unit.methods:
+        for method in filter(None, (*unit.methods, unit.reduces)):
             getattr(unit.owner, method)  # Raises AttributeError if it has been renamed.
         module = wrapper.wrapper.module if wrapper.encloses else wrapper.wrapper
         info = unit.info(wrapper.path, type(module).__name__)
-        planned = PlannedUnit(unit, info, self._shard_group(ranks), {})
+        planned = PlannedUnit(unit, info, self._shard_group(ranks), {}, wrapper.stack)
         self._places.update((key, (planned, place)) for place, key in enumerate(unit.keys()))
         self._units[unit.key] = planned

@@ -125,10 +125,11 @@ class _ModuleWalk:
             if (adapter := self.adapters.get(key)) is None:
                 adapter = self.adapters[key] = self._known.get(key) or adapter_type(module)
                 adapter.path = bare_name(path).removeprefix(self._prefix).removesuffix(".")
-            wrappers, substitutes = (adapter, *wrappers), {**substitutes, **adapter.substitutes()}
+            owned, replaced = _held_by(adapter)
+            wrappers, substitutes = (adapter, *wrappers), {**substitutes, **replaced}
             refs += (
                 TensorRef(path + own, _PARAMETER, t.parameter, t.data, None, wrappers, t)
-                for t in adapter.owned_tensors()
+                for t in owned
                 for own in t.paths
             )
         parameters, buffers, children = internals.registries(module)
@@ -146,6 +147,14 @@ class _ModuleWalk:
                 if child is not None and id(child) not in self._ancestors:
                     self.visit(child, f"{path}{name}.", wrappers, substitutes)
             self._ancestors.remove(id(module))
+
+
+def _held_by(adapter: Adapter) -> tuple[list[OwnedTensor], _Substitutes]:
+    """Both or neither: with only the substitutes, the parameters would vanish from the model."""
+    with adapter.reading():
+        if not adapter.obstacle:
+            return list(adapter.owned_tensors()), adapter.substitutes()
+    return [], {}
 
 
 def _within(refs: list[TensorRef], prefix: str) -> list[TensorRef]:

@@ -84,10 +84,11 @@ class LayoutTracker:
             hash((r.path, id(r.tensor), shape_of(r.data), r.data.dtype, r.tensor.requires_grad))
             for r in refs
         )
-        wrappers = [(adapter, adapter.active) for adapter in self._enumerator.adapters.values()]
+        wrappers = [(a, a.active, a.obstacle) for a in self._enumerator.adapters.values()]
         ids = array.array("Q", map(id, held))
         ids.extend(master.tensor.numel() for master in optimizers.masters.values())
-        signature = [array.array("q", forms), ids, wrappers, self._enclosure]
+        unread = optimizers.obstacles, optimizers.hidden_steps
+        signature = [array.array("q", forms), ids, wrappers, unread, self._enclosure]
         if (plan := self.plan) is None or signature != self._signature:
             pipelined = bool(self._enclosure and self._enclosure.pipelined)
             plan = self.plan = self._planner.plan(refs, optimizers, pipelined)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ddpwatch.compat.stacks import UnknownStackError
 from ddpwatch.core.shard_faults import UnitInfo
 
 
@@ -51,7 +52,7 @@ class GatheredTensor(NamedTuple):
     have been written to since. If not, the script may as well have written to the copy."""
 
 
-class UnknownUnitError(Exception):
+class UnknownUnitError(UnknownStackError):
     """A wrapper's gathers cannot be watched. The message says why."""
 
 

@@ -9,14 +9,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ddpwatch.compat import internals
-from ddpwatch.compat.stacks import UNEXPECTED
+from ddpwatch.compat.stacks import UnknownStackError
 from ddpwatch.core.records import Reducer
 from ddpwatch.layout.adapter import Claim, Excluded, ModelParallelism, OwnedTensor
 from ddpwatch.layout.adapters.deepspeed_optimizer import DEEPSPEED
 from ddpwatch.layout.adapters.deepspeed_unit import is_on_nvme, own_shard, zero3_units
 from ddpwatch.layout.adapters.engine import EngineAdapter
 from ddpwatch.layout.shards import ShardSpec, UnknownShardError
-from ddpwatch.layout.units import Unit, UnknownUnitError
+from ddpwatch.layout.units import Unit
 
 
 class DeepSpeedAdapter(EngineAdapter):
@@ -45,19 +45,25 @@ class DeepSpeedAdapter(EngineAdapter):
         return "train_batch" if hasattr(type(self.wrapper), "train_batch") else "step"
 
     def owned_tensors(self) -> list[OwnedTensor]:
-        return self._shards() or []
+        found: dict[int, OwnedTensor] = {}
+        for path, module, _, parameter in self._partitioned():
+            if tied := found.get(id(parameter)):
+                found[id(parameter)] = replace(tied, paths=(*tied.paths, path))
+                continue
+            (start, data), shape = own_shard(parameter), tuple(parameter.ds_shape)
+            locate = functools.partial(_locate, parameter, range(start, start + data.numel()))
+            found[id(parameter)] = OwnedTensor(
+                (path,), parameter, data, shape, locate, module=module
+            )
+        return list(found.values())
 
     def substitutes(self) -> Mapping[tuple[int, str], Tensor | None]:
         """A partitioned parameter is empty at times, and at others a gathered copy."""
-        places = self._partitioned() if self._shards() else None
-        return {(id(module), name): None for _, module, name, _ in places or ()}
+        return {(id(module), name): None for _, module, name, _ in self._partitioned()}
 
     def units(self) -> Iterator[Unit]:
-        if shards := self._shards():
-            try:
-                yield from zero3_units(self.wrapper, shards)
-            except UNEXPECTED as error:
-                raise UnknownUnitError(self.stack.explain(error)) from error
+        if shards := self.owned_tensors():
+            yield from zero3_units(self.wrapper, shards)
 
     def data_parallel_group(self) -> dist.ProcessGroup:
         return self.wrapper.seq_data_parallel_group  # type: ignore[no-any-return]
@@ -78,35 +84,25 @@ class DeepSpeedAdapter(EngineAdapter):
                 groups = engine.expert_data_parallel_group[name], engine.expert_parallel_group[name]
                 yield tensor, Claim(*groups)
             elif ".deepspeed_experts." in path:  # Buffers carry no mark.
+                if tensor.requires_grad:
+                    raise UnknownStackError("an expert's parameter lacks the mark allreduce=False")
                 yield tensor, Excluded("an expert's buffer")
             else:
                 yield tensor, dense
 
-    @internals.or_none
     def _partitioned(self) -> list[tuple[str, Any, str, Any]]:
         """Each place at which such a parameter is registered: path, module, name, parameter."""
-        if self.unknown_version or not self.wrapper.zero_optimization_partition_weights():
+        if not self.wrapper.zero_optimization_partition_weights():
             return []
-        return [
+        marked: list[tuple[str, Any, str, Any]] = [
             (f"{path}.{name}", module, name, parameter)
             for path, module in internals.named_modules(self.wrapper)
             for name, parameter in internals.registries(module)[0].items()
-            if getattr(parameter, "ds_tensor", None) is not None and parameter.ds_numel
+            if hasattr(parameter, "ds_tensor")
         ]
-
-    @internals.or_none
-    def _shards(self) -> list[OwnedTensor]:
-        found: dict[int, OwnedTensor] = {}
-        for path, module, _, parameter in self._partitioned() or ():
-            if tied := found.get(id(parameter)):
-                found[id(parameter)] = replace(tied, paths=(*tied.paths, path))
-                continue
-            (start, data), shape = own_shard(parameter), tuple(parameter.ds_shape)
-            locate = functools.partial(_locate, parameter, range(start, start + data.numel()))
-            found[id(parameter)] = OwnedTensor(
-                (path,), parameter, data, shape, locate, module=module
-            )
-        return list(found.values())
+        if not marked:
+            raise UnknownStackError("no parameter has a ds_tensor, although ZeRO-3 is on")
+        return [each for each in marked if each[-1].ds_tensor is not None and each[-1].ds_numel]
 
 
 def _locate(parameter: Any, window: range) -> ShardSpec:

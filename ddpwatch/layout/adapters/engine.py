@@ -8,12 +8,10 @@ from torch import Tensor
 
 from ddpwatch.compat import internals
 from ddpwatch.compat.method_hooks import CallCounter
-from ddpwatch.compat.stacks import UNEXPECTED, Stack, UnknownStackError
 from ddpwatch.core.report import Kind
-from ddpwatch.core.text import printable
 from ddpwatch.layout.adapter import Adapter, Claim, Excluded
 
-_UNKNOWN = Excluded("in a wrapper that ddpwatch cannot read")
+_UNKNOWN = Excluded("not known to the wrapper")
 
 
 class EngineAdapter(Adapter):
@@ -21,7 +19,6 @@ class EngineAdapter(Adapter):
 
     wrapper_class = ("", "")
     encloses = is_engine = True
-    stack: ClassVar[Stack]
     reducing_method: ClassVar[str]
     """The wrapper's method that averages whole gradients."""
 
@@ -29,12 +26,6 @@ class EngineAdapter(Adapter):
         super().__init__(wrapper)
         self._claims: dict[int, Claim | Excluded] = {}
         self._reductions: CallCounter | None = None
-        self.unknown_version: str | None = None
-        """Why only the data-parallel groups are read."""
-        try:
-            self.stack.require_known_version()
-        except UnknownStackError as error:
-            self.unknown_version = str(error)
 
     def claims(self) -> Iterator[tuple[Tensor, Claim | Excluded]]:
         """For each tensor of the model. It may raise whatever a missing attribute does."""
@@ -46,19 +37,12 @@ class EngineAdapter(Adapter):
     @internals.or_none
     def reducer_state(self) -> int | None:
         """The group's count of collectives will not do: losses and norms are reduced there too."""
-        if self._reductions is None and not self.unknown_version:
+        if self._reductions is None:
             self._reductions = CallCounter(self.wrapper, self.reducing_method)
         return self._reductions.calls if self._reductions else None
 
     def prepare(self) -> Set[int]:
-        if self.unknown_version:
-            reason = printable(self.unknown_version)
-            self.obstacle = f"only whole data-parallel replicas are compared: {reason}"
-        try:
-            self._claims = {id(tensor): claim for tensor, claim in self.claims()}
-        except UNEXPECTED as error:
-            self._claims, reason = {}, printable(self.stack.explain(error))
-            self.obstacle = f"the weights are NOT COMPARED: {reason}"
+        self._claims = {id(tensor): claim for tensor, claim in self.claims()}
         return frozenset()
 
     def claim(self, tensor: Tensor, kind: Kind, *, owned: bool) -> Claim | Excluded:

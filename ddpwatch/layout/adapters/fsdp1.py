@@ -1,38 +1,25 @@
 """`FullyShardedDataParallel`, the first FSDP."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ddpwatch.compat.internals import or_none, placement_of_spec
+from ddpwatch.compat.internals import placement_of_spec
 from ddpwatch.core.records import Reducer
 from ddpwatch.core.report import Kind
 from ddpwatch.layout.adapter import Adapter, Claim, OwnedTensor
 from ddpwatch.layout.adapters.fsdp1_unit import FSDP1Unit
 from ddpwatch.layout.shards import ShardSpec
-from ddpwatch.layout.units import Unit, UnknownUnitError
+from ddpwatch.layout.units import Unit
 
 FSDP_REDUCER = Reducer(
     "FSDP's all-reduce",
     "Leave no_sync(), or switch gradient sync back on, for the last micro-batch.",
 )
-
-_NEWEST_KNOWN = (2, 16)
-
-
-def require_known_torch() -> None:
-    """Gathers are read from FSDP's private state, and a wrong reading would be a false alarm."""
-    if tuple(map(int, torch.__version__.split(".")[:2])) > _NEWEST_KNOWN:
-        newest = ".".join(map(str, _NEWEST_KNOWN))
-        raise UnknownUnitError(
-            f"this ddpwatch knows torch's FSDP up to {newest}, and this is {torch.__version__}; "
-            "upgrade ddpwatch"
-        )
 
 
 class FSDP1Adapter(Adapter):
@@ -49,14 +36,17 @@ class FSDP1Adapter(Adapter):
         return bool(vars(module).get("_is_fsdp_managed_module"))
 
     def owned_tensors(self) -> Iterable[OwnedTensor]:
-        return _slices(self.wrapper) or ()
+        return _slices(self.wrapper)
 
     def substitutes(self) -> Mapping[tuple[int, str], Tensor | None]:
-        return dict.fromkeys(_views(self.wrapper) or ())
+        return dict.fromkeys(_views(self.wrapper))
+
+    def prepare(self) -> Set[int]:
+        self._groups()  # The other methods rely on it.
+        return frozenset()
 
     def units(self) -> Iterator[Unit]:
         if (slices := _slices(self.wrapper)) and self._groups().shard_group:
-            require_known_torch()
             yield FSDP1Unit(self.wrapper, [(id(each.parameter), each.paths) for each in slices])
 
     def claim(self, tensor: Tensor, kind: Kind, *, owned: bool) -> Claim | None:
@@ -73,13 +63,15 @@ class FSDP1Adapter(Adapter):
         fsdp = self.wrapper
         if fsdp.sharding_strategy.name == "NO_SHARD":
             return Claim(fsdp.process_group)
-        return Claim(getattr(fsdp, "_inter_node_pg", None), shard_group=fsdp.process_group)
+        hybrid = "HYBRID" in fsdp.sharding_strategy.name
+        return Claim(fsdp._inter_node_pg if hybrid else None, shard_group=fsdp.process_group)
 
 
-@or_none
 def _slices(fsdp: Any) -> list[OwnedTensor]:
     """The part of each original parameter that lies in this rank's shard."""
-    flat = fsdp._handle.flat_param  # A unit without parameters has no handle.
+    if fsdp._handle is None:  # The unit has no parameters.
+        return []
+    flat = fsdp._handle.flat_param
     # After a forward pass without a backward one, `data` is still the gathered whole.
     shard = getattr(flat, "_local_shard", flat).detach()
     tied: dict[str, list[str]] = {}
@@ -114,9 +106,10 @@ def _locate(flat: Any, index: int, start: int, numel: int) -> ShardSpec:
     return replace(shard, window=range(start, start + numel), order=order)
 
 
-@or_none
 def _views(fsdp: Any) -> list[tuple[int, str]]:
     """The places at which views of the flat buffer may be registered as parameters."""
+    if fsdp._handle is None:
+        return []
     flat = fsdp._handle.flat_param
     infos = (*flat._param_infos, *flat._shared_param_infos)
     return [

@@ -9,12 +9,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ddpwatch.compat import internals
+from ddpwatch.compat.stacks import UnknownStackError
 from ddpwatch.core.records import Reducer, SyncMechanism
 from ddpwatch.layout.adapter import Claim, ModelParallelism, OtherReplicas
 from ddpwatch.layout.adapters.engine import EngineAdapter
 from ddpwatch.layout.adapters.megatron_gathers import LateGathers
 from ddpwatch.layout.adapters.megatron_optimizer import MEGATRON
-from ddpwatch.layout.adapters.megatron_parallelism import PARALLEL_LAYERS, note_module
+from ddpwatch.layout.adapters.megatron_parallelism import (
+    PARALLEL_LAYERS,
+    is_duplicated,
+    note_module,
+)
 
 _MARKING = ("megatron.core.transformer.module", "megatron.core.extensions.transformer_engine")
 """With `PARALLEL_LAYERS`, the homes of the classes that mark each parameter that they split."""
@@ -39,21 +44,21 @@ class MegatronAdapter(EngineAdapter):
 
     @functools.cached_property
     def gathers_late(self) -> bool:
-        config = getattr(self.wrapper, "ddp_config", None)
-        settings = ("use_distributed_optimizer", "overlap_param_gather")
-        return all(getattr(config, name, False) for name in settings)
+        return bool(getattr(self.wrapper, "use_forward_hook", False))
 
-    @internals.or_none
     def note_step(self, *, ended: bool) -> None:
-        self._gathers.note_step(ended=ended)
+        with self.reading():
+            self._gathers.note_step(ended=ended)
 
     def gather_pending(self) -> bool:
-        return self.gathers_late and bool(internals.or_none(lambda: self._gathers.pending())())
+        with self.reading():
+            return self.gathers_late and bool(self._gathers.pending())
+        return False
 
-    @internals.or_none
     def finish_gather(self, present: Container[int]) -> None:
-        if self.gathers_late:
-            self._gathers.finish(present)
+        with self.reading():
+            if self.gathers_late:
+                self._gathers.finish(present)
 
     def data_parallel_group(self) -> dist.ProcessGroup:
         return self.wrapper.dp_cp_group  # type: ignore[no-any-return]
@@ -61,8 +66,10 @@ class MegatronAdapter(EngineAdapter):
     def claims(self) -> Iterator[tuple[Tensor, Claim]]:
         ddp, tied = self.wrapper, dict(self._tied())
         trained = set(map(id, ddp.params_with_grad))
-        if self.gathers_late:  # If this cannot be read, no moment is safe for a comparison.
+        if ddp.use_forward_hook:  # If this cannot be read, no moment is safe for a comparison.
             self._gathers.pending()
+        if not self.stack.is_tested:
+            self._require_marks()
         for path, module in internals.named_modules(ddp):
             parameters, buffers, _ = internals.registries(module)
             in_expert = ".experts." in f"{path}."
@@ -84,9 +91,23 @@ class MegatronAdapter(EngineAdapter):
     def _gathers(self) -> LateGathers:
         return LateGathers(self.wrapper)
 
+    def _require_marks(self) -> None:
+        """Without them, different parts of the model would be taken for replicas."""
+        ddp = self.wrapper
+        named = [(path, t) for path, t in internals.named_tensors(ddp) if t.requires_grad]
+        experts = [(path, tensor) for path, tensor in named if ".experts." in path]
+        for mark, group, among in (
+            ("tensor_model_parallel", ddp.tp_group, named),
+            ("allreduce", ddp.ep_group, experts),
+        ):
+            if among and group.size() > 1 and not any(hasattr(t, mark) for _, t in among):
+                raise UnknownStackError(f"no parameter is marked with {mark}")
+
     def _may_be_split(self, module: nn.Module, name: str, tensor: Tensor) -> bool:
         """Whether the tensor-parallel ranks may each hold another part of it."""
-        if self.unknown_version or getattr(tensor, "tensor_model_parallel", False):
+        if is_duplicated(module):
+            return False
+        if getattr(tensor, "tensor_model_parallel", False):
             return True
         # A layer that splits a tensor without marking it must still say so for checkpoints.
         sharders = (kind for kind in type(module).__mro__ if "sharded_state_dict" in vars(kind))
@@ -97,7 +118,7 @@ class MegatronAdapter(EngineAdapter):
 
     def _tied(self) -> Iterator[tuple[int, tuple[OtherReplicas, ...]]]:
         """The word embeddings, of which the last stage keeps a copy as its output layer."""
-        for _, each in () if self.unknown_version else internals.named_modules(self.wrapper):
+        for _, each in internals.named_modules(self.wrapper):
             if group := vars(each).get("embd_group"):
                 model: Any = each
                 weight = model.shared_embedding_or_output_weight()

@@ -4,10 +4,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from ddpwatch.compat.method_hooks import HookedMethod
 from ddpwatch.compat.stacks import Master, OptimizerAdapter, Partitioning, Stack, UnknownStackError
 
-MEGATRON = Stack("megatron-core", "megatron.core", oldest=(0, 15), newest=(0, 16))
+MEGATRON = Stack("megatron-core", "megatron.core", oldest_tested=(0, 15), newest_tested=(0, 16))
+
+# Optimizers are told apart by class. By its attributes, a renamed one would pass for another kind.
+_CHAIN, _BY_LAYER = "ChainedOptimizer", "LayerWiseDistributedOptimizer"
+_DISTRIBUTED = "DistributedOptimizer"
+_WITH_MASTERS = ("Float16OptimizerWithFloat16Params", "GraphedGradCopyFloat16Optimizer")
+_UNPARTITIONED = ("FP32Optimizer", *_WITH_MASTERS)
 
 _HIDING_MASTERS = (
     "use_precision_aware_optimizer",
@@ -32,14 +40,29 @@ class MegatronOptimizerAdapter(OptimizerAdapter):
         configs = (getattr(each, "ddp_config", None) for each in (self.optimizer, *self.contents()))
         return any(getattr(config, "overlap_param_gather", False) for config in configs)
 
+    def may_partition(self) -> bool:
+        own = (e for e in (self.optimizer, *self.contents()) if not isinstance(e, Optimizer))
+        kinds = set(map(MEGATRON.class_of, own)) - {_CHAIN}
+        return not (kinds and kinds.issubset(_UNPARTITIONED))
+
+    def hides_steps(self) -> str | None:
+        outermost = MEGATRON.class_of(vars(self.optimizer).get("step")) or ""
+        if "Graph" not in outermost or not HookedMethod.is_hooked(self.optimizer, "step"):
+            return None
+        reason = MEGATRON.explain(UnknownStackError(f"{outermost} has wrapped optimizer.step"))
+        return (
+            f"steps that are replayed from a CUDA graph are NOT CHECKED: {reason}. Call attach() "
+            "after wrapping it"
+        )
+
     def torch_optimizers(self) -> list[Any]:
-        return [each.optimizer for each in self._members()]
+        return [each.optimizer for each in _members(self.optimizer)]
 
     def masters(self) -> Iterator[Master]:
-        for each in self._members():
-            if hasattr(each, "ddp_config"):
+        for each in _members(self.optimizer):
+            if (kind := MEGATRON.class_of(each)) == _DISTRIBUTED:
                 yield from _partitions(each)
-            elif hasattr(each, "float16_groups"):
+            elif kind in _WITH_MASTERS:
                 groups = each.param_groups, each.fp32_from_float16_groups, each.float16_groups
                 for group, copies, parameters in zip(*groups, strict=True):
                     for copy, parameter in zip(copies, parameters, strict=True):
@@ -47,10 +70,10 @@ class MegatronOptimizerAdapter(OptimizerAdapter):
 
     def partitionings(self) -> Iterator[Partitioning]:
         for each in (self.optimizer, *self.contents()):
-            if hasattr(each, "allgather_params"):
+            if MEGATRON.class_of(each) == _BY_LAYER:
                 yield from _by_layer(each)
-        for each in self._members():
-            if hasattr(each, "ddp_config"):
+        for each in _members(self.optimizer):
+            if MEGATRON.class_of(each) == _DISTRIBUTED:
                 parameters = [parameter for buffer in each.buffers for parameter in buffer.params]
                 yield Partitioning(parameters, each.param_groups, each.data_parallel_group)
 
@@ -72,11 +95,17 @@ class MegatronOptimizerAdapter(OptimizerAdapter):
             return "fp8_param_gather"
         return next((n for n in _HIDING_MASTERS if getattr(self.optimizer.config, n, False)), None)
 
-    def _members(self) -> list[Any]:
-        """Those with a torch optimizer. A rank that trains nothing has a stub."""
-        found = (self.optimizer, *self.contents())
-        ours = (each for each in found if "is_stub_optimizer" in vars(each))
-        return [each for each in ours if vars(each).get("optimizer") is not None]
+
+def _members(optimizer: Any) -> Iterator[Any]:
+    """Those with a torch optimizer. A rank that trains nothing has a stub."""
+    kind = MEGATRON.class_of(optimizer)
+    if kind in (_CHAIN, _BY_LAYER):
+        for inner in optimizer.chained_optimizers:
+            yield from _members(inner)
+    elif kind not in (_DISTRIBUTED, *_UNPARTITIONED):
+        raise UnknownStackError(f"{type(optimizer).__name__} is not supported")
+    elif optimizer.optimizer is not None:
+        yield optimizer
 
 
 def _contents(optimizer: Any) -> Iterator[Any]:
@@ -97,13 +126,13 @@ def _partitions(outer: Any) -> Iterator[Master]:
 
 
 def _partition(shard: Tensor, parameter: Any, group: dict[str, Any], ranges: Any) -> Master:
-    own = slice(ranges["param"].start, ranges["param"].end)
+    own, gradient = slice(ranges["param"].start, ranges["param"].end), parameter.main_grad
     return Master(
         shard,
         [parameter],
         group,
         lambda: [parameter.detach().view(-1)[own]],
-        lambda: parameter.main_grad.view(-1)[own],
+        lambda: gradient.view(-1)[own],
     )
 
 

@@ -15,6 +15,12 @@ _AXES = {"VocabParallelEmbedding": 0, "ColumnParallelLinear": 0, "RowParallelLin
 """These layers mark a matrix only as they give it initial values."""
 
 
+def is_duplicated(module: Any) -> bool:
+    """Before megatron-core 0.21, such a layer of Transformer Engine is falsely marked as split."""
+    kinds = loaded_class("megatron.core.extensions.transformer_engine", "TELinear")
+    return type(module) in kinds and getattr(module, "parallel_mode", "") is None
+
+
 def note_module(path: str, module: Any, found: ModelParallelism) -> None:
     if path.rpartition(".")[2].isdigit() and isinstance(vars(module).get("layer_number"), int):
         if any(kind.__module__.startswith("megatron.") for kind in type(module).__mro__):
@@ -40,6 +46,8 @@ def _note_experts(module: Any, stems: list[str], found: ModelParallelism) -> Non
 
 
 def _cut(path: str, module: nn.Module, tensor: Tensor) -> AxisCut | None:
+    if is_duplicated(module) and ".experts." not in path:
+        return None
     axis = getattr(tensor, "partition_dim", -1)
     if axis < 0 or not getattr(tensor, "tensor_model_parallel", False):
         kinds = [name for name in _AXES if isinstance(module, loaded_class(PARALLEL_LAYERS, name))]
