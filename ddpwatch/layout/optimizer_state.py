@@ -132,7 +132,6 @@ def _contents(optimizer: Any) -> tuple[list[Any], dict[int, Master]]:
     if (adapter := adapter_of(optimizer)) is None:
         return _torch_optimizers(optimizer), {}
     try:
-        adapter.stack.require_known_version()
         if setting := adapter.hidden_masters():
             raise UnknownStackError(f"it is out of reach under {setting}")
         return list(adapter.torch_optimizers()), {id(m.tensor): m for m in adapter.masters()}

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from ddpwatch.compat.method_hooks import CallCounter, HookedMethod
-from ddpwatch.compat.stacks import Stack, UnknownStackError
+from ddpwatch.compat.stacks import Stack
 
 
 class Engine:
@@ -84,13 +84,10 @@ def test_a_counter_unhooks_as_it_is_freed():
         ("0.21.0", False),
         ("1.16", False),
         ("unknown", False),
+        (None, False),
     ],
 )
 def test_versions_are_compared_as_numbers(monkeypatch, version, known):
     monkeypatch.setitem(sys.modules, "library", SimpleNamespace(__version__=version))
     stack = Stack("Library", "library", (0, 16), (0, 20))
-    if known:
-        assert stack.require_known_version() is None
-    else:
-        with pytest.raises(UnknownStackError, match=r"knows Library 0\.16 to 0\.20"):
-            stack.require_known_version()
+    assert stack.is_tested == known

@@ -9,7 +9,7 @@ from torch import Tensor
 from ddpwatch.compat.internals import dtensor_class, or_none
 from ddpwatch.core.report import Kind
 from ddpwatch.layout.adapter import Adapter, Claim
-from ddpwatch.layout.adapters.fsdp1 import FSDP_REDUCER, require_known_torch
+from ddpwatch.layout.adapters.fsdp1 import FSDP_REDUCER
 from ddpwatch.layout.adapters.fsdp2_unit import FSDP2Unit
 from ddpwatch.layout.units import Unit
 
@@ -23,12 +23,11 @@ class FSDP2Adapter(Adapter):
 
     def substitutes(self) -> Mapping[tuple[int, str], Tensor | None]:
         """While the unit is gathered, the modules hold full copies in place of the shards."""
-        return _shards(self.wrapper) or {}
+        return _shards(self.wrapper)
 
     def units(self) -> Iterator[Unit]:
         for group in _parameter_groups(self.wrapper):
-            if hasattr(group.mesh_info, "shard_process_group"):  # `replicate` has no shards.
-                require_known_torch()
+            if group.mesh_info.shard_mesh_dim is not None:  # `replicate` has no shards.
                 yield FSDP2Unit(group)
 
     def claim(self, tensor: Tensor, kind: Kind, *, owned: bool) -> Claim | None:
@@ -48,7 +47,6 @@ def _parameter_groups(module: Any) -> list[Any]:
     return [g for g in ([state._fsdp_param_group] if groups is None else groups) if g is not None]
 
 
-@or_none
 def _shards(module: Any) -> dict[tuple[int, str], Tensor]:
     shards = {}
     for group in _parameter_groups(module):
