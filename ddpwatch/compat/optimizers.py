@@ -8,14 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ddpwatch.compat.internals import loaded_class, named_tensors
-from ddpwatch.compat.stacks import (
-    UNEXPECTED,
-    Master,
-    OptimizerAdapter,
-    UnknownStackError,
-    adapter_of,
-    live_adapters,
-)
+from ddpwatch.compat.stacks import UNEXPECTED, Master, OptimizerAdapter, adapter_of, live_adapters
 
 _MAX_DEPTH = 4
 _MAX_WRAPPERS = 8
@@ -100,6 +93,10 @@ class OptimizerView:
         """The same, by the name of a parameter group."""
         self.obstacles: list[str] = []
         """Why some of the optimizers could not be read."""
+        self.hides_updates = False
+        """One of those may gather the weights, which then agree whatever each rank did."""
+        self.hidden_steps: list[str] = []
+        """Why the steps of some will not be seen."""
         self._held: dict[str, Sequence[Tensor]] = {}
         """By group. Beside master weights, the parameters that they stand for."""
         self._listed: dict[str, None] = {}
@@ -113,10 +110,12 @@ class OptimizerView:
             if (adapter := adapter_of(optimizer)) is None:
                 self._add(prefix, optimizer)
                 continue
+            self.hidden_steps += filter(None, [adapter.hides_steps()])
             try:
                 self._add_adapted(prefix, adapter)
-            except (UnknownStackError, *UNEXPECTED) as error:
+            except UNEXPECTED as error:
                 self.obstacles.append(adapter.stack.explain(error))
+                self.hides_updates |= adapter.may_partition()
 
     def __bool__(self) -> bool:
         return bool(self.groups)
@@ -204,7 +203,6 @@ class OptimizerView:
 
     def _add_adapted(self, prefix: str, adapter: OptimizerAdapter) -> None:
         """It reads everything first, so that an error leaves the view as it was."""
-        adapter.stack.require_known_version()
         inner, masters = list(adapter.torch_optimizers()), list(adapter.masters())
         partitionings = list(adapter.partitionings())
         groups = [group for each in inner for group in each.param_groups]

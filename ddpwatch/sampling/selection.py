@@ -13,6 +13,7 @@ from ddpwatch.layout import Layout, Replication, SkippedTensor, TensorInfo
 from ddpwatch.layout.resolver import NO_REPLICA
 
 _NOT_GATHERED = "sharded, and no gather of it was read"
+_NOT_COVERED = "gathered by an optimizer that ddpwatch cannot read"
 _EXAMPLES = 3
 _MAX_REASONS = 12
 _MAX_NAME = 300
@@ -120,6 +121,8 @@ def totals_of(layout: Layout, reasons: Mapping[int, str], gathered: Set[str] | N
         else:
             unread = AWAITS_GATHER if gathered is None else _NOT_GATHERED
             left_out.append(shard.tensor.skipped(unread if shard.gatherers else NO_REPLICA.reason))
+    left_out += (entry.skipped(_NOT_COVERED) for entry in compared if not entry.covered)
+    compared = [entry for entry in compared if entry.covered]
     whole = sum(entry.whole_bytes for entry in compared)
     parameters = sum(entry.whole_bytes for entry in compared if entry.kind is Kind.PARAMETER)
     coverage = Coverage(
