@@ -82,6 +82,8 @@ class SlotReading:
     """None if the copy has just been gathered."""
     baseline: "SlotReading | None"
     """An earlier reading of the same copy."""
+    on_trial: bool
+    """The library's version is untested, and no reading of this unit has been consistent yet."""
 
     def done(self) -> bool:
         return self.read.done() and (self.baseline is None or self.baseline.read.done())
@@ -90,8 +92,17 @@ class SlotReading:
         shards = (at // 2 for at in self.read.result().non_finite if at % 2)
         return any(self.rows[place].shard.tensor.holds_numbers for place in shards)
 
+    def is_consistent(self) -> bool:
+        """Whether each slot equals its shard, which shows that the unit is read correctly."""
+        hashes = self.read.result().hashes
+        return any(hashes) and hashes[::2] == hashes[1::2]
+
+    def is_misread(self) -> bool:
+        """Whether it shows a fault, for which a change in the library is the likelier cause."""
+        return self.on_trial and bool(self._faulty_places())
+
     def fault(self) -> ShardFault | None:
-        if not (places := self._faulty_places()):
+        if self.on_trial or not (places := self._faulty_places()):
             return None
         tensors = tuple(map(self._measured, places[:MAX_FAULTY_TENSORS]))
         cause = Cause.STALE_GATHERED_WEIGHTS if self.reuse else Cause.GATHER_CORRUPTED

@@ -2,32 +2,55 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ddpwatch import fingerprints
+from ddpwatch.compat.stacks import UnknownStackError
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.ranks import ReplicaGroup
-from ddpwatch.layout.shard_planner import PlannedUnit
+from ddpwatch.core.warnings import JobWarning, WarningCode
+from ddpwatch.layout.shard_planner import PlannedUnit, gathers_unread
 from ddpwatch.sampling.gather_readings import CopyReading, SlotReading
 from ddpwatch.sampling.unit_watch import Progress, UnitWatch
 
 _POLL_SECONDS = 0.005
+_MISREAD = "the first gather did not hold this rank's shard where ddpwatch expects it"
+_UNSEEN = (
+    "a checked step made no call of {} that ddpwatch could read, as when gathers are compiled or "
+    "replayed from a CUDA graph"
+)
 
 
 @dataclass(frozen=True)
 class GatherReadings:
     """What the units have read for one check."""
 
-    copies: Sequence[CopyReading] | None
+    all_copies: Sequence[CopyReading] | None
     """None if the check was not foreseen, or follows no pass."""
     slots: Sequence[SlotReading]
     counts: Mapping[ReplicaGroup, int]
     """Of each shard group's gathers since attach."""
+    obstacle: str | None
+    """Why some gathers could not be read."""
+    if_misread: str | None
+    """The obstacle, should one of `slots` be misread. A GPU may not have delivered them yet."""
 
     def done(self) -> bool:
-        copies = all(each.read.done() for each in self.copies or ())
+        copies = all(each.read.done() for each in self.all_copies or ())
         return copies and all(each.done() for each in self.slots)
+
+    @property
+    def copies(self) -> Sequence[CopyReading] | None:
+        """Those that can be trusted. Call it once the readings are done."""
+        return () if self._is_misread() else self.all_copies
+
+    def warnings(self) -> Iterator[JobWarning]:
+        if obstacle := self.if_misread if self._is_misread() else self.obstacle:
+            yield JobWarning(WarningCode.NOT_FULLY_CHECKED, gathers_unread(obstacle))
+
+    def _is_misread(self) -> bool:
+        return any(each.is_misread() for each in self.slots)
 
 
 @dataclass(frozen=True)
@@ -52,6 +75,8 @@ class GatherProbe:
         self._watches: dict[object, UnitWatch] = {}
         self._units: Sequence[PlannedUnit] = ()
         self._alarmed = self._closed = False
+        self._stood_down: str | None = None
+        """Why no gather is watched any more."""
 
     def __bool__(self) -> bool:
         return bool(self._watches)
@@ -67,9 +92,12 @@ class GatherProbe:
             if key in self._watches:
                 self._watches[key].planned = each
                 continue
-            with self._progress.diagnostics.guard(Stage.LAYOUT, "cannot watch the gathers"):
+            try:
                 fingerprints.prepare([each.unit.device])  # Its first use waits for the device.
                 self._watches[key] = UnitWatch(each, self._progress)
+            except Exception as error:
+                self._progress.diagnostics.fault(Stage.LAYOUT, error, "cannot watch the gathers")
+                return self._stand_down(each.stack.explain(error))
 
     def close(self) -> None:
         self.follow([])
@@ -89,6 +117,10 @@ class GatherProbe:
 
     def take(self, *, after_step: bool) -> GatherReadings:
         """For a check."""
+        if misread := next((w for w in self._watches.values() if w.is_misread()), None):
+            self._stand_down(_explain(misread.planned, _MISREAD))
+        if self._stood_down:
+            return GatherReadings((), (), {}, self._stood_down, None)
         progress, counts = self._progress, Counter[ReplicaGroup]()
         for watch in self._watches.values():
             counts[watch.planned.group] += watch.gathers
@@ -96,7 +128,9 @@ class GatherProbe:
         # A script may attach between its first backward pass and its first step.
         foreseen = progress.armed and (progress.step > 1 or bool(progress.copies))
         copies = list(progress.copies) if after_step and foreseen else None
-        return GatherReadings(copies, self._take_slots(), counts)
+        if_misread = _explain(self._units[0], _MISREAD) if self._units else None
+        obstacle = self._take_obstacle(unseen=copies == [])
+        return GatherReadings(copies, self._take_slots(), counts, obstacle, if_misread)
 
     def alarm(self, step: int) -> Alarm | None:
         """One at most between two checks. Later faults go with the next check."""
@@ -123,6 +157,21 @@ class GatherProbe:
         for watch in self._watches.values():
             watch.faulty = None
 
+    def _stand_down(self, reason: str) -> None:
+        """For all units, since they are read by the same code."""
+        self.close()
+        self._stood_down = reason
+        self._progress.unjudged.clear()
+
+    def _take_obstacle(self, *, unseen: bool) -> str | None:
+        obstacles = [watch.take_obstacle() for watch in self._watches.values()]
+        # A step may rightly leave out some units, or a frozen model, but not all that it trains.
+        for planned in self._units if unseen else ():
+            if any(shard.tensor.trainable for shard in planned.shards.values()):
+                obstacles.append(_explain(planned, _UNSEEN.format(planned.unit.methods[0])))
+                break
+        return next(filter(None, obstacles), None)
+
     def _sound(self, step: int) -> Alarm:
         found: list[SlotReading] = []
         for watch in self._watches.values():
@@ -139,3 +188,7 @@ class GatherProbe:
             watch.faulty, watch.readings = None, []
         self._progress.unjudged.clear()
         return slots
+
+
+def _explain(planned: PlannedUnit, problem: str) -> str:
+    return planned.stack.explain(UnknownStackError(problem))

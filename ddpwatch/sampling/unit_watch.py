@@ -53,12 +53,13 @@ class UnitWatch:
 
     def __init__(self, planned: PlannedUnit, progress: Progress) -> None:
         self.planned, self._unit, self._progress = planned, planned.unit, progress
-        self.note_update = self._unit.note_update
         self.gathers = 0
         """Equal on all ranks of the group, since a gather is a collective."""
         self.readings: list[SlotReading] = []
         self.faulty: SlotReading | None = None
         """One that no message has carried yet. Until then, no reuse is read."""
+        self._obstacle: str | None = None
+        self._on_trial, self._trial = not planned.stack.is_tested, list[SlotReading]()
         self._left_by = LeftBy.UNKNOWN
         self._was_no_grad = False
         self._was_reused = False
@@ -78,6 +79,27 @@ class UnitWatch:
     def close(self) -> None:
         for interception in self._interceptions:
             interception.remove()
+
+    def take_obstacle(self) -> str | None:
+        """For a check. It is reported again only if the unit has been given up."""
+        obstacle = self._obstacle
+        self._obstacle = obstacle if self._faults >= _MAX_FAULTS else None
+        return obstacle
+
+    def note_update(self) -> None:
+        try:
+            self._unit.note_update()
+        except Exception as error:
+            self._on_fault(error)
+
+    def is_misread(self) -> bool:
+        """Whether its first readings on an untested version have turned out inconsistent."""
+        while self._trial and self._trial[0].done():
+            if self._trial[0].is_misread():
+                return True
+            if self._trial.pop(0).is_consistent():
+                self._on_trial, self._trial = False, []
+        return False
 
     def _on_gather(self, kind: Pass, origin: Origin) -> None:
         """It runs twice in each step for each unit, so the usual cases come first."""
@@ -204,7 +226,12 @@ class UnitWatch:
         planned, step, kept = self.planned, self._progress.step, self._kept
         rows, read = read_slots(gathered)
         baseline = kept.baseline if kept else None
-        reading = SlotReading(planned.info, planned.group.key, step, rows, read, reuse, baseline)
+        on_trial = self.is_misread() or self._on_trial  # That call may end the trial.
+        reading = SlotReading(
+            planned.info, planned.group.key, step, rows, read, reuse, baseline, on_trial
+        )
+        if on_trial and len(self._trial) < _MAX_UNDELIVERED:
+            self._trial.append(reading)
         if is_baseline:
             kept = self._kept = kept or _KeptCopy(place="" if reuse else _caller())
             kept.baseline, kept.version = baseline or reading, self._unit.shard_version()
@@ -223,7 +250,7 @@ class UnitWatch:
     def _on_fault(self, error: Exception) -> None:
         what = "cannot read the gathered weights"
         self._progress.diagnostics.fault(Stage.FINGERPRINT, error, what)
-        self._faults += 1
+        self._faults, self._obstacle = self._faults + 1, self.planned.stack.explain(error)
         if self._faults >= _MAX_FAULTS:  # The reports then count the unit as not compared.
             self.close()
 
