@@ -83,6 +83,8 @@ class CheckRecords:
         non_finite = [entry.name for entry in broken if entry.holds_numbers]
         note = shards.note() if shards and snapshot.between_steps else ()
         warnings = (*snapshot.layout.warnings, *self._unmoved(standstill), *self._unreadable())
+        if snapshot.shards and snapshot.shards.gathers:
+            warnings += tuple(snapshot.shards.gathers.warnings())
         groups = [part.group_info for part in compared.parts]
         self.info = replace(
             info,
