@@ -24,6 +24,7 @@ from ddpwatch.compat.world import current_world, has_process_group
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.log import log
 from ddpwatch.core.text import printable
+from ddpwatch.core.warnings import JobWarning, WarningCode
 from ddpwatch.launch import BY_HAND, models
 from ddpwatch.launch.interception import after_import, before_init
 from ddpwatch.monitor import Monitor
@@ -130,8 +131,9 @@ class Attacher:
                 continue
             others = {p for other, theirs in alive.items() if other is not each for p in theirs}
             choice = heap.choose(held, others)
-            if each is stepping and (unread := OptimizerView({"": each}).obstacles):
-                self._decline(f"{printable(unread[0])}; call ddpwatch.attach in the script")
+            if each is stepping and not choice and (unread := OptimizerView({"": each}).obstacles):
+                text = f"{printable(unread[0], 400)}; call ddpwatch.attach in the script"
+                self._decline(str(JobWarning(WarningCode.NOT_FULLY_CHECKED, text)))
             elif each is stepping and choice is None:
                 self._decline(
                     f"no torch.nn.Module holds the parameters of {type(each).__name__}; if it "

@@ -38,8 +38,13 @@ class AttachSpec:
         options, group = resolve(arguments), checked_group(arguments.get("group"))
         replicas = declarations(arguments.get("replicas"), current_world())
         hooked, launched = hooks.all_hookable(arguments["optimizer"]), mid_step is not None
-        if not hooked:  # With these, no call of `monitor.step()` would find the weights final.
-            hooked = tuple(each.optimizer for each in trainers_of(model) if each.gathers_late())
+        if not hooked:
+            # `monitor.step()` would find the weights not yet final, or made equal by the gather.
+            # Declared replicas may be meant to agree only at that call.
+            found = trainers_of(model)
+            alone = len(found) == 1 and not replicas
+            needed = (e for e in found if e.gathers_late() or (alone and e.may_partition()))
+            hooked = tuple(each.optimizer for each in needed)
         overrides = LayoutOverrides(
             group, replicas, options.ignore, excluded or {}, launched, companions or {}
         )
