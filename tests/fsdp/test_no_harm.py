@@ -98,7 +98,6 @@ def standing_down(patch):
 
 
 JOBS |= {
-    "a newer torch": standing_down(lambda: mock.patch.object(torch, "__version__", "3.1.0a0+git")),
     "another FSDP": standing_down(lambda: mock.patch.object(FSDP2Unit, "methods", ["renamed"])),
 }
 
@@ -204,16 +203,15 @@ def test_an_error_is_logged_once_and_counted(found, name):
     assert outcome.text.count("cannot read the gathered weights (KeyError") == 1
     assert outcome.errors and outcome.first is None
     assert outcome.reports[-1].status == "nothing_to_compare"
-    assert outcome.reports[-1].warning_codes == ("low_coverage",)
+    assert outcome.reports[-1].warning_codes == ("not_fully_checked", "low_coverage")
 
 
 def test_a_unit_that_keeps_failing_is_left_alone(found):
     assert found["classify"][0].value == []
 
 
-@pytest.mark.parametrize("name", ["a newer torch", "another FSDP"])
-def test_an_unknown_fsdp_is_not_wrapped_and_its_shards_are_still_checked(found, name):
-    outcome = found[name][0]
+def test_an_unknown_fsdp_is_not_wrapped_and_its_shards_are_still_checked(found):
+    outcome = found["another FSDP"][0]
     assert outcome.value == [] and not outcome.errors
     assert outcome.text.count("the gathered weights are NOT COMPARED") == 1
     assert outcome.first.cause == "hyperparameters"

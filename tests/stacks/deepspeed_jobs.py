@@ -21,6 +21,7 @@ from torch import nn
 
 import ddpwatch
 from tests.fsdp.jobs import registering
+from tests.renaming import renamed
 from tests.stacks.harness import (
     STEPS,
     as_under_the_launcher,
@@ -251,6 +252,31 @@ def on_nvme(rank, watch):
     return report
 
 
+def swapping_masters(fault):
+    """Likewise for the optimizer on NVMe, whose master weights are empty between two steps."""
+
+    def run(rank, watch):
+        engine = build(3, "bf16")
+        flats, update = engine.optimizer.fp32_partitioned_groups_flat, engine.optimizer.step
+        stored = [flat.data for flat in flats]
+
+        def step():
+            for flat, data in zip(flats, stored, strict=True):
+                flat.data = data
+            update()
+            for flat in flats:
+                flat.data = torch.empty(0)
+
+        engine.optimizer.step = step
+        watch(engine, engine.optimizer)
+        train(engine, fault)
+
+    return run
+
+
+JOBS["healthy swapped"], JOBS["rate swapped"] = swapping_masters(None), swapping_masters(other_rate)
+
+
 @job
 def loading_a_checkpoint(rank, watch):
     engine = build(3)
@@ -343,11 +369,11 @@ def verified(rank, watch):
 # Other ways to attach
 
 
-def counting(stage, *, optimizer):
+def counting(stage, fault=None, *, optimizer):
     def run(rank, watch):
         engine = build(stage, gradient_accumulation_steps=2)
         monitor = watch(engine, engine.optimizer if optimizer else None)
-        train(engine, after=monitor.step)
+        train(engine, fault, after=monitor.step)
 
     return run
 
@@ -355,6 +381,7 @@ def counting(stage, *, optimizer):
 for stage in (0, 2, 3):
     JOBS[f"healthy by hand {stage}"] = counting(stage, optimizer=False)
     JOBS[f"healthy by both {stage}"] = counting(stage, optimizer=True)
+    JOBS[f"rate by hand {stage}"] = counting(stage, other_rate, optimizer=False)
 
 
 @job
@@ -442,26 +469,79 @@ for name in ("0-bf16", "0-flat", "1-fp32-gradients", "2-bf16"):
     JOBS[f"loaded {name}"] = loading_on_one_rank(name)
 
 
-def unknown(stage):
+# Other releases
+
+
+def on_a_newer_version(fault, stage):
     def run(rank, watch):
-        engine = build(stage, "bf16")
-        with mock.patch.object(deepspeed, "__version__", "0.99.0"):
-            monitor = watch(engine, engine.optimizer)
-            train(engine)
-            return refusal(monitor.resync)
+        with mock.patch.object(deepspeed, "__version__", "0.99.0+git1234"):
+            training(fault, stage, "bf16")(rank, watch)
 
     return run
 
 
-JOBS["unknown 2"], JOBS["unknown 3"] = unknown(2), unknown(3)
+for stage in (0, 2, 3):
+    JOBS[f"healthy newer {stage}"] = on_a_newer_version(None, stage)
+    JOBS[f"rate newer {stage}"] = on_a_newer_version(other_rate, stage)
 
 
-@job
-def renamed(rank, watch):
-    engine = build(2, "bf16")
-    with mock.patch.object(type(engine.optimizer), "bf16_groups", [], create=True):
-        watch(engine, engine.optimizer)
-        train(engine)
+def changing(change, set_up, fault=None, *, later=False):
+    """`change(engine)` is a context within which DeepSpeed differs from the tested release."""
+
+    def run(rank, watch):
+        engine = build(**SET_UPS[set_up])
+        monitor = watch(engine, engine.optimizer) if later else None
+        with change(engine):
+            monitor = monitor or watch(engine, engine.optimizer)
+            train(engine, fault)
+            return refusal(monitor.resync) if fault is other_rate else None
+
+    return run
+
+
+def in_optimizer(name):
+    return lambda engine: renamed(name, engine.optimizer)
+
+
+def in_parameters(name):
+    return lambda engine: renamed(name, *engine.module.parameters())
+
+
+@contextlib.contextmanager
+def as_reflow(engine):
+    """Its own step needs a GPU and a compiled extension, so this takes only its name."""
+    home = {"__module__": "deepspeed.runtime.reflow.reflow_stage3"}
+    engine.optimizer.__class__ = type("ReflowOptimizer_Stage3", (type(engine.optimizer),), home)
+    yield
+
+
+@contextlib.contextmanager
+def without_hooks(engine):
+    """As under DeepCompile, the gathers no longer go through the methods that were wrapped."""
+    for name in ("pre_sub_module_forward_function", "pre_sub_module_backward_function"):
+        del vars(engine.optimizer.parameter_offload)[name]
+    yield
+
+
+for name, set_up in {
+    "real_dp_process_group": "2-bf16",
+    "single_partition_of_fp32_groups": "1-fp32",
+    "bf16_groups": "1-fp32-gradients",
+    "optimizer": "2-bf16",
+    "sub_group_to_group_id": "3-bf16",
+}.items():
+    JOBS[f"without {name}"] = changing(in_optimizer(name), set_up, other_rate)
+    JOBS[f"later without {name}"] = changing(in_optimizer(name), set_up, other_rate, later=True)
+JOBS["without fp32_groups"] = changing(in_optimizer("fp32_groups"), "0-bf16")
+JOBS["unread nan"] = changing(in_optimizer("real_dp_process_group"), "2-bf16", nan_in_master)
+JOBS["without ds_tensor"] = changing(in_parameters("ds_tensor"), "3-bf16")
+JOBS["later without ds_shape"] = changing(in_parameters("ds_shape"), "3-bf16", later=True)
+JOBS["without ds_persist"] = changing(in_parameters("ds_persist"), "3-bf16")
+JOBS["without seq_data_parallel_group"] = changing(
+    lambda engine: renamed("seq_data_parallel_group", engine), "2-bf16"
+)
+JOBS["reflow"] = changing(as_reflow, "3-bf16", other_rate)
+JOBS["no hooks"] = changing(without_hooks, "3-bf16", later=True)
 
 
 @job

@@ -1,5 +1,6 @@
 """Trainings with the real megatron-core, one after another in the same four ranks."""
 
+import contextlib
 import functools
 import itertools
 from unittest import mock
@@ -10,6 +11,7 @@ import torch.distributed as dist
 import ddpwatch
 from ddpwatch.trainers import TrainerSession
 from tests.fsdp.jobs import registering
+from tests.renaming import renamed
 from tests.stacks import megatron_on_cpu
 from tests.stacks.harness import (
     FAULTY_STEP,
@@ -353,12 +355,12 @@ def under_a_callback(rank, watch):
 JOBS["healthy split norms"] = training(prepare=split_norms, tp=2)
 
 
-def counting(name, *, optimizer):
+def counting(name, fault=None, *, optimizer):
     def run(rank, watch):
         own = Training(tp=2, **OPTIMIZERS[name])
         group = parallel_state.get_data_parallel_group()
         monitor = watch(own.chunks[0], own.optimizer if optimizer else None, group=group)
-        own.train(after=monitor.step)
+        own.train(fault, after=monitor.step)
         if name == "overlap":
             own.chunks[0].disable_forward_pre_hook()
 
@@ -368,16 +370,100 @@ def counting(name, *, optimizer):
 JOBS["healthy by hand"] = counting("distributed", optimizer=False)
 JOBS["healthy by hand, overlap"] = counting("overlap", optimizer=False)
 JOBS["healthy by both"] = counting("bf16", optimizer=True)
+JOBS["rate by hand"] = counting("distributed", other_rate, optimizer=False)
 
 
-@job
-def unknown(rank, watch):
-    own = Training(tp=2, **OPTIMIZERS["overlap"])
-    with mock.patch.object(megatron.core, "__version__", "0.99.0rc1"):
-        monitor = watch(own.chunks, own.optimizer)
-        own.train()
-        monitor.check()
-        return refusal(monitor.resync)
+def changing(change=lambda own: contextlib.nullcontext(), fault=None, **options):
+    """On a newer version. Within the context `change(training)`, it differs from the tested one."""
+
+    def run(rank, watch):
+        own = Training(**options)
+        with mock.patch.object(megatron.core, "__version__", "0.99.0rc1"), change(own):
+            watch(own.chunks, own.optimizer)
+            own.train(fault)
+            for chunk in own.chunks if options.get("overlap") else ():
+                chunk.disable_forward_pre_hook()
+
+    return run
+
+
+def in_members(name):
+    return lambda own: renamed(name, *own.optimizer.chained_optimizers)
+
+
+def in_chain(name):
+    return lambda own: renamed(name, own.optimizer)
+
+
+def in_parameters(name):
+    return lambda own: renamed(name, *own.chunks[0].parameters())
+
+
+for name in ("bf16", "distributed bf16", "overlap"):
+    JOBS[f"healthy newer {name}"] = changing(tp=2, **OPTIMIZERS[name])
+    JOBS[f"rate newer {name}"] = changing(fault=other_rate, tp=2, **OPTIMIZERS[name])
+JOBS["norm newer"] = changing(lambda own: contextlib.nullcontext(unsummed_norms(own)), tp=2)
+JOBS["without float16_groups"] = changing(in_members("float16_groups"), tp=2, bf16=True)
+JOBS["without tensor_model_parallel"] = changing(in_parameters("tensor_model_parallel"), tp=2)
+JOBS["without use_forward_hook"] = changing(
+    lambda own: renamed("use_forward_hook", *own.chunks), tp=2, overlap=True
+)
+JOBS["without param_gather_handle"] = changing(
+    lambda own: renamed("param_gather_handle", *own.chunks[0].bucket_groups), tp=2, overlap=True
+)
+
+
+class OptimizerCudaGraphWrapper:
+    """As megatron-core 0.21's: after a step of warm-up, it updates without calling `step`."""
+
+    __module__ = "megatron.core.optimizer.optimizer_cuda_graph"
+
+    def __init__(self, optimizer):
+        self.calls = iter([optimizer.step])
+        self.replay = type(optimizer).step.__get__(optimizer)
+
+    def __call__(self):
+        return next(self.calls, self.replay)()
+
+
+def graphing(*, before_attach):
+    def run(rank, watch):
+        own = Training(tp=2, zero=True)
+        if not before_attach:
+            watch(own.chunks, own.optimizer)
+        own.optimizer.step = OptimizerCudaGraphWrapper(own.optimizer)
+        if before_attach:
+            watch(own.chunks, own.optimizer)
+        own.train(other_rate)
+
+    return run
+
+
+JOBS["graphed"], JOBS["rate graphed"] = graphing(before_attach=False), graphing(before_attach=True)
+
+
+class TELinear(torch.nn.Embedding):
+    """It stands for Transformer Engine's layer, which needs a GPU."""
+
+    parallel_mode = None
+
+
+def falsely_marked(fault):
+    def run(rank, watch):
+        own = Training(tp=2, bf16=True)
+        layer = own.chunks[0].module.module.embedding.position_embeddings
+        layer.__class__ = TELinear
+        layer.weight.tensor_model_parallel, layer.weight.partition_dim = True, 0
+        with mock.patch("megatron.core.extensions.transformer_engine.TELinear", TELinear):
+            watch(own.chunks, own.optimizer)
+            own.train(fault)
+            return None if fault else ddpwatch.manifest(own.chunks)
+
+    return run
+
+
+JOBS["healthy falsely marked"] = falsely_marked(None)
+JOBS["falsely marked"] = falsely_marked(other_gradient_across_tp)
 
 
 @job
@@ -391,6 +477,13 @@ def unreduced(rank, watch):
 
 JOBS["healthy by layer"] = training(by_layer=True)
 JOBS["rate by layer"] = training(other_rate, by_layer=True)
+JOBS["without dp_cp_params_list"] = changing(in_chain("dp_cp_params_list"), by_layer=True)
+for name, where in {
+    "ddp_config": in_members,
+    "_get_model_param_range_map": in_members,
+    "chained_optimizers": in_chain,
+}.items():
+    JOBS[f"without {name}"] = changing(where(name), other_rate, zero=True)
 JOBS["state distributed"] = training(cleared_state, zero=True, bf16=True)
 JOBS["rate on four"] = training(other_rate, zero=True, bf16=True)
 
@@ -414,6 +507,8 @@ def fused_step_counts(rank, watch):
 # The ranks have the groups of context parallelism. Its attention needs Transformer Engine.
 JOBS["context"] = training(flipping("linear_fc1.weight"), cp=4)
 JOBS["healthy experts"] = training(ep=2, bf16=True, zero=True)
+JOBS["healthy newer experts"] = changing(ep=2)
+JOBS["without allreduce"] = changing(in_parameters("allreduce"), ep=2)
 JOBS["healthy expert bias"] = training(
     ep=2, moe_router_enable_expert_bias=True, moe_router_score_function="sigmoid"
 )

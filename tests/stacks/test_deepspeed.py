@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.renaming import assert_stood_down
 from tests.stacks.harness import STEPS, assert_dated, assert_found, assert_quiet, outcomes
 
 pytestmark = pytest.mark.stacks
@@ -23,7 +24,7 @@ def on_four():
 
 @pytest.mark.parametrize("name", [*SET_UPS, *BY_HAND, "round robin", "unpersisted", "sub-groups"])
 def test_a_healthy_job_is_compared_in_full_once_for_each_update(found, name):
-    assert_quiet(found[f"healthy {name}"], lines=2 + ("by hand" in name))
+    assert_quiet(found[f"healthy {name}"], lines=2 + (name == "by hand 0"))
 
 
 def test_the_bare_model_and_the_inner_optimizer_will_do(found):
@@ -136,6 +137,11 @@ def test_a_partition_on_nvme_is_not_read(found):
     assert found["on_nvme"].value.status == "nothing_to_compare"
 
 
+def test_swapped_master_weights_raise_no_alarm_and_hide_no_learning_rate(found):
+    assert_quiet(found["healthy swapped"])
+    assert_found(found["rate swapped"], "hyperparameters")
+
+
 def test_a_flip_in_a_frozen_partition_is_located(found):
     assert_found(found["frozen_flip"], "single_element")
     assert "which is [31, 21] of the whole" in found["frozen_flip"].text
@@ -169,17 +175,55 @@ def test_the_error_leaves_the_engine_ready_for_the_next_step(found, stage):
     assert found[f"raising {stage}"].value == ([3], STEPS, 2 * STEPS, False)
 
 
-@pytest.mark.parametrize(("stage", "status"), [(2, "in_sync"), (3, "nothing_to_compare")])
-def test_an_unknown_version_is_warned_of_and_resync_refuses(found, stage, status):
-    outcome = found[f"unknown {stage}"]
-    assert [(r.step, r.status) for r in outcome.reports] == [(step, status) for step in range(6)]
-    assert "NOT COMPARED: ddpwatch knows DeepSpeed" in outcome.text
+@pytest.mark.parametrize("stage", [2, 3])
+def test_an_optimizer_that_gathers_is_followed_although_it_was_not_given(found, stage):
+    assert_found(found[f"rate by hand {stage}"], "hyperparameters")
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_an_untested_version_is_compared_in_full(found, stage):
+    assert_quiet(found[f"healthy newer {stage}"])
+    assert_found(found[f"rate newer {stage}"], "hyperparameters")
+
+
+@pytest.mark.parametrize("when", ["without", "later without"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "real_dp_process_group",
+        "single_partition_of_fp32_groups",
+        "bf16_groups",
+        "optimizer",
+        "sub_group_to_group_id",
+    ],
+)
+def test_weights_that_an_unreadable_optimizer_gathers_leave_the_coverage(found, when, name):
+    assert_stood_down(outcome := found[f"{when} {name}"], "DeepSpeed 0.", f"'{name}'")
+    assert [report.step for report in outcome.reports] == [*range(STEPS + 1)]
     assert "cannot reach the optimizer's master weights" in outcome.value
 
 
-def test_a_missing_attribute_is_warned_of(found):
-    assert found["renamed"].reports[-1].status == "in_sync"
-    assert "NOT COMPARED: this DeepSpeed is not as expected" in found["renamed"].text
+def test_they_are_still_checked_for_nan(found):
+    assert found["unread nan"].reports[-1].non_finite
+
+
+def test_without_a_gather_they_are_still_compared(found):
+    assert_stood_down(found["without fp32_groups"], "'fp32_groups'", coverage=1.0)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("without ds_tensor", "no parameter has a ds_tensor"),
+        ("later without ds_shape", "'ds_shape'"),
+        ("without ds_persist", "'ds_persist'"),
+        ("without seq_data_parallel_group", "'seq_data_parallel_group'"),
+        ("reflow", "ReflowOptimizer_Stage3 is not supported"),
+        ("no hooks", "no call of pre_sub_module_forward_function"),
+    ],
+)
+def test_whatever_else_cannot_be_read_is_named(found, name, words):
+    assert_stood_down(found[name], "DeepSpeed 0.", words)
 
 
 def test_lightnings_callback_follows_the_engine(found):

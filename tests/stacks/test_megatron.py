@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.renaming import assert_stood_down
 from tests.stacks.harness import FAULTY_STEP, assert_dated, assert_found, assert_quiet, outcomes
 
 pytestmark = pytest.mark.stacks
@@ -25,7 +26,7 @@ def found():
 
 @pytest.mark.parametrize("name", [*OPTIMIZERS, *LAYOUTS])
 def test_a_healthy_job_is_compared_in_full_once_for_each_update(found, name):
-    assert_quiet(found[f"healthy {name}"], lines=2 + (name == "by hand"))
+    assert_quiet(found[f"healthy {name}"])
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -36,7 +37,13 @@ def test_norms_whose_gradients_no_tensor_parallel_rank_sums_are_named(found, nam
 
 @pytest.mark.parametrize(
     "name",
-    [*(f"rate {each}" for each in OPTIMIZERS), "rate by layer", "rate on four", "under_a_callback"],
+    [
+        *(f"rate {each}" for each in OPTIMIZERS),
+        "rate by layer",
+        "rate on four",
+        "rate by hand",
+        "under_a_callback",
+    ],
 )
 def test_another_learning_rate_is_one_incident_however_far_it_spreads(found, name):
     assert_found(found[name], "hyperparameters")
@@ -126,11 +133,50 @@ def test_all_ranks_refuse_to_resync_if_one_must(found):
     assert "does not support optimizer_cpu_offload" in found["refusal_on_one_stage"].value
 
 
-def test_an_unknown_version_is_warned_of_and_resync_refuses(found):
-    outcome = found["unknown"]
-    assert {report.status for report in outcome.reports} == {"in_sync"}
-    assert "only whole data-parallel replicas are compared: ddpwatch knows" in outcome.text
-    assert "cannot reach the optimizer's master weights" in outcome.value
+@pytest.mark.parametrize("name", ["bf16", "distributed bf16", "overlap"])
+def test_an_untested_version_is_compared_in_full(found, name):
+    assert_quiet(found[f"healthy newer {name}"])
+    assert_found(found[f"rate newer {name}"], "hyperparameters")
+
+
+def test_so_are_its_experts_and_its_tensor_parallel_replicas(found):
+    assert_quiet(found["healthy newer experts"])
+    assert_found(found["norm newer"], "gradients_not_reduced", step=1)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ddp_config",
+        "_get_model_param_range_map",
+        "chained_optimizers",
+        "dp_cp_params_list",
+        "tensor_model_parallel",
+        "allreduce",
+        "use_forward_hook",
+        "param_gather_handle",
+    ],
+)
+def test_a_missing_attribute_is_named_and_the_weights_leave_the_coverage(found, name):
+    assert_stood_down(found[f"without {name}"], "megatron-core 0.99.0rc1", name)
+
+
+def test_weights_that_no_optimizer_gathers_are_compared_without_their_masters(found):
+    assert_stood_down(found["without float16_groups"], "'float16_groups'", coverage=1.0)
+
+
+def test_a_graphed_optimizer_is_warned_of_unless_attach_came_later(found):
+    assert_stood_down(found["graphed"], "OptimizerCudaGraphWrapper", coverage=1.0)
+    assert_found(found["rate graphed"], "hyperparameters")
+    assert not found["rate graphed"].first.warnings
+
+
+def test_transformer_engines_duplicated_layers_are_compared_and_listed_as_whole(found):
+    assert_quiet(healthy := found["healthy falsely marked"])
+    assert healthy.value.shape("embedding.position_embeddings.weight") == (8, 32)
+    report = found["falsely marked"].first
+    assert report.step == FAULTY_STEP
+    assert set(map(tuple, report.findings[0].cohorts)) == {(0, 2), (1, 3)}
 
 
 def test_the_launcher_attaches_to_all_chunks(found):
