@@ -79,6 +79,7 @@ UNANSWERED = states.checked(status=Status.INCONCLUSIVE)
 JOINED = states.checked(missing_ranks=ranks_of([3]))
 ALL_JOINED = states.checked(status=Status.INCONCLUSIVE, missing_ranks=ranks_of([1, 2, 3]))
 NOT_STEPPING = states.checked(warning_codes=("rank_not_stepping",))
+UNREAD = states.checked(warning_codes=("not_fully_checked",))
 SHARDED = states.checked(warning_codes=("low_coverage",))
 NOISY = states.checked(warning_codes=("rounding_noise",))
 FAULT = {Stage.EXCHANGE: 1}
@@ -107,6 +108,7 @@ STORIES = {
     "overflows and dies": (killed(20, during(20, 20, NAN)), "NonFiniteWeights", [20, 28], [31]),
     "has a rank that stops stepping": (during(20, 40, NOT_STEPPING), "Warning", [20, 48], [19, 51]),
     "dies of such a rank": (killed(20, during(20, 20, NOT_STEPPING)), "Warning", [20, 28], [31]),
+    "is not fully checked": (during(20, 40, UNREAD), "Warning", [20, 48], [19, 51]),
     "is noisy": (exits(40, during(0, 90, NOISY)), "SetupWarning", [8, 40], [5, 42]),
     "is sharded": (exits(40, during(0, 90, SHARDED)), "SetupWarning", [8, 40], [5, 42]),
     "hangs": (lambda m: at(min(m, 20)), "ChecksStalled", [40, 90], [35]),
