@@ -175,8 +175,8 @@ def test_transformer_engines_duplicated_layers_are_compared_and_listed_as_whole(
     assert_quiet(healthy := found["healthy falsely marked"])
     assert healthy.value.shape("embedding.position_embeddings.weight") == (8, 32)
     report = found["falsely marked"].first
-    assert report.step == FAULTY_STEP
-    assert set(map(tuple, report.findings[0].cohorts)) == {(0, 2), (1, 3)}
+    assert (report.step, report.cause) == (FAULTY_STEP, "gradients_not_reduced")
+    assert set(map(tuple, report.findings[0].cohorts)) == {(0,), (1,)}
 
 
 def test_the_launcher_attaches_to_all_chunks(found):
