@@ -54,7 +54,7 @@ class Stack:
 
     def class_of(self, value: object) -> str | None:
         """The name of the library's own class, also for an instance of a script's subclass."""
-        own = (kind for kind in type(value).__mro__ if kind.__module__.startswith(self.module))
+        own = (k for k in type(value).__mro__ if k.__module__.startswith(f"{self.module}."))
         return next((kind.__name__ for kind in own), None)
 
 

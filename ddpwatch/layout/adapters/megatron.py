@@ -94,7 +94,7 @@ class MegatronAdapter(EngineAdapter):
     def _require_marks(self) -> None:
         """Without them, different parts of the model would be taken for replicas."""
         ddp = self.wrapper
-        named = [(path, t) for path, t in internals.named_tensors(ddp) if t.requires_grad]
+        named = [(p, t) for p, t in internals.named_tensors(ddp) if isinstance(t, nn.Parameter)]
         experts = [(path, tensor) for path, tensor in named if ".experts." in path]
         for mark, group, among in (
             ("tensor_model_parallel", ddp.tp_group, named),
