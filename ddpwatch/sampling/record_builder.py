@@ -106,6 +106,8 @@ class CheckRecords:
         note = shards.note() if shards and snapshot.between_steps else ()
         unmoved = self._unmoved(standstill, finite=not non_finite)
         warnings = (*snapshot.layout.warnings, *unmoved, *self._unreadable())
+        if snapshot.shards and snapshot.shards.gathers:
+            warnings += tuple(snapshot.shards.gathers.warnings())
         groups = [part.group_info for part in compared.parts]
         self.info = replace(
             info,
