@@ -45,6 +45,11 @@ class JobWarning:
     def coded(self) -> bool:
         return self.topic in _CODES
 
+    @property
+    def subject(self) -> str:
+        """Warnings with one subject say the same. Several things can keep ddpwatch from reading."""
+        return self.text if self.topic == WarningCode.NOT_FULLY_CHECKED else self.topic
+
     def __str__(self) -> str:
         return (
             self.text + f" (on {self.where})" * bool(self.where) + f" [{self.topic}]" * self.coded

@@ -88,8 +88,8 @@ class JobLog:
         new: dict[str, list[JobWarning]] = {}
         for warning in warnings:
             once = warning.coded or warning.topic == SHARDS_ONLY
-            if self._lines[warning.topic] < (1 if once else _LINES_PER_TOPIC):
-                new.setdefault(warning.topic, []).append(warning)
+            if self._lines[warning.subject] < (1 if once else _LINES_PER_TOPIC):
+                new.setdefault(warning.subject, []).append(warning)
         for topic, same in new.items():
             if same := [warning for warning in same if warning.text not in self._warned]:
                 self._lines[topic] += 1

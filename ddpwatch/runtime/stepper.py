@@ -65,6 +65,8 @@ class Stepper:
         self._pid = os.getpid()
         self._succession = Succession(optimizers)
         self._averagers = ScriptAveragers()
+        self._replayed = False
+        """The hooks last ran while a CUDA graph was captured."""
         self._comparable = True
         """The last step was meant to leave the replicas equal."""
         self._monitor: Callable[[], object] = lambda: None
@@ -148,7 +150,9 @@ class Stepper:
         started = time.perf_counter()
         try:
             if fingerprints.capturing():
+                self._replayed = True
                 return self.note_unseen_steps(_REPLAYED)
+            self._replayed &= number is None
             if number is not None and self._is_left_to_averager(number):
                 return
             self._succession.on_watched_step(number)
@@ -208,15 +212,17 @@ class Stepper:
 
     def step(self) -> None:
         """Under a training library whose optimizer is hooked, the hooks have counted the step."""
+        pending = False
         if (sampler := self.sampler) and sampler.tracker.engines:
-            if self.optimizers.named():
+            if self.optimizers.named() and not self._replayed:
                 return
-            if sampler.tracker.gather_pending():
-                self._diagnostics.once("pending", _PENDING)
-            elif self._reporter.exporter:
+            pending = sampler.tracker.gather_pending()
+            if not (pending or self._replayed) and self._reporter.exporter:
                 self._diagnostics.once("by hand", _BY_HAND, logging.INFO)
         self.before(None, closure=False)
         self.after()
+        if pending:
+            self.note_unseen_steps(_PENDING)
 
     def send_deferred(self, *, waiting: bool = False) -> None:
         """Call where the weights are final."""

@@ -49,7 +49,7 @@ def merge(results: Sequence[GroupResult], participants: Participants) -> Report:
 
 
 def with_warnings(report: Report, warnings: Sequence[JobWarning]) -> Report:
-    codes = tuple(str(warning.topic) for warning in warnings if warning.coded)
+    codes = tuple(dict.fromkeys(str(warning.topic) for warning in warnings if warning.coded))
     return replace(report, warnings=tuple(map(str, warnings)), warning_codes=codes)
 
 

@@ -20,7 +20,7 @@ def combined(warnings: Iterable[JobWarning]) -> tuple[JobWarning, ...]:
     """Without repeats, and so few that a report has room. No code is lost."""
     distinct: dict[object, JobWarning] = {}
     for warning in warnings:
-        distinct.setdefault(warning.topic if warning.coded else warning, warning)
+        distinct.setdefault(warning.subject if warning.coded else warning, warning)
     coded = sum(warning.coded for warning in distinct.values())
     room = itertools.count(_MAX_WARNINGS - coded, -1)
     return tuple(warning for warning in distinct.values() if warning.coded or next(room) > 0)
