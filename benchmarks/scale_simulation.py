@@ -251,7 +251,8 @@ def measure(size: int, tensors: int, sharded: bool) -> Iterator[list[object]]:
             sent, report = (bytes_sent() - before[0]) / size, ranks[0].report
             assert report and not errors and len(report.ranks) == size
             assert case != "healthy" or (report.status, report.coverage) == ("in_sync", 1)
-            assert report.diverged_ranks == sum(CASES[case](rank) > 0 for rank in range(size))
+            odd = sum(CASES[case](rank) > 0 for rank in range(size))
+            assert report.diverged_ranks == (odd if 2 * odd < size else size)
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
                 series = sum(not line.startswith(b"#") for line in reply)
             yield [
