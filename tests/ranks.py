@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import gc
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -72,6 +73,7 @@ def _main(function, arguments, rank, world, rendezvous, folder):
     import torch
     import torch.distributed as dist
 
+    gc.freeze()  # The modules that pytest and torch hold would slow each search of the heap.
     os.chdir(folder)
     for name in [name for name in os.environ if name.startswith("DDPWATCH_")]:
         del os.environ[name]

@@ -380,7 +380,6 @@ JOBS |= {
 def alone(run):
     """An earlier job's averager must be gone."""
     gc.collect()
-    gc.freeze()  # The next collection and each search of the heap are then quick.
     return sharded.watched(run, timeout=8)
 
 

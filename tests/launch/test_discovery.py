@@ -28,8 +28,6 @@ WITH_AN_AVERAGE = ("built_before_wrapping", "moving_average_that_holds_the_model
 def watched(rank, scenario):
     """Returns, for each monitor that is left, its reports and its first divergence."""
     os.environ["DDPWATCH_EVERY"] = "1"
-    # The modules that pytest and torch hold are of no interest, and slow each search.
-    gc.freeze()
     sign = children.AttachMarker.fresh()
     watcher.arm(sign)
     held = scenario(rank)

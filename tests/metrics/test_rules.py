@@ -219,7 +219,7 @@ RESTART = (
             f"The replicas were back in sync before they were scraped.\n{LOG}",
         ),
         (
-            during(20, 20, NAN),
+            killed(20, during(20, 20, NAN)),
             "NonFiniteWeights",
             "critical",
             f"NaN or Inf in the weights of {WHERE}",

@@ -113,7 +113,8 @@ def test_rank_stopped_or_killed(number, policy):
         report = rank.value
         assert (report.status, report.step, report.last_good_step) == ("inconclusive", 20, 3)
         assert report.missing_ranks == report.unresponsive_ranks == (2,)
-    (line,) = ranks[0].said[1:]
+    line, about_the_unwatched_twin = ranks[0].said[1:]
+    assert "NOT CHECKED" in about_the_unwatched_twin
     assert "no answer from rank 2" in line and not ranks[1].said
 
 

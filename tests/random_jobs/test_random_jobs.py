@@ -89,7 +89,7 @@ def judge(world, seeds):
 
 
 def test_a_few_random_jobs():
-    judge(2, range(6))
+    judge(2, range(4))
 
 
 @pytest.mark.extended

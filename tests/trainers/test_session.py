@@ -132,6 +132,7 @@ def test_attach_points_an_unhookable_optimizer_to_monitor_step(kind):
 def captured(rank):
     model, optimizer = training.wrapped()
     monitor = ddpwatch.attach(model, optimizer, every=1)
+    monitor.flush()
     real, fingerprints.capturing = fingerprints.capturing, lambda: True
     training.train(model, optimizer, 1)
     fingerprints.capturing = real
