@@ -37,7 +37,7 @@ from ddpwatch.sampling.sampler import Sampler
 from ddpwatch.transport.collectives import open_transport
 from ddpwatch.transport.roll_call import roll_call
 from ddpwatch.verdict.analyzer import Analyzer
-from ddpwatch.verdict.results import Verdict
+from ddpwatch.verdict.results import GroupState, Verdict
 
 _UNDATED = "cannot compare the step histories"
 
@@ -95,7 +95,8 @@ class Monitor:
         kernel, counter = fingerprints.prepare(devices_of(spec.model)), sampler.counter
         self._reporter = reporter = Reporter(context, counter, kernel)
         guard = functools.partial(context.diagnostics.guard, Stage.VERDICT, _UNDATED)
-        self._analyzer = Analyzer(options, shown=reporter.numbering.shown, guard=guard)
+        prior = GroupState(after_forward=bool(spec.mid_step and spec.mid_step.after_backward))
+        self._analyzer = Analyzer(options, prior, reporter.numbering.shown, guard)
         self._exchange = exchange = ExchangeThread(context, counter, self._analyzer, reporter)
 
         self._builder = RecordBuilder(world.host, options.every, exchange.loop.worker.masks)

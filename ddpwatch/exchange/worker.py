@@ -84,7 +84,8 @@ class Worker:
             sent += 1
         activity = Activity.FLUSHED if flushed else Activity.ACTIVE
         backward, unseen = self._counter.backward, self._counter.announced()
-        if backward.skipping or unseen:
+        # A closure may run hundreds of passes within one step, as under L-BFGS.
+        if unseen or (backward.skipping and not self._counter.stepping):
             activity = Activity.STALLED if backward.stalled or unseen else Activity.SKIPPING
         due = self._position_requested or activity is not self._sent_activity
         if due and not self.pending.unsent():

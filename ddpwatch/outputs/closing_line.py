@@ -6,7 +6,7 @@ from ddpwatch.core.message import restart_advice, shown_step, spell_non_finite, 
 from ddpwatch.core.ranks import spell
 from ddpwatch.core.report import IN_GATHERS, Report, Status
 from ddpwatch.core.text import counted, listed, spell_share
-from ddpwatch.core.warnings import SET_UP
+from ddpwatch.core.warnings import SET_UP, WarningCode
 from ddpwatch.outputs.history import History
 from ddpwatch.outputs.state import MonitorState
 
@@ -51,7 +51,9 @@ def _faults(history: History) -> Iterator[str]:
 
 
 def _doubts(history: History) -> Iterator[str]:
-    latest = history.latest
+    latest, code = history.latest, WarningCode.HYPERPARAMETERS_DIFFER
+    if latest and history.had_unequal_settings and code not in latest.warning_codes:
+        yield f"an earlier warning: {code}"
     if latest and latest.status is Status.INCONCLUSIVE and history.last_compared:
         if names := [finding.name for finding in latest.findings]:
             yield f"the ranks ended with different values of {listed(names)}"

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from ddpwatch.core.report import Report, Status, saw_no_gather, saw_non_finite
+from ddpwatch.core.warnings import WarningCode
 from ddpwatch.verdict.results import Verdict
 
 _KEPT = 64
@@ -27,6 +28,9 @@ class History:
     damage: Report | None = None
     """The first fault in shards that have no replica. No later check shows what it has left."""
 
+    had_unequal_settings: bool = False
+    """The warning has been in force. What a rank's own part was trained with is not undone."""
+
     @property
     def latest(self) -> Report | None:
         return self.reports[-1] if self.reports else None
@@ -48,6 +52,7 @@ class History:
             full or self.last_full,
             report if saw_non_finite(report) else None if finite else self.non_finite,
             self.damage or (report if verdict.irreparable else None),
+            self.had_unequal_settings or WarningCode.HYPERPARAMETERS_DIFFER in report.warning_codes,
         )
         return history.with_divergence(report) if diverged else history
 

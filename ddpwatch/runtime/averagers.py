@@ -17,21 +17,21 @@ class ScriptAveragers:
 
     def __init__(self) -> None:
         self.searched = False
-        self.awaited: set[int] = set()
-        """The optimizers whose next step an averager is expected to end, as it did their last."""
+        self.awaited: set[str] = set()
+        """The names of the optimizers whose next step an averager is expected to end."""
 
     def follow(
-        self, optimizers: Iterable[int], before: Callable[[], None], after: Callable[..., None]
+        self, optimizers: Iterable[str], before: Callable[[], None], after: Callable[..., None]
     ) -> list[Callable[[], None]]:
         """Searches the heap. Returns the functions that undo the hooks."""
-        numbers, kinds = set(optimizers), internals.loaded_class(_MODULE, "ModelAverager")
+        names, kinds = set(optimizers), internals.loaded_class(_MODULE, "ModelAverager")
 
         def begin() -> None:
-            self.awaited = set(numbers)
+            self.awaited = set(names)
             before()
 
         found = instances(*kinds) if kinds else []
-        self.awaited = set(numbers) if found else set()
+        self.awaited = set(names) if found else set()
         return [follow_averager(averager, begin, after) for averager in found]
 
 

@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -62,7 +63,7 @@ class Stepper:
         self.end: Callable[[], None] = lambda: None
         self._counter = sampler.counter
         self._reporter, self._diagnostics, self._callback = reporter, diagnostics, callback
-        self._pid = os.getpid()
+        self._pid, self._itself = os.getpid(), weakref.ref(self)
         self._succession = Succession(optimizers)
         self._averagers = ScriptAveragers()
         self._replayed = False
@@ -80,6 +81,14 @@ class Stepper:
             # Weakly: the probe holds the model, which may hold the optimizer and so this object.
             close = weakref.WeakMethod(sampler.gathers.close)
             weakref.finalize(self, lambda: (call := close()) and call()).atexit = False
+
+    def __del__(self) -> None:
+        """As when the script's `main` returns. The model is about to be freed too.
+
+        The garbage collector may run in any thread, at any point. It clears weak references first.
+        """
+        if self._itself() and os.getpid() == self._pid and not sys.is_finalizing():
+            self._take_last_readings(whole=True)
 
     def check_at_attach(self) -> Layout | None:
         started = time.perf_counter()
@@ -268,28 +277,31 @@ class Stepper:
 
     def close(self, *, in_training: bool) -> None:
         """`in_training` says that another thread may be in a step."""
-        if self.sampler and not self.sampler.tracker.gather_pending():
-            self.send_deferred()
-        self.send_alarm()
-        if self.sampler and self._comparable and not (in_training or self._begun):
-            self._read_final_weights(self.sampler)
+        self._take_last_readings(whole=not in_training)
         succession.warn_if_freed(None)
-        if ring := self._counter.ring:
-            ring.memory.wait(_LAST_READINGS_SECONDS)
         self._counter.stepping = False
         undo, self._undo, self.sampler = self._undo, [], None
         for call in undo:
             call()
         self._counter.backward.unwatch()
 
+    def _take_last_readings(self, *, whole: bool) -> None:
+        if (sampler := self.sampler) is None:
+            return
+        if not sampler.tracker.gather_pending():
+            self.send_deferred()
+        self.send_alarm()
+        if whole and self._comparable and not self._begun:
+            self._read_final_weights(sampler)
+        if ring := self._counter.ring:
+            ring.memory.wait(_LAST_READINGS_SECONDS)
+
     def _read_final_weights(self, sampler: Sampler) -> None:
         """It gives up if the process group or the GPU is gone. The closing line then says so."""
         try:
-            tracker = sampler.tracker
+            tracker, devices = sampler.tracker, devices_of(sampler.tracker.model)
             ready = tracker.plan and not (tracker.gather_pending() or fingerprints.capturing())
-            if ready and fingerprints.are_idle(
-                devices := devices_of(tracker.model), _LAST_READINGS_SECONDS
-            ):
+            if ready and fingerprints.are_idle(devices, _LAST_READINGS_SECONDS):
                 snapshot = sampler.at_the_end()
                 if fingerprints.are_idle(devices, _LAST_READINGS_SECONDS):
                     self.checks.submit_final(snapshot)
@@ -299,13 +311,13 @@ class Stepper:
     def _is_left_to_averager(self, number: int) -> bool:
         averagers = self._averagers
         if not averagers.searched:
-            averagers.searched, watched = True, self.optimizers.numbered()
+            averagers.searched, watched = True, self.optimizers.named()
             if not any(map(hooks.averages, watched.values())):
                 before = functools.partial(self.before, None, closure=False)
                 self._undo += averagers.follow(watched, before, self.after)
-        if number not in averagers.awaited:
+        if not averagers.awaited or (name := self.optimizers.name(number)) not in averagers.awaited:
             return False
-        averagers.awaited.remove(number)
+        averagers.awaited.remove(name)
         return True
 
     def _note_unfollowed(self, found: Unfollowed | None) -> None:

@@ -222,9 +222,8 @@ class Succession:
             return _Relation.SAME_PARAMETERS
         if sampler.tracker.holds_any(held):
             return _Relation.SAME_MODEL
-        own = Counter(
-            ref.tensor.shape for each, ref in sampler.tracker.parameters() if each.trainable
-        )
+        trainable = (ref.tensor for each, ref in sampler.tracker.parameters() if each.trainable)
+        own = Counter(each.shape for each in {id(each): each for each in trainable}.values())
         theirs = Counter(each.shape for each in parameters_of(optimizer) if each.requires_grad)
         alike = 2 * (own & theirs).total() > max(own.total(), theirs.total())
         return _Relation.COPY if alike else _Relation.OTHER_MODEL

@@ -33,11 +33,13 @@ class BackwardCounter:
         self._ids: list[int] = []
         self._passes = self._longest = 0.0
         self._usual = 1.0
+        self._blind = False
+        """Steps have ended, and no hook has ever run. FSDP1 runs none of a parameter's hooks."""
 
     @property
     def ran(self) -> bool:
         """Whether a pass has run since the last step. True if that cannot be seen."""
-        return self._passes > 0 or not self._hooks
+        return self._passes > 0 or self._blind or not self._hooks
 
     def watch(self, parameters: Sequence[Tensor], *, accumulating: bool = False) -> None:
         """`accumulating` says that gradients add up elsewhere than in `.grad`."""
@@ -64,6 +66,7 @@ class BackwardCounter:
             self._passes = 0.0
             for hook in self._hooks:
                 hook.reset()
+        self._blind = not self._longest
         if self.skipping:
             self.skipping = self.stalled = False
             self.on_change()

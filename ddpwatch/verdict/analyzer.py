@@ -124,7 +124,10 @@ class Analyzer:
             report = replace(report, status=Status.INCONCLUSIVE, coverage=0.0)
         found = self._warnings(report, results, participants)
         verdict = self._incidents.conclude(with_warnings(report, found), results)
-        report = self._last = self._safe_steps.advise(verdict.report, len(participants.hosts))
+        ranks, irreparable = len(participants.hosts), verdict.irreparable
+        report = self._last = self._safe_steps.advise(
+            verdict.report, ranks, irreparable=irreparable
+        )
         return replace(verdict, report=report, warnings=found, late_ranks=participants.late)
 
     def conclude_job(

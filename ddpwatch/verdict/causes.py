@@ -32,11 +32,15 @@ def _initial_state(case: Divergence) -> Match | None:
     if not (case.initial or shared):
         return None
     proof = f" The gradients of {listed(shared)} are equal, so the ranks share them." * bool(shared)
+    if case.after_forward and not shared:
+        proof = " The first forward pass had run by then, and may have written to them."
     return Match(
         f"The replicas already differed before the first watched step.{proof}",
         "Seed every rank alike before building the model, and load a checkpoint on every rank, "
         "or before wrapping in DDP. FSDP and tensor parallelism do not broadcast the initial "
-        "weights. Call attach() after wrapping and loading.",
+        "weights. Call attach() after wrapping and loading"
+        + ", and before that pass, to tell the two apart" * case.after_forward
+        + ".",
     )
 
 

@@ -29,6 +29,8 @@ class Divergence:
     settings: Options
     initial: bool = False
     """They differed before any step that was seen."""
+    after_forward: bool = False
+    """A forward pass ran before the first check."""
     just_equal: bool = False
     """They were checked equal after the last step that ended before this check began."""
     explicit: bool = False

@@ -11,15 +11,17 @@ from ddpwatch.core.detail import Detail
 from ddpwatch.core.ending import RankEnding
 from ddpwatch.core.ranks import Ranks, ReplicaGroup, spell
 from ddpwatch.core.records import Digest, GroupInfo, SyncMechanism
-from ddpwatch.core.report import WEIGHTS, Cause, Kind, Status
+from ddpwatch.core.report import WEIGHTS, Cause, Finding, Kind, Status
 from ddpwatch.core.text import listed
 from ddpwatch.core.warnings import AT_THE_END, JobWarning, WarningCode
 from ddpwatch.verdict import groups, shard_causes, shard_groups
 from ddpwatch.verdict.cohorts import grouped, outliers_of, weights_of
 from ddpwatch.verdict.groups import CompareOptions
-from ddpwatch.verdict.history.ending import SampleComparison
+from ddpwatch.verdict.history.ending import UNKNOWN, SampleComparison
 from ddpwatch.verdict.participants import Participants
 from ddpwatch.verdict.results import GroupCheck, GroupResult, GroupState
+
+_UNNAMED = "some tensors"
 
 Members = list[tuple[GroupInfo, list[RankEnding]]]
 
@@ -57,7 +59,9 @@ class EndComparison:
     def _compare_whole(
         self, group: GroupInfo, endings: Sequence[RankEnding], state: GroupState
     ) -> GroupResult:
-        finished = [each for each in endings if each.finished]
+        # A rank that has yet to finish may still make its steps, unless it has passed them by.
+        passed = _passed_steps_by(endings, state)
+        finished = [each for each in endings if each.finished or each.rank in passed]
         digests, details = ({}, {}) if group.sharded else _final_records(group, finished)
         check = GroupCheck(
             ReplicaGroup(group.key, group.ranks),
@@ -73,7 +77,7 @@ class EndComparison:
         if state.diverged or self._samples.by_design:
             return result
         counts = shard_groups.uneven_counts(check, state) if finished else ()
-        skipped = bool(counts) and _trained_on(finished, state)
+        skipped = bool(counts and passed)
         if group.sharded and skipped:
             findings, suspect = [shard_groups.step_counts(check.steps)], shard_causes.unequal_steps
             found = replace(result, status=Status.DIVERGED, suspects=(suspect(counts, []),))
@@ -82,14 +86,19 @@ class EndComparison:
             status = Status.INCONCLUSIVE if counts else Status.NOTHING_TO_COMPARE
             return replace(result, status=status, warnings=tuple(_of_counts(counts)))
         found, _ = groups.compare_group(check, details, state, self._options)
-        if found.status is Status.IN_SYNC:
+        if found.status is Status.IN_SYNC and (check.complete or not counts):
             return replace(found, warnings=())
         if found.status is Status.DIVERGED and (
             skipped if counts else _is_no_export(found, finished, details, state)
         ):
-            return found
+            # No step's inputs were read, so the other causes that would fit are only guesses.
+            first = found.suspects[0]
+            return replace(found, suspects=(UNKNOWN if first.cause is Cause.UNKNOWN else first,))
         findings = [finding for finding in found.findings if finding.kind in WEIGHTS]
-        warnings = tuple(_of_counts(counts)) or tuple(_of_difference(found))
+        cohorts = grouped(digests, weights_of)
+        if len(cohorts) > 1 and not findings:  # Those ranks have sent no details.
+            findings = [Finding(Kind.PARAMETER, _UNNAMED, tuple(sorted(cohorts)))]
+        warnings = tuple(_of_counts(counts)) or tuple(_of_difference(findings, cohorts))
         return replace(result, findings=tuple(findings), warnings=warnings)
 
 
@@ -108,12 +117,12 @@ def _final_records(
     return digests, {rank: Detail(data) for rank, data in packed.items() if differ}
 
 
-def _trained_on(endings: Sequence[RankEnding], state: GroupState) -> bool:
-    """Whether a rank that is behind took part in a pass after the first step that it left out."""
+def _passed_steps_by(endings: Sequence[RankEnding], state: GroupState) -> set[int]:
+    """The ranks that are behind, and took part in a pass after a step that they left out."""
     counts = {each.rank: each.step + state.lags.get(each.rank, 0) for each in endings}
     ahead = max(endings, key=lambda each: counts[each.rank])
     behind = (each for each in endings if counts[each.rank] < counts[ahead.rank] - 1)
-    return bool(ahead.collectives) and any(e.collectives == ahead.collectives for e in behind)
+    return {each.rank for each in behind if each.collectives == ahead.collectives not in (0, None)}
 
 
 def _is_no_export(
@@ -142,15 +151,13 @@ def _of_counts(counts: Sequence[tuple[int, Ranks]]) -> Iterator[JobWarning]:
         )
 
 
-def _of_difference(found: GroupResult) -> Iterator[JobWarning]:
-    if len(cohorts := grouped(found.check.digests, weights_of)) < 2:
-        return
-    names = [finding.name for finding in found.findings if finding.kind in WEIGHTS]
-    others = spell(rank for cohort in cohorts[1:] for rank in cohort)
-    yield JobWarning(
-        AT_THE_END,
-        f"as the job ended, {listed(names) or 'some tensors'} differed between {others} and "
-        f"{spell(cohorts[0])}. That is harmless if the script changed them after the last step, "
-        "as for an export. If it did not, the replicas have diverged since the last check",
-    )
-    yield from () if names else found.warnings  # They name tensors that only some ranks have.
+def _of_difference(findings: Sequence[Finding], cohorts: Sequence[Ranks]) -> Iterator[JobWarning]:
+    if findings:
+        others = spell(rank for cohort in cohorts[1:] for rank in cohort)
+        yield JobWarning(
+            AT_THE_END,
+            f"as the job ended, {listed([each.name for each in findings])} differed between "
+            f"{others} and {spell(cohorts[0])}. That is harmless if the script changed them after "
+            "the last step, as for an export. If it did not, the replicas have diverged since the "
+            "last check",
+        )

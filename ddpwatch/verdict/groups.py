@@ -206,6 +206,7 @@ def _diverged(
     case = Divergence(
         tensors,
         initial=check.initial or (unseen and any(p.inputs.entering for p in tensors)),
+        after_forward=state.after_forward,
         just_equal=_just_equal(check, state),
         explicit=check.explicit,
         counts=_uneven_counts(check, state),

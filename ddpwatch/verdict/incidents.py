@@ -80,7 +80,7 @@ class Incidents:
             drift_history=tuple(incident.drifts),
             trend=_trend(incident.drifts) if _has_drift(report) else None,
         )
-        irreparable = new_incident and all(result.check.sharded for result in diverged)
+        irreparable = new_incident and all(map(_has_damaged_shards, diverged))
         return Verdict(report, new_incident, incident_open=True, irreparable=irreparable)
 
     def covers(self, replicas: ReplicaGroup) -> bool:
@@ -110,6 +110,12 @@ class Incidents:
         if result.check.sharded:
             return self._with_causes_of(result) is None
         return replicas not in self._in_parameters and _has_parameters(result)
+
+
+def _has_damaged_shards(result: GroupResult) -> bool:
+    """A check between two steps may find a setting that no step has used yet."""
+    unused = result.check.explicit and result.suspects[0].cause is Cause.HYPERPARAMETERS
+    return result.check.sharded and not (unused and result.first_bad is None)
 
 
 def _has_parameters(result: GroupResult) -> bool:

@@ -99,6 +99,8 @@ class GroupState:
     noise: Noise | None = None
     diverged: bool = False
     """Until the ranks are in sync again, no difference is taken for noise."""
+    after_forward: bool = False
+    """A forward pass ran before the first check, as under `ddpwatch run`."""
     unequal_settings: str = ""
     """In words, hyperparameters that differ without proof of harm."""
 

@@ -90,7 +90,8 @@ def of_settings(unequal: Iterable[str]) -> Iterator[JobWarning]:
             WarningCode.HYPERPARAMETERS_DIFFER,
             f"{first}, although "
             "the weights agree. If each rank updates a part of them and the result is gathered, "
-            "those parts are trained differently. Step and restore the scheduler on every rank",
+            "those parts are trained differently. Step, restore and reset the scheduler and the "
+            "optimizer on every rank",
         )
 
 

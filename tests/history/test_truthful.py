@@ -247,6 +247,7 @@ def averaged_by_the_script(fault):
         watch(model, optimizer, every=EVERY)
         averager = PeriodicModelAverager(period=4, warmup_steps=3)
         for step in range(1, 27):
+            optimizer = sgd(model) if step == ONSET else optimizer
             train(model, optimizer, [step])
             averager.average_parameters(
                 model.module[0].parameters() if fault else model.parameters()
@@ -287,15 +288,33 @@ def tensor_parallel_skip(rank, watch):
             optimizer.step()
 
 
+def long_closure(rank, watch):
+    """As in L-BFGS, one step runs many passes and moves the weights between them."""
+    model, optimizer = wrapped()
+    watch(model, optimizer, every=EVERY)
+
+    def closure():
+        for step in range(230):
+            backward(model.module, optimizer, step, stream=0)
+            for parameter in model.parameters():
+                parameter.data.sub_(parameter.grad, alpha=0.01)
+
+    optimizer.step(closure)
+    train(model, optimizer, 19)
+
+
 def stops(at, rank=1):
     return {(rank, step) for step in range(at, 100)}
 
 
 FSDP = {"wrap": sharded.fsdp2}
+EVENING_OUT = {(0, ONSET), (1, ONSET + 1), (2, ONSET + 2)}
 DIVERGED = {
     "unfreezing": ("unmanaged_parameter", job(after=unfreezing, wrap=mostly_frozen, steps=20)),
     "stops stepping": ("skipped_step", job(skips=stops(ONSET), steps=19)),
     "stops stepping in shards": ("skipped_step", job(skips=stops(ONSET), steps=19, **FSDP)),
+    "skips that even out in shards": ("skipped_step", job(skips=EVENING_OUT, **FSDP)),
+    "skips that even out at the end": ("skipped_step", job(skips=EVENING_OUT, steps=19, **FSDP)),
     "flip at the end": (
         "single_element",
         job(**unsampled(once(lambda own: flip(own.model.module[2].weight, (5, 5))))),
@@ -339,6 +358,7 @@ HEALTHY = {
     "mask reloaded": job(after=once(mask_reloaded), wrap=frozen_blocks),
     "loaded in place": job(after=once(loaded_in_place), wrap=frozen_blocks),
     "averager": averaged_by_the_script(fault=False),
+    "long closure": long_closure,
     "gathered head": job(backward=gathered_head, wrap=lambda: DDP(GatheredHead())),
     "all clear their momentum": job(
         before=lambda o: o.step == ONSET and clear(o), make=momentum, **FSDP
@@ -363,6 +383,10 @@ JOBS |= {
     "skips the last step": job(skips=stops(19), steps=19),
     "misses a check": job(skips=stops(ONSET), steps=21),
     "ZeRO": job(before=rate, make=zero, steps=20),
+    "ZeRO, long ago": job(before=rate, make=zero, steps=42),
+    "ZeRO cleared": job(
+        before=once(lambda o: o.optimizer.optim.state.clear()), make=zero, steps=20
+    ),
     "ZeRO at the end": job(before=rate, make=zero, steps=19),
     "shards are in sync again": job(before=rate, steps=30, **FSDP),
     "checked during an incident": checked_during_an_incident,
@@ -449,9 +473,15 @@ def test_a_rate_that_differed_under_zero_is_not_forgotten(found, name):
     assert not ends_green(found[name])
 
 
+def test_nor_is_it_at_the_end_nor_is_lost_state(found):
+    assert found["ZeRO, long ago"].log[-1].startswith("ddpwatch: an earlier warning: hyperparam")
+    assert "state was cleared or loaded on rank 1 before step 14, " in found["ZeRO cleared"].text
+
+
 def test_the_closing_line_remembers_what_shards_cannot_undo(found):
     outcome = found["shards are in sync again"]
     assert outcome.log[-1].startswith("ddpwatch: hyperparameters at step 20, and its updates")
+    assert (outcome.reports[-1].status, outcome.reports[-1].safe_step) == ("in_sync", 10)
 
 
 def test_a_check_that_reads_no_gather_ends_no_incident(found):
@@ -530,18 +560,53 @@ def test_a_compiled_step_is_checked_or_said_not_to_be():
 
 
 def _ending(rank, how):
-    """Rank 0 is the first to end."""
-    model = DDP(deep())
-    monitor = ddpwatch.attach(model, optimizer := sgd(model))
-    train(model, optimizer, 3)
-    if rank:
-        flip(model.module[2].weight, (5, 5))
-        monitor.flush()
-    _ending.kept = model, optimizer
+    def main():
+        model = DDP(deep())
+        ddpwatch.attach(model, optimizer := sgd(model))
+        train(model, optimizer, 3)
+        if rank:
+            flip(model.module[2].weight, (5, 5))
+        return None if how == "freed" else (model, optimizer)
+
+    gc.disable()
+    sgd(network())  # The first optimizer makes torch import modules, which leaves it in a cycle.
+    _ending.kept = main()
     if how == "destroy":
         dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("how", ["destroy", "exit"])
+@pytest.mark.parametrize("how", ["destroy", "exit", "freed"])
 def test_a_script_that_just_ends_is_compared_whole(how):
     assert "Exactly one element differs, 2.weight[5, 5]" in run_ranks(_ending, 2, how)[0].output
+
+
+def _ending_late(rank):
+    model, optimizer = wrapped()
+    monitor = ddpwatch.attach(model, optimizer, timeout=2)
+    for step in range(8):
+        backward(model, optimizer, step)
+        if rank == 0 or step < 4:
+            optimizer.step()
+    if rank == 0:
+        monitor.detach()
+    dist.barrier()
+
+
+def test_a_rank_that_has_stopped_stepping_is_reported_although_it_ends_later():
+    assert "steps: 8 on rank 0; 4 on rank 1" in run_ranks(_ending_late, 2)[0].said[1]
+
+
+def _fsdp1_successor(rank, watch):
+    model = sharded.fsdp1(sharded.Net(), use_orig_params=True)
+    watch(model, first := sgd(model), every=4)
+    train(model, first, 3)
+    train(model, sgd(model), 5)
+
+
+def _watched(rank, script):
+    return sharded.watched(script)
+
+
+def test_a_new_optimizer_is_followed_where_no_gradient_hook_runs():
+    last = run_ranks(_watched, 2, _fsdp1_successor)[0].value.reports[-1]
+    assert (last.step, last.healthy) == (8, True)

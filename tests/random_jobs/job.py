@@ -51,7 +51,7 @@ class Job:
             self.late, self.shares = self.parameters[:2], [self.parameters[2:]]
             self.optimizers = [self._optimizer(self.shares[0])]
         self.retired, self.monitor, self.iteration = [], None, 0
-        self.copies = [self._copy()]
+        self.copies, self.before_repairs = [self._copy()], []
 
     def run(self, watch=None):
         if watch:
@@ -71,7 +71,7 @@ class Job:
         if self.monitor:
             self.monitor.detach()
         dist.barrier()
-        return self.copies
+        return self.copies, self.before_repairs
 
     def _optimizer(self, parameters):
         kind, settings = _OPTIMIZERS[self.plan.optimizer]
@@ -182,5 +182,6 @@ class Job:
         if self.monitor and saves and self.iteration % 6 == 0:
             report = self.monitor.check()
             if report.status == "diverged" and "repair" in self.plan.habits:
+                self.before_repairs.append(self._copy())
                 self.monitor.resync()
                 self.copies[-1] = self._copy()

@@ -21,7 +21,7 @@ BATCH = 25
 def _run(rank, world, seeds):
     results = []
     for plan in (draw(seed, world) for seed in seeds):
-        twin = Job(plan, faulty=False).run() if plan.fault and plan.sharded else None
+        twin = Job(plan, faulty=False).run()[0] if plan.fault and plan.sharded else None
         outcome = watched(lambda _, watch, plan=plan: Job(plan, faulty=True).run(watch))
         results.append((outcome, twin))
     return results
@@ -45,12 +45,14 @@ def _non_finite_steps(copies):
 
 
 def problems_of(plan, outcomes, twins):
-    copies, first = [outcome.value for outcome in outcomes], outcomes[0]
+    first = outcomes[0]
+    copies, before_repairs = zip(*(outcome.value for outcome in outcomes), strict=True)
+    repaired = len(set(map(tuple, before_repairs))) > 1
     unequal, broken = _unequal_steps(plan, copies, twins), _non_finite_steps(copies)
     bad, last, closing = unequal | broken, len(copies[0]) - 1, first.log[-1]
     if first.errors:
         yield "an internal error"
-    if not unequal and any(each.divergence for each in outcomes):
+    if not (unequal or repaired) and any(each.divergence for each in outcomes):
         yield "a false alarm"
     codes = {code for report in first.final_reports for code in report.warning_codes}
     if codes and not plan.fault:
@@ -68,9 +70,7 @@ def problems_of(plan, outcomes, twins):
     )
     for number, excepted in advice:
         step = int(number) - (plan.start_step or 0)
-        # The shards keep an earlier fault's updates, and the advice says that there was one.
-        wrong = {step} & bad if excepted else bad & set(range(step + 1))
-        if wrong and not (excepted and plan.sharded):
+        if {step} & bad if excepted else bad & set(range(step + 1)):
             yield f"advice to restart from step {step}"
     for report in first.final_reports:
         if report.healthy and report.step in bad and not plan.sharded:

@@ -41,6 +41,13 @@ def test_the_safe_step(name):
     assert last_of(*reports).safe_step == safe
 
 
+def test_no_step_is_safe_once_shards_were_updated_wrongly():
+    steps = SafeSteps()
+    steps.advise(good(1), ranks=2)
+    steps.advise(bad(100), ranks=2, irreparable=True)
+    assert steps.advise(good(200), ranks=2).safe_step == 1
+
+
 def test_the_advice_excepts_an_earlier_incident():
     assert "but not" not in restart_advice(last_of(good(1), bad(100), bad(200)))
     advice = restart_advice(last_of(good(1), bad(100), good(200), bad(300)))

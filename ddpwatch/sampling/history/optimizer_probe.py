@@ -22,6 +22,8 @@ class OptimizerProbe:
         self.weights: list[object] = [tensors[at] for at in plan.sentinels]
         self._trained = [tensors[at] for at in plan.with_gradient]
         self._holders = [_HolderReader(holder, tensors) for holder in plan.holders.values()]
+        self._stateful: list[Callable[[], Any]] = [each.optimizer for each in self._holders]
+        self._stateful += plan.partitions
         entering = [Request(row.ENTERING + at) for at in plan.sentinels]
         entering += (Request(word) for each in self._holders for word in each.state_words)
         late = [Request(row.GRADIENT + at) for at in plan.with_gradient]
@@ -34,7 +36,7 @@ class OptimizerProbe:
 
     def state_size(self) -> int:
         """The number of parameters that have a state."""
-        return sum([len(holder.optimizer().state) for holder in self._holders])
+        return sum([len(optimizer.state) for each in self._stateful if (optimizer := each())])
 
     def has_other_groups(self) -> bool:
         """Whether the script has added or removed a parameter group since the plan was made."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from ddpwatch.compat import internals
-from ddpwatch.compat.optimizers import OptimizerView
+from ddpwatch.compat.optimizers import OptimizerView, inner_optimizers
 from ddpwatch.compat.stacks import OptimizerAdapter, adapter_of
 from ddpwatch.core.hyperparameters import changes_update
 from ddpwatch.core.step_history import (
@@ -63,6 +63,8 @@ class OptimizerPlan:
     with_gradient: list[int] = field(default_factory=list)
     holders: dict[int, Holder] = field(default_factory=dict)
     """By id: the optimizer itself, or those inside it."""
+    partitions: list["weakref.ref[Any]"] = field(default_factory=list)
+    """Inner optimizers that hold the state of this rank's part, as in ZeroRedundancyOptimizer."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,8 @@ class HistoryPlanner:
         self._optimizers[name] = plan
         self._opaque |= view.hides_state or adapter is not None
         self._partitioned.update(view.owners)
+        if view.hides_state and not adapter:
+            plan.partitions += (weakref.ref(inner) for _, inner in inner_optimizers(optimizer))
         settings = dict(zip(view.groups, view.settings(), strict=True))
         for group_name in view.updating_groups:
             inner, index = view.places[group_name]

@@ -53,7 +53,7 @@ class HistoryRecorder:
         self._state_sizes: dict[str, int] = {}
         """By optimizer, after its last step. A successor has the same name."""
         self._even = True
-        """Every rank has a state for the same parameters."""
+        """Every rank has a state for a shard of the same parameters."""
         self._empty_row = memoryview(b"").cast("Q")
         self._closure = self._hooked = False
         self._start = self._at_last_update = 0
@@ -211,7 +211,7 @@ class HistoryRecorder:
             earlier = ring.parts(since=step - row.MAX_ROWS) if ring else ()
             self._counter.ring = StepRing(memory, plan.header, salt, step, accumulates, earlier)
             self._move_row(memory, step)
-        self._even = all(shard.stepped_everywhere for shard in live.layout.shards)
+        self._even = {shard.stepped_everywhere for shard in live.layout.shards} == {True}
         self._memory, self._sentinels = memory, list(plan.tensors)
         self._probes = {
             n: OptimizerProbe(p, plan.tensors, memory) for n, p in plan.optimizers.items()

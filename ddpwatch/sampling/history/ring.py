@@ -66,16 +66,20 @@ class StepRing:
         return fold(itertools.chain([self.salt], *by_step), 4) | 1
 
     def updates_token(self, group: int, last: int, count: int) -> int:
-        """Stands for the settings and the lost state of the group's tensors, in `count` steps."""
+        """Stands for the settings and the lost state of the group's tensors, in `count` steps.
+
+        No sample shows that a shard's step was skipped, so there the counts of collectives do.
+        """
         header, rows = self._rows(last, min(count, _LASTING))
         settings = [each for _, each in sorted(recorded(header, group).items())]
         ordered = [word for word, setting in settings if changes_update(setting.name)]
         bits = sum({1 << setting.optimizer for _, setting in settings})
+        unsampled = not any(header.sentinels_in(group))
         # At float32's precision, so that a float equals the tensor that holds it.
         values = array.array("f")
         for each in rows if ordered else ():
             values.extend(map(each.cast("B").cast("d").__getitem__, ordered))
-            values.append(each[row.CLEARED] & bits)
+            values.extend((each[row.CLEARED] & bits, each[row.BEFORE_UPDATE] * unsampled))
         return token(values.tobytes(), 4) if values else 0
 
     def non_finite_source(self, last: int) -> NonFiniteSource | None:

@@ -113,7 +113,10 @@ def of_replicas(
 def unequal_updates(results: Sequence[PairResult], scope: Scope, shown: Shown) -> Result | None:
     """The first step in which the ranks' optimizers are proven not to have done the same."""
     facts = (each.fact for each in results if each.fact and each.fact.pair.sure)
-    case = _first_step([fact for fact in facts if fact.has_unequal_updates], results, scope, shown)
+    unequal = [
+        each for each in facts if each.has_unequal_updates or (scope.sharded and each.absence)
+    ]
+    case = _first_step(unequal, results, scope, shown)
     if case is None or not (explanation := explain(case)).proven:
         return None
     findings = explanation.findings or (Finding(Kind.OPTIMIZER_STATE, _UPDATE, case.cohorts),)
@@ -127,10 +130,11 @@ def unequal_updates(results: Sequence[PairResult], scope: Scope, shown: Shown) -
 
 
 def unequal_settings(results: Sequence[PairResult], scope: Scope, shown: Shown) -> str:
-    """In words, the first hyperparameters that differed. Empty if none did."""
+    """In words, the first hyperparameters that differed, or the state that some ranks lost."""
     found = unequal_updates(results, scope, shown)
-    own = (s for s in (found.suspects if found else ()) if s.cause is Cause.HYPERPARAMETERS)
-    return next((suspect.evidence.removesuffix(".") for suspect in own), "")
+    causes = (Cause.HYPERPARAMETERS, Cause.OPTIMIZER_STATE)
+    words = (each.evidence for each in (found.suspects if found else ()) if each.cause in causes)
+    return next(words, "").removesuffix(".").replace("The optimizer", "the optimizer")
 
 
 def compare_updates(

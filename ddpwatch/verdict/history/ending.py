@@ -17,12 +17,11 @@ from ddpwatch.verdict.cohorts import outliers_of
 from ddpwatch.verdict.history import dating
 from ddpwatch.verdict.history.onset import PairResult
 from ddpwatch.verdict.results import GroupCheck, GroupResult, GroupState
-from ddpwatch.verdict.shard_groups import step_counts
 
 _UNNAMED = "sampled parameters"
-_UNKNOWN = Suspect(
+UNKNOWN = Suspect(
     Cause.UNKNOWN,
-    "Nothing in the step history proves why the replicas parted.",
+    "Nothing that was recorded proves why the replicas parted.",
     "Rerun from a safe checkpoint with every=1. The check then sees the inputs of the very "
     "step that does it.",
 )
@@ -60,32 +59,28 @@ class SampleComparison:
         histories = {e.rank: e.records.history for e in endings if e.records and e.records.history}
         results = dating.compare_cohorts(cohorts, histories, scope, state)
         self.by_design |= any(each.by_design for each in results)
-        found = dating.date(results, scope, self._shown)
-        result = GroupResult(Status.DIVERGED, state.last_good, (), (_UNKNOWN,), check=check)
-        if group.sharded and not (found and found.onset.absence and len(set(steps.values())) > 1):
-            unequal = dating.unequal_updates(results, scope, self._shown)
-            if unequal is None:
+        result = GroupResult(Status.DIVERGED, state.last_good, (), (UNKNOWN,), check=check)
+        if group.sharded:
+            if (unequal := dating.unequal_updates(results, scope, self._shown)) is None:
                 return None
             result = replace(result, findings=unequal.findings, suspects=unequal.suspects)
             return replace(result, outliers=unequal.outliers, first_bad=unequal.first_bad)
-        if group.sharded:
-            findings: tuple[Finding, ...] = (step_counts(steps),)
-        elif self.by_design:
+        if self.by_design:
             return None
-        elif findings := tuple(_unequal_samples(results, found)):
+        found = dating.date(results, scope, self._shown)
+        if findings := tuple(_unequal_samples(results, found)):
             findings += found.explanation.findings if found else ()
         elif findings := tuple(_unequal_ends(lasts, ends, counts, histories.keys())):
             found = None
+        elif not self._joined and (words := dating.unequal_settings(results, scope, self._shown)):
+            warned = tuple(warnings.of_settings([words]))
+            return GroupResult(Status.INCONCLUSIVE, warnings=warned, check=check)
         else:
-            settings = "" if self._joined else dating.unequal_settings(results, scope, self._shown)
-            warned = tuple(warnings.of_settings([settings]))
-            return (
-                GroupResult(Status.INCONCLUSIVE, warnings=warned, check=check) if warned else None
-            )
+            return None
         result = replace(result, findings=findings, outliers=outliers_of(findings[:1]))
         if found is None:
             return result
-        suspects = found.explanation.proven or (_UNKNOWN, *found.explanation.hints)
+        suspects = found.explanation.proven or (UNKNOWN, *found.explanation.hints)
         return replace(result, suspects=suspects, first_bad=found.onset.step)
 
 

@@ -140,6 +140,7 @@ class _Search:
         self._trusted = set(filter(_must_be_equal, columns))
         self._unequal_gradients = False
         self._optimizers = _bits(each for each in columns if each.link or scope.sharded)
+        self._with_state = _bits(columns)
         self._unread = 0
         """The optimizers that only one rank stepped, until their weights are read again."""
         self._run: Onset | None = None
@@ -180,9 +181,8 @@ class _Search:
             if were_unequal:  # They were made equal again, as by a broadcast.
                 self._fact = None
         skipped = here.absence and not self._scope.joined
-        unequal = (
-            here.has_unequal_updates if self._scope.sharded else here.differing(Reading.SETTING)
-        )
+        unequal = here.differing(Reading.SETTING) or here.one_sided_clear
+        unequal = unequal or (self._scope.sharded and bool(here.one_sided))
         if unequal or (skipped and not read):
             self._fact = self._fact or here
         elif self._scope.reset and here.has_one_sided_reset and not self._fact:
@@ -207,7 +207,7 @@ class _Search:
         if recorded:
             one_sided = (rows[0][row.STEPPED] ^ rows[1][row.STEPPED]) & self._optimizers
         cleared = any(
-            a[row.CLEARED] & b[row.HAS_STATE] & self._optimizers for a, b in (rows, rows[::-1])
+            a[row.CLEARED] & b[row.HAS_STATE] & self._with_state for a, b in (rows, rows[::-1])
         )
         compared = compare_rows(self._columns, *rows)
         unequal_gradients = self._unequal_gradients

@@ -104,7 +104,9 @@ class Pairing:
     @functools.cached_property
     def _end_together(self) -> bool:
         """Whether the counts of collectives can be trusted throughout."""
-        return not self._gap((-1, -1)) and len(set(self._elapsed((-1, -1)))) > 1
+        uneven = len(set(self._elapsed((-1, -1)))) > 1
+        # Without samples of the gradients, nothing else would show skips that even out.
+        return not self._gap((-1, -1)) and (uneven or not self._gradients + self._leaving)
 
     def _rows(self, at: Sequence[int]) -> tuple[Row, Row]:
         return self._sides[0].rows[at[0]], self._sides[1].rows[at[1]]
