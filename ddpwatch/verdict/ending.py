@@ -96,7 +96,9 @@ class EndComparison:
             return replace(found, suspects=(UNKNOWN if first.cause is Cause.UNKNOWN else first,))
         findings = [finding for finding in found.findings if finding.kind in WEIGHTS]
         cohorts = grouped(digests, weights_of)
-        if len(cohorts) > 1 and not findings:  # Those ranks have sent no details.
+        # Those ranks have sent no details. Ranks that never held the same tensors were warned of.
+        alike = state.last_good is not None or len({e.layout for e in digests.values()}) == 1
+        if len(cohorts) > 1 and alike and not findings:
             findings = [Finding(Kind.PARAMETER, _UNNAMED, tuple(sorted(cohorts)))]
         warnings = tuple(_of_counts(counts)) or tuple(_of_difference(findings, cohorts))
         return replace(result, findings=tuple(findings), warnings=warnings)
@@ -122,7 +124,7 @@ def _passed_steps_by(endings: Sequence[RankEnding], state: GroupState) -> set[in
     counts = {each.rank: each.step + state.lags.get(each.rank, 0) for each in endings}
     ahead = max(endings, key=lambda each: counts[each.rank])
     behind = (each for each in endings if counts[each.rank] < counts[ahead.rank] - 1)
-    return {each.rank for each in behind if each.collectives == ahead.collectives not in (0, None)}
+    return {each.rank for each in behind if 0 < (ahead.collectives or 0) <= (each.collectives or 0)}
 
 
 def _is_no_export(

@@ -53,8 +53,9 @@ def test_a_rank_that_stops_stepping(stopped, policy, joined):
     for report, exported in (rank.value for rank in ranks):
         assert (report.status, report.warning_codes) == ("inconclusive", ("rank_not_stepping",))
         assert (report.last_good_step, report.unresponsive_ranks, exported) == (10, (), 1)
-    (said,) = ranks[0].said[1:]
+    said, *at_the_end = ranks[0].said[1:]
     assert f"stopped stepping on rank {stopped}," in said
+    assert ["DIVERGED at step 40" in line for line in at_the_end] == [True] * (not joined)
 
 
 def _detaching(rank):
