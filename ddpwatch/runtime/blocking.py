@@ -75,7 +75,7 @@ class BlockingCheck:
         gathered, call = None, self.diagnostics.verdict_thread.call
         requests: tuple[DetailRequest, ...] = ()
         with guard(Stage.VERDICT):
-            gathered = matched = _match_digests(everyone, self.trained)
+            gathered = matched = _match_digests(everyone, transport.ranks, self.trained)
             requests = call(lambda: _requests(matched, self.analyzer))
         details = self._fetch_details(requests, records)
         warning = f"an internal error on rank {transport.root} spoilt this check; see its log"
@@ -116,7 +116,7 @@ class BlockingCheck:
         return codec.decode(CoordinatorMessage, data)
 
 
-def _match_digests(gathered: list[bytes], trained: bool) -> _Gathered:
+def _match_digests(gathered: list[bytes], callers: Ranks, trained: bool) -> _Gathered:
     infos: dict[int, RankInfo] = {}
     summaries: dict[int, CheckSummary] = {}
     replica_groups: dict[int, tuple[GroupInfo, dict[int, Digest]]] = {}
@@ -145,7 +145,7 @@ def _match_digests(gathered: list[bytes], trained: bool) -> _Gathered:
     checks.sort(key=lambda check: len({d.weights for d in check.digests.values()}) == 1)
     hosts = {rank: info.host for rank, info in infos.items()}
     step = max((summary.step for summary in summaries.values()), default=0)
-    return _Gathered(checks, Participants(step, infos, hosts, explicit=True))
+    return _Gathered(checks, Participants(step, infos, hosts, explicit=True, callers=callers))
 
 
 def _requests(gathered: _Gathered, analyzer: Analyzer) -> tuple[DetailRequest, ...]:

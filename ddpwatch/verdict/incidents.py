@@ -56,6 +56,8 @@ class Incidents:
             first_bad = min(filter(None, (result.first_bad for result in new)), default=None)
             incident = _Incident(report.step, likeliest(new), first_bad)
             incident.causes.update(each.cause for result in new for each in result.suspects)
+            if Cause.OPTIMIZER_STATE in incident.causes:  # The state's step count now differs too.
+                incident.causes.add(Cause.SKIPPED_STEP)
         else:
             incident = max((self._open[o.check.replicas] for o in diverged), key=lambda i: i.step)
         for result in new:

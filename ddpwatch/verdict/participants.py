@@ -29,6 +29,8 @@ class Participants:
     """Their backward passes go on, and they have missed a check."""
     explicit: bool = False
     """All ranks called for this check, between two steps."""
+    callers: Ranks | None = None
+    """Of a blocking check. With `group=`, they may be only some of a tensor's replicas."""
 
     @property
     def joined(self) -> bool:
@@ -36,6 +38,8 @@ class Participants:
 
     def lacks_training_rank(self, absent: Set[int]) -> bool:
         """Only under `Join` does a rank that gives no weights to compare also train with none."""
+        if self.callers is not None:
+            return not absent.isdisjoint(self.callers)
         if self.unresponsive or self.not_stepping:
             return True
         return not absent.isdisjoint(self.skipping) if self.joined else bool(absent)

@@ -49,9 +49,9 @@ def test_cleared_state_of_replicated_masters_is_named(found, name):
 
 
 @pytest.mark.parametrize("name", ["2-bf16", "3-bf16"])
-def test_cleared_state_of_a_partition_shows_in_its_step_count(found, name):
-    assert_found(outcome := found[f"state {name}"], "skipped_step", step=4)
-    assert "step is 3 on rank 0; 1 on rank 1" in outcome.text
+def test_cleared_state_of_a_partition_is_found_in_its_step(found, name):
+    assert_found(outcome := found[f"state {name}"], "optimizer_state")
+    assert "cleared or loaded on rank 1 before step 3" in outcome.text
 
 
 @pytest.mark.parametrize("bit", ["low", "high"])

@@ -59,8 +59,8 @@ def test_so_are_gradients_that_one_rank_changed(found):
     assert_dated(found["passing gradients"], "gradients_modified")
 
 
-def test_cleared_state_of_a_partition_shows_in_its_step_count(found):
-    assert_found(found["state distributed"], "skipped_step", step=4)
+def test_cleared_state_of_a_partition_is_found_in_its_step(found):
+    assert_found(found["state distributed"], "optimizer_state")
 
 
 def test_the_step_count_of_an_empty_group_raises_no_alarm(found):
