@@ -2,7 +2,8 @@
 
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-JOBS ?= auto
+# One more than the cores, since many tests wait for their ranks.
+JOBS ?= $(shell expr $$(nproc) + 1)
 BIN := .venv/bin
 NATIVE := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 

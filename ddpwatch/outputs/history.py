@@ -27,7 +27,6 @@ class History:
     """The latest that found NaN or Inf, until a check of all ranks finds none."""
     damage: Report | None = None
     """The first fault in shards that have no replica. No later check shows what it has left."""
-
     had_unequal_settings: bool = False
     """The warning has been in force. What a rank's own part was trained with is not undone."""
 

@@ -25,11 +25,8 @@ class Endings:
         for rank, ending in sorted(self._by_rank.items()):
             checked = self._membership.state(rank).info
             # The faults in the last check's info have been reported.
-            if (
-                info := ending.final.info
-                if ending.final
-                else checked and replace(checked, faults=())
-            ):
+            info = ending.final.info if ending.final else checked and replace(checked, faults=())
+            if info:
                 source = info.non_finite_source or ending.non_finite_source
                 warnings = (*info.warnings, *filter(None, [ending.unseen]))
                 infos[rank] = replace(info, non_finite_source=source, warnings=warnings)

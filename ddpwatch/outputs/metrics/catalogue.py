@@ -153,7 +153,7 @@ FIXED = (
     _one("last_good_step", "Last step with all ranks found in sync, or -1.", _last_good_step),
     _one(
         "safe_step",
-        "Last step with all weights found equal and finite, by the trainer's count, or -1.",
+        "Last step at which a whole check found the weights equal and finite, or -1.",
         lambda s: -1 if (safe := shown_safe_step(_latest(s))) is None else safe,
     ),
     _one(

@@ -76,15 +76,12 @@ class HistoryRecorder:
     def needs_plan(self, name: str) -> bool:
         """Whether `follow` must be called before the optimizer of this name steps."""
         try:
-            if (
-                changed := (probe := self._probes.get(name)) is not None
-                and probe.has_other_groups()
-            ):
+            if (probe := self._probes.get(name)) and probe.has_other_groups():
                 self._layout = None
+                return True
         except Exception as error:
             self._fault(error)
-            return False
-        return changed
+        return False
 
     def first_layer_gradients(self) -> tuple[Pending, ...]:
         """As in `BackwardPasses`."""
