@@ -46,6 +46,12 @@ def skipping(rank, collectives):
     return [PositionMessage(rank, Activity.ACTIVE, 4, collectives)]
 
 
+def extra(step, *ranks):
+    """An extra check of these ranks and of rank 2, which is one step behind and has diverged."""
+    both = {"collectives": step, "gradients": 5, "regular": False}
+    return sends(*ranks, step=step, **both) + sends(2, step=step - 1, weights=8, **both)
+
+
 def words(command):
     match command:
         case Publish(verdict, _, commit):
@@ -90,6 +96,14 @@ def play(script, groups=(EVERYONE,)):
 DIFFERING = sends(0, 1) + sends(2, weights=8)
 WAITING = sends(0, 1, waiting=True) + sends(2, weights=8, waiting=True)
 DETAILS = detail(0, 7) + detail(2, 8)
+APART = [
+    (1, sends(0, 1) + sends(2, collectives=11, weights=8), ["inconclusive at 10, idle [2]"]),
+    (
+        1.05,
+        position(0, count=12) + position(1, count=12),
+        ["extra checks for [0, 1, 2]", "inconclusive at 10, idle [0, 1]"],
+    ),
+]
 
 ONE_GROUP = {
     "equal digests need no details": [
@@ -188,13 +202,23 @@ ONE_GROUP = {
             ["offset 0 for [0, 1]", "offset 2 for [2]", "in_sync at 10"],
         ),
     ],
-    "ranks whose checks do not meet are told to make extra ones": [
-        (1, sends(0, 1) + sends(2, collectives=11, weights=8), ["inconclusive at 10, idle [2]"]),
-        (
-            1.05,
-            position(0, count=12) + position(1, count=12),
-            ["extra checks for [0, 1, 2]", "inconclusive at 10, idle [0, 1]"],
+    "ranks whose checks do not meet are told to make extra ones": APART,
+    "an extra check is judged only once every rank has begun to make them": [
+        *APART,
+        (1.1, sends(0, step=21, gradients=5, regular=False), []),
+        (1.1, sends(2, step=20, collectives=21, gradients=5, weights=8), []),
+        (1.15, position(1, count=22), ["finished [0, 2]"]),
+        (1.2, extra(23, 0, 1), ["details of [0, 2]", "offset 0 for [0, 1]", "offset 1 for [2]"]),
+        (1.25, detail(0, 7, step=23) + detail(2, 8, step=22), ["diverged at 23"]),
+    ],
+    "or once a rank has let many of them pass": [
+        *APART,
+        *(
+            (1.1, extra(s, 0) + position(1, count=s + 1), ["finished [0, 2]"])
+            for s in range(13, 20)
         ),
+        (1.1, extra(20, 0) + position(1, count=21), ["details of [0, 2]"]),
+        (1.1, detail(0, 7, step=20) + detail(2, 8, step=19), ["diverged at 20, idle [1]"]),
     ],
     "weights that differ prove nothing unless steps or gradients agree": [
         (1, sends(0, 1) + sends(2, step=9, collectives=10, weights=8), ["inconclusive at 10"]),

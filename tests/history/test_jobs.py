@@ -43,13 +43,9 @@ def assert_dated(name, ranks):
         ("clip", "although the reducer ran: rank 1 against ranks 0, 2."),
         ("load", "and step 14, something changed 0.weight, 0.bias, 2.weight and 1 more on rank 0."),
         ("clear", "state was cleared or loaded on rank 1 before step 14."),
-        # An extra check finds "skip", and may lack a rank that was told of it a step late.
-        ("skip", ", but skipped on rank 1."),
+        ("skip", "Step 14 was made on ranks 0, 2, but skipped on rank 1."),
         ("skips that even out", "Step 14 was made on ranks 1, 2, but skipped on rank 0."),
-        (
-            "skip",
-            "by step 14 next restart from a checkpoint of step 10 or earlier. Steps count from",
-        ),
+        ("skip", "restart from a checkpoint of step 10 or earlier. Steps count from attach"),
         ("by hand", "onset after step 10 and by step 14"),
     ],
 )

@@ -51,12 +51,7 @@ def _check_faulty(job, ranks, every):
     if job.step is not None:
         assert job.step <= report["step"] < job.step + every
     named = [f for f in report["findings"] if f["name"] == job.tensor and f["kind"] != "gradient"]
-    cohorts = job.cohorts
-    if every > 1 and job.step is None:  # A rank may get the update for extra checks a step late.
-        present = ([r for r in cohort if r not in report["missing_ranks"]] for cohort in cohorts)
-        cohorts = sorted(filter(None, present))
-        assert len(cohorts) > 1
-    assert cohorts in [finding["cohorts"] for finding in named]
+    assert job.cohorts in [finding["cohorts"] for finding in named]
     assert job.index in (None, named[0]["index"])
     assert sum("DIVERGED" in line for line in ranks[0].said) == 1 or job.world > 3
 

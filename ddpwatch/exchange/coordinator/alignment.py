@@ -15,6 +15,8 @@ from ddpwatch.exchange.coordinator.membership import ReceivedCheck
 from ddpwatch.exchange.messages import ScheduleUpdate
 
 _MAX_UNCONFIRMED = 3
+_TRIES = MAX_EXTRA_CHECKS // 2
+"""So many of a rank's checks may fail to meet all others, before that is no longer expected."""
 _EXTRAS_PER_INTERVAL = 8
 _REMEMBERED_CONTENTS = 4 * MAX_EXTRA_CHECKS
 _IN_FLIGHT = 3.0
@@ -63,6 +65,8 @@ class Alignment:
 
     def is_incidental(self, by_rank: DigestsByRank) -> bool:
         """Whether these checks were made only to bring the ranks together, and show nothing."""
+        if self._lacks_later_ranks(by_rank):
+            return True
         if any(map(self._on_schedule, by_rank.values())):
             return False
         if len({received.digest.weights for received in by_rank.values()}) > 1:
@@ -110,6 +114,16 @@ class Alignment:
             if self._unconfirmed >= _MAX_UNCONFIRMED:
                 self._match_by_step()
 
+    def _lacks_later_ranks(self, by_rank: DigestsByRank) -> bool:
+        """Ranks begin their extra checks at different steps, so the first few may lack some.
+
+        A verdict would call those ranks missing, and without them might find no majority.
+        """
+        if not self._realigning or len(by_rank) == len(self._ranks):
+            return False
+        early = max(self._unmatched.values(), default=0) < _TRIES
+        return early and not all(map(self._on_schedule, by_rank.values()))
+
     def _on_schedule(self, received: ReceivedDigest) -> bool:
         summary = received.check.summary
         return summary.regular and summary.offset >= self._offsets.get(received.check.rank, 0)
@@ -135,7 +149,7 @@ class Alignment:
         self._unmatched.update(by_rank.keys())
         if len(self._unmatched) < len(self._ranks):
             return
-        tries = MAX_EXTRA_CHECKS // 2 if every > 1 else _MAX_UNCONFIRMED
+        tries = _TRIES if every > 1 else _MAX_UNCONFIRMED
         if not self._realigning and every > 1 and summary.label:
             per_step = max(1, round(summary.label.collectives / summary.count))
             stride = per_step * max(1, every // _EXTRAS_PER_INTERVAL)
