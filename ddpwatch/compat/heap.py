@@ -2,23 +2,28 @@
 
 import gc
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain, compress, starmap
 from typing import Any
 
 
 def instances(*bases: type) -> list[Any]:
     """By type alone, since `isinstance` would wake lazy modules and proxies."""
+    found = [weakref.ref(each) for each in _of_exact_types(with_subclasses(bases))]
+    if found:  # Some may be garbage that awaits collection, and which those are differs by rank.
+        gc.collect()
+    return [alive for ref in found if (alive := ref()) is not None]
+
+
+def with_subclasses(bases: Iterable[type]) -> dict[int, type]:
+    """By id, since a metaclass may make its classes unhashable."""
     kinds: dict[int, type] = {}
     pending = list(bases)
     while pending:
         if id(kind := pending.pop()) not in kinds:
             kinds[id(kind)] = kind
             pending += type.__subclasses__(kind)
-    found = [weakref.ref(each) for each in _of_exact_types(kinds)]
-    if found:  # Some may be garbage that awaits collection, and which those are differs by rank.
-        gc.collect()
-    return [alive for ref in found if (alive := ref()) is not None]
+    return kinds
 
 
 def _of_exact_types(kinds: Mapping[int, type]) -> list[Any]:

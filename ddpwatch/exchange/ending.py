@@ -26,7 +26,7 @@ def ending_of(
     ring, steps, last, source, history = counter.ring, counter.steps, None, None, None
     sends = sends_history(rank, info)
     if ring and steps > good_step and (last := ring.last_step(steps, steps - good_step)):
-        source = ring.non_finite_source(steps) if ring.ends_non_finite(steps) else None
+        source = ring.non_finite_source(steps, in_weights=False)
         rows = steps - good_step + min(info.every, BASELINE_ROWS)
         history = ring.history(steps, rows) if sends else None
     details = _details(rank, final) if final and sends else ()

@@ -12,7 +12,7 @@ from ddpwatch.compat import internals
 from ddpwatch.compat.method_hooks import HookedMethod
 from ddpwatch.compat.optimizers import held_by
 from ddpwatch.compat.stacks import adapter_of
-from ddpwatch.runtime import hooks
+from ddpwatch.runtime.averagers import averages
 
 _ENGINES = {"deepspeed": "DeepSpeed's optimizer", "megatron": "Megatron's optimizer"}
 
@@ -53,7 +53,7 @@ def unwatched_stack_optimizer() -> Any:
 
 def outermost(optimizer: Optimizer) -> Any:
     """Under `PostLocalSGDOptimizer`, replicas agree only after it has averaged them."""
-    return next((owner for _, owner in _methods("step") if hooks.averages(owner)), optimizer)
+    return next((owner for _, owner in _methods("step") if averages(owner)), optimizer)
 
 
 def _methods(name: str) -> Iterator[tuple[FrameType, object]]:

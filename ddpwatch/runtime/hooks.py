@@ -17,7 +17,7 @@ from ddpwatch.compat import internals
 from ddpwatch.compat.method_hooks import HookedMethod
 from ddpwatch.compat.optimizers import inner_optimizers, unwrapped
 from ddpwatch.compat.stacks import adapter_of, live_adapters
-from ddpwatch.runtime.averagers import follow_averager
+from ddpwatch.runtime.averagers import averages, follow_averager
 
 _NEAREST_FRAMES = 12
 OWN_STEP = "attach with optimizer=None and call monitor.step() after each update"
@@ -154,8 +154,3 @@ def _steps_on_the_stack(optimizer: Optimizer) -> int:
         count += internals.is_step_frame(frame, optimizer)
         frame = frame.f_back
     return max(count, 1)
-
-
-def averages(optimizer: object) -> bool:
-    kind = internals.loaded_class("torch.distributed.optim", "PostLocalSGDOptimizer")
-    return isinstance(optimizer, kind)

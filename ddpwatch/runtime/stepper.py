@@ -1,6 +1,5 @@
 """What the training thread does in a step. Only the user's own policy raises from here."""
 
-import functools
 import logging
 import os
 import sys
@@ -10,9 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ddpwatch import fingerprints
-from ddpwatch.compat.world import devices_of
+from ddpwatch.compat.world import devices_of, has_process_group
 from ddpwatch.core.diagnostics import Diagnostics, Stage
-from ddpwatch.core.log import log
 from ddpwatch.core.report import DivergenceError, Report
 from ddpwatch.core.text import printable
 from ddpwatch.core.warnings import AT_THE_END, JobWarning, WarningCode
@@ -26,6 +24,12 @@ from ddpwatch.runtime.succession import Succession, Takeover, Unfollowed
 from ddpwatch.sampling.sampler import LayoutError, Sampler
 
 _LAST_READINGS_SECONDS = 3.0
+_MIN_UNAVERAGED = 100
+"""Steps without a call of an averager, beyond which checks are said to have stopped."""
+_UNAVERAGED = (
+    "checks wait for a model averager that has not been called for long, so these steps are NOT "
+    "CHECKED. If it is no longer used, delete it"
+)
 _REPLAYED = (
     "steps that are replayed from a CUDA graph run no hooks, so they are NOT CHECKED. To check "
     f"them, {hooks.OWN_STEP}"
@@ -65,7 +69,7 @@ class Stepper:
         self._reporter, self._diagnostics, self._callback = reporter, diagnostics, callback
         self._pid, self._itself = os.getpid(), weakref.ref(self)
         self._succession = Succession(optimizers)
-        self._averagers = ScriptAveragers()
+        self._averagers = ScriptAveragers(self._end_averaged_step)
         self._replayed = False
         """The hooks last ran while a CUDA graph was captured."""
         self._comparable = True
@@ -73,7 +77,7 @@ class Stepper:
         self._monitor: Callable[[], object] = lambda: None
         self._begun = self._ends_step = self._hooked = self._within_engine = False
         self._hooked_layout: Layout | None = None
-        self._undo: list[Callable[[], object]] = []
+        self._undo: list[Callable[[], object]] = [self._averagers.close]
         if sampler.history:
             self._undo.append(sampler.history.close)
         if sampler.gathers is not None:
@@ -162,7 +166,7 @@ class Stepper:
                 self._replayed = True
                 return self.note_unseen_steps(_REPLAYED)
             self._replayed &= number is None
-            if number is not None and self._is_left_to_averager(number):
+            if number is not None and self._is_left_to_averager(number, sampler):
                 return
             self._succession.on_watched_step(number)
             self._counter.unseen = None
@@ -297,7 +301,7 @@ class Stepper:
             ring.memory.wait(_LAST_READINGS_SECONDS)
 
     def _read_final_weights(self, sampler: Sampler) -> None:
-        """It gives up if the process group or the GPU is gone. The closing line then says so."""
+        """If it gives up, as when the GPU is busy, the closing line counts the unchecked steps."""
         try:
             tracker, devices = sampler.tracker, devices_of(sampler.tracker.model)
             ready = tracker.plan and not (tracker.gather_pending() or fingerprints.capturing())
@@ -306,19 +310,25 @@ class Stepper:
                 if fingerprints.are_idle(devices, _LAST_READINGS_SECONDS):
                     self.checks.submit_final(snapshot)
         except Exception as error:
-            log.debug("ddpwatch: cannot read the final weights", exc_info=error)
+            if has_process_group():  # Without one, a model that has changed cannot be planned.
+                self._diagnostics.fault(Stage.FINGERPRINT, error, "cannot read the final weights")
 
-    def _is_left_to_averager(self, number: int) -> bool:
+    def _is_left_to_averager(self, number: int, sampler: Sampler) -> bool:
         averagers = self._averagers
-        if not averagers.searched:
-            averagers.searched, watched = True, self.optimizers.named()
-            if not any(map(hooks.averages, watched.values())):
-                before = functools.partial(self.before, None, closure=False)
-                self._undo += averagers.follow(watched, before, self.after)
-        if not averagers.awaited or (name := self.optimizers.name(number)) not in averagers.awaited:
-            return False
-        averagers.awaited.remove(name)
-        return True
+        if averagers.may_have_changed():
+            averagers.search(self.optimizers.named().values(), checked=sampler.expects_check())
+        left, missed = averagers.turn(self.optimizers.name(number))
+        if missed:
+            sampler.count_missed_step()
+            self._counter.backward.reset()
+            if averagers.steps_without_call > max(self._counter.schedule.every, _MIN_UNAVERAGED):
+                self.note_unseen_steps(_UNAVERAGED)
+        self._comparable &= not left
+        return left
+
+    def _end_averaged_step(self, comparable: bool) -> None:
+        self.before(None, closure=False)
+        self.after(comparable=comparable)
 
     def _note_unfollowed(self, found: Unfollowed | None) -> None:
         if found and found.trains_the_model:

@@ -50,7 +50,7 @@ class Schedule:
     """Checks fall on multiples of `every`. Extra ones bring together ranks whose counts parted."""
 
     def __init__(self, every: int) -> None:
-        self._every = every
+        self.every = every
         self.offset = 0
         self._ordered_offset = 0
         self._previous = 0
@@ -62,11 +62,11 @@ class Schedule:
         """So many are checked at the start, whatever the interval."""
 
     def regular(self, step: int) -> bool:
-        return step <= self.first_steps or (step + self.offset) % self._every == 0
+        return step <= self.first_steps or (step + self.offset) % self.every == 0
 
     def steps_to_check(self, step: int) -> int:
         """From this step to the next multiple of `every`."""
-        return -(step + self.offset) % self._every
+        return -(step + self.offset) % self.every
 
     def due(self, step: int, label: StepLabel | None) -> bool:
         """Call once in each step."""

@@ -265,6 +265,11 @@ def broken_comparison(rank, watch):
         job(before=once(clip), steps=20, end=lambda own: own.monitor.flush())(rank, watch)
 
 
+def broken_ending(own):
+    own.monitor._stepper.sampler.at_the_end = mock.Mock(side_effect=ValueError("planted"))
+    own.monitor.detach()
+
+
 def checking(own):
     return own.monitor.check()
 
@@ -487,6 +492,7 @@ OTHERS = {
     "Join with Adam": joined(adam),
     "broken": job(before=once(clip, 24), after=broken_history, steps=30),
     "broken comparison": broken_comparison,
+    "broken ending": job(end=broken_ending),
     "called back": called_back,
 }
 

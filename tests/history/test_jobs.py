@@ -10,7 +10,7 @@ from tests.history.jobs import AT_THE_END, DATED, HEALTHY, ONSET, SLOW
 def found():
     found = outcomes("tests.history.jobs", "JOBS", 3)
     failed = [name for (_, name), ranks in found.items() if ranks[0].errors]
-    assert failed == ["broken", "broken comparison"]
+    assert failed == ["broken", "broken comparison", "broken ending"]
     return found
 
 
@@ -160,6 +160,12 @@ def test_a_fault_in_its_comparison_does_not_cost_the_verdict(found):
     outcome = found["other", "broken comparison"][0]
     assert "cannot compare the step histories" in outcome.text
     assert (outcome.first.step, outcome.first.first_bad_step) == (20, None)
+
+
+def test_a_failure_to_read_the_final_weights_is_logged_and_counted(found):
+    outcome = found["other", "broken ending"][0]
+    assert "cannot read the final weights (ValueError: planted)" in outcome.text
+    assert "5 later steps went unchecked" in outcome.log[-1]
 
 
 def test_two_kinds_of_parallelism():

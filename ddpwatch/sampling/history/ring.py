@@ -82,14 +82,16 @@ class StepRing:
             values.extend((each[row.CLEARED] & bits, each[row.BEFORE_UPDATE] * unsampled))
         return token(values.tobytes(), 4) if values else 0
 
-    def non_finite_source(self, last: int) -> NonFiniteSource | None:
-        """Where the present run of non-finite samples began, if that is still known."""
-        rows = list(self._rows(last, row.MAX_ROWS)[1])
-        found = filter(None, (self._in_gradients(rows), _in_weights(rows)))
-        return min(found, key=lambda source: (source.step, source.backward), default=None)
+    def non_finite_source(self, last: int, *, in_weights: bool = True) -> NonFiniteSource | None:
+        """Where the present run of non-finite samples began, if that is still known.
 
-    def ends_non_finite(self, last: int) -> bool:
-        return _in_weights(list(self._rows(last, row.MAX_ROWS)[1])) is not None
+        Unless NaN or Inf is known to be `in_weights`, their samples must show it.
+        """
+        rows = list(self._rows(last, row.MAX_ROWS)[1])
+        if not ((sampled := _in_weights(rows)) or in_weights):
+            return None
+        found = filter(None, (self._in_gradients(rows), sampled))
+        return min(found, key=lambda source: (source.step, source.backward), default=None)
 
     def last_step(self, last: int, count: int) -> LastStep | None:
         """`count` steps have passed since the last good check."""
