@@ -32,6 +32,8 @@ class LayoutOverrides:
     """For `ddpwatch run`, which attaches after a forward pass has filled each rank's caches."""
     companions: Mapping[str, nn.Module] = field(default_factory=dict)
     """Untrained models, such as a reference model, by the names that begin their tensors'."""
+    unread: tuple[str, ...] = ()
+    """In words, what these arguments keep from being compared."""
 
     def is_companion(self, path: str) -> bool:
         return bool(self.companions) and path.partition(".")[0] in self.companions

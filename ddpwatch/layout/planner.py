@@ -122,13 +122,14 @@ class LayoutPlanner:
         by_collectives += (planned.group for planned in shards.units if group)
         partitioned = masters.partitioned_groups()
         by_collectives += (each for each in partitioned.values() if within.issuperset(each.ranks))
+        unread = [*masters.unread(), *shards.unread(), *self._overrides.unread]
         layout = Layout(
             tuple(entries),
             tuple(skipped),
             frozenset(by_collectives),
             tuple(wrapper.reducer for wrapper in resolver.reducers),
             (
-                *_not_fully_checked(wrappers, [*masters.unread(), *shards.unread()]),
+                *_not_fully_checked(wrappers, unread),
                 *shards.warnings(self._held_copies),
                 *self._warnings(tensors, unmanaged, trains_copies),
                 *self._unused_group(entries),

@@ -14,6 +14,12 @@ from ddpwatch.layout.overrides import Exclusions
 from ddpwatch.runtime import hooks
 from ddpwatch.sampling.sampler import MidStep
 
+_UNWATCHED_PARTS = (
+    "the learning rates are NOT COMPARED, since no optimizer is watched. Each rank updates a part "
+    "of the weights and the result is gathered, so a wrong rate leaves them equal. Pass the "
+    "optimizer to attach()"
+)
+
 
 @dataclass(frozen=True)
 class AttachSpec:
@@ -38,6 +44,7 @@ class AttachSpec:
         options, group = resolve(arguments), checked_group(arguments.get("group"))
         replicas = declarations(arguments.get("replicas"), current_world())
         hooked, launched = hooks.all_hookable(arguments["optimizer"]), mid_step is not None
+        unread: tuple[str, ...] = ()
         if not hooked:
             # `monitor.step()` would find the weights not yet final, or made equal by the gather.
             # Declared replicas may be meant to agree only at that call.
@@ -45,7 +52,9 @@ class AttachSpec:
             alone = len(found) == 1 and not replicas
             needed = (e for e in found if e.gathers_late() or (alone and e.may_partition()))
             hooked = tuple(each.optimizer for each in needed)
+            if not hooked and any(each.may_partition() for each in found):
+                unread = (_UNWATCHED_PARTS,)
         overrides = LayoutOverrides(
-            group, replicas, options.ignore, excluded or {}, launched, companions or {}
+            group, replicas, options.ignore, excluded or {}, launched, companions or {}, unread
         )
         return cls(model, hooked, options, overrides, mid_step)

@@ -369,10 +369,11 @@ def verified(rank, watch):
 # Other ways to attach
 
 
-def counting(stage, fault=None, *, optimizer):
+def counting(stage, fault=None, *, optimizer, declared=False):
     def run(rank, watch):
         engine = build(stage, gradient_accumulation_steps=2)
-        monitor = watch(engine, engine.optimizer if optimizer else None)
+        replicas = {"*": dist.group.WORLD} if declared else None
+        monitor = watch(engine, engine.optimizer if optimizer else None, replicas=replicas)
         train(engine, fault, after=monitor.step)
 
     return run
@@ -382,6 +383,7 @@ for stage in (0, 2, 3):
     JOBS[f"healthy by hand {stage}"] = counting(stage, optimizer=False)
     JOBS[f"healthy by both {stage}"] = counting(stage, optimizer=True)
     JOBS[f"rate by hand {stage}"] = counting(stage, other_rate, optimizer=False)
+JOBS["declared by hand"] = counting(2, other_rate, optimizer=False, declared=True)
 
 
 @job

@@ -180,6 +180,12 @@ def test_an_optimizer_that_gathers_is_followed_although_it_was_not_given(found, 
     assert_found(found[f"rate by hand {stage}"], "hyperparameters")
 
 
+def test_or_else_its_rates_are_said_to_be_unchecked(found):
+    outcome = found["declared by hand"]
+    assert outcome.reports[-1].warning_codes == ("not_fully_checked",)
+    assert outcome.log[-1].startswith("ddpwatch: warnings in force: not_fully_checked")
+
+
 @pytest.mark.parametrize("stage", [0, 2, 3])
 def test_an_untested_version_is_compared_in_full(found, stage):
     assert_quiet(found[f"healthy newer {stage}"])
