@@ -176,6 +176,8 @@ def _rows(report: Report) -> Iterator[Row]:
                 yield "note", f"These differ, but were taken to be rank-local: {names}"
         if report.incident_step is not None:
             yield "note", f"The incident of step {_shown_incident_step(report)} is still open."
+        elif report.damaged_shards:
+            yield "note", "An earlier fault has changed the shards' updates, which are not undone."
     if report.missing_ranks:
         yield "missing", with_hosts(report.missing_ranks, report)
     if report.non_finite:

@@ -193,12 +193,13 @@ class Report:
     safe_step: int | None = None
     safe_global_step: int | None = None
     earlier_faults: int = 0
+    damaged_shards: bool = False
 
     @property
     def healthy(self) -> bool:
-        """Whether the ranks are in sync, their weights are finite, and no incident is open."""
-        in_sync = self.status is Status.IN_SYNC
-        return in_sync and not self.non_finite_tensors and self.incident_step is None
+        """Whether the ranks are in sync, their weights are finite, and no fault is in force."""
+        faults = self.non_finite_tensors, self.damaged_shards, self.incident_step is not None
+        return self.status is Status.IN_SYNC and not any(faults)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON values; this is what is written to disk."""

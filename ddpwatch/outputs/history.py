@@ -50,7 +50,7 @@ class History:
             (full and compared) or self.last_compared or compared,
             full or self.last_full,
             report if saw_non_finite(report) else None if finite else self.non_finite,
-            self.damage or (report if verdict.irreparable else None),
+            self.damage or (report if report.damaged_shards else None),
             self.had_unequal_settings or WarningCode.HYPERPARAMETERS_DIFFER in report.warning_codes,
         )
         return history.with_divergence(report) if diverged else history

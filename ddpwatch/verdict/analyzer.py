@@ -11,7 +11,7 @@ from ddpwatch.core.options import Options
 from ddpwatch.core.ranks import Ranks, ReplicaGroup, ranks_of
 from ddpwatch.core.records import BatchSign
 from ddpwatch.core.report import Kind, Report, Status, saw_no_gather, saw_non_finite
-from ddpwatch.core.warnings import AT_THE_END, SET_UP, JobWarning
+from ddpwatch.core.warnings import AT_THE_END, SET_UP, JobWarning, WarningCode
 from ddpwatch.verdict import cohorts, groups, settings, shard_faults, shard_groups, warnings
 from ddpwatch.verdict.ending import EndComparison, members_of
 from ddpwatch.verdict.history import dating
@@ -124,10 +124,7 @@ class Analyzer:
             report = replace(report, status=Status.INCONCLUSIVE, coverage=0.0)
         found = self._warnings(report, results, participants)
         verdict = self._incidents.conclude(with_warnings(report, found), results)
-        ranks, irreparable = len(participants.hosts), verdict.irreparable
-        report = self._last = self._safe_steps.advise(
-            verdict.report, ranks, irreparable=irreparable
-        )
+        report = self._last = self._safe_steps.advise(verdict.report, len(participants.hosts))
         return replace(verdict, report=report, warnings=found, late_ranks=participants.late)
 
     def conclude_job(
@@ -201,7 +198,8 @@ class Analyzer:
         # At attach, lazy modules are still empty. One rank alone has no replicas to miss.
         if (report.step or participants.explicit) and len(participants.hosts) > 1:
             coverage = total_coverage(participants.infos.values())
-            found += warnings.of_coverage(coverage, report.uncompared)
+            unread = any(each.topic == WarningCode.NOT_FULLY_CHECKED for each in found)
+            found += warnings.of_coverage(coverage, report.uncompared, unread=unread)
         if report.status is not Status.DIVERGED:
             found += warnings.of_noise([s.noise for s in self._states.values() if s.noise])
         found += warnings.of_settings(state.unequal_settings for state in self._states.values())

@@ -32,6 +32,8 @@ class Incidents:
     def __init__(self) -> None:
         self._open: dict[ReplicaGroup, _Incident] = {}
         self._in_parameters: set[ReplicaGroup] = set()
+        self._damaged = False
+        """Shards were updated wrongly. Every later step builds on that, though its check passes."""
 
     def conclude(self, report: Report, results: Sequence[GroupResult]) -> Verdict:
         for result in results:
@@ -40,7 +42,8 @@ class Incidents:
                 self._in_parameters.discard(result.check.replicas)
         if report.status is not Status.DIVERGED:
             began = min((incident.step for incident in self._open.values()), default=None)
-            return Verdict(replace(report, incident_step=began), incident_open=bool(self._open))
+            report = replace(report, incident_step=began, damaged_shards=self._damaged)
+            return Verdict(report, incident_open=bool(self._open))
 
         diverged = [result for result in results if result.status is Status.DIVERGED]
         for result in diverged:
@@ -70,6 +73,7 @@ class Incidents:
             if unexamined or (result.status is Status.DIVERGED and _has_parameters(result)):
                 self._in_parameters.add(result.check.replicas)
 
+        self._damaged |= new_incident and all(map(_has_damaged_shards, diverged))
         incident.drifts.append(Drift(report.step, report.max_drift))
         del incident.drifts[1 : 1 - _HISTORY]
         report = replace(
@@ -81,9 +85,9 @@ class Incidents:
             first_bad_step=incident.first_bad,
             drift_history=tuple(incident.drifts),
             trend=_trend(incident.drifts) if _has_drift(report) else None,
+            damaged_shards=self._damaged,
         )
-        irreparable = new_incident and all(map(_has_damaged_shards, diverged))
-        return Verdict(report, new_incident, incident_open=True, irreparable=irreparable)
+        return Verdict(report, new_incident, incident_open=True)
 
     def covers(self, replicas: ReplicaGroup) -> bool:
         """Whether an open incident accounts for any difference in these replicas' parameters."""

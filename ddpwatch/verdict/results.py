@@ -154,8 +154,6 @@ class Verdict:
     """An incident begins with this report."""
     incident_open: bool = False
     """Some replica group is still diverged, though perhaps not one in this report."""
-    irreparable: bool = False
-    """Shards were trained wrongly, and no replica of them shows it or can repair it."""
     committed: bool = False
     """The ranks that made this check wait for it, and raise DivergenceError when it arrives."""
     warnings: tuple[JobWarning, ...] = ()

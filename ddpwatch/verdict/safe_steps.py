@@ -17,18 +17,13 @@ class SafeSteps:
         """By step, the ranks found healthy so far. Replica groups need not keep pace."""
         self._faulty = False
         self._ended_faults = 0
-        self._damaged = False
-        """Shards were updated wrongly. Every later step builds on that, though its check passes."""
 
-    def advise(self, report: Report, ranks: int, *, irreparable: bool = False) -> Report:
+    def advise(self, report: Report, ranks: int) -> Report:
         """Call with each report, in order, and with the number of ranks that have a monitor."""
-        self._damaged |= irreparable
         if report.status is Status.DIVERGED or saw_non_finite(report):
             self._discard_from(_earliest_in_doubt(report))
             self._faulty = True
-        elif report.healthy and not (
-            self._damaged or report.missing_ranks or saw_no_gather(report)
-        ):
+        elif report.healthy and not (report.missing_ranks or saw_no_gather(report)):
             self._add(report, ranks)
         safe = self._steps[-1] if self._steps else None
         return replace(report, safe_step=safe, earlier_faults=self._ended_faults)

@@ -69,18 +69,26 @@ def of_absent_ranks(participants: Participants) -> Iterator[JobWarning]:
         )
 
 
-def of_coverage(coverage: Coverage, uncompared: Sequence[Uncompared]) -> Iterator[JobWarning]:
+def of_coverage(
+    coverage: Coverage, uncompared: Sequence[Uncompared], *, unread: bool = False
+) -> Iterator[JobWarning]:
+    """With `unread`, another warning says what ddpwatch cannot read."""
     compared = coverage.compared_parameters + coverage.awaiting_gather
     if 2 * compared < coverage.parameters:
         share = spell_share(compared / coverage.parameters)
         largest = max(uncompared, key=lambda group: group.nbytes, default=None)
         why = f" Most of the rest: {printable(largest.reason)}." if largest else ""
+        fix = (
+            "The warning not_fully_checked says what cannot be read"
+            if unread
+            else "Declare replicas that ddpwatch has missed with group= or replicas=. A shard "
+            "that is never gathered has none: call ddpwatch.check(model) before sharding, and "
+            "ddpwatch.verify() after loading"
+        )
         yield JobWarning(
             WarningCode.LOW_COVERAGE,
             f"{share} of the parameters' bytes are compared, so a fault in the rest goes unseen."
-            f"{why} Declare replicas that ddpwatch has missed with group= or replicas=. A shard "
-            "that is never gathered has none: call ddpwatch.check(model) before sharding, and "
-            "ddpwatch.verify() after loading",
+            f"{why} {fix}",
         )
 
 

@@ -205,6 +205,7 @@ def test_an_error_is_logged_once_and_counted(found, name):
     assert outcome.errors and outcome.first is None
     assert outcome.reports[-1].status == "nothing_to_compare"
     assert outcome.reports[-1].warning_codes == ("not_fully_checked", "low_coverage")
+    assert "group=" not in outcome.text
 
 
 def test_a_unit_that_keeps_failing_is_left_alone(found):

@@ -239,21 +239,32 @@ def loaded_in_place(own):
     own_shard(own, "up").copy_(saved)
 
 
-def averaged_by_the_script(fault):
+def averaged_by_the_script(part=lambda model: model, *, built=(0,), called=range(1, 27), period=4):
+    """An averager is built after each of the steps in `built`. Local SGD begins with the first."""
+
     def run(rank, watch):
         model, optimizer = wrapped()
-        state = local_sgd.PostLocalSGDState(None, dist.new_subgroups(1)[0], start_localSGD_iter=3)
+        alone, start = dist.new_subgroups(1)[0], built[0] or 3
+        state = local_sgd.PostLocalSGDState(None, alone, start_localSGD_iter=start)
         model.register_comm_hook(state, local_sgd.post_localSGD_hook)
         watch(model, optimizer, every=EVERY)
-        averager = PeriodicModelAverager(period=4, warmup_steps=3)
         for step in range(1, 27):
+            if step - 1 in built:
+                averager = PeriodicModelAverager(period, 3 * (period == 4))
             optimizer = sgd(model) if step == ONSET else optimizer
             train(model, optimizer, [step])
-            averager.average_parameters(
-                model.module[0].parameters() if fault else model.parameters()
-            )
+            if step in called:
+                averager.average_parameters(part(model).parameters())
 
     return run
+
+
+def averager_deleted(own):
+    own.averager = PeriodicModelAverager(2) if own.step == 2 else None
+
+
+def averager_forgotten(own):
+    own.averager = getattr(own, "averager", None) or PeriodicModelAverager(2)
 
 
 class GatheredHead(nn.Module):
@@ -310,6 +321,7 @@ def stops(at, rank=1):
 FSDP = {"wrap": sharded.fsdp2}
 EVENING_OUT = {(0, ONSET), (1, ONSET + 1), (2, ONSET + 2)}
 DIVERGED = {
+    "averager deleted": ("gradients_modified", job(after=averager_deleted, before=once(clip))),
     "unfreezing": ("unmanaged_parameter", job(after=unfreezing, wrap=mostly_frozen, steps=20)),
     "stops stepping": ("skipped_step", job(skips=stops(ONSET), steps=19)),
     "stops stepping in shards": ("skipped_step", job(skips=stops(ONSET), steps=19, **FSDP)),
@@ -357,7 +369,11 @@ HEALTHY = {
     "moving average": job(after=moving_average, wrap=frozen_blocks),
     "mask reloaded": job(after=once(mask_reloaded), wrap=frozen_blocks),
     "loaded in place": job(after=once(loaded_in_place), wrap=frozen_blocks),
-    "averager": averaged_by_the_script(fault=False),
+    "averager": averaged_by_the_script(),
+    "late averager": averaged_by_the_script(built=[12], called=range(13, 27)),
+    "averager after the last check": averaged_by_the_script(built=[22], called=range(23, 27)),
+    "averager for each epoch": averaged_by_the_script(built=[0, 8, 16]),
+    "averager at some steps": averaged_by_the_script(called=range(3, 27, 3), period=2),
     "long closure": long_closure,
     "gathered head": job(backward=gathered_head, wrap=lambda: DDP(GatheredHead())),
     "all clear their momentum": job(
@@ -396,7 +412,11 @@ JOBS |= {
     "copy, briefly": replaced(5),
     "another model": replaced(110, lambda _: nn.Linear(6, 2)),
     "normalizer": job(wrap=behind(Normalizer), steps=2),
-    "averager that leaves a layer out": averaged_by_the_script(fault=True),
+    "averager that leaves a layer out": averaged_by_the_script(lambda m: m.module[0]),
+    "and is called at some steps": averaged_by_the_script(
+        lambda m: m.module[0], called=range(3, 27, 3), period=2
+    ),
+    "averager forgotten": job(after=averager_forgotten, steps=110),
     "same batch, noisy kernels": job(wrap=noisy_first_layer, stream=lambda _: 0, steps=10),
 }
 
@@ -478,10 +498,11 @@ def test_nor_is_it_at_the_end_nor_is_lost_state(found):
     assert "state was cleared or loaded on rank 1 before step 14, " in found["ZeRO cleared"].text
 
 
-def test_the_closing_line_remembers_what_shards_cannot_undo(found):
-    outcome = found["shards are in sync again"]
+def test_what_shards_cannot_undo_is_remembered(found):
+    outcome, last = found["shards are in sync again"], found["shards are in sync again"].reports[-1]
     assert outcome.log[-1].startswith("ddpwatch: hyperparameters at step 20, and its updates")
-    assert (outcome.reports[-1].status, outcome.reports[-1].safe_step) == ("in_sync", 10)
+    assert (last.status, last.incident_step, last.safe_step) == ("in_sync", None, 10)
+    assert last.damaged_shards and not last.healthy and "not undone" in str(last)
 
 
 def test_a_check_that_reads_no_gather_ends_no_incident(found):
@@ -514,9 +535,18 @@ def test_statistics_that_a_model_trains_with_are_compared(found):
     assert (report.cause, report.findings[0].name) == ("buffer_drift", "0.running_mean")
 
 
-def test_what_an_averager_leaves_unequal_is_found(found):
-    report = found["averager that leaves a layer out"].first
-    assert (report.step, {f.name for f in report.findings}) == (4, {"2.weight", "2.bias"})
+@pytest.mark.parametrize(
+    ("name", "step"), [("averager that leaves a layer out", 4), ("and is called at some steps", 15)]
+)
+def test_what_an_averager_leaves_unequal_is_found(found, name, step):
+    report = found[name].first
+    assert (report.step, {f.name for f in report.findings}) == (step, {"2.weight", "2.bias"})
+
+
+def test_checks_that_wait_for_an_unused_averager_are_said_to_have_stopped(found):
+    outcome = found["averager forgotten"]
+    assert outcome.final_reports[-1].warning_codes == ("not_fully_checked",)
+    assert "If it is no longer used, delete it" in outcome.text and not ends_green(outcome)
 
 
 def test_the_same_batch_is_found_although_the_first_layers_bits_differ(found):

@@ -1,5 +1,7 @@
 """The step to restart from, on made-up reports."""
 
+from dataclasses import replace
+
 import pytest
 
 from ddpwatch.core.message import restart_advice
@@ -44,8 +46,8 @@ def test_the_safe_step(name):
 def test_no_step_is_safe_once_shards_were_updated_wrongly():
     steps = SafeSteps()
     steps.advise(good(1), ranks=2)
-    steps.advise(bad(100), ranks=2, irreparable=True)
-    assert steps.advise(good(200), ranks=2).safe_step == 1
+    steps.advise(bad(100), ranks=2)
+    assert steps.advise(replace(good(200), damaged_shards=True), ranks=2).safe_step == 1
 
 
 def test_the_advice_excepts_an_earlier_incident():
