@@ -73,7 +73,7 @@ class Incidents:
             if unexamined or (result.status is Status.DIVERGED and _has_parameters(result)):
                 self._in_parameters.add(result.check.replicas)
 
-        self._damaged |= new_incident and all(map(_has_damaged_shards, diverged))
+        self._damaged |= new_incident and _is_beyond_repair(diverged)
         incident.drifts.append(Drift(report.step, report.max_drift))
         del incident.drifts[1 : 1 - _HISTORY]
         report = replace(
@@ -116,6 +116,12 @@ class Incidents:
         if result.check.sharded:
             return self._with_causes_of(result) is None
         return replicas not in self._in_parameters and _has_parameters(result)
+
+
+def _is_beyond_repair(diverged: Sequence[GroupResult]) -> bool:
+    """`resync` undoes a fault that shows in replicas, but only in the shards that have one."""
+    damaged = list(filter(_has_damaged_shards, diverged))
+    return len(damaged) == len(diverged) or any(result.lone_shards for result in damaged)
 
 
 def _has_damaged_shards(result: GroupResult) -> bool:

@@ -143,6 +143,8 @@ class GroupResult(Result):
     set_aside: tuple[SetAside, ...] = ()
     cleared: bool = False
     """All of the group's ranks were compared in all that can be, and nothing was wrong."""
+    lone_shards: bool = False
+    """It is a shard group whose details list shards without a replica."""
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,8 @@ def compare_group(
 ) -> tuple[GroupResult, GroupState]:
     """The status is `nothing_to_compare` if all is well, but no gathered copy was read."""
     result, after = _compare_now(check, details, state, options)
+    shards = (each for detail in details.values() for each in detail.header.shards)
+    result = replace(result, lone_shards=not all(each.replicated for each in shards))
     if check.aligned and (scope := dating.scope_of(check, state, options.settings.every)):
         with options.guard():
             result = dating.of_shards(result, details, state, scope, options.shown)

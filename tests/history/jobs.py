@@ -131,6 +131,10 @@ def compiled():
     return torch.compile(DDP(network()), backend="aot_eager")
 
 
+def hybrid():
+    return sharded.fsdp2(mesh=sharded.mesh(2, 2))
+
+
 def grouped(model):
     return torch.optim.Adam([{"params": [p]} for p in model.parameters()], lr=0.01)
 
@@ -274,8 +278,8 @@ def checking(own):
     return own.monitor.check()
 
 
-def repair(own):
-    if own.step == 12:
+def repair(own, step=12):
+    if own.step == step:
         own.monitor.resync()
 
 
@@ -508,8 +512,11 @@ _SLOW = [
 ]
 SLOW = {("dated", name): JOBS.pop(("dated", name)) for name in _SLOW}
 
+_REPAIRED = {"before": rate, "after": lambda own: repair(own, 21), "steps": 30, "make": sgd}
 ON_FOUR = {
-    "HSDP": job(before=once(halve), wrap=lambda: sharded.fsdp2(mesh=sharded.mesh(2, 2))),
+    "HSDP": job(before=once(halve), wrap=hybrid),
+    "HSDP, repaired": job(wrap=hybrid, **_REPAIRED),
+    "TP, repaired": job(wrap=sharded.with_tp, stream=lambda rank: rank // 2, **_REPAIRED),
     "TP": job(wrap=sharded.with_tp, stream=lambda rank: rank // 2),
     "TP on one batch": job(wrap=sharded.with_tp, stream=lambda _: 0),
 }

@@ -168,9 +168,21 @@ def test_a_failure_to_read_the_final_weights_is_logged_and_counted(found):
     assert "5 later steps went unchecked" in outcome.log[-1]
 
 
-def test_two_kinds_of_parallelism():
-    found = {name: ranks[0] for name, ranks in outcomes("tests.history.jobs", "ON_FOUR", 4).items()}
-    first = found["HSDP"].first
+@pytest.fixture(scope="module")
+def on_four():
+    return {name: ranks[0] for name, ranks in outcomes("tests.history.jobs", "ON_FOUR", 4).items()}
+
+
+@pytest.mark.parametrize(("name", "healthy", "safe"), [("HSDP", True, 30), ("TP", False, 10)])
+def test_a_repair_counts_only_if_every_shard_has_a_replica(on_four, name, healthy, safe):
+    outcome = on_four[f"{name}, repaired"]
+    last = outcome.reports[-1]
+    assert (last.step, last.status, last.healthy, last.safe_step) == (30, "in_sync", healthy, safe)
+    assert outcome.log[-1].startswith("ddpwatch: in sync") == healthy
+
+
+def test_two_kinds_of_parallelism(on_four):
+    first = on_four["HSDP"].first
     assert (first.cause, first.first_bad_step) == ("gradients_modified", ONSET)
-    assert len(found["TP"].log) == 2, found["TP"].text
-    assert "ranks 0, 2 (and those of 1 more group) computed" in found["TP on one batch"].text
+    assert len(on_four["TP"].log) == 2, on_four["TP"].text
+    assert "ranks 0, 2 (and those of 1 more group) computed" in on_four["TP on one batch"].text
