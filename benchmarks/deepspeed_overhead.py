@@ -61,16 +61,21 @@ def check_seconds(stage: int) -> float:
 
 def idle_seconds() -> float:
     """The gathers themselves are taken out, since their jitter is a thousand times this cost."""
-    calls = {}
+    calls, gathering = {}, True
     for watched in (False, True):
-        train(engine := build(3))
+        engine = build(3)
         owner = engine.optimizer.parameter_offload
-        vars(owner).update(dict.fromkeys(HOOKS, lambda module: None))
+        for name in HOOKS:
+            real = getattr(owner, name)
+            vars(owner)[name] = lambda module, real=real: gathering and real(module)
         if watched:
-            monitor = ddpwatch.attach(engine, every=10**9, port=None)
-            monitor.step()
+            monitor = ddpwatch.attach(engine, engine.optimizer, 10**9, port=None, report_dir=None)
+        train(engine)  # The first step is always checked.
         calls[str(watched)] = partial(both_passes, owner, list(engine.module))
+    gathering = False
     best = fastest_seconds(calls, 300, budget=20)
+    monitor.flush()
+    assert monitor.reports[-1].healthy
     dist.barrier()
     monitor.detach()
     return best["True"] - best["False"]

@@ -334,7 +334,7 @@ class Stepper:
         if found and found.trains_the_model:
             text = _UNFOLLOWED.format(printable(found.name), "the model or a copy of it")
             self.note_unseen_steps(text, certain=found.lasting)
-        elif found and found.lasting and self._reporter.logs_the_job:
+        elif found and self._reporter.logs_the_job:
             text = _UNFOLLOWED.format(printable(found.name), "another model")
             self._diagnostics.once("another model", text)
 

@@ -158,6 +158,8 @@ class Succession:
         self._unwatched_steps[id(optimizer)] += 1
         if (steps := self._unwatched_steps[id(optimizer)]) == 1:  # It may take turns with ours.
             return None
+        if relation is _Relation.OTHER_MODEL and steps != _UNSHARED_STEPS:  # It is logged once.
+            return None
         name = type(optimizer).__name__
         return Unfollowed(name, relation is _Relation.COPY, lasting=steps >= _UNSHARED_STEPS)
 
