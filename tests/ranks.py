@@ -26,6 +26,8 @@ ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "DDPWATCH_PORT": "none",
 }
+_RUN_SECONDS = 5 * network.PATIENCE
+"""One run of the ranks may train a whole table of jobs, on cores that other tests share."""
 _PRELOADED = [
     "torch._dynamo",
     "torch.distributed._composable",
@@ -93,9 +95,7 @@ def _main(function, arguments, rank, world, rendezvous, folder):
     Path(f"result-{rank}").write_bytes(pickle.dumps(outcome))
 
 
-def run_ranks(
-    function, world, *arguments, store="tcp", folder=None, lost=(), patience=network.PATIENCE
-) -> list[Rank]:
+def run_ranks(function, world, *arguments, store="tcp", folder=None, lost=()) -> list[Rank]:
     """Calls the module-level `function(rank, *arguments)` in each of `world` gloo ranks.
 
     `store` is "tcp", "file", or None for no process group. The ranks work in `folder`. Each must
@@ -117,7 +117,7 @@ def run_ranks(
         try:
             for process in processes:
                 process.start()
-            _wait([(r, p) for r, p in enumerate(processes) if r not in lost], folder, patience)
+            _wait([(r, p) for r, p in enumerate(processes) if r not in lost], folder)
             codes = [process.exitcode for process in processes]
         finally:
             for process in processes:
@@ -143,9 +143,9 @@ def _outcome(folder, rank):
     return None, None
 
 
-def _wait(processes, folder, patience):
+def _wait(processes, folder):
     """Stops at the first failure, since the other ranks may wait for that one."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + _RUN_SECONDS
     while time.monotonic() < deadline and any(p.is_alive() for _, p in processes):
         if any(not p.is_alive() and (p.exitcode or _outcome(folder, r)[1]) for r, p in processes):
             return

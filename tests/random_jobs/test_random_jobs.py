@@ -79,7 +79,7 @@ def problems_of(plan, outcomes, twins):
 
 def judge(world, seeds):
     require_fully_shard()
-    ranks = run_ranks(_run, world, world, seeds, patience=600)
+    ranks = run_ranks(_run, world, world, seeds)
     failures = []
     for seed, results in zip(seeds, zip(*(rank.value for rank in ranks), strict=True), strict=True):
         outcomes, twins = zip(*results, strict=True)

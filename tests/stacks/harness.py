@@ -10,7 +10,6 @@ import torch.distributed as dist
 
 from ddpwatch.launch import children, watcher
 from tests.fsdp import jobs
-from tests.network import PATIENCE
 from tests.ranks import run_ranks
 from tests.trainers.outcomes import follow_recipe
 
@@ -75,7 +74,7 @@ def _each(rank, module, table):
 
 def outcomes(module, world, table="JOBS"):
     """By name, rank 0's outcome of each job in a module's table. No rank may count an error."""
-    ranks = run_ranks(_each, world, module, table, patience=5 * PATIENCE)
+    ranks = run_ranks(_each, world, module, table)
     errors = {name: each.text for rank in ranks for name, each in rank.value.items() if each.errors}
     assert not errors, errors
     return ranks[0].value
