@@ -1,6 +1,8 @@
 """Tells the settings that change an update from those that ranks may hold differently."""
 
+import array
 import contextlib
+from collections.abc import Iterable
 
 from ddpwatch.core.detail import NamedValue
 from ddpwatch.core.step_history import SETTINGS, HistoryHeader, Setting
@@ -25,6 +27,18 @@ def matters(named: NamedValue) -> bool:
     """Any other float may enter it too. A rank, a seed or a device is no float."""
     is_float = _number(named.text) is not None and not named.text.lstrip("-").isdigit()
     return is_float or changes_update(named.name)
+
+
+def rounded(values: Iterable[float]) -> bytes:
+    """Returns bytes that are equal exactly if the hyperparameters count as equal.
+
+    They are compared at float32's precision, so that a float equals the tensor that holds it.
+    """
+    return array.array("f", [value + 0.0 for value in values]).tobytes()  # -0.0 + 0.0 is 0.0.
+
+
+def equal(first: float, second: float) -> bool:
+    return rounded([first]) == rounded([second])
 
 
 def comparable(named: NamedValue) -> str:
