@@ -13,16 +13,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-import broadcast
-import faults
-import methods
-import speed_plot
-import tensor_lists
 import torch
-from interleave import fastest_seconds
-from markdown_table import print_table
-from methods import READ_LOOP, Tensors, ddpwatch_name
-from tensor_lists import filled, total_bytes
+from common import tensor_lists
+from common.harness import fastest_seconds, print_table
+from common.read_loop import READ_LOOP, ReadLoop
+from common.tensor_lists import filled, total_bytes
+from matplotlib.figure import Figure
+from parts import compared_methods as methods
+from parts.compared_methods import Tensors, ddpwatch_name
 
 GPT2 = "GPT-2 small"
 LISTS = {
@@ -69,13 +67,13 @@ def labels(columns: Columns) -> list[str]:
 
 
 def measure(
-    tensors: Tensors, loop: methods.ReadLoop, by_broadcast: Callable[[], object], rounds: int
+    tensors: Tensors, loop: ReadLoop, by_broadcast: Callable[[], object], rounds: int
 ) -> Speeds:
     sample = tensors[len(tensors) // 2 % REFERENCE_STRIDE :: REFERENCE_STRIDE]
     calls: dict[str, Callable[[], object]] = {READ_LOOP: loop.over(tensors)}
     for method in (*OURS, methods.REFERENCE, *methods.ALTERNATIVES):
         calls[method.name] = partial(method.of, sample if method is methods.REFERENCE else tensors)
-    calls[broadcast.NAME] = by_broadcast
+    calls[methods.BROADCAST] = by_broadcast
     return {
         name: total_bytes(sample if name == methods.REFERENCE.name else tensors) / seconds / 1e9
         for name, seconds in fastest_seconds(calls, rounds).items()
@@ -100,7 +98,7 @@ def target_rows(columns: Columns) -> Iterator[list[str]]:
         yield row
 
 
-def print_cached_speeds(loop: methods.ReadLoop, rounds: int) -> None:
+def print_cached_speeds(loop: ReadLoop, rounds: int) -> None:
     """A kernel that is no faster here than from memory is limited by arithmetic, not by reading."""
     torch.set_num_threads(1)
     columns: Columns = {}
@@ -113,7 +111,7 @@ def print_cached_speeds(loop: methods.ReadLoop, rounds: int) -> None:
     print_speeds("One 512 KiB tensor that stays in the cache", columns)
 
 
-def print_byte_speeds(loop: methods.ReadLoop, rounds: int) -> None:
+def print_byte_speeds(loop: ReadLoop, rounds: int) -> None:
     torch.set_num_threads(1)
     rows = []
     for dtype in BYTE_DTYPES:
@@ -131,9 +129,30 @@ def print_misses() -> None:
     judges = {
         m.name: m.notices for m in (methods.KERNELS[0], methods.CHECKSUM, *methods.ALTERNATIVES)
     }
-    judges[broadcast.NAME] = broadcast.notices
-    rows = ([name, *faults.misses(notices).values()] for name, notices in judges.items())
-    print_table(f"Faults missed, of {faults.TRIALS} each", ["Method", *faults.FAULTS], rows)
+    judges[methods.BROADCAST] = methods.broadcast_notices
+    rows = ([name, *methods.misses(notices).values()] for name, notices in judges.items())
+    print_table(f"Faults missed, of {methods.TRIALS} each", ["Method", *methods.FAULTS], rows)
+
+
+def colour(method: str) -> str:
+    if method == READ_LOOP:
+        return "#333333"
+    return "#1b6ec2" if method.startswith("ddpwatch") else "#b0b0b0"
+
+
+def save_plot(path: str, title: str, panels: dict[str, Speeds]) -> None:
+    """Draws one panel of bars for each entry of `panels`."""
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    figure.suptitle(title)
+    row = figure.subplots(1, len(panels), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, (name, speeds) in zip(row, panels.items(), strict=True):
+        bars = axes.barh(list(speeds), list(speeds.values()), color=list(map(colour, speeds)))
+        axes.bar_label(bars, fmt="%.3g", padding=3)
+        axes.set(title=name, xlabel="GB/s")
+        axes.margins(x=0.12)
+        axes.spines[["top", "right"]].set_visible(False)
+    row[0].invert_yaxis()
+    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
@@ -150,9 +169,9 @@ def main() -> None:
     print(f"{processor()}, {threads_label(thread_counts[-1])}, torch {torch.__version__}.")
     print(f"Best of up to {arguments.rounds} interleaved rounds. The reference reads one tensor in")
     print(f"{REFERENCE_STRIDE}. The broadcast also occupies a second process.")
-    loop = methods.ReadLoop()
+    loop = ReadLoop()
     results: dict[str, Columns] = {name: {} for name in LISTS}
-    with broadcast.peer() as peer:
+    with methods.broadcasting_peer() as peer:
         for name, shapes in LISTS.items():
             for label, dtype in DTYPES.items():
                 tensors = filled(shapes, dtype)
@@ -168,7 +187,7 @@ def main() -> None:
     print_misses()
     if arguments.plot:
         panels = {label: results[GPT2][label, 1] for label in DTYPES}
-        speed_plot.save(arguments.plot, f"Reading {GPT2} on one thread of {processor()}", panels)
+        save_plot(arguments.plot, f"Reading {GPT2} on one thread of {processor()}", panels)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from markdown_table import print_table
+from common.harness import print_table
 
 from ddpwatch.fingerprints import cpu
 
@@ -35,7 +35,7 @@ def compile_to(output: str, source: Path, *flags: str) -> None:
 
 
 def per_cache_line(function: str) -> float:
-    """Arithmetic in the shortest loop that prefetches, which it does once for each 64 bytes."""
+    """Counts the arithmetic in the shortest loop that prefetches. One prefetch is 64 bytes."""
     code = [(int(at, 16), op, rest) for at, op, rest in re.findall(r"(\w+):\t(\w+)(.*)", function)]
     jumps = (
         (int(rest.split()[0], 16), at) for at, op, rest in code if op[0] == "j" and "*" not in rest
@@ -60,7 +60,7 @@ def counts(kernel: str, folder: str) -> dict[str, float]:
 
 
 def additions_per_second(kernel: str, folder: str) -> float:
-    compile_to(f"{folder}/rate", FOLDER / "vector_rate.cpp", *FLAGS[kernel])
+    compile_to(f"{folder}/rate", FOLDER / "parts" / "vector_rate.cpp", *FLAGS[kernel])
     return float(subprocess.check_output([f"{folder}/rate"], text=True))
 
 

@@ -7,17 +7,15 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
-import re
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import tensor_lists
 import torch
-from interleave import fastest_seconds
-from markdown_table import print_table
-from tensor_lists import Shape, filled
+from common import tensor_lists
+from common.harness import fastest_seconds, mebibytes, print_table
+from common.tensor_lists import Shape, filled
 
 from ddpwatch import fingerprints
 
@@ -47,17 +45,13 @@ def print_host_time() -> None:
     print_table("Host time", ["Call", "µs per tensor"], rows)
 
 
-def resident_mib(field: str) -> float:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-
 def extra_mib(shapes: list[Shape], transposed: bool) -> float:
     """Includes the first call's known-answer test, and the pages of code that it touches."""
     tensors = [tensor.t() if transposed else tensor for tensor in filled(shapes, torch.float32)]
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = resident_mib("VmRSS")
+    before = mebibytes("VmRSS")
     check(tensors)
-    return resident_mib("VmHWM") - before
+    return mebibytes("VmHWM") - before
 
 
 def print_extra_memory() -> None:

@@ -15,10 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from gloo_ranks import on_two_ranks
-from interleave import fastest_seconds
-from isolation import isolate
-from markdown_table import print_table
+from common.harness import fastest_seconds, isolate, on_two_ranks, print_table
 from overhead import Idle, cost_of_training
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh

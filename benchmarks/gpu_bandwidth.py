@@ -9,11 +9,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-import tensor_lists
 import torch
-from interleave import fastest_seconds
-from markdown_table import print_table
-from tensor_lists import Shape, filled, total_bytes
+from common import tensor_lists
+from common.harness import fastest_seconds, print_table
+from common.tensor_lists import Shape, filled, total_bytes
 
 from ddpwatch import fingerprints
 from ddpwatch.fingerprints import backends, planner, staged

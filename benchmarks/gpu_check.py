@@ -6,22 +6,117 @@ Exits 0 only if every step passed. docs/gpu.md lists the steps and what they nee
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
+import re
 import shutil
+import signal
+import socket
+import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
-from isolation import enter_private_network
-from markdown_table import print_table
-from steps import PASSED, Step, run
+from common.harness import enter_private_network, print_table
 
 ROOT = Path(__file__).resolve().parents[1]
 REHEARSAL_SLOWDOWN = 4
 BUILD = "build"
+PASSED = "passed"
+
+
+@dataclass(frozen=True)
+class Step:
+    """A command that runs as one process or as several ranks, and what its output must hold."""
+
+    name: str
+    command: list[str]
+    seconds: float
+    started: str
+    """A pattern. If the output lacks it, the step never got to what it checks."""
+    expected: str = ""
+    """A pattern that the output must hold for the step to pass."""
+    ranks: int = 1
+    quoted: bool = False
+    """Whether the tables in its output are results."""
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+def rank_variables(ranks: int, gpus: int) -> list[dict[str, str]]:
+    """Returns what torchrun would set. If GPUs are too few, each rank gets a host of its own."""
+    if ranks == 1:
+        return [{}]
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    common = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(ranks),
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+        "NCCL_DEBUG": "WARN",
+    }
+    each = []
+    for rank in range(ranks):
+        own = {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(ranks)}
+        if gpus < ranks:  # NCCL refuses two ranks on one GPU only if their hosts match too.
+            own = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "NCCL_HOSTID": f"rank-{rank}"}
+        each.append(common | own | {"RANK": str(rank)})
+    return each
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """On SIGABRT, Python's fault handler first prints where each thread stands."""
+    for request in (signal.SIGABRT, signal.SIGKILL):
+        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, request)
+            process.wait(0.5)
+
+
+def _wait(processes: list[subprocess.Popen[bytes]], seconds: float) -> str:
+    deadline = time.monotonic() + seconds
+    try:
+        codes = [process.wait(max(deadline - time.monotonic(), 0)) for process in processes]
+    except subprocess.TimeoutExpired:
+        return f"FAILED: stopped after {seconds:.0f} s"
+    return "FAILED" if any(codes) else PASSED
+
+
+def run(
+    step: Step, folder: Path, variables: dict[str, str], seconds: float, gpus: int
+) -> tuple[str, str]:
+    """Returns the outcome and the output."""
+    with tempfile.TemporaryFile("a+", errors="replace") as log, contextlib.ExitStack() as running:
+        processes = []
+        for own in rank_variables(step.ranks, gpus):
+            try:
+                process = subprocess.Popen(
+                    step.command,
+                    cwd=folder,
+                    env=variables | step.variables | own | {"PYTHONFAULTHANDLER": "1"},
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+            except FileNotFoundError:
+                return f"NOT RUN: {step.command[0]} is missing", ""
+            running.callback(_stop, process)
+            processes.append(process)
+        outcome = _wait(processes, seconds)
+        running.close()
+        log.seek(0)
+        output = log.read()
+    if not re.search(step.started, output):
+        last = output.strip().rpartition("\n")[2][:120].replace("|", "/")
+        return f"NOT RUN: {outcome.partition(': ')[2] or last or 'it printed nothing'}", output
+    if outcome == PASSED and not re.search(step.expected, output):
+        return "FAILED: its output is not the expected one", output
+    return outcome, output
 
 
 def python(*arguments: str) -> list[str]:
@@ -40,7 +135,7 @@ def job(name: str, seconds: float, *arguments: str) -> Step:
 
 
 def gpu_test_files() -> list[str]:
-    """Not all of tests/, since collecting the others needs packages that may be missing."""
+    """Lists the files with GPU tests. The other files need packages that may be missing."""
     marked = (path for path in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in path.read_text())
     others = (str(path.relative_to(ROOT)) for path in marked if path.parent.name != "fingerprints")
     return ["tests/fingerprints", *others]
@@ -63,7 +158,7 @@ def sanitized(tool: str, rehearse: bool) -> Step:
 
 
 def steps(rehearse: bool) -> list[Step]:
-    """Their limits add up to 560 s, so that one which hangs costs no other its turn."""
+    """Lists the steps. Their limits add up to 560 s, so all run even if one of them hangs."""
     device, nccl = ("cpu", "gloo") if rehearse else ("cuda", "nccl")
     cases = ["-k", "portable and not emulation", "-m", "not extended"]
     build = python("setup.py", "build_ext", "--inplace")

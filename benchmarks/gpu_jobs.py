@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from gpu_ranks import connect
-from markdown_table import print_table
+from common.gpu_ranks import connect
+from common.harness import print_table
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (

@@ -13,9 +13,8 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from gpu_ranks import connect
-from interleave import fastest_seconds
-from markdown_table import print_table
+from common.gpu_ranks import connect
+from common.harness import fastest_seconds, print_table
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import ddpwatch

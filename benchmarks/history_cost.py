@@ -16,10 +16,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from gloo_ranks import on_two_ranks
-from interleave import fastest_seconds
-from isolation import isolate
-from markdown_table import print_table
+from common.harness import fastest_seconds, isolate, on_two_ranks, print_table
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 

@@ -10,10 +10,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from gloo_ranks import on_ranks
-from interleave import fastest_seconds
-from isolation import isolate, mebibytes
-from markdown_table import print_table
+from common.harness import fastest_seconds, isolate, mebibytes, on_ranks, print_table
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 

@@ -14,13 +14,10 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
-import tensor_lists
 import torch
-from gloo_ranks import on_two_ranks
-from interleave import fastest_seconds
-from isolation import isolate
-from markdown_table import print_table
-from methods import READ_LOOP, ReadLoop
+from common import tensor_lists
+from common.harness import fastest_seconds, isolate, on_two_ranks, print_table
+from common.read_loop import READ_LOOP, ReadLoop
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import ddpwatch
@@ -38,7 +35,7 @@ def spent(monitor: ddpwatch.Monitor) -> list[float]:
 def cost_of_training(
     monitor: ddpwatch.Monitor, train: Callable[[int], float], steps: int
 ) -> list[float]:
-    """Seconds on the rank that spends more: ddpwatch's in training, its background's, and all."""
+    """Returns the hook, background and total seconds of the rank where ddpwatch costs more."""
     train(1)  # The checks at attach and after the first step come once in a job.
     before, seconds = spent(monitor), train(steps)
     own = [b - a for a, b in zip(before, spent(monitor), strict=True)]
@@ -59,13 +56,13 @@ def steps(optimizer: Idle, count: int) -> None:
 
 
 def unhooked_steps(optimizer: Idle, count: int) -> None:
-    """Without the global hook, which every optimizer of a watched process runs."""
+    """Steps without the global hook, which every optimizer of a watched process runs."""
     with mock.patch.dict(_global_optimizer_pre_hooks, clear=True):
         steps(optimizer, count)
 
 
 def host_time(rank: int) -> None:
-    """With an optimizer that does nothing, and tensors too small to take time to read."""
+    """Times the hooks, with an idle optimizer and tensors too small to take time to read."""
     logging.disable()
     layers = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(5000))
     model = torch.nn.parallel.DistributedDataParallel(layers)
@@ -98,7 +95,7 @@ def host_time(rank: int) -> None:
 
 
 def whole_check(rank: int) -> None:
-    """The hooks' time for a check of GPT-2 small under Adam. Rank 1 stands by, as the replica."""
+    """Times the hooks in a check of GPT-2 small under Adam. Rank 1 stands by, as the replica."""
     logging.disable()
     rows = []
     for dtype in (torch.float32, torch.bfloat16):

@@ -14,11 +14,9 @@ from collections import Counter
 
 import torch
 import torch.distributed as dist
-from fault_kinds import FAULTS, Fault, Training
-from fault_kinds import backward as healthy_backward
-from gloo_ranks import on_ranks
-from isolation import isolate
-from markdown_table import print_table
+from common.harness import isolate, on_ranks, print_table
+from parts.fault_kinds import FAULTS, Fault, Training
+from parts.fault_kinds import backward as healthy_backward
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 

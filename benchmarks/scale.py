@@ -9,7 +9,7 @@ from __future__ import annotations
 import argparse
 import resource
 
-from isolation import isolate
+from common.harness import isolate
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -23,6 +23,6 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     isolate()
 
-    import scale_simulation
+    from parts import scale_simulation  # torch reads what `isolate` sets when it is imported.
 
     scale_simulation.main(arguments.ranks, arguments.tensors, arguments.sharded)

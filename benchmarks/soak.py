@@ -5,9 +5,7 @@ import logging
 import os
 import tempfile
 
-from gloo_ranks import on_two_ranks
-from isolation import isolate, mebibytes
-from markdown_table import print_table
+from common.harness import isolate, mebibytes, on_two_ranks, print_table
 
 import ddpwatch
 

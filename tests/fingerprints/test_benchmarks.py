@@ -40,19 +40,20 @@ def run(script, *arguments):
     ],
 )
 def test_the_tensor_lists_have_the_models_sizes(benchmark_module, model, tensors, parameters):
-    shapes = getattr(benchmark_module("tensor_lists"), model)()
+    shapes = getattr(benchmark_module("common.tensor_lists"), model)()
     assert (len(shapes), sum(map(math.prod, shapes))) == (tensors, parameters)
 
 
 def test_the_read_loop_reads_every_word(benchmark_module):
     tensors = [torch.arange(length) for length in (1, 33, 300_001)]
-    assert benchmark_module("methods").ReadLoop().over(tensors)() == sum(t.sum() for t in tensors)
+    read = benchmark_module("common.read_loop").ReadLoop().over(tensors)
+    assert read() == sum(t.sum() for t in tensors)
 
 
 def test_every_planted_fault_is_a_change_and_ddpwatch_sees_it(benchmark_module):
-    faults, methods = benchmark_module("faults"), benchmark_module("methods")
+    methods = benchmark_module("parts.compared_methods")
     for method in (methods.KERNELS[0], methods.CHECKSUM):
-        assert not any(faults.misses(method.notices).values())
+        assert not any(methods.misses(method.notices).values())
     sample = torch.ones(5)
     assert not any(
         m.notices(sample, sample.clone()) for m in methods.KERNELS + methods.ALTERNATIVES

@@ -21,8 +21,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from isolation import mebibytes
-from markdown_table import print_table
+from common.harness import mebibytes, print_table
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore

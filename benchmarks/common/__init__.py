@@ -1,0 +1,1 @@
+"""What several benchmarks import. Nothing here is run by itself."""

@@ -1,0 +1,1 @@
+"""Larger parts of single benchmarks. Nothing here is run by itself."""
