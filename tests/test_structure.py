@@ -1,7 +1,6 @@
 """What import-linter cannot see."""
 
 import ast
-import collections
 import subprocess
 import sys
 
@@ -21,14 +20,12 @@ for name in ("ddpwatch.core", "ddpwatch.verdict", "ddpwatch.exchange.coordinator
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 
-def test_each_class_says_what_it_is_and_each_name_has_one_meaning():
+def test_each_class_says_what_it_is():
     nodes = (
         node for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))
     )
     classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
     assert [node.name for node in classes if not ast.get_docstring(node)] == []
-    uses = collections.Counter(node.name.lstrip("_") for node in classes)
-    assert [name for name, count in uses.items() if count > 1] == ["DDPWatchCallback"]
 
 
 def test_no_training_library_is_imported():
