@@ -1,7 +1,9 @@
-"""A check that all ranks make together. A fault on one of them leaves none of them waiting."""
+"""The blocking check: all ranks send digests, some send details, and all get one verdict."""
 
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import NoReturn
 
 from ddpwatch.core import codec
 from ddpwatch.core.detail import Detail
@@ -20,107 +22,154 @@ from ddpwatch.exchange.messages import (
 from ddpwatch.fingerprints import DeviceError
 from ddpwatch.sampling.record_builder import CheckRecords
 from ddpwatch.transport.collectives import CollectiveTransport
+from ddpwatch.transport.together import Gathered, RankFailedError, describe_failures, together
 from ddpwatch.verdict.analyzer import DETAILS_PER_CHECK, Analyzer
 from ddpwatch.verdict.participants import Participants
 from ddpwatch.verdict.results import GroupCheck, Verdict, is_same_batch
 
+_LENGTH = struct.Struct("<Q")
+
 
 @dataclass(frozen=True)
-class _Gathered:
-    """The digests of all ranks, by replica group."""
+class _Digests:
+    """The digests of all ranks by replica group, and the errors of the ranks that gave none."""
 
     checks: list[GroupCheck]
     participants: Participants
+    errors: Mapping[int, str]
 
 
-@dataclass(frozen=True)
 class BlockingCheck:
-    """One check over collectives. Only the root rank uses `analyzer` and `publish`."""
+    """One rank's part in one check. Only the root rank uses `analyzer` and `publish`."""
 
-    transport: CollectiveTransport
-    analyzer: Analyzer
-    diagnostics: Diagnostics
-    publish: Callable[[Verdict], Verdict] = lambda verdict: verdict
-    trained: bool = False
+    _digests: _Digests
+    """Set on the root rank only."""
 
-    def run(self, read: Callable[[], CheckRecords | None]) -> Verdict:
-        """`read` returns None on a rank that takes part only so that the others need not wait.
+    def __init__(
+        self,
+        transport: CollectiveTransport,
+        analyzer: Analyzer,
+        diagnostics: Diagnostics,
+        publish: Callable[[Verdict], Verdict],
+        *,
+        trained: bool = False,
+    ) -> None:
+        self._transport, self._analyzer, self._diagnostics = transport, analyzer, diagnostics
+        self._publish, self._trained = publish, trained
+        self._records: CheckRecords | None = None
+        self._requests: tuple[DetailRequest, ...] = ()
+        self._to_raise: Exception | None = None
 
-        If it raises DeviceError, so does this, once the others have their verdict.
+    def run(self, read: Callable[[], CheckRecords]) -> Verdict:
+        """Returns the same verdict on every rank. An error on any rank makes it inconclusive.
+
+        If `read` raises DeviceError, so does this, once the other ranks have their verdict.
         """
-        records, failure = None, None
         try:
-            records = read()
-        except DeviceError as error:
-            failure = error
-        except Exception as error:
-            self.diagnostics.fault(Stage.FINGERPRINT, error)
-        try:
-            return self._compare(records)
+            answer = self._compare(read)
+        except RankFailedError as error:
+            answer = self._give_up(error)
         finally:
-            if failure:
-                raise failure
-
-    def _compare(self, records: CheckRecords | None) -> Verdict:
-        transport, guard, frames = self.transport, self.diagnostics.guard, b""
-        with guard(Stage.FINGERPRINT):
-            if records:
-                frames = wire.frame(RankInfoMessage(transport.rank, 0, records.info))
-                frames += wire.frame(DigestMessage(transport.rank, 0, records.summary))
-        everyone = transport.gather(frames)
-        if transport.rank != transport.root:
-            self._fetch_details((), records)
-            return self._broadcast_verdict(None)
-
-        gathered, call = None, self.diagnostics.verdict_thread.call
-        requests: tuple[DetailRequest, ...] = ()
-        with guard(Stage.VERDICT):
-            gathered = matched = _match_digests(everyone, transport.ranks, self.trained)
-            requests = call(lambda: _requests(matched, self.analyzer))
-        details = self._fetch_details(requests, records)
-        warning = f"an internal error on rank {transport.root} spoilt this check; see its log"
-        step = records.summary.step if records else 0
-        verdict = Verdict(
-            Report(Status.INCONCLUSIVE, step, warnings=(warning,)),
-            warnings=(JobWarning("spoilt", warning),),
-        )
-        with guard(Stage.VERDICT):
-            if gathered:
-                found = call(lambda: _conclude(gathered, details, self.analyzer))
-                verdict = _qualified(found, gathered, transport.ranks)
-        with guard(Stage.OUTPUT):
-            verdict = self.publish(verdict)
-        return self._broadcast_verdict(verdict)
-
-    def _fetch_details(
-        self, requests: tuple[DetailRequest, ...], records: CheckRecords | None
-    ) -> dict[DetailRequest, bytes]:
-        transport, details = self.transport, {}
-        message = self._broadcast(CoordinatorMessage(detail_requests=requests))
-        for request in message.detail_requests:
-            data = b""
-            if request.rank == transport.rank and records:
-                with self.diagnostics.guard(Stage.FINGERPRINT):
-                    data = bytes(records.detail(request.key, request.history))
-            if (data := transport.broadcast(data, request.rank)) and requests:
-                details[request] = data
-        return details
-
-    def _broadcast_verdict(self, verdict: Verdict | None) -> Verdict:
-        verdict = self._broadcast(CoordinatorMessage(verdict=verdict)).verdict
+            if self._to_raise:
+                raise self._to_raise
+        verdict = codec.decode(CoordinatorMessage, answer).verdict
         assert verdict is not None
         return verdict
 
-    def _broadcast(self, message: CoordinatorMessage) -> CoordinatorMessage:
-        data = self.transport.broadcast(codec.encode(message), self.transport.root)
-        return codec.decode(CoordinatorMessage, data)
+    def abstain(self, error: Exception) -> NoReturn:
+        """Takes part only to tell the other ranks of `error`, and then raises it."""
+
+        def read() -> NoReturn:
+            raise error
+
+        self._to_raise = error
+        self.run(read)
+        raise error
+
+    def _compare(self, read: Callable[[], CheckRecords]) -> bytes:
+        transport, on_error = self._transport, self._on_error
+        answer = together(
+            transport, lambda: self._own_digests(read), self._request_details, on_error=on_error
+        )
+        self._requests = codec.decode(CoordinatorMessage, answer).detail_requests
+        senders = [request.rank for request in self._requests]
+        return together(
+            transport, self._own_details, self._conclude, on_error=on_error, senders=senders
+        )
+
+    def _on_error(self, error: Exception) -> None:
+        if isinstance(error, DeviceError):
+            self._to_raise = error
+        elif error is not self._to_raise:
+            self._diagnostics.fault(Stage.FINGERPRINT, error)
+
+    def _own_digests(self, read: Callable[[], CheckRecords]) -> bytes:
+        rank, records = self._transport.rank, read()
+        self._records = records
+        info = wire.frame(RankInfoMessage(rank, 0, records.info))
+        return info + wire.frame(DigestMessage(rank, 0, records.summary))
+
+    def _request_details(self, gathered: Gathered) -> bytes:
+        self._digests = digests = _match_digests(gathered, self._transport.ranks, self._trained)
+        requests = self._diagnostics.verdict_thread.call(lambda: _requests(digests, self._analyzer))
+        return codec.encode(CoordinatorMessage(detail_requests=requests))
+
+    def _own_details(self) -> bytes:
+        records, requests = self._records, self._requests_to(self._transport.rank)
+        assert records is not None  # Only a rank that gave digests is asked.
+        return _pack(bytes(records.detail(each.key, each.history)) for each in requests)
+
+    def _requests_to(self, rank: int) -> list[DetailRequest]:
+        return [request for request in self._requests if request.rank == rank]
+
+    def _conclude(self, gathered: Gathered) -> bytes:
+        details = {
+            request: detail
+            for rank, data in gathered.results.items()
+            for request, detail in zip(self._requests_to(rank), _unpack(data), strict=True)
+        }
+        in_order = {request: details[request] for request in self._requests if details.get(request)}
+        digests, call = self._digests, self._diagnostics.verdict_thread.call
+        verdict = call(lambda: _verdict(digests, in_order, self._analyzer))
+        if gathered.errors:
+            warning = f"some details are lacking: {describe_failures(gathered.errors)}"
+            verdict = _with_warnings(verdict, "unheard", [warning])
+        return self._published(_require_every_rank(verdict, digests))
+
+    def _give_up(self, error: RankFailedError) -> bytes:
+        """The root failed to decide. It still publishes, so that the check counts as made."""
+
+        def inconclusive(_: Gathered) -> bytes:
+            self._diagnostics.fault(Stage.VERDICT, error.__cause__ or error)
+            report = Report(Status.INCONCLUSIVE, self._records.summary.step if self._records else 0)
+            warning = f"an internal error spoilt this check: {error}; see the log there"
+            return self._published(_with_warnings(Verdict(report), "spoilt", [warning]))
+
+        return together(self._transport, bytes, inconclusive, senders=())
+
+    def _published(self, verdict: Verdict) -> bytes:
+        with self._diagnostics.guard(Stage.OUTPUT):
+            verdict = self._publish(verdict)
+        return codec.encode(CoordinatorMessage(verdict=verdict))
 
 
-def _match_digests(gathered: list[bytes], callers: Ranks, trained: bool) -> _Gathered:
+def _pack(parts: Iterable[bytes]) -> bytes:
+    return b"".join(_LENGTH.pack(len(part)) + part for part in parts)
+
+
+def _unpack(data: bytes) -> Iterator[bytes]:
+    end = 0
+    while end < len(data):
+        start = end + _LENGTH.size
+        end = start + _LENGTH.unpack_from(data, end)[0]
+        yield data[start:end]
+
+
+def _match_digests(gathered: Gathered, callers: Ranks, trained: bool) -> _Digests:
     infos: dict[int, RankInfo] = {}
     summaries: dict[int, CheckSummary] = {}
     replica_groups: dict[int, tuple[GroupInfo, dict[int, Digest]]] = {}
-    for message in wire.unframe(b"".join(gathered)):
+    for message in wire.unframe(b"".join(gathered.results.values())):
         if isinstance(message, RankInfoMessage):
             infos[message.rank] = message.info
         elif isinstance(message, DigestMessage):
@@ -145,38 +194,44 @@ def _match_digests(gathered: list[bytes], callers: Ranks, trained: bool) -> _Gat
     checks.sort(key=lambda check: len({d.weights for d in check.digests.values()}) == 1)
     hosts = {rank: info.host for rank, info in infos.items()}
     step = max((summary.step for summary in summaries.values()), default=0)
-    return _Gathered(checks, Participants(step, infos, hosts, explicit=True, callers=callers))
+    errors = {
+        rank: gathered.errors.get(rank, "its message could not be read")
+        for rank in callers
+        if rank not in infos
+    }
+    participants = Participants(step, infos, hosts, explicit=True, callers=callers)
+    return _Digests(checks, participants, errors)
 
 
-def _requests(gathered: _Gathered, analyzer: Analyzer) -> tuple[DetailRequest, ...]:
+def _requests(digests: _Digests, analyzer: Analyzer) -> tuple[DetailRequest, ...]:
     requests: list[DetailRequest] = []
-    for check in gathered.checks:
+    for check in digests.checks:
         ranks = analyzer.wanted(check, DETAILS_PER_CHECK - len(requests))
         key, steps = check.replicas.key, analyzer.history_steps(check)
         requests += [DetailRequest(rank, check.steps[rank], key, steps) for rank in ranks]
     return tuple(requests)
 
 
-def _conclude(
-    gathered: _Gathered, details: dict[DetailRequest, bytes], analyzer: Analyzer
-) -> Verdict:
+def _verdict(digests: _Digests, details: dict[DetailRequest, bytes], analyzer: Analyzer) -> Verdict:
     results = []
-    for check in gathered.checks:
+    for check in digests.checks:
         own = (request for request in details if request.key == check.replicas.key)
         decoded = {request.rank: Detail(details[request]) for request in own}
-        results.append(analyzer.compare_group(check, decoded, gathered.participants.hosts))
-    return analyzer.conclude(results, gathered.participants)
+        results.append(analyzer.compare_group(check, decoded, digests.participants.hosts))
+    return analyzer.conclude(results, digests.participants)
 
 
-def _qualified(verdict: Verdict, gathered: _Gathered, callers: Ranks) -> Verdict:
+def _require_every_rank(verdict: Verdict, digests: _Digests) -> Verdict:
     """The caller asks about every rank, so agreement among some of them is inconclusive."""
-    report, infos = verdict.report, gathered.participants.infos
-    failed = [rank for rank in callers if rank not in infos]
-    expected = {rank for check in gathered.checks for rank in check.replicas.ranks}
+    report, infos = verdict.report, digests.participants.infos
+    expected = {rank for check in digests.checks for rank in check.replicas.ranks}
     idle = [rank for rank, info in infos.items() if rank in expected and not info.replica_groups]
     warnings = []
-    if failed:
-        warnings.append(f"{spell(failed)} met an error and gave no fingerprints; see the log there")
+    if digests.errors:
+        warnings.append(
+            f"{spell(digests.errors)} met an error and gave no fingerprints: "
+            f"{describe_failures(digests.errors)}; see the log there"
+        )
     if idle:
         warnings.append(
             f"{spell(idle)} had no tensor to compare with those of the others. Pass the same model "
@@ -188,8 +243,12 @@ def _qualified(verdict: Verdict, gathered: _Gathered, callers: Ranks) -> Verdict
         report,
         status=report.status if report.status is Status.DIVERGED else Status.INCONCLUSIVE,
         coverage=report.coverage if report.status is Status.DIVERGED else 0.0,
-        missing_ranks=ranks_of([*report.missing_ranks, *failed]),
-        warnings=(*warnings, *report.warnings),
+        missing_ranks=ranks_of([*report.missing_ranks, *digests.errors]),
     )
-    unheard = (JobWarning("unheard", warning) for warning in warnings)
-    return replace(verdict, report=report, warnings=(*unheard, *verdict.warnings))
+    return _with_warnings(replace(verdict, report=report), "unheard", warnings)
+
+
+def _with_warnings(verdict: Verdict, topic: str, texts: list[str]) -> Verdict:
+    report = replace(verdict.report, warnings=(*texts, *verdict.report.warnings))
+    added = (JobWarning(topic, text) for text in texts)
+    return replace(verdict, report=report, warnings=(*added, *verdict.warnings))

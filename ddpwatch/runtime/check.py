@@ -1,4 +1,4 @@
-"""`check`: one comparison, with no monitor."""
+"""`ddpwatch.check`: one blocking check, without a monitor."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -68,14 +68,15 @@ def _check(
     group: dist.ProcessGroup | None,
     replicas: Declared | None,
 ) -> Report:
+    diagnostics = Diagnostics(world.rank)
     try:
         subject, options = _subject(given), resolve(arguments)
         overrides = LayoutOverrides(group, declarations(replicas, world), options.ignore)
-    except (TypeError, ValueError):
+        trained = not isinstance(subject, nn.Module) or _has_trained(subject)
+    except Exception as error:
         # The other ranks may have been given good arguments, and would wait for this one.
         transport = open_transport(world, group, devices_of(given))
-        BlockingCheck(transport, Analyzer(Options()), Diagnostics(world.rank)).run(lambda: None)
-        raise
+        BlockingCheck(transport, Analyzer(Options()), diagnostics, timestamped).abstain(error)
 
     devices = devices_of(subject)
 
@@ -91,13 +92,12 @@ def _check(
     # The caller wants to hear of every difference, so no tensor is taken to be rank-local.
     prior = GroupState(compared=True, same_model=not is_model)
     transport = open_transport(world, group, devices)
-    analyzer, diagnostics = Analyzer(options, prior), Diagnostics(world.rank)
-    trained = not isinstance(subject, nn.Module) or _has_trained(subject)
-    blocking = BlockingCheck(transport, analyzer, diagnostics, publish=timestamped, trained=trained)
+    analyzer = Analyzer(options, prior)
+    blocking = BlockingCheck(transport, analyzer, diagnostics, timestamped, trained=trained)
     report = dataclasses.replace(blocking.run(read).report, every=None, safe_step=None)
-    # With no earlier check to go by, only these two causes can be told.
-    told = (Cause.INITIAL_STATE, Cause.SINGLE_ELEMENT) if is_model else ()
-    if report.status is Status.DIVERGED and report.cause not in told:
+    # With no earlier check to go by, only these two causes can be named.
+    known = (Cause.INITIAL_STATE, Cause.SINGLE_ELEMENT) if is_model else ()
+    if report.status is Status.DIVERGED and report.cause not in known:
         suspect = _NO_HISTORY if is_model else _OTHER_VALUES
         report = dataclasses.replace(report, cause=Cause.UNKNOWN, suspects=(suspect,))
     if transport.rank == transport.root:

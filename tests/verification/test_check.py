@@ -22,7 +22,7 @@ def attempt(function, *arguments, **options):
         return function(*arguments, **options)
     except ddpwatch.DivergenceError as error:
         return "raised", error.report
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, ZeroDivisionError) as error:
         return type(error), str(error)
 
 
@@ -65,6 +65,12 @@ def without_monitor(rank):
         yield "fault everywhere", check(Net())
     with broken("ddpwatch.verdict.analyzer.Analyzer.conclude", True):
         yield "fault in the verdict", check(Net())
+    with broken("ddpwatch.verdict.analyzer.Analyzer.wanted", True):
+        yield "fault before the details", check(Net())
+    with broken("ddpwatch.sampling.record_builder.CheckRecords.detail", odd):
+        yield "fault in a detail", check(Net(seed=int(odd)))
+    yield "iterator raises", check(("input", X) for _ in [0] if 1 / (not odd))
+    yield "after the faults", check(Net())
 
 
 def with_monitor(rank):
@@ -109,14 +115,23 @@ def cohorts(report):
 
 
 def test_every_rank_gets_the_same_report(ranks):
-    uneven = {"pair same", "pair differs", "outside the pair", "bad argument", "bad option"}
+    uneven = {"pair same", "pair differs", "outside the pair"}
+    uneven |= {"bad argument", "bad option", "iterator raises"}
     for scene in ranks[0].keys() - uneven:
         assert ranks[0][scene] == ranks[1][scene] == ranks[2][scene], scene
 
 
 @pytest.mark.parametrize(
     "scene",
-    ["same model", "ignored", "same input", "pairs", "default device", "healthy"],
+    [
+        "same model",
+        "ignored",
+        "same input",
+        "pairs",
+        "default device",
+        "after the faults",
+        "healthy",
+    ],
 )
 def test_equal_ranks_are_in_sync(seen, scene):
     report = seen[scene]
@@ -173,21 +188,44 @@ def test_inference_mode_is_no_obstacle(seen):
     assert seen["healthy in inference mode"].status is Status.IN_SYNC
 
 
-@pytest.mark.parametrize(("scene", "rank"), [("bad argument", 2), ("bad option", 0), ("fault", 2)])
-def test_a_rank_that_fails_is_missing_and_keeps_none_waiting(seen, scene, rank):
+@pytest.mark.parametrize(
+    ("scene", "rank", "cause"),
+    [
+        ("bad argument", 2, "'input': NoneType"),
+        ("bad option", 0, "tolerance must be"),
+        ("iterator raises", 2, "ZeroDivisionError"),
+        ("fault", 2, "OSError: boom"),
+    ],
+)
+def test_a_rank_that_fails_is_missing_and_keeps_none_waiting(seen, scene, rank, cause):
     assert (seen[scene].status, seen[scene].missing_ranks) == (Status.INCONCLUSIVE, (rank,))
+    assert cause in seen[scene].warnings[0] and f"(on rank {rank})" in seen[scene].warnings[0]
 
 
 def test_a_bad_argument_raises_where_it_was_given(ranks):
     assert ranks[2]["bad argument"][0] is TypeError
     assert "'input': NoneType" in ranks[2]["bad argument"][1]
     assert "tolerance must be" in ranks[0]["bad option"][1]
+    assert ranks[2]["iterator raises"][0] is ZeroDivisionError
 
 
-@pytest.mark.parametrize("scene", ["fault everywhere", "fault in the verdict"])
-def test_a_fault_of_its_own_is_inconclusive(seen, scene):
+@pytest.mark.parametrize(
+    ("scene", "where"),
+    [
+        ("fault everywhere", "ranks 0-2"),
+        ("fault in the verdict", "rank 0"),
+        ("fault before the details", "rank 0"),
+    ],
+)
+def test_a_fault_of_its_own_is_inconclusive(seen, scene, where):
     assert seen[scene].status is Status.INCONCLUSIVE
-    assert "log" in seen[scene].warnings[0]
+    assert f"OSError: boom (on {where}); see the log" in seen[scene].warnings[0]
+
+
+def test_a_rank_that_cannot_give_its_details_is_named(seen):
+    report = seen["fault in a detail"]
+    assert report.status is Status.INCONCLUSIVE
+    assert "OSError: boom (on rank 2)" in report.warnings[0]
 
 
 def test_optimizer_state_that_differs_is_listed_and_does_not_raise(seen):
