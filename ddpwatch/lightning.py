@@ -1,9 +1,11 @@
 """A callback for PyTorch Lightning. See docs/trainers.md."""
 
+import functools
 import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from ddpwatch.compat.method_hooks import MethodWrapper
 from ddpwatch.core.log import log
 from ddpwatch.core.report import DivergenceError
 from ddpwatch.monitor import Monitor
@@ -51,7 +53,7 @@ class DDPWatchCallback(_Callback):
         return self._session.monitors
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        _SaveGuard.remove(trainer.strategy)
+        _remove_guard(trainer)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
         self._resumes_with_manifest = _HAS_MANIFEST in checkpoint
@@ -76,20 +78,23 @@ class DDPWatchCallback(_Callback):
         self._session.check(trainer.global_step)  # For whatever the script saves after the fit.
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        guard = _SaveGuard.remove(trainer.strategy)
+        guard = _SaveGuard.find(trainer.strategy, "save_checkpoint")
         if guard and isinstance(exception, DivergenceError):
-            guard.refuse()
+            guard.refusing = True
+        elif guard:
+            guard.remove()
         self._session.stop()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        _SaveGuard.remove(trainer.strategy)
+        _remove_guard(trainer)
         self._session.stop()
 
     def _start(self, trainer: Any) -> None:
         self._session.start(trainer.strategy.model, trainer.optimizers, trainer.global_step)
-        _SaveGuard.remove(trainer.strategy)
+        _remove_guard(trainer)
         if self._session.active:
-            _SaveGuard(trainer, self._session)
+            guard = _SaveGuard.of(trainer.strategy, "save_checkpoint")
+            guard.trainer, guard.session = trainer, self._session
         has_manifest, self._resumes_with_manifest = self._resumes_with_manifest, False
         if resumed := trainer.ckpt_path:
             self._session.verify_resume(_beside(resumed) if has_manifest else None, str(resumed))
@@ -101,44 +106,35 @@ def _beside(checkpoint: Any) -> str:
     return f"{os.path.realpath(path) if os.path.islink(path) else path}.manifest.json"
 
 
-class _SaveGuard:
-    """Stands in for `Strategy.save_checkpoint`, since weights alone are saved without any hook."""
+class _SaveGuard(MethodWrapper):
+    """Checks within `Strategy.save_checkpoint`, since weights alone are saved without any hook."""
 
-    def __init__(self, trainer: Any, session: TrainerSession) -> None:
-        self._trainer, self._session = trainer, session
-        self._save = trainer.strategy.save_checkpoint
-        self._shadowed = "save_checkpoint" in vars(trainer.strategy)
-        self._refusing = False
-        trainer.strategy.save_checkpoint = self
+    trainer: Any
+    session: TrainerSession
+    refusing = False
+    """It drops what callbacks save as an exception passes, until the trainer clears its stage."""
 
-    def __call__(self, checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        trainer = self._trainer
-        if self._refusing and trainer.state.stage is not None:
-            if trainer.is_global_zero:
+    def call(self, checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        save = functools.partial(self.original(), checkpoint, filepath, *args, **kwargs)
+        if not self.active:
+            return save()
+        if self.refusing and self.trainer.state.stage is not None:
+            if self.trainer.is_global_zero:
                 log.warning("ddpwatch: not writing %s, since the replicas differ", filepath)
             return None
         # SLURM's checkpoint is saved by a signal handler, wherever in its step each rank is.
         if os.path.basename(filepath).startswith("hpc_ckpt_"):
-            return self._save(checkpoint, filepath, *args, **kwargs)
-        self._session.check(trainer.global_step)
-        if (manifests := self._session.manifests) is None:
-            return self._save(checkpoint, filepath, *args, **kwargs)
+            return save()
+        self.session.check(self.trainer.global_step)
+        if (manifests := self.session.manifests) is None:
+            return save()
         # Some strategies take the optimizers out of the dict as they save them.
         with_optimizer, checkpoint[_HAS_MANIFEST] = "optimizer_states" in checkpoint, True
-        result = self._save(checkpoint, filepath, *args, **kwargs)
+        result = save()
         manifests.write(_beside(filepath), os.fspath(filepath), with_optimizer=with_optimizer)
         return result
 
-    def refuse(self) -> None:
-        """Drops what callbacks save as the exception passes. Then the trainer clears its stage."""
-        self._refusing = True
-        self._trainer.strategy.save_checkpoint = self
 
-    @classmethod
-    def remove(cls, strategy: Any) -> "_SaveGuard | None":
-        if not isinstance(guard := vars(strategy).get("save_checkpoint"), cls):
-            return None
-        del strategy.save_checkpoint
-        if guard._shadowed:
-            strategy.save_checkpoint = guard._save
-        return guard
+def _remove_guard(trainer: Any) -> None:
+    if guard := _SaveGuard.find(trainer.strategy, "save_checkpoint"):
+        guard.remove()

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from ddpwatch.compat.method_hooks import wrap_permanently
 from ddpwatch.launch.interception import after_import
 
 # An error while a child unpickles its preparation would kill it.
@@ -49,11 +50,13 @@ class AttachMarker:
 def pass_to_children(marker: AttachMarker) -> None:
     """A forked child inherits the watch. One from "spawn" or "forkserver" starts afresh."""
 
-    def extend(spawn: Any) -> None:
-        prepare = spawn.get_preparation_data
-        spawn.get_preparation_data = lambda name: {**prepare(name), "ddpwatch": _Arming(marker)}
+    def prepare(original: Any, name: str) -> dict[str, Any]:
+        return {**original(name), "ddpwatch": _Arming(marker)}
 
-    after_import("multiprocessing.spawn", extend)
+    after_import(
+        "multiprocessing.spawn",
+        lambda spawn: wrap_permanently(spawn, "get_preparation_data", prepare),
+    )
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """Learns that the script has imported a module, or is making an object."""
 
-import functools
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from ddpwatch.compat.method_hooks import wrap_permanently
 
 
 def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
@@ -17,14 +18,11 @@ def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
 
 
 def before_init(kind: Any, callback: Callable[[Any], None]) -> None:
-    initialise = kind.__init__
-
-    @functools.wraps(initialise)
-    def tell_and_initialise(self: Any, *args: Any, **kwargs: Any) -> None:
+    def tell_and_initialise(initialise: Any, self: Any, /, *args: Any, **kwargs: Any) -> None:
         callback(self)
         initialise(self, *args, **kwargs)
 
-    kind.__init__ = tell_and_initialise
+    wrap_permanently(kind, "__init__", tell_and_initialise)
 
 
 class _ImportHook:

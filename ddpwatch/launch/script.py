@@ -13,6 +13,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ddpwatch.compat import method_hooks
+
 _PYC_HEADER = 16
 _FOLDER = os.path.dirname(__file__)
 
@@ -104,7 +106,8 @@ def _shorten_when_printed(failure: BaseException) -> None:
 def _without_launcher(trace: types.TracebackType | None) -> types.TracebackType | None:
     entries = []
     while trace is not None:
-        if os.path.dirname(trace.tb_frame.f_code.co_filename) != _FOLDER:
+        file = trace.tb_frame.f_code.co_filename
+        if os.path.dirname(file) != _FOLDER and file != method_hooks.__file__:
             entries.append(trace)
         trace = trace.tb_next
     for entry in reversed(entries):

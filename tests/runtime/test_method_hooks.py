@@ -1,13 +1,17 @@
 """Hooks on the methods of a training library's objects, and the versions that are accepted."""
 
+import copy
+import functools
 import gc
+import itertools
+import pickle
 import sys
 import weakref
 from types import SimpleNamespace
 
 import pytest
 
-from ddpwatch.compat.method_hooks import CallCounter, HookedMethod
+from ddpwatch.compat.method_hooks import CallCounter, HookedMethod, MethodWrapper
 from ddpwatch.compat.stacks import Stack
 
 
@@ -64,6 +68,64 @@ def test_hooks_do_not_keep_their_object_alive():
         remove()
     finally:
         gc.enable()
+
+
+class Noting(MethodWrapper):
+    def __init__(self, engine, label, first_argument=None):
+        self.label, self.calls = label, engine.calls
+        super().__init__(engine, "step", first_argument)
+
+    def call(self, *args, **kwargs):
+        if self.active:
+            self.calls.append(self.label)
+        return self.original()(*args, **kwargs)
+
+
+@pytest.mark.parametrize("argument", [None, "unit"])
+@pytest.mark.parametrize("order", list(itertools.permutations("abc")), ids="".join)
+def test_stacked_wrappers_are_removed_in_any_order(order, argument):
+    engine = Engine()
+    wrappers = {label: Noting(engine, label, argument) for label in "abc"}
+    for label in order:
+        wrappers.pop(label).remove()
+        engine.calls.clear()
+        assert engine.step(argument) == argument
+        assert engine.calls == [*reversed(wrappers), "step"]
+    assert vars(engine).keys() == {"calls"}
+
+
+def test_a_wrapper_for_one_argument_sees_no_other_call():
+    engine, first, second = Engine(), [], []
+    wrappers = Noting(engine, "first", first), Noting(engine, "second", second)
+    for arguments in ([first], [second], [[]], []):
+        engine.step(*arguments)
+    wrappers[0].remove()
+    engine.step(first)
+    engine.step(second)
+    assert " ".join(engine.calls) == "first step second step step step step second step"
+
+
+def test_a_later_wrapper_that_copies_our_attributes_is_not_taken_for_ours():
+    wrapper = Noting(engine := Engine(), "a")
+    engine.step = later = functools.wraps(engine.step)(lambda ours=engine.step: ours())
+    wrapper.remove()
+    engine.step()
+    assert engine.step is later and engine.calls == ["step"]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_runs_its_own_method_without_the_wrappers(duplicate):
+    hook(engine := Engine(), "a", engine.calls)
+    Noting(engine, "b")
+    Noting(engine, "c", "unit")
+    twin = duplicate(engine)
+    twin.step("unit")
+    assert (engine.calls, twin.calls) == ([], ["step"])
+    remove = hook(twin, "d", twin.calls)
+    twin.step()
+    remove()
+    twin.step()
+    assert (engine.calls, twin.calls) == ([], ["step", "d", "step", "D", "step"])
 
 
 def test_a_counter_unhooks_as_it_is_freed():
