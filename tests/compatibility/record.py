@@ -4,6 +4,8 @@ To record a release, copy this folder into its built tree, and run there:
 
     PYTHONPATH=$PWD python -m tests.compatibility.record FOLDER
 
+Then delete from FOLDER/surface.json the facts that the release's user docs do not show.
+
 A surface is a flat dict of facts, so that an addition is a new key and changes no old one.
 """
 
@@ -20,10 +22,10 @@ import json
 import os
 import pickle
 import re
+import runpy
 import socket
 import sys
 import tempfile
-import typing
 from pathlib import Path
 from unittest import mock
 from urllib.parse import urlsplit
@@ -33,25 +35,34 @@ import torch.distributed as dist
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import ddpwatch
-from ddpwatch.cli import main
 from tests import network
 from tests.ranks import run_ranks
 
 PLAIN = (bool, int, float, str, tuple, type(None))
 DTYPES = "float64 float32 float16 bfloat16 float8_e4m3fn complex64 int64 int8 bool"
 CHANGED_ELEMENT = 1234
+WITH_ARGUMENTS = "attach check fingerprint manifest verify resync LocalShard DDPWatchCallback"
+"""The docs name the arguments of these calls. Nothing is promised about those of the others."""
+
+
+def command(*arguments):
+    """Runs `python -m ddpwatch` in this process, and returns its exit code."""
+    with mock.patch.object(sys, "argv", ["ddpwatch", *map(str, arguments)]):
+        try:
+            runpy.run_module("ddpwatch", run_name="__main__")
+        except SystemExit as ending:
+            return ending.code
 
 
 def names():
     facts = {}
     for name in ddpwatch.__all__:
         facts |= _describe(f"ddpwatch.{name}", getattr(ddpwatch, name))
-    for kind in _nested(ddpwatch.Report):
-        if kind.__name__ not in ddpwatch.__all__:
-            facts |= _describe(f"a Report's {kind.__name__}", kind)
-    return facts | {"ddpwatch.__version__": type(ddpwatch.__version__).__name__}
+    return facts
 
 
 def callbacks():
@@ -62,27 +73,18 @@ def callbacks():
     return facts
 
 
-def _nested(hint):
-    if dataclasses.is_dataclass(hint) or isinstance(hint, enum.EnumMeta):
-        yield hint
-    is_record = dataclasses.is_dataclass(hint)
-    for inner in typing.get_type_hints(hint).values() if is_record else typing.get_args(hint):
-        yield from _nested(inner)
-
-
 def _describe(name, thing):
     if not callable(thing):
         return {name: repr(thing) if isinstance(thing, PLAIN) else "attribute"}
+    facts = {name: "class" if inspect.isclass(thing) else "function"}
+    if name.rpartition(".")[2] in WITH_ARGUMENTS.split():
+        facts |= _signature(name, thing)
     if not inspect.isclass(thing):
-        return {name: "function"} | _signature(name, thing)
-    facts = {name: "class"}
-    for base in (str, RuntimeError, ValueError):
-        if issubclass(thing, base):
-            facts[f"{name} is a {base.__name__}"] = True
+        return facts
+    if issubclass(thing, str):
+        facts[f"{name} is a str"] = True
     if issubclass(thing, enum.Enum):
         return facts | {f"{name}.{key}": member.value for key, member in thing.__members__.items()}
-    if thing is not ddpwatch.Monitor:  # Only `attach` makes one.
-        facts |= _signature(name, thing)
     fields = getattr(thing, "__dataclass_fields__", {})
     ours = [base for base in thing.__mro__ if base.__module__.startswith("ddpwatch")]
     for member in sorted({*fields, *(key for base in ours for key in vars(base))}):
@@ -113,18 +115,18 @@ def commands():
     spy = mock.patch.object(
         argparse.ArgumentParser, "parse_known_args", autospec=True, side_effect=SystemExit
     )
-    with spy as parse, contextlib.suppress(SystemExit):
-        main(["--help"])
+    with spy as parse:
+        command("--help")
     return _arguments("ddpwatch", parse.call_args.args[0])
 
 
-def _arguments(command, parser):
+def _arguments(words, parser):
     facts, required = {}, []
     positionals = [action for action in parser._actions if not action.option_strings]
     for action in parser._actions:
         if isinstance(action.choices, dict):
             for name, subparser in action.choices.items():
-                facts |= _arguments(f"{command} {name}", subparser)
+                facts |= _arguments(f"{words} {name}", subparser)
             continue
         for flag in action.option_strings or [f"argument {positionals.index(action) + 1}"]:
             # `run` leaves its defaults to `attach`, and tells them only in its help.
@@ -132,17 +134,17 @@ def _arguments(command, parser):
             default = told[1] if told and action.default is None else action.default
             repeats = ", repeats" * isinstance(action, argparse._AppendAction)
             count = 1 if action.nargs is None else action.nargs
-            facts[f"{command} {flag}"] = f"takes {count}, default {default}{repeats}"
-            facts |= {f"{command} {flag} {choice}": "choice" for choice in action.choices or ()}
+            facts[f"{words} {flag}"] = f"takes {count}, default {default}{repeats}"
+            facts |= {f"{words} {flag} {choice}": "choice" for choice in action.choices or ()}
             # Python versions disagree on whether a remainder is required.
             if action.required and action.nargs != argparse.REMAINDER:
                 required.append(flag)
-    return {command: "command", f"{command} requires": required} | facts
+    return {words: "command", f"{words} requires": required} | facts
 
 
 def alerts():
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        main(["alerts", folder])
+        command("alerts", folder)
         facts = dict.fromkeys(sorted(os.listdir(folder)), "file")
         groups = yaml.safe_load(Path(folder, "rules.yml").read_text())["groups"]
     for rule in (rule for group in groups for rule in group["rules"]):
@@ -266,13 +268,16 @@ def _obey_variables(rank):
         "DDPWATCH_TEXTFILE": written,
     }
     # These act slowly or elsewhere, but the refusal of a bad value shows that they are read.
-    rest = "on_divergence", "tolerance", "timeout", "parameters_only", "pushgateway", "scrape_wait"
-    for variable in (f"DDPWATCH_{name.upper()}" for name in rest):
+    rest = "on_divergence tolerance timeout parameters_only pushgateway scrape_wait"
+    rest += " start_step history"
+    for variable in (f"DDPWATCH_{name}" for name in rest.upper().split()):
         with mock.patch.dict(os.environ, {variable: "bad://"}):
             try:
                 ddpwatch.attach(ddp).detach()
             except ValueError as error:
                 facts[variable] = variable in str(error)
+    with mock.patch.dict(os.environ, DDPWATCH_DISABLE="1"):
+        facts["DDPWATCH_DISABLE"] = str(ddpwatch.attach(ddp).check().status)
     return facts
 
 
@@ -280,7 +285,7 @@ SURFACES = (names, callbacks, commands, alerts, metrics, options)
 
 
 def tensors():
-    """Small whole numbers over 8, which no version of torch or libm rounds differently."""
+    """Returns tensors of small whole numbers over 8, which every torch rounds alike."""
     values = (torch.arange(5000) * 37 % 251 - 125).reshape(50, 100) / 8
     made = {name: values.to(getattr(torch, name)) for name in DTYPES.split()}
     made |= {"transposed": values.T, "sparse": values.to_sparse(), "empty": values[:0]}
@@ -288,6 +293,29 @@ def tensors():
         made[name] = values.clone()
         made[name].view(-1)[CHANGED_ELEMENT] = value
     return made
+
+
+def trained(shard=lambda model: None):
+    """Returns a model and its optimizer after one step, in which nothing is rounded."""
+    values = tensors()["float32"]
+    model = nn.Sequential(nn.Embedding(50, 100), nn.Linear(100, 50))
+    model[1].weight = model[0].weight
+    model[0].weight.data.copy_(values)
+    model[1].bias.data.copy_(values[:, 0])
+    model.register_buffer("count", torch.tensor(7))
+    model.register_buffer("näme\n", values.bfloat16().T)
+    model.register_buffer("cache", torch.rand(3))
+    shard(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.25, momentum=0.5)
+    for parameter in model.parameters():
+        parameter.grad = parameter.detach() * 2
+    optimizer.step()
+    return model, optimizer
+
+
+def _save_manifest(rank, path):
+    shard = functools.partial(fully_shard, mesh=init_device_mesh("cpu", (2,)))
+    ddpwatch.manifest(*trained(shard), ignore=["cache"]).save(path)
 
 
 def record(folder):
@@ -316,7 +344,9 @@ def record(folder):
         },
     )
 
-    things = (report, ddpwatch.DivergenceError(report), prints["float32"])
+    run_ranks(_save_manifest, 2, folder.resolve() / "manifest.json")
+
+    things = (report, prints["float32"])
     pickles = {type(x).__name__: pickle.dumps(x, protocol=2) for x in things}  # As torch.save does.
     write("pickles", {name: base64.b64encode(data).decode() for name, data in pickles.items()})
 
