@@ -3,6 +3,5 @@
 from ddpwatch.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from ddpwatch.checkpoints.errors import CheckpointError
 from ddpwatch.checkpoints.manifest import Manifest
-from ddpwatch.checkpoints.prefixes import holder_prefix
 
-__all__ = ["Checkpoint", "CheckpointError", "Manifest", "holder_prefix", "open_checkpoint"]
+__all__ = ["Checkpoint", "CheckpointError", "Manifest", "open_checkpoint"]

@@ -1,110 +1,88 @@
-"""A checkpoint's weights by name, whatever its format."""
+"""A checkpoint's tensors by name, whatever its format."""
 
 import os
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import replace
+from collections.abc import Callable, Collection, Hashable, Iterator, KeysView, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 
-from ddpwatch.checkpoints.errors import CheckpointError, blaming
-from ddpwatch.checkpoints.formats import Contents, Format, read_path
-from ddpwatch.checkpoints.live_tensors import live_tensor
-from ddpwatch.checkpoints.manifest import Fingerprinted, Manifest, is_manifest, label_of
-from ddpwatch.checkpoints.placeholders import without_placeholders
-from ddpwatch.checkpoints.selection import ModelSelection, select_model
-from ddpwatch.checkpoints.stored import Spec
-from ddpwatch.checkpoints.tree import find_tensors
+from ddpwatch.checkpoints.containers import find_tensors, live_tensor
+from ddpwatch.checkpoints.errors import CheckpointError, prefix_errors
+from ddpwatch.checkpoints.formats import Contents, Format, read_path, without_placeholders
+from ddpwatch.checkpoints.manifest import Manifest, is_manifest, label_of
+from ddpwatch.checkpoints.selection import Selection, select_key, select_model
+from ddpwatch.checkpoints.stored import Spec, StoredTensor
 from ddpwatch.core.fingerprint import Fingerprint
 
 Source = str | os.PathLike[str] | Mapping[str, object]
+_LISTED_KEYS = 6
 
 
+@dataclass(frozen=True)
 class Checkpoint:
-    """Tensors by bare name. Values are read when asked for, and never kept."""
+    """The selected tensors of a checkpoint. It keeps no values, and no file open."""
 
-    def __init__(self, label: str, format: Format, selection: ModelSelection) -> None:
-        self.label = label
-        self.format = format
-        self.key = selection.key
-        self.beside = selection.beside
-        self.names: Sequence[str] = tuple(selection.tensors)
-        self._tensors = dict(selection.tensors)
+    label: str
+    """The path, or what messages call a checkpoint in memory."""
+    contents: Contents
+    selection: Selection
+    adapter: str | None = None
+    """The name of the PEFT adapter that it holds, once pairing has recognised one."""
 
-    def __enter__(self) -> "Checkpoint":
-        return self
+    def __getitem__(self, name: str) -> StoredTensor:
+        """Returns the tensor. Any failure to read it is a CheckpointError that names it."""
+        return _Labelled(self.selection.tensors[name], f"{self.label}: {name}")
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    @property
+    def names(self) -> KeysView[str]:
+        return self.selection.tensors.keys()
 
-    def close(self) -> None:
-        """Lets go of a state dict's tensors. No file stays open between reads."""
-        self._tensors.clear()
-        self.beside = ()
+    @property
+    def is_manifest(self) -> bool:
+        return self.contents.format is Format.MANIFEST
 
-    def load(self, name: str) -> torch.Tensor:
-        """The whole tensor, on the CPU. A quantised one comes dequantised, a sparse one sparse.
+    def with_selection(self, selection: Selection) -> "Checkpoint":
+        return replace(self, selection=selection)
 
-        It may be strided, and may share memory with a state dict that was given in memory.
-        """
-        tensor = self._tensors[name]
-        with self._blaming(name):
-            return tensor.load()
+    def with_tensors(self, tensors: dict[str, StoredTensor]) -> "Checkpoint":
+        return self.with_selection(replace(self.selection, tensors=tensors))
 
-    def blocks(self, name: str) -> Iterator[torch.Tensor]:
-        """The values in row-major order, as flat tensors of bounded size."""
-        tensor = self._tensors[name]
-        with self._blaming(name):
-            yield from tensor.blocks()
+    def under_key(self, key: str, advice: str = "") -> "Checkpoint":
+        """Selects what lies under a `--key`. The empty key leaves the model selected."""
+        if not (key := key.removesuffix(".")):
+            return self
+        entries = self.contents.entries
+        if not (selection := select_key(entries, key)).tensors:
+            tops = list(dict.fromkeys(entry.dotted.partition(".")[0] for entry in entries))
+            known = ", ".join(tops[:_LISTED_KEYS]) + (", ..." if tops[_LISTED_KEYS:] else "")
+            raise CheckpointError(
+                f"{self.label}: no tensors under the key {key} (it has {known}){advice}"
+            )
+        return self.with_selection(selection)
 
-    def spec(self, name: str) -> Spec:
-        """The dtype and shape, without reading any values."""
-        tensor = self._tensors[name]
-        with self._blaming(name):
-            return tensor.spec
-
-    def recorded(self, name: str) -> Fingerprint | None:
-        """What a manifest has in place of the values."""
-        tensor = self._tensors[name]
-        return tensor.fingerprint if isinstance(tensor, Fingerprinted) else None
-
-    def fingerprint(self, name: str, dtype: str | None = None) -> Fingerprint:
-        """Of the whole tensor, cast to `dtype`. Only this method needs the kernels."""
-        from ddpwatch.fingerprints import fingerprint, pieces
-
-        spec = self.spec(name)
-        if recorded := self.recorded(name):
-            return recorded
-        with self._blaming(name):
-            if spec.sparse or spec.quantised:
-                tensor = self.load(name)
-                return fingerprint([tensor.to(getattr(torch, dtype)) if dtype else tensor])[0]
-            target = getattr(torch, dtype or spec.dtype)
-            return pieces.read_stream(self.blocks(name), spec.numel, target)
-
-    def identity(self, name: str) -> Hashable:
-        """Equal for names that were saved as one tensor."""
-        return self._tensors[name].identity
-
-    def _blaming(self, name: str) -> AbstractContextManager[None]:
-        return blaming(f"{self.label}: {name}")
+    def unpaired(self, paired: Collection[str]) -> dict[str, str | None]:
+        """Maps each name outside `paired` to the one inside that it is tied to, or to None."""
+        by_identity = {self[name].identity: name for name in paired}
+        rest = (name for name in self.names if name not in paired)
+        return {name: by_identity.get(self[name].identity) for name in rest}
 
 
-def open_checkpoint(source: Source) -> Checkpoint:
-    """Opens a file, a folder or a state dict. Runs no code from it and starts no collective."""
-    label, contents = read_source(source)
-    return Checkpoint(label, contents.format, select_model(contents.entries))
+def open_checkpoint(
+    source: Source, recognise: Callable[[object], StoredTensor | None] = live_tensor
+) -> Checkpoint:
+    """Opens a file, a folder, a manifest or a state dict, and selects the model in it.
 
-
-def read_source(source: Source) -> tuple[str, Contents]:
+    It runs no code from the source, and starts no collective. `recognise` picks out the tensors of
+    a state dict.
+    """
     if is_manifest(source):
         manifest = source if isinstance(source, Manifest) else Manifest.from_dict(cast(Any, source))
-        return label_of(manifest), Contents.of_manifest(manifest)
-    if isinstance(source, Mapping):
-        with blaming(label := "the state dict"):
-            contents = Contents(Format.MEMORY, find_tensors(source, live_tensor))
+        label, contents = label_of(manifest), Contents.of_manifest(manifest)
+    elif isinstance(source, Mapping):
+        with prefix_errors(label := "the state dict"):
+            contents = Contents(Format.MEMORY, find_tensors(source, recognise))
     elif isinstance(source, str | os.PathLike):
         if not (label := os.fspath(source)):
             raise CheckpointError("the checkpoint's path is empty")
@@ -118,4 +96,37 @@ def read_source(source: Source) -> tuple[str, Contents]:
         arrays = any(entry.tensor is None for entry in contents.entries)
         others = ", only NumPy arrays" if arrays else ""
         raise CheckpointError(f"{label}: holds no tensors{others}")
-    return label, contents
+    return Checkpoint(label, contents, select_model(contents.entries))
+
+
+@dataclass(frozen=True)
+class _Labelled(StoredTensor):
+    """A tensor whose errors begin with the checkpoint's path and the tensor's name."""
+
+    tensor: StoredTensor
+    label: str
+
+    @property
+    def spec(self) -> Spec:
+        with prefix_errors(self.label):
+            return self.tensor.spec
+
+    @property
+    def identity(self) -> Hashable:
+        return self.tensor.identity
+
+    @property
+    def has_values(self) -> bool:
+        return self.tensor.has_values
+
+    def load(self) -> torch.Tensor:
+        with prefix_errors(self.label):
+            return self.tensor.load()
+
+    def blocks(self) -> Iterator[torch.Tensor]:
+        with prefix_errors(self.label):
+            yield from self.tensor.blocks()
+
+    def read_fingerprint(self, dtype: str | None = None) -> Fingerprint:
+        with prefix_errors(self.label):
+            return self.tensor.read_fingerprint(dtype)

@@ -1,4 +1,4 @@
-"""The folder that DeepSpeed's `save_checkpoint` writes, at any ZeRO stage.
+"""Reads the folder that DeepSpeed's `save_checkpoint` writes, at any ZeRO stage.
 
 Below stage 3, a model file holds the weights. At stage 3 it holds empty placeholders, and the
 weights are the fp32 partitions in the ranks' optimizer files.
@@ -11,14 +11,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ddpwatch.checkpoints.chunked import end_to_end
-from ddpwatch.checkpoints.errors import Unusable, blaming
+from ddpwatch.checkpoints.containers import find_tensors
+from ddpwatch.checkpoints.errors import Unusable, prefix_errors
+from ddpwatch.checkpoints.files import Region
 from ddpwatch.checkpoints.inert_pickle import InertObject, sizes
-from ddpwatch.checkpoints.pickled_tensors import pickled_tensor
-from ddpwatch.checkpoints.regions import Region
-from ddpwatch.checkpoints.stored import KeyedTensor, StoredTensor, Strided
-from ddpwatch.checkpoints.torch_save import parse_zip, read_zip
-from ddpwatch.checkpoints.tree import find_tensors
+from ddpwatch.checkpoints.stored import KeyedTensor, StoredTensor, Strided, end_to_end
+from ddpwatch.checkpoints.torch_save import parse_zip, pickled_tensor, read_zip
 from ddpwatch.core.state_names import MASTER_SLOT
 
 _MODEL_FILE = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.pt")
@@ -31,10 +29,10 @@ _Shapes = dict[str, tuple[int, ...]]
 
 
 class _SavedDict:
-    """One file, whose other values say what its tensors are."""
+    """One of DeepSpeed's files, with the plain values that describe its tensors."""
 
     def __init__(self, path: Path) -> None:
-        with blaming(path):
+        with prefix_errors(path):
             value, self._storages = parse_zip(Region.of_file(path))
             self.values = _items(value)
 
@@ -53,7 +51,7 @@ class _Fragment(NamedTuple):
 
 
 def is_partitioned(names: Sequence[str]) -> bool:
-    """Whether these are DeepSpeed's files, and more than the one that it writes without ZeRO."""
+    """Tells whether these are DeepSpeed's files, beyond the single one written without ZeRO."""
     kinds = (_MODEL_FILE, _OPTIMIZER_FILE, _EXPERT_FILE, _LAYER_FILE)
     found = [name for name in names if any(kind.fullmatch(name) for kind in kinds)]
     return len(found) > 1 or any("zero_pp_rank" in name for name in found)
@@ -71,9 +69,9 @@ def read_deepspeed(folder: Path) -> list[KeyedTensor]:
     model = _SavedDict(next(iter(models.values())))
     weights = model.tensors(model.values.get("module"))
     for path in _numbered(folder, _EXPERT_FILE).values():
-        weights |= _all_in(path, "")
+        weights |= _tensors_in(path, "")
     for (layer, _), path in layers.items():
-        weights |= _all_in(path, f"{layer}.")
+        weights |= _tensors_in(path, f"{layer}.")
     state = {} if layers else _optimizer_state(folder, model)
     # Without mixed precision, the master weights are the weights themselves.
     plain = [n for n in state.keys() & weights.keys() if weights[n].spec.dtype == "float32"]
@@ -92,6 +90,7 @@ def read_deepspeed(folder: Path) -> list[KeyedTensor]:
 
 
 def _numbered(folder: Path, pattern: re.Pattern[str]) -> dict[tuple[int, ...], Path]:
+    """Returns the files that match, sorted by the numbers in their names."""
     matches = filter(None, (pattern.fullmatch(path.name) for path in folder.iterdir()))
     return dict(sorted((tuple(int(n or 0) for n in m.groups()), folder / m[0]) for m in matches))
 
@@ -100,8 +99,8 @@ def _items(value: Any) -> dict[Any, Any]:
     return dict(value.pairs if isinstance(value, InertObject) else value or {})
 
 
-def _all_in(path: Path, prefix: str) -> _Tensors:
-    with blaming(path):
+def _tensors_in(path: Path, prefix: str) -> _Tensors:
+    with prefix_errors(path):
         return {prefix + e.dotted: e.tensor for e in read_zip(Region.of_file(path)) if e.tensor}
 
 
@@ -114,7 +113,7 @@ def _merged(groups: Sequence[_Shapes]) -> _Shapes:
 
 
 def _optimizer_state(folder: Path, model: _SavedDict) -> dict[str, _Tensors]:
-    """By parameter and by slot, with the master weights."""
+    """Returns the optimizer's state and the master weights, by parameter and by state key."""
     files = _numbered(folder, _OPTIMIZER_FILE)
     groups = list(map(_shapes, model.values.get("param_shapes") or ()))
     shapes, begins = _merged(groups), Counter[int]()
@@ -135,7 +134,7 @@ def _optimizer_state(folder: Path, model: _SavedDict) -> dict[str, _Tensors]:
 
 
 def _joined(shape: tuple[int, ...], parts: Sequence[StoredTensor]) -> StoredTensor:
-    """A scalar, such as the count of steps, belongs to each parameter of its group."""
+    """Joins the ranks' parts. A scalar, such as the step count, is the same on every rank."""
     return end_to_end(shape, parts) if parts[0].spec.shape else end_to_end((), parts[:1])
 
 
@@ -146,14 +145,19 @@ def _parts_of_rank(
     rank: int,
     begins: Counter[int],
 ) -> Iterator[tuple[str, str, StoredTensor]]:
-    """`begins` counts the elements of each group that the ranks before this one have."""
+    """Yields the parameter, the state key and the values of each part that a rank saved.
+
+    `begins` counts the elements of each group that the ranks before this one have.
+    """
     if "fp32_flat_groups" in saved:
         masters = list(file.tensors(saved["fp32_flat_groups"]).values())
-        fragments = _in_turn(_merged(groups), masters, rank, saved["partition_count"])
+        fragments = _fragments_at_stage_3(_merged(groups), masters, rank, saved["partition_count"])
         inner = saved.get("optimizer_state_dict")
     else:
         masters = list(file.tensors(saved["single_partition_of_fp32_groups"]).values())
-        fragments = _in_partition(groups, saved.get("param_alignment_paddings"), masters, begins)
+        fragments = _fragments_below_stage_3(
+            groups, saved.get("param_alignment_paddings"), masters, begins
+        )
         inner = saved.get("base_optimizer_state")
     states = _items(inner.get("state")) if isinstance(inner, dict) else {}
     slots = [{MASTER_SLOT: m} | file.tensors(states.get(n)) for n, m in enumerate(masters)]
@@ -163,10 +167,10 @@ def _parts_of_rank(
                 yield name, slot, flat.narrow(0, start, numel) if flat.shape else flat
 
 
-def _in_partition(
+def _fragments_below_stage_3(
     groups: Sequence[_Shapes], paddings: Any, flats: Sequence[StoredTensor], begins: Counter[int]
 ) -> Iterator[_Fragment]:
-    """Below stage 3, a group's parameters lie end to end, and each rank has the next part of that.
+    """Locates a rank's parameters below stage 3, where the ranks split each flattened group.
 
     The files' `param_slice_mappings` would say the same, but are wrong with round_robin_gradients.
     """
@@ -181,10 +185,10 @@ def _in_partition(
             start += math.prod(shape) + (paddings[group][position] if paddings else 0)
 
 
-def _in_turn(
+def _fragments_at_stage_3(
     shapes: _Shapes, flats: Sequence[StoredTensor], rank: int, ranks: int
 ) -> Iterator[_Fragment]:
-    """At stage 3, a rank has an equal part of each parameter, padded where that ends."""
+    """Locates a rank's parameters at stage 3, where it has an equal, padded part of each."""
     partitions = {name: -(-math.prod(shape) // ranks) for name, shape in shapes.items()}
     if sum(partitions.values()) != sum(flat.spec.numel for flat in flats):
         raise Unusable("its ZeRO-3 partitions do not fit the shapes of its parameters")
@@ -203,6 +207,7 @@ def _unpadded(shape: tuple[int, ...], partition: int, rank: int) -> int:
 def _partitioned_weights(
     state: Mapping[str, _Tensors], model: _SavedDict, files: Sequence[Path]
 ) -> _Tensors:
+    """Returns the weights of a ZeRO-3 checkpoint: trained, frozen and tied ones."""
     if not state and model.values.get("param_shapes"):
         raise Unusable(
             "a ZeRO-3 checkpoint without the optim_states.pt files that hold its weights"

@@ -1,4 +1,4 @@
-"""Folders of torch.distributed.checkpoint, read without a process group.
+"""Reads a folder of torch.distributed.checkpoint, without a process group.
 
 `.metadata` lists each tensor's chunks. A chunk is a torch.save archive inside a `.distcp` file.
 """
@@ -8,12 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ddpwatch.checkpoints.chunked import Chunk, from_chunks
-from ddpwatch.checkpoints.errors import Unusable, blaming
-from ddpwatch.checkpoints.folders import listed_file
+from ddpwatch.checkpoints.errors import Unusable, prefix_errors
+from ddpwatch.checkpoints.files import Region, listed_file
 from ddpwatch.checkpoints.inert_pickle import InertObject, parse_pickle, sizes
-from ddpwatch.checkpoints.regions import Region
-from ddpwatch.checkpoints.stored import KeyedTensor, Spec, StoredTensor
+from ddpwatch.checkpoints.stored import Chunk, KeyedTensor, Spec, StoredTensor, from_chunks
 from ddpwatch.checkpoints.torch_save import ZIP_MAGIC, read_zip
 from ddpwatch.core.boxes import Box
 
@@ -39,6 +37,7 @@ def read_distributed(metadata_file: Region) -> list[KeyedTensor]:
 
 
 def _locate_items(folder: Path, places: Any) -> dict[str, dict[tuple[int, ...], Region]]:
+    """Returns where each chunk's archive lies, by the tensor's name and the chunk's offset."""
     files: dict[str, Region] = {}
     items: dict[str, dict[tuple[int, ...], Region]] = {}
     for index, info in places.items():
@@ -48,7 +47,7 @@ def _locate_items(folder: Path, places: Any) -> dict[str, dict[tuple[int, ...], 
         path = folder / (name := place["relative_path"])
         if name not in files:
             files[name] = Region.of_file(listed_file(folder, name))
-        with blaming(path):
+        with prefix_errors(path):
             region = files[name].part(place["offset"], place["length"])
         items.setdefault(key["fqn"], {})[sizes(key.get("offset") or ())] = region
     return items
@@ -76,7 +75,7 @@ def _open(archive: Region, spec: Spec) -> StoredTensor:
 
 
 def _read_item(archive: Region) -> list[KeyedTensor]:
-    with blaming(archive.path):
+    with prefix_errors(archive.path):
         if archive.read(0, len(ZIP_MAGIC)) != ZIP_MAGIC:
             raise Unusable("damaged, or its chunks are not in the format of torch.save")
         return read_zip(archive)

@@ -1,4 +1,4 @@
-"""The one error that reading a checkpoint raises."""
+"""The error that reading a checkpoint raises, and how other failures are turned into it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,8 +18,8 @@ class Unusable(Exception):
 
 
 @contextmanager
-def blaming(subject: object) -> Iterator[None]:
-    """Turns whatever goes wrong inside into a CheckpointError about `subject`."""
+def prefix_errors(subject: object) -> Iterator[None]:
+    """Turns any exception into a CheckpointError whose message begins with `subject`."""
     try:
         yield
     except CheckpointError:

@@ -1,30 +1,62 @@
-"""Tells the formats apart by their bytes, since a suffix says little, and lists their tensors."""
+"""Finds the checkpoint at a path, tells its format by its bytes, and lists its tensors."""
 
 import enum
 import json
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ddpwatch.checkpoints import folders
 from ddpwatch.checkpoints.deepspeed_folder import is_partitioned, read_deepspeed
 from ddpwatch.checkpoints.distributed import read_distributed
-from ddpwatch.checkpoints.errors import CheckpointError, Unusable, blaming
-from ddpwatch.checkpoints.foreign import describe_foreign
-from ddpwatch.checkpoints.manifest import (
-    Manifest,
-    entries_of,
-    is_manifest,
-    parse_manifest,
-    read_json,
-)
-from ddpwatch.checkpoints.rank_files import join_ranks, numbered_alike
-from ddpwatch.checkpoints.rank_shards import RankShard
-from ddpwatch.checkpoints.regions import Region
+from ddpwatch.checkpoints.errors import CheckpointError, Unusable, prefix_errors
+from ddpwatch.checkpoints.files import Region, listed_file, read_json
+from ddpwatch.checkpoints.manifest import Manifest, entries_of, is_manifest, parse_manifest
+from ddpwatch.checkpoints.rank_files import RankShard, join_ranks, numbered_alike
 from ddpwatch.checkpoints.safetensors_file import is_safetensors, read_safetensors
-from ddpwatch.checkpoints.stored import KeyedTensor
+from ddpwatch.checkpoints.stored import KeyedTensor, Strided, Unreadable
 from ddpwatch.checkpoints.torch_save import ZIP_MAGIC, is_legacy, read_legacy, read_zip
 
 _HEAD_BYTES = 512
+
+_METADATA = ".metadata"
+
+# These are in the order in which transformers, diffusers and peft look for them.
+_USUAL_NAMES = (
+    _METADATA,
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.bin",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+)
+_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+# Trainers save these beside the weights, and macOS adds a "._" file for each file that it copies.
+_NO_WEIGHTS = ("optimizer", "scheduler", "scaler", "sampler", "rng_state", "training_args", "._")
+_MAX_TAG = 255
+_RANK_PIECE = re.compile(r"shard-\d+-model-")
+
+_SIGNATURES = {
+    b"version https://git-lfs": "a Git LFS pointer, not the file itself; run `git lfs pull`",
+    b"GGUF": "a GGUF file, which ddpwatch does not read",
+    b"\x89HDF": "an HDF5 file, which ddpwatch does not read",
+    b"\x93NUMPY": "a NumPy array, which ddpwatch does not read",
+    b"\x1f\x8b": "compressed with gzip; unpack it first",
+    b"BZh": "compressed with bzip2; unpack it first",
+    b"\xfd7zXZ": "compressed with xz; unpack it first",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first",
+    b"PK\x05\x06": "an empty zip archive",
+}
+_PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
+_SHORTEST_CHECKPOINT = 24
+
+_PLACEHOLDER = Unreadable(
+    "is an empty placeholder, as ZeRO-3 leaves for a partitioned parameter; name the folder "
+    "that save_checkpoint wrote, or gather the weights before saving them"
+)
 
 
 class Format(enum.Enum):
@@ -47,7 +79,7 @@ class Contents:
     format: Format
     entries: list[KeyedTensor]
     ignored: tuple[str, ...] = ()
-    """What a manifest has left out."""
+    """The names that a manifest has left out."""
 
     @classmethod
     def of_manifest(cls, manifest: Manifest) -> "Contents":
@@ -55,11 +87,12 @@ class Contents:
 
 
 def read_path(path: Path) -> Contents:
-    with blaming(path):
+    """Lists the tensors in a file or a folder."""
+    with prefix_errors(path):
         if path.is_dir():
             return _read_folder(path)
         file = Region.of_file(path)
-        if path.name.endswith(folders.METADATA) and file.size:
+        if path.name.endswith(_METADATA) and file.size:
             return Contents(Format.DISTRIBUTED, read_distributed(file))
         if path.suffix == ".distcp":
             raise Unusable("one part of a distributed checkpoint; name its folder")
@@ -73,17 +106,17 @@ def read_path(path: Path) -> Contents:
 
 
 def _read_folder(folder: Path) -> Contents:
-    names = folders.names_in(folder)
-    if inner := folders.usual_file(folder, names) or folders.latest_folder(folder, names):
+    names = _names_in(folder)
+    if inner := _usual_file(folder, names) or _latest_folder(folder, names):
         return read_path(inner)
     if is_partitioned(names):
         return Contents(Format.DEEPSPEED, read_deepspeed(folder))
-    ranks = numbered_alike(folders.weight_files(names))
+    ranks = numbered_alike(_weight_files(names))
     # The files of several epochs are numbered too, but hold no shards.
     if any(_holds_shards(folder / name) for name in ranks[:2]):
         files = {name: read_path(folder / name).entries for name in ranks}
         return Contents(Format.RANK_FILES, join_ranks(files))
-    return read_path(folders.only_file(folder, names))
+    return read_path(_only_file(folder, names))
 
 
 def _holds_shards(path: Path) -> bool:
@@ -109,32 +142,126 @@ def _read_single(file: Region) -> Contents:
         return Contents(Format.TORCH_ZIP, read_zip(file))
     if is_legacy(head):
         return Contents(Format.TORCH_LEGACY, read_legacy(file))
-    raise Unusable(describe_foreign(head, file.path.suffix))
+    raise Unusable(_describe_foreign(head, file.path.suffix))
 
 
-def _read_index(folder: Path, homes: dict[str, str]) -> Contents:
-    """A Hugging Face index, which maps each tensor's name to the shard that holds it."""
+def _read_index(folder: Path, shard_of: dict[str, str]) -> Contents:
+    """Reads the shards of a Hugging Face index. `shard_of` gives each tensor's file."""
     entries: list[KeyedTensor] = []
-    for name in dict.fromkeys(homes.values()):
-        path = folders.listed_file(folder, name)
-        with blaming(path):
+    for name in dict.fromkeys(shard_of.values()):
+        path = listed_file(folder, name)
+        with prefix_errors(path):
             shard = _read_single(Region.of_file(path))
         # Loaders take all that a shard holds, so a tensor that the index forgets still counts.
-        entries += [entry for entry in shard.entries if homes.get(entry.dotted, name) == name]
+        entries += [entry for entry in shard.entries if shard_of.get(entry.dotted, name) == name]
     found = {entry.dotted for entry in entries}
-    for tensor, name in homes.items():
+    for tensor, name in shard_of.items():
         if tensor not in found:
             raise Unusable(f"puts {tensor} in {name}, which does not hold it")
     return Contents(shard.format, entries)
 
 
 def _weight_map(index: dict[str, object]) -> dict[str, str]:
-    homes = index.get("weight_map")
-    if not isinstance(homes, dict) or not homes:
+    shard_of = index.get("weight_map")
+    if not isinstance(shard_of, dict) or not shard_of:
         raise Unusable(
             "JSON without a weight_map, so not a sharded checkpoint's index, nor a manifest"
         )
-    for tensor, name in homes.items():
+    for tensor, name in shard_of.items():
         if not isinstance(name, str) or not name:
             raise Unusable(f"its weight_map gives no file name for {tensor}")
-    return homes
+    return shard_of
+
+
+def _names_in(folder: Path) -> list[str]:
+    return sorted(p.name for p in folder.iterdir() if not p.name.startswith(_NO_WEIGHTS))
+
+
+def _usual_file(folder: Path, names: list[str]) -> Path | None:
+    return next((folder / name for name in _USUAL_NAMES if name in names), None)
+
+
+def _latest_folder(folder: Path, names: list[str]) -> Path | None:
+    """Returns the folder of the last step, which DeepSpeed names in the file `latest`."""
+    if "latest" not in names or not (folder / "latest").is_file():
+        return None
+    tag = (folder / "latest").read_bytes()[:_MAX_TAG].decode("utf-8-sig", "replace").strip()
+    return listed_file(folder, tag) if tag.strip("./") else None
+
+
+def _weight_files(names: list[str]) -> list[str]:
+    return [name for name in names if name.endswith(_SUFFIXES)]
+
+
+def _only_file(folder: Path, names: list[str]) -> Path:
+    """Returns the folder's one checkpoint, or raises Unusable with the reason why there is none."""
+    if any(name.endswith(".distcp") for name in names):
+        raise Unusable(_why_no_metadata(names))
+    candidates = [name for name in names if name.endswith(".index.json")] or _weight_files(names)
+    if len(candidates) == 1:
+        if "-of-" in candidates[0] and "-of-00001" not in candidates[0]:
+            raise Unusable(f"holds the shard {candidates[0]}, but not the others or their index")
+        return folder / candidates[0]
+    if any(map(_RANK_PIECE.match, candidates)):
+        raise Unusable(
+            "holds each rank's pieces of the tensors; join them with torch's "
+            "HuggingFaceStorageWriter(..., enable_consolidation=True)"
+        )
+    if candidates:
+        raise Unusable(f"holds several checkpoints and no index ({_some(candidates)}); name one")
+    if inner := [name for name in names if (folder / name).is_dir() and name[0] != "."]:
+        raise Unusable(f"holds no weights itself; name one of its folders ({_some(inner)})")
+    raise Unusable("a folder with no weights in it")
+
+
+def _why_no_metadata(names: list[str]) -> str:
+    if per_rank := [name for name in names if name.endswith(_METADATA)]:
+        return (
+            "a distributed checkpoint saved with use_collectives=False, which has no index of "
+            f"the whole model; name one rank's ({_some(per_rank)})"
+        )
+    return (
+        f"a distributed checkpoint without its {_METADATA} file: "
+        "the save did not finish, or a copy left out hidden files"
+    )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+
+
+def _describe_foreign(head: bytes, suffix: str) -> str:
+    """Says what a file is, when it is no checkpoint that ddpwatch reads."""
+    if not head:
+        return "the file is empty"
+    for signature, description in _SIGNATURES.items():
+        if head.startswith(signature):
+            return description
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml", b"<error")):
+        return "an HTML or XML page, probably the error page of a failed download"
+    if head[257:262] == b"ustar":
+        return "a tar archive; unpack it first"
+    if suffix == ".onnx":
+        return "an ONNX model, which ddpwatch does not read"
+    if not any(head):
+        return "it starts with zero bytes only; was the save or the copy interrupted?"
+    if head.isascii() and "".join(head.decode().split()).isprintable() and len(head) > 2:
+        return f"text, not a checkpoint; it starts with {head[:40].decode()!r}"
+    if len(head) < _SHORTEST_CHECKPOINT:
+        return f"truncated, or not a checkpoint: its length is only {len(head)}"
+    if head.startswith(_PICKLE_STARTS):
+        return "a plain pickle; save the weights with torch.save"
+    return f"neither a torch.save nor a safetensors file; it starts with {head[:8].hex(' ')}"
+
+
+def without_placeholders(entries: list[KeyedTensor]) -> list[KeyedTensor]:
+    """Marks the empty tensors that ZeRO-3 and FSDP leave in place of parameters as unreadable.
+
+    One empty bias or buffer is no placeholder, since real layers have those.
+    """
+    empty = {id(e): e for e in entries if isinstance(e.tensor, Strided) and e.tensor.shape == (0,)}
+    weights = any(entry.dotted.endswith("weight") for entry in empty.values())
+    if not weights and not len(empty) == len(entries) > 1:
+        return entries
+    return [replace(e, tensor=_PLACEHOLDER) if id(e) in empty else e for e in entries]

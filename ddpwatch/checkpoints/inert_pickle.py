@@ -17,7 +17,7 @@ STORAGE = "<storage>"
 
 @dataclass(eq=False, repr=False, slots=True)
 class InertObject:
-    """Stands for a class, a function or what calling one would make, and notes what it is given."""
+    """A record of a class, a function or a call, and of the arguments and state it was given."""
 
     name: str
     args: tuple[Any, ...] = ()
@@ -42,7 +42,7 @@ class InertObject:
 
     @property
     def attributes(self) -> dict[Any, Any]:
-        """The instance's `__dict__` and slots; empty if it keeps its state in another form."""
+        """The instance's `__dict__` and slots, or nothing if its state has another form."""
         halves = self.state if isinstance(self.state, tuple) else (self.state,)
         if len(halves) > 2 or not all(half is None or isinstance(half, dict) for half in halves):
             return {}
@@ -50,7 +50,7 @@ class InertObject:
 
 
 def sizes(value: Any) -> tuple[int, ...]:
-    """A tuple, from a tuple or from the record of a torch.Size."""
+    """Returns a tuple, or the record of a torch.Size, as a tuple."""
     return tuple(value.args[0] if isinstance(value, InertObject) else value)
 
 
@@ -72,8 +72,8 @@ def parse_pickle(stream: IO[bytes]) -> Parsed:
         raise Unusable(cause) from error
 
 
-# The Python unpickler, since the C one creates instances only of real classes, and sizes its memo
-# by a number that it takes from the file.
+# This extends the Python unpickler, since the C one creates instances only of real classes, and
+# sizes its memo by a number that it takes from the file.
 class _Parser(pickle._Unpickler):
     """An unpickler that imports and calls nothing."""
 

@@ -14,22 +14,21 @@ from typing import Any
 
 import torch
 
-from ddpwatch.checkpoints.errors import Unusable, blaming
-from ddpwatch.checkpoints.regions import Region
+from ddpwatch.checkpoints.errors import Unusable, prefix_errors
+from ddpwatch.checkpoints.files import Region, read_json
 from ddpwatch.checkpoints.stored import KeyedTensor, Spec, StoredTensor
 from ddpwatch.core import codec
 from ddpwatch.core.drafts import drafted
-from ddpwatch.core.fingerprint import Fingerprint, unravel
+from ddpwatch.core.fingerprint import Fingerprint
 from ddpwatch.core.state_names import PREFIX, is_state
 from ddpwatch.core.text import counted, printable
 
 FORMAT = 1
 KIND = "ddpwatch manifest"
-MAX_JSON_BYTES = 200_000_000
 _LABEL = "the manifest"
 _HEAD_BYTES = 1 << 20
 _MANIFEST_HEAD = re.compile(rf'\s*\{{[^\0]*"kind"\s*:\s*"{KIND}"')
-"""It also matches a damaged manifest, but not a checkpoint that has one inside it."""
+"""Matches the start of a manifest, even a damaged one, but not a checkpoint that holds one."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +38,9 @@ class Fingerprinted(StoredTensor):
     description: Spec
     fingerprint: Fingerprint
     tie: str
-    """One name for all that are one tensor."""
+    """The name that stands for all names of a tied tensor."""
     hyperparameters: Mapping[str, float] = field(default_factory=dict, compare=False)
-    """Those of its parameter group, if the manifest was made with an optimizer."""
+    """The numbers in its parameter group, if the manifest was made with an optimizer."""
 
     @property
     def spec(self) -> Spec:
@@ -51,13 +50,20 @@ class Fingerprinted(StoredTensor):
     def identity(self) -> Hashable:
         return self.tie
 
+    @property
+    def has_values(self) -> bool:
+        return False
+
     def load(self) -> torch.Tensor:
         raise Unusable("a manifest holds no values")
+
+    def read_fingerprint(self, dtype: str | None = None) -> Fingerprint:
+        return self.fingerprint
 
 
 @dataclass(frozen=True)
 class _Row:
-    """One tensor, as the file has it."""
+    """One tensor's entry in the file."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -72,7 +78,7 @@ class Manifest(Mapping[str, Fingerprint]):
     def __init__(
         self, tensors: Mapping[str, Fingerprinted], ignored: Iterable[str] = (), label: str = _LABEL
     ) -> None:
-        """Use `ddpwatch.manifest` or `Manifest.load`."""
+        """Users get one from `ddpwatch.manifest` or `Manifest.load`."""
         self._label = label
         self._tensors = dict(sorted(tensors.items()))
         self._ignored = tuple(sorted(set(ignored) - tensors.keys()))
@@ -101,7 +107,7 @@ class Manifest(Mapping[str, Fingerprint]):
         return getattr(torch, self._tensors[name].spec.dtype)  # type: ignore[no-any-return]
 
     def hyperparameters(self, name: str) -> dict[str, float]:
-        """Those of this parameter's group. Empty if the manifest was made without its optimizer."""
+        """Returns the numbers in this parameter's group, if it was made with the optimizer."""
         return dict(self._tensors[name].hyperparameters)
 
     @property
@@ -110,18 +116,18 @@ class Manifest(Mapping[str, Fingerprint]):
         return self._ignored
 
     def to_dict(self) -> dict[str, Any]:
-        """The manifest as JSON values; this is what is written to disk."""
+        """Returns the manifest as JSON values, as it is written to disk."""
         tensors = {name: _row(name, tensor) for name, tensor in self._tensors.items()}
         return {"kind": KIND, "format": FORMAT, "ignored": list(self._ignored), "tensors": tensors}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Manifest":
-        """The inverse of `to_dict`. Raises CheckpointError, with the reason, for anything else."""
-        with blaming(_LABEL):
+        """Reads what `to_dict` returns. Raises CheckpointError for anything else."""
+        with prefix_errors(_LABEL):
             return parse_manifest(data)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """The file appears whole or not at all, even if several ranks write it.
+        """Writes the file, which appears whole or not at all, even if several ranks write it.
 
         Raises FileExistsError if the path is that of anything but a manifest or an empty file.
         """
@@ -133,8 +139,8 @@ class Manifest(Mapping[str, Fingerprint]):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Manifest":
-        """Raises CheckpointError, with the reason, for a file that is no manifest."""
-        with blaming(label := os.fspath(path)):
+        """Reads a file. Raises CheckpointError, with the reason, if it is no manifest."""
+        with prefix_errors(label := os.fspath(path)):
             return parse_manifest(read_json(Region.of_file(Path(os.path.expanduser(path)))), label)
 
     def _contents(self) -> dict[str, tuple[Spec, Fingerprint]]:
@@ -142,7 +148,7 @@ class Manifest(Mapping[str, Fingerprint]):
 
 
 def require_replaceable(path: str | os.PathLike[str]) -> None:
-    """A slip in the arguments must not overwrite a checkpoint."""
+    """Raises FileExistsError if writing a manifest here would overwrite anything else."""
     target = Path(os.path.expanduser(path))
     try:
         if stat.S_ISREG(target.stat().st_mode):
@@ -158,26 +164,20 @@ def require_replaceable(path: str | os.PathLike[str]) -> None:
     raise FileExistsError(errno.EEXIST, reason, os.fspath(path))
 
 
-def differing_element(a: Fingerprint, b: Fingerprint, spec: Spec) -> tuple[int, ...] | None:
-    """Its index, if the two tensors differ in exactly one."""
-    flat = a.locate(b, a.nbytes // spec.numel) if spec.numel and not spec.sparse else None
-    return None if flat is None else unravel(flat, spec.shape)
-
-
 def as_text(manifest: Manifest) -> str:
-    """JSON with one tensor to a line, for grep and for a diff of two files."""
+    """Returns JSON with one tensor to a line, which suits grep and a diff of two files."""
     head = manifest.to_dict()
     rows = (f"{json.dumps(name)}: {json.dumps(row)}" for name, row in head.pop("tensors").items())
     return json.dumps(head)[:-1] + ', "tensors": {\n' + ",\n".join(rows) + "\n}}\n"
 
 
 def label_of(manifest: Manifest) -> str:
-    """For messages: the path, if it was loaded from one."""
+    """Returns what messages call the manifest: its path, if it was loaded from one."""
     return manifest._label
 
 
 def entries_of(manifest: Manifest) -> list[KeyedTensor]:
-    """As a checkpoint would nest them."""
+    """Lists the tensors, with the optimizer's state nested as in a checkpoint."""
     nest = tuple(PREFIX.split(".")[:-1])
     return [
         KeyedTensor((*nest, name.removeprefix(PREFIX)) if is_state(name) else (name,), tensor)
@@ -186,26 +186,11 @@ def entries_of(manifest: Manifest) -> list[KeyedTensor]:
 
 
 def is_manifest(data: object) -> bool:
-    """Also true of one that has lost its kind, so that the error says what is wrong with it."""
+    """Tells whether the data is meant as a manifest, even if it has lost its `kind`."""
     if isinstance(data, Manifest) or not isinstance(data, Mapping):
         return isinstance(data, Manifest)
     kind, version = data.get("kind"), data.get("format")
     return (isinstance(kind, str) and kind == KIND) or (type(version) is int and "tensors" in data)
-
-
-def read_json(file: Region) -> Any:
-    if file.size > MAX_JSON_BYTES:
-        raise Unusable(f"larger than {MAX_JSON_BYTES:,} bytes, the limit for JSON")
-    if not (data := file.read(0, file.size)).strip():
-        raise Unusable("the file is empty")
-    try:
-        return json.loads(data, object_pairs_hook=_without_repeats)
-    except UnicodeDecodeError:
-        raise Unusable("not JSON, so no manifest; `ddpwatch manifest` makes one") from None
-    except RecursionError:
-        raise Unusable("JSON that is nested too deeply to read") from None
-    except ValueError as error:
-        raise Unusable(f"truncated or invalid JSON: {error}") from error
 
 
 def parse_manifest(data: Any, label: str = _LABEL) -> Manifest:
@@ -230,12 +215,6 @@ def parse_manifest(data: Any, label: str = _LABEL) -> Manifest:
         if tensors.get(tensor.tie) != tensor:
             raise Unusable(f"a damaged manifest: {printable(name)} is not what it is tied to")
     return Manifest(tensors, ignored, label)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(mapping := dict(pairs)) < len(pairs):
-        raise ValueError("it gives one name twice")
-    return mapping
 
 
 def _row(name: str, tensor: Fingerprinted) -> dict[str, Any]:

@@ -1,28 +1,102 @@
-"""Joins the files that the ranks of a sharded job each wrote with torch.save."""
+"""Joins the DTensors and ShardedTensors that each rank of a job wrote with torch.save."""
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
-from ddpwatch.checkpoints.chunked import Chunk, from_chunks
+from ddpwatch.checkpoints.differences import same_bits
 from ddpwatch.checkpoints.errors import Unusable
-from ddpwatch.checkpoints.rank_shards import RankShard
-from ddpwatch.checkpoints.stored import KeyedTensor, Spec, StoredTensor, Unreadable, split_blocks
+from ddpwatch.checkpoints.inert_pickle import InertObject, sizes
+from ddpwatch.checkpoints.stored import (
+    ONE_SHARD,
+    Chunk,
+    Computed,
+    KeyedTensor,
+    Spec,
+    StoredTensor,
+    Strided,
+    Unreadable,
+    from_chunks,
+)
 from ddpwatch.core.boxes import Box
+from ddpwatch.layout.shards import AxisCut, ShardSpec, UnknownShardError
+
+Reader = Callable[[object], StoredTensor | None]
+Parts = list[tuple[Box, Strided]]
 
 _NUMBER = re.compile(r"(\d+)")
-_NO_WEIGHTS = re.compile("optim|extra_state")
+_TRAINING_STATE = re.compile("optim|extra_state")
 
 Copies = Mapping[str, StoredTensor]
-"""By the name of the file."""
+"""A tensor as each file has it, by the file's name."""
+
+
+@dataclass(frozen=True)
+class RankShard(Unreadable):
+    """One rank's part of a tensor. It can be read only together with the other ranks' parts."""
+
+    whole: Spec
+    coordinate: tuple[int, ...]
+    """The rank's coordinate in a DTensor's mesh."""
+    parts: Callable[[Sequence[int]], Parts]
+    """Lists its pieces, given the mesh's shape, which each torch release pickles differently."""
+
+
+def saved_dtensor(whole: Spec, state: Any, read: Reader) -> StoredTensor:
+    """Returns the tensor if this rank saved all of it, and otherwise the rank's shard."""
+    attributes = InertObject("DTensor", state=state).attributes
+    spec, local = attributes["_spec"].attributes, read(attributes["_local_tensor"])
+    placements, reason = spec["placements"], ONE_SHARD.format(kind="DTensor")
+    if not isinstance(local, Strided) or any("Partial" in each.name for each in placements):
+        return Unreadable(reason)
+    if local.shape == whole.shape:
+        return local
+    coordinate = tuple(spec["mesh"].attributes["_coordinate_on_dim"] or ())
+
+    def parts(mesh: Sequence[int]) -> Parts:
+        cuts = [
+            AxisCut(each.attributes["dim"], each.attributes.get("split_factor", 1), ranks, own)
+            for each, ranks, own in zip(placements, mesh, coordinate, strict=False)
+            if "Shard" in each.name
+        ]
+        return list(_placed(local, cuts, whole.shape)) if coordinate else []
+
+    return RankShard(reason, whole, coordinate, parts)
+
+
+def saved_sharded_tensor(whole: Spec, state: Any, read: Reader) -> StoredTensor:
+    reason, parts = ONE_SHARD.format(kind="ShardedTensor"), []
+    for shard in state[0]:
+        if not isinstance(local := read(shard.attributes["tensor"]), Strided):
+            return Unreadable(reason)
+        offset = sizes(shard.attributes["metadata"].attributes["shard_offsets"])
+        parts.append((Box(offset, local.shape), local))
+    if len(parts) == 1 and parts[0][1].shape == whole.shape:
+        return parts[0][1]
+    return RankShard(reason, whole, (), lambda _: parts)
+
+
+def _placed(
+    local: Strided, cuts: Sequence[AxisCut], whole: tuple[int, ...]
+) -> Iterator[tuple[Box, Strided]]:
+    """Yields each piece of a rank's local tensor, with its place in the whole."""
+    try:
+        shard = ShardSpec.after(cuts, whole, local.shape)
+    except UnknownShardError:
+        raise Unusable("its shards do not add up; is a rank's file missing?") from None
+    positions = torch.empty_strided(local.shape, local.strides, device="meta")
+    for box, view in shard.boxes(positions):
+        offset = local.offset + int(view.storage_offset())
+        yield box, Strided(local.blob, local.dtype, offset, box.size, local.strides)
 
 
 def numbered_alike(names: Sequence[str]) -> list[str]:
-    """The names, if they differ in one number alone. Files of training state are left out."""
-    names = [name for name in names if not _NO_WEIGHTS.search(name)]
+    """Returns the names, except those of training state, if they differ in one number alone."""
+    names = [name for name in names if not _TRAINING_STATE.search(name)]
     parts = [_NUMBER.split(name) for name in names]
     if len({tuple(each[::2]) for each in parts}) != 1:
         return []
@@ -31,6 +105,7 @@ def numbered_alike(names: Sequence[str]) -> list[str]:
 
 
 def join_ranks(files: Mapping[str, Sequence[KeyedTensor]]) -> list[KeyedTensor]:
+    """Makes one list of whole tensors from the entries of each rank's file."""
     firsts: dict[tuple[str, ...], KeyedTensor] = {}
     copies: dict[tuple[str, ...], dict[str, StoredTensor]] = defaultdict(dict)
     for file, entries in files.items():
@@ -84,15 +159,10 @@ class _Replicated(StoredTensor):
         (first, _), *others = self.copies.items()
         tensor = self._first.load()
         for file, other in others:
-            if other.spec != self.spec or not _same_bits(tensor, other.load()):
+            if not same_bits(Computed(self.spec, lambda: tensor), other):
                 raise Unusable(f"its replicas disagree: {first} and {file} hold different values")
         return tensor
 
     @property
     def _first(self) -> StoredTensor:
         return next(iter(self.copies.values()))
-
-
-def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    pairs = zip(split_blocks(a.to_dense()), split_blocks(b.to_dense()), strict=True)
-    return all(torch.equal(x.view(torch.uint8), y.view(torch.uint8)) for x, y in pairs)

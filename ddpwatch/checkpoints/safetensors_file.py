@@ -1,16 +1,15 @@
-"""One safetensors file: a length, a JSON header, then the values.
+"""Reads a safetensors file: a length, a JSON header, then the values.
 
-The safetensors package maps the whole file. Reading by offset bounds memory and needs no extra.
+The safetensors package maps the whole file. Reading by offset bounds memory, and needs no package.
 """
 
-import json
 import math
 from typing import Any
 
 import torch
 
 from ddpwatch.checkpoints.errors import Unusable
-from ddpwatch.checkpoints.regions import Region
+from ddpwatch.checkpoints.files import Region, parse_json
 from ddpwatch.checkpoints.stored import (
     KeyedTensor,
     StoredTensor,
@@ -44,7 +43,7 @@ def is_safetensors(head: bytes) -> bool:
 def read_safetensors(file: Region) -> list[KeyedTensor]:
     length = int.from_bytes(file.read(0, 8), "little")
     try:
-        header = json.loads(file.read(8, length), object_pairs_hook=_without_repeats)
+        header = parse_json(file.read(8, length), "its safetensors header")
     except ValueError as error:
         raise Unusable("damaged: its safetensors header is not valid JSON") from error
     metadata = header.pop("__metadata__", None) or {}
@@ -57,12 +56,6 @@ def read_safetensors(file: Region) -> list[KeyedTensor]:
         n: tensors[kept] for n, kept in metadata.items() if kept in tensors and n != "format"
     }
     return [KeyedTensor((name,), tensor) for name, tensor in (dropped | tensors).items()]
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(mapping := dict(pairs)) < len(pairs):
-        raise Unusable("damaged: its safetensors header gives one name twice")
-    return mapping
 
 
 def _tensor(file: Region, data_start: int, name: str, fields: dict[str, Any]) -> StoredTensor:

@@ -1,4 +1,4 @@
-"""Tells the model's weights from what was saved beside them, and gives them their bare names."""
+"""Tells the model's weights from what was saved beside them, and gives each tensor its name."""
 
 import re
 from collections import Counter, defaultdict
@@ -6,6 +6,7 @@ from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
 
 from ddpwatch.checkpoints.stored import KeyedTensor, StoredTensor
+from ddpwatch.core.state_names import state_name
 from ddpwatch.core.text import bare_name
 
 # Where a file has several of these keys, the first is the model.
@@ -25,13 +26,19 @@ _TRAINING_WORDS = re.compile(
     r"|^(hyper_parameters|hparams|args|config|cfg|data_?loader|train(er|ing)?_state)$",
     re.IGNORECASE,
 )
-OPTIMIZER_SLOTS = frozenset({"exp_avg", "momentum_buffer", "square_avg"})
+_OPTIMIZER_STATE_KEYS = frozenset({"exp_avg", "momentum_buffer", "square_avg"})
 _AVERAGE_WORDS = re.compile(r"(^|_)(ema|swa)(_|$)", re.IGNORECASE)
+
+_STATE = re.compile(r"(.*?)(?:^|\.)state\.(.+)\.([^.]+)")
+_OPTIMIZER = re.compile(r"optim|(^|[._])opt([._\d]|$)", re.IGNORECASE)
+
+Positions = Sequence[Sequence[str | None]]
+"""The names of each optimizer's parameters, in the order of its groups."""
 
 
 @dataclass(frozen=True)
 class OtherTensors:
-    """What lies under one key beside the model."""
+    """The tensors under one key beside the model."""
 
     key: str
     entries: tuple[KeyedTensor, ...]
@@ -39,25 +46,26 @@ class OtherTensors:
 
 
 @dataclass(frozen=True)
-class ModelSelection:
-    """The tensors of a checkpoint that make up the model, and what was left out."""
+class Selection:
+    """The tensors of a checkpoint that are compared, and those that are left out."""
 
     key: str
     tensors: dict[str, StoredTensor]
     beside: tuple[OtherTensors, ...]
 
 
-def select_model(entries: Sequence[KeyedTensor]) -> ModelSelection:
+def select_model(entries: Sequence[KeyedTensor]) -> Selection:
+    """Selects the model's weights, wherever in the checkpoint they are nested."""
     root = _model_root(entries, ())
     inside = [entry for entry in entries if entry.path[: len(root)] == root and _is_weight(entry)]
     # A file with nothing but training state is there to be compared as such.
     chosen = _without_training_state(inside, len(root)) or inside
-    tensors = named([(".".join(entry.path[len(root) :]), entry) for entry in chosen])
-    return ModelSelection(".".join(root), tensors, _beside(entries, chosen, root))
+    tensors = _by_unique_name([(".".join(entry.path[len(root) :]), entry) for entry in chosen])
+    return Selection(".".join(root), tensors, _beside(entries, chosen, root))
 
 
-def select_key(entries: Sequence[KeyedTensor], key: str) -> ModelSelection:
-    """What lies under `key`, be it a nested key or the start of dotted names."""
+def select_key(entries: Sequence[KeyedTensor], key: str) -> Selection:
+    """Selects what lies under `key`, which is a nested key or the start of dotted names."""
     prefix = f"{key}."
     chosen = [
         (name.removeprefix(prefix), entry)
@@ -65,44 +73,54 @@ def select_key(entries: Sequence[KeyedTensor], key: str) -> ModelSelection:
         for name in [entry.dotted if entry.dotted.startswith(prefix) else bare_name(entry.dotted)]
         if (name.startswith(prefix) or name == key) and _is_weight(entry)
     ]
-    return ModelSelection(key, named(chosen), ())
+    return Selection(key, _by_unique_name(chosen), ())
 
 
-def select_all(entries: Sequence[KeyedTensor]) -> ModelSelection:
+def select_all(entries: Sequence[KeyedTensor]) -> Selection:
+    """Selects every tensor. The model's are named as `select_model` names them."""
     root = _model_root(entries, ())
     chosen = [entry for entry in entries if entry.tensor]
-    tensors = named([(_name_from(root, entry), entry) for entry in chosen])
-    return ModelSelection("", tensors, _beside(entries, chosen, root))
+    tensors = _by_unique_name([(_name_from(root, entry), entry) for entry in chosen])
+    return Selection("", tensors, _beside(entries, chosen, root))
 
 
-def with_models(selection: ModelSelection, keys: Container[str]) -> ModelSelection:
+def with_models(selection: Selection, keys: Container[str]) -> Selection:
     """Adds the further models under these keys, such as an EMA copy. Names keep the key."""
     tensors = dict(selection.tensors)
     extra = [(e.dotted, e) for g in selection.beside if g.key in keys for e in g.entries]
-    for name, tensor in named(extra).items():
+    for name, tensor in _by_unique_name(extra).items():
         while name in tensors:
             name += "#2"
         tensors[name] = tensor
     rest = tuple(group for group in selection.beside if group.key not in keys)
-    return ModelSelection(selection.key, tensors, rest)
+    return Selection(selection.key, tensors, rest)
 
 
-def further_models(selection: ModelSelection) -> set[str]:
+def without(selection: Selection, names: Container[str], key: str) -> Selection:
+    """Moves these tensors beside the model, under `key`, unless no other tensor would be left."""
+    kept = {name: tensor for name, tensor in selection.tensors.items() if name not in names}
+    left = tuple(KeyedTensor((n,), t) for n, t in selection.tensors.items() if n in names)
+    if not left or not kept:
+        return selection
+    return Selection(selection.key, kept, (*selection.beside, OtherTensors(key, left, False)))
+
+
+def further_models(selection: Selection) -> set[str]:
     return {group.key for group in selection.beside if group.is_model}
 
 
-def models_among(selection: ModelSelection, names: Collection[str]) -> set[str]:
-    """The further models that another side has among its own `names`, as in "ema.weight"."""
+def with_models_among(selection: Selection, names: Collection[str]) -> Selection:
+    """Adds the further models that another side has among its own `names`, as in "ema.weight"."""
 
     def begins(key: str, among: Collection[str]) -> bool:
         return any(name.startswith(f"{key}.") for name in among)
 
-    keys = further_models(selection)
-    return {key for key in keys if begins(key, names) and not begins(key, selection.tensors)}
+    keys = (key for key in further_models(selection) if not begins(key, selection.tensors))
+    return with_models(selection, {key for key in keys if begins(key, names)})
 
 
-def named(entries: Sequence[tuple[str, KeyedTensor]]) -> dict[str, StoredTensor]:
-    """Names that would become one without their wrappers keep them, so that no tensor is lost."""
+def _by_unique_name(entries: Sequence[tuple[str, KeyedTensor]]) -> dict[str, StoredTensor]:
+    """Drops the wrappers from each name, unless two tensors would then have the same one."""
     claims = Counter(bare_name(name) for name, _ in entries)
     repeats: Counter[str] = Counter()
     tensors: dict[str, StoredTensor] = {}
@@ -125,6 +143,7 @@ def _name_from(root: tuple[str, ...], entry: KeyedTensor) -> str:
 
 
 def _model_root(entries: Sequence[KeyedTensor], root: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the keys that lead to the model, which lies at `root` or below it."""
     depth = len(root)
     below = [entry for entry in entries if entry.path[:depth] == root and _is_weight(entry)]
     nested = {e.path[depth] for e in _without_training_state(below, depth) if e.path[depth + 1 :]}
@@ -142,9 +161,12 @@ def _model_root(entries: Sequence[KeyedTensor], root: tuple[str, ...]) -> tuple[
 
 
 def _without_training_state(entries: Sequence[KeyedTensor], depth: int) -> list[KeyedTensor]:
-    """A flat state dict stays whole: a layer may be called `scaler`, and a buffer `rng_state`."""
+    """Drops optimizers, schedulers and the like.
+
+    A flat state dict stays whole, since a layer may be called `scaler`, and a buffer `rng_state`.
+    """
     nested = [entry.path[depth:] for entry in entries if entry.path[depth + 1 :]]
-    keys = {path[0] for path in nested if _is_optimizer_slot(path[1:])}
+    keys = {path[0] for path in nested if _is_optimizer_state(path[1:])}
     if nested:
         tops = {entry.path[depth] for entry in entries if entry.path[depth:]}
         learned = {path[0] for path in nested if _has_weight_name(path) and "state" not in path}
@@ -152,10 +174,10 @@ def _without_training_state(entries: Sequence[KeyedTensor], depth: int) -> list[
     return [entry for entry in entries if keys.isdisjoint(entry.path[depth : depth + 1])]
 
 
-def _is_optimizer_slot(path: tuple[str, ...]) -> bool:
-    """Knows an optimizer's state dict, or a list of them, whatever key it was saved under."""
+def _is_optimizer_state(path: tuple[str, ...]) -> bool:
+    """Recognises an optimizer's state dict, or a list of them, whatever key it was saved under."""
     keys = [key for key in path if not key.isdigit()]
-    return keys[:1] == ["state"] and keys[-1] in OPTIMIZER_SLOTS
+    return keys[:1] == ["state"] and keys[-1] in _OPTIMIZER_STATE_KEYS
 
 
 def _has_weight_name(path: tuple[str, ...]) -> bool:
@@ -165,6 +187,7 @@ def _has_weight_name(path: tuple[str, ...]) -> bool:
 def _beside(
     entries: Sequence[KeyedTensor], chosen: Sequence[KeyedTensor], root: tuple[str, ...]
 ) -> tuple[OtherTensors, ...]:
+    """Groups the entries that were not chosen by the key at which they leave the model's path."""
     taken = set(map(id, chosen))
     members: dict[tuple[str, ...], list[KeyedTensor]] = defaultdict(list)
     for entry in entries:
@@ -187,3 +210,47 @@ def _is_model(group: Sequence[KeyedTensor], depth: int, model_names: set[str]) -
         or (entry.path[depth:] and _AVERAGE_WORDS.search(entry.path[depth - 1]))
         for entry in group
     )
+
+
+def state_beside(
+    selection: Selection, positions: Positions = (), more: Sequence[KeyedTensor] = ()
+) -> dict[str, StoredTensor]:
+    """Returns the optimizer state that was saved beside the model, named after its parameters.
+
+    `optimizer.state_dict()` only numbers the parameters. Such state needs `positions`.
+    """
+    optimizers: dict[str, dict[tuple[str, str], StoredTensor]] = defaultdict(dict)
+    for entry in (*(e for g in selection.beside if not g.is_model for e in g.entries), *more):
+        if entry.tensor and (found := _STATE.fullmatch(entry.dotted)):
+            optimizers[found[1]][bare_name(found[2]), found[3]] = entry.tensor
+    real = (
+        state
+        for key, state in optimizers.items()
+        if _OPTIMIZER.search(key) or any(slot in _OPTIMIZER_STATE_KEYS for _, slot in state)
+    )
+    named = {}
+    for number, state in enumerate(real):
+        order = dict(enumerate(positions[number])) if number < len(positions) else {}
+        numbered = {p for p, _ in state if p.isdecimal() and p not in selection.tensors}
+        if any(int(parameter) not in order for parameter in numbered):
+            order = {}  # It is the state of another optimizer.
+        for (parameter, slot), tensor in state.items():
+            if name := order.get(int(parameter)) if parameter in numbered else parameter:
+                named[state_name(name, slot)] = tensor
+    return named
+
+
+def has_numbered_state(selection: Selection) -> bool:
+    """Tells whether the selection leaves out optimizer state that numbers its parameters."""
+    found = (
+        _STATE.fullmatch(entry.dotted) for group in selection.beside for entry in group.entries
+    )
+    return any(each[2].isdecimal() for each in found if each)
+
+
+def with_saved_state(selection: Selection) -> Selection:
+    """Adds the optimizer's state, named as in a manifest."""
+    state = state_beside(selection)
+    taken = set(map(id, state.values()))
+    rest = (g for g in selection.beside if not any(id(e.tensor) in taken for e in g.entries))
+    return Selection(selection.key, selection.tensors | state, tuple(rest))

@@ -1,19 +1,22 @@
-"""Tensors that are described now and read later."""
+"""The tensors of a checkpoint, which are described when it is opened and read when asked for."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from ddpwatch.checkpoints.errors import Unusable
-from ddpwatch.checkpoints.regions import Blob, Region
+from ddpwatch.checkpoints.files import Blob, Region
+from ddpwatch.core.boxes import Box, cut_axes, tiles
+from ddpwatch.core.fingerprint import Fingerprint
 
 BLOCK_ELEMENTS = 1 << 18
 MAX_DIMENSIONS = 64
 MAX_REPEATED = 1 << 28
-"""The elements that `expand` may add to those that a file stores."""
+"""The most elements that `expand` may add to those that a file stores."""
 
 ONE_SHARD = (
     "holds only one rank's shard ({kind}); name a folder with every rank's file, save with "
@@ -21,6 +24,9 @@ ONE_SHARD = (
 )
 NO_VALUES = "is on the meta device, so it has no values"
 NESTED = "is a nested tensor, which ddpwatch does not read"
+
+_MAX_CUT_AXES = 8
+"""Each such axis doubles the corners that `tiles` looks at."""
 
 
 def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -72,21 +78,36 @@ class StoredTensor(ABC):
 
     @abstractmethod
     def load(self) -> torch.Tensor:
-        """The whole tensor, on the CPU."""
+        """Returns the whole tensor on the CPU: dequantised, but possibly sparse or strided."""
 
     @property
     def identity(self) -> Hashable:
-        """Equal for two names of one tensor, as tied weights are."""
+        """A value that is equal for two names of one tensor, such as tied weights."""
         return id(self)
 
+    @property
+    def has_values(self) -> bool:
+        """False for a manifest's tensor, of which only the fingerprint is known."""
+        return True
+
     def blocks(self) -> Iterator[torch.Tensor]:
-        """The values in row-major order, as flat, non-empty tensors of bounded size."""
+        """Yields the values in row-major order, as flat, non-empty tensors of bounded size."""
         tensor = self.load()
         yield from split_blocks(tensor.to_dense() if self.spec.sparse else tensor)
 
+    def read_fingerprint(self, dtype: str | None = None) -> Fingerprint:
+        """Returns the fingerprint of the values, after a cast to `dtype` if that is given."""
+        # Imported here, since nothing else in a comparison of files needs the kernels.
+        from ddpwatch.fingerprints import fingerprint, pieces
+
+        if (spec := self.spec).sparse or spec.quantised:
+            tensor = self.load()
+            return fingerprint([tensor.to(getattr(torch, dtype)) if dtype else tensor])[0]
+        return pieces.read_stream(self.blocks(), spec.numel, getattr(torch, dtype or spec.dtype))
+
 
 def split_blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Cuts before it flattens, so that a strided or expanded view is never copied whole."""
+    """Yields flat blocks. It cuts before it flattens, so a strided view is never copied whole."""
     if tensor.numel() == 0:
         return
     if tensor.numel() <= BLOCK_ELEMENTS:
@@ -128,7 +149,7 @@ class Strided(StoredTensor):
 
     @property
     def repeated(self) -> int:
-        """How many more elements it has than the file stores for it."""
+        """The number of elements beyond those that the file stores, as after `expand`."""
         numel = self.spec.numel
         return numel and max(numel - self._span, 0)
 
@@ -173,6 +194,7 @@ class Computed(StoredTensor):
     description: Spec
     compute: Callable[[], torch.Tensor]
     source: Hashable = None
+    """What its values come from. Tensors with an equal source count as tied."""
 
     @property
     def spec(self) -> Spec:
@@ -188,7 +210,7 @@ class Computed(StoredTensor):
 
 @dataclass(frozen=True)
 class Unreadable(StoredTensor):
-    """Fails only when it is used, since it may be beside the weights and not among them."""
+    """A tensor that cannot be read. It fails only when used, since it may not be selected."""
 
     reason: str
 
@@ -205,11 +227,81 @@ class KeyedTensor:
     """A tensor and the keys that lead to it."""
 
     path: tuple[str, ...]
-    # None is a NumPy array: never read, but listed, so that it is not passed over in silence.
     tensor: StoredTensor | None
-    # False for what a module holds outside its state dict.
+    """None stands for a NumPy array, which is never read, but which a note must mention."""
     persistent: bool = True
+    """False for a tensor that a module holds outside its state dict."""
 
     @property
     def dotted(self) -> str:
         return ".".join(self.path)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One saved part of a tensor. What it opens has the box's elements, in any shape."""
+
+    box: Box
+    open: Callable[[], StoredTensor]
+
+    @classmethod
+    def of(cls, box: Box, tensor: StoredTensor) -> "Chunk":
+        return cls(box, lambda: tensor)
+
+
+def from_chunks(spec: Spec, chunks: Iterable[Chunk], source: Hashable = None) -> StoredTensor:
+    """Joins the parts of a tensor. Tensors with an equal `source` count as tied."""
+    return _joined(spec, spec.shape, chunks, source)
+
+
+def end_to_end(shape: tuple[int, ...], parts: Sequence[StoredTensor]) -> StoredTensor:
+    """Joins flat tensors that follow each other into one of this shape."""
+    chunks, start = [], 0
+    for part in parts:
+        chunks.append(Chunk.of(Box((start,), (part.spec.numel,)), part))
+        start += part.spec.numel
+    return _joined(Spec.of(parts[0].spec.dtype, shape), (math.prod(shape),), chunks, None)
+
+
+def _joined(
+    spec: Spec, grid: tuple[int, ...], chunks: Iterable[Chunk], source: Hashable
+) -> StoredTensor:
+    """Joins chunks that must cover `grid`, the shape in which their boxes lie, exactly once."""
+    filled = sorted((chunk for chunk in chunks if chunk.box.numel), key=lambda chunk: chunk.box)
+    saved = sum(chunk.box.numel for chunk in filled)
+    if saved != spec.numel:
+        return Unreadable(f"has {spec.numel:,} elements, but its saved chunks hold {saved:,}")
+    if len(cut_axes(grid, boxes := [chunk.box for chunk in filled])) > _MAX_CUT_AXES:
+        return Unreadable(f"is cut along more than {_MAX_CUT_AXES} axes, which is the limit")
+    if not tiles(grid, boxes):
+        return Unreadable("has saved chunks that overlap, and leave a gap")
+    load = functools.partial(_put_together, spec, grid, filled)
+    if all(_is_consecutive(box, grid) for box in boxes):
+        return _ConsecutiveChunks(spec, load, source, tuple(filled))
+    return Computed(spec, load, source)
+
+
+@dataclass(frozen=True)
+class _ConsecutiveChunks(Computed):
+    """A tensor whose chunks follow each other in row-major order, as FSDP's shards do."""
+
+    chunks: tuple[Chunk, ...] = ()
+
+    def blocks(self) -> Iterator[torch.Tensor]:
+        for chunk in self.chunks:
+            yield from chunk.open().blocks()
+
+
+def _put_together(spec: Spec, grid: tuple[int, ...], chunks: Sequence[Chunk]) -> torch.Tensor:
+    if len(chunks) == 1:
+        return chunks[0].open().load().reshape(spec.shape)
+    whole = torch.zeros(grid, dtype=getattr(torch, spec.dtype), device="cpu")
+    for chunk in chunks:
+        whole[chunk.box.slices] = chunk.open().load().reshape(chunk.box.size)
+    return whole.view(spec.shape)
+
+
+def _is_consecutive(box: Box, grid: tuple[int, ...]) -> bool:
+    """Tells whether the box's elements are consecutive in row-major order."""
+    first = next((axis for axis, size in enumerate(box.size) if size > 1), len(box.size))
+    return box.size[first + 1 :] == grid[first + 1 :]

@@ -51,24 +51,18 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     # Imported here, so that --help does not wait for torch.
-    from ddpwatch.checkpoints.diff.as_json import outcome_fields
-    from ddpwatch.checkpoints.diff.as_text import outcome_text
-    from ddpwatch.checkpoints.diff.comparison import compare
-    from ddpwatch.checkpoints.diff.progress import ProgressBar
-    from ddpwatch.checkpoints.diff.sides import DiffScope, open_sides
-    from ddpwatch.checkpoints.errors import blaming
+    from ddpwatch.checkpoints.diff import compare, open_sides
+    from ddpwatch.checkpoints.diff_output import as_json_fields, as_text
+    from ddpwatch.checkpoints.errors import prefix_errors
+    from ddpwatch.checkpoints.progress import ProgressBar
 
     paths = [arguments.first, *arguments.others]
-    with blaming(" and ".join(paths)), closing(ProgressBar(sys.stderr)) as progress:
-        sides = open_sides(paths, DiffScope(arguments.all, tuple(arguments.key)))
-        outcome = compare(sides, progress)
-    if arguments.json:
-        text = _as_json(outcome_fields(outcome))
-    else:
-        text = outcome_text(outcome, arguments.limit)
+    with prefix_errors(" and ".join(paths)), closing(ProgressBar(sys.stderr)) as progress:
+        result = compare(open_sides(paths, arguments.key, everything=arguments.all), progress)
+    text = _as_json(as_json_fields(result)) if arguments.json else as_text(result, arguments.limit)
     if not emit(text, "diff"):
         return TROUBLE
-    return SAME if outcome.same else DIFFERENT
+    return SAME if result.same else DIFFERENT
 
 
 def _as_json(fields: dict[str, object]) -> str:

@@ -33,23 +33,23 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     # Imported here, so that --help does not wait for torch.
-    from ddpwatch.checkpoints.diff.progress import ProgressBar
-    from ddpwatch.checkpoints.errors import blaming
+    from ddpwatch.checkpoints.errors import prefix_errors
     from ddpwatch.checkpoints.manifest import as_text, require_replaceable
+    from ddpwatch.checkpoints.progress import ProgressBar
     from ddpwatch.checkpoints.to_manifest import manifest_of_file
 
     path, output = arguments.checkpoint, arguments.output
     dtype = None if arguments.dtype is None else _dtype(arguments.dtype)
     if output not in (None, "-"):
-        with blaming(output):  # Not only after minutes of reading.
+        with prefix_errors(output):  # Fail now, and not after minutes of reading.
             require_replaceable(output)
-    with blaming(path), closing(ProgressBar(sys.stderr, "reading")) as bar:
+    with prefix_errors(path), closing(ProgressBar(sys.stderr, "reading")) as bar:
         made, left = manifest_of_file(path, dtype, arguments.key, bar, state=arguments.optimizer)
     if left:
         print(f"ddpwatch manifest: left out {listed(left)}; see --key", file=sys.stderr)
     if output in (None, "-"):
         return 0 if emit(as_text(made).rstrip(), "manifest") else TROUBLE
-    with blaming(output):
+    with prefix_errors(output):
         made.save(output)
     return 0
 

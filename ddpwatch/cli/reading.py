@@ -16,7 +16,7 @@ _OWN_CODES = {64 + code: code for code in (0, 1, TROUBLE, INTERRUPTED)}
 
 
 def run_reader(command: Callable[[], int], complain: Callable[[str], None]) -> int:
-    """Returns TROUBLE for any failure, since Python's own exit code 1 would mean "different"."""
+    """Runs a command. Any failure returns TROUBLE, since exit code 1 would mean "different"."""
 
     def guarded() -> int:
         try:
@@ -34,7 +34,7 @@ def run_reader(command: Callable[[], int], complain: Callable[[str], None]) -> i
 
 
 def _in_child(command: Callable[[], int], complain: Callable[[str], None]) -> int:
-    """Short of memory, libraries that torch loads, such as OpenBLAS, call exit(1) themselves."""
+    """Runs it in a child, since libraries such as OpenBLAS call exit(1) when memory is short."""
     try:
         child = os.fork()
     except OSError as error:
@@ -61,7 +61,7 @@ def _in_child(command: Callable[[], int], complain: Callable[[str], None]) -> in
 
 
 def emit(text: str, command: str) -> bool:
-    """Returns False if the result could not be written. A reader such as `head` may leave early."""
+    """Prints the result, and returns False if that failed. A closed pipe is no failure."""
     encoding = sys.stdout.encoding or "utf-8"
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from ddpwatch.checkpoints.manifest import differing_element
+from ddpwatch.checkpoints.differences import Difference, DifferenceKind, estimate
 from ddpwatch.checkpoints.stored import Spec
 from ddpwatch.core.boxes import Box
 from ddpwatch.core.fingerprint import Fingerprint, relative_distance
@@ -17,30 +17,29 @@ from ddpwatch.layout.shards import ShardSpec
 from ddpwatch.manifests.contributions import ToRead
 from ddpwatch.manifests.records import WholeTensor
 from ddpwatch.verification.leftovers import Leftovers
-from ddpwatch.verification.local import Outcome
+from ddpwatch.verification.local import Outcome, for_report
 from ddpwatch.verification.pairing import Paired
-from ddpwatch.verification.records import Mismatch, MismatchKind
 from ddpwatch.verification.reference import Reference
 
 _SHUFFLED = 0.5
-"""Values that have all moved have a drift of about √2."""
+"""The drift above which values may have been shuffled. A full shuffle gives about √2."""
 
 
 def requests(reference: Reference, pairs: Sequence[Paired]) -> list[ToRead]:
-    """Each tensor is read under the manifest's name, and cast to the manifest's dtype."""
+    """Asks for each tensor under the manifest's name, cast to the manifest's dtype."""
     return [
-        ToRead(paired.tensor, (key,), _cast(reference, key))
+        ToRead(paired.tensor, (key,), _saved_dtype(reference, key))
         for paired in pairs
-        for key in (() if paired.set_aside else paired.keys.values())
+        for key in (() if paired.skip_reason else paired.keys.values())
     ]
 
 
 def leftover_requests(reference: Reference, found: Sequence[Leftovers]) -> list[ToRead]:
-    """Each tensor is read under its own name, in each dtype that it may have in the manifest."""
+    """Asks for each leftover under its own name, in each dtype that the manifest may give it."""
     return [
         ToRead(piece, (f"{name} as {cast}",), cast)
         for group in found
-        for cast in {_cast(reference, key) for key in group.keys}
+        for cast in {_saved_dtype(reference, key) for key in group.keys}
         for name, pieces in group.held.items()
         for piece in pieces
     ]
@@ -49,11 +48,13 @@ def leftover_requests(reference: Reference, found: Sequence[Leftovers]) -> list[
 def saved_alike(
     reference: Reference, wholes: Mapping[str, WholeTensor], group: Leftovers
 ) -> dict[str, list[str]]:
-    """For each name, the keys with the fingerprint of one of its replicas."""
+    """Returns, for each leftover weight, the keys with the fingerprint of one of its replicas."""
     saved: dict[object, list[str]] = defaultdict(list)
     for key in group.keys:
-        saved[_cast(reference, key), reference.checkpoint.fingerprint(key)].append(key)
-    casts = {_cast(reference, key) for key in group.keys}
+        saved[_saved_dtype(reference, key), reference.checkpoint[key].read_fingerprint()].append(
+            key
+        )
+    casts = {_saved_dtype(reference, key) for key in group.keys}
     return {
         name: sorted(
             key
@@ -65,52 +66,53 @@ def saved_alike(
     }
 
 
-def _cast(reference: Reference, key: str) -> torch.dtype | None:
-    spec = reference.checkpoint.spec(key)
+def _saved_dtype(reference: Reference, key: str) -> torch.dtype | None:
+    spec = reference.checkpoint[key].spec
     return getattr(torch, spec.dtype) if spec.floating else None
 
 
 class ByFingerprints:
-    """The judge for a manifest."""
+    """Compares whole tensors, which all ranks have put together, with a manifest."""
 
     def __init__(self, reference: Reference, wholes: Mapping[str, WholeTensor], rank: int) -> None:
         self._manifest, self._wholes, self._rank = reference.checkpoint, wholes, rank
         self._narrowed: dict[str, dict[str, None]] = defaultdict(dict)
         self._names: dict[Fingerprint, list[str]] = defaultdict(list)
         for key in self._manifest.names:
-            self._names[self._manifest.fingerprint(key)].append(reference.as_in_model(key))
+            name = reference.pairing.as_name(key)
+            self._names[self._manifest[key].read_fingerprint()].append(name)
 
     def compare(self, name: str, key: str, tensor: ModelTensor, shard: ShardSpec) -> Outcome:
-        whole, spec, kind = self._wholes[key], self._manifest.spec(key), tensor.kind
+        whole, spec, kind = self._wholes[key], self._manifest[key].spec, tensor.kind
         if not whole.versions:
             if whole.unreadable or whole.lacking:  # The ranks that lack it report that.
                 return whole.problem if whole.unreadable else None
-            return Mismatch(name, kind, MismatchKind.PIECES, printable(whole.problem, 400))
+            return Difference(name, DifferenceKind.PIECES, printable(whole.problem, 400), kind=kind)
         if whole.dtype != spec.dtype:
             words = f"dtype {whole.dtype} in the model, {spec.dtype} in the manifest"
-            return Mismatch(name, kind, MismatchKind.VALUES, words)
+            return Difference(name, DifferenceKind.DTYPE, words, kind=kind)
         if not shard.size or tensor.overwritten:
             return None
-        saved, own = self._manifest.fingerprint(key), self._own(whole)
+        saved, own = self._manifest[key].read_fingerprint(), self._own(whole)
         step, saved_step = map(_rounding_step, (tensor.data.dtype, getattr(torch, spec.dtype)))
         if saved in own:
             if step < saved_step:
                 self._narrowed[spec.dtype][name] = None
             return None
         if not own:
-            return Mismatch(name, kind, MismatchKind.VALUES)
+            return Difference(name, DifferenceKind.VALUES, kind=kind)
         held, drift = own[0], relative_distance(saved, own[:1])
         if step > saved_step and drift < step:
             return (
                 f"the manifest is of {spec.dtype} values, and the model has rounded them. Make "
                 f"it with dtype={tensor.data.dtype}"
             )
-        index = differing_element(held, saved, spec)
-        if index and not _holds(shard, tensor, index):
+        change = estimate(saved, held, spec)
+        if change.index and not _holds(shard, tensor, change.index):
             return None
         how, words = self._explain(held, saved, spec, drift)
-        known = drift if math.isfinite(drift) else None
-        return Mismatch(name, kind, how, words, held.hash, known, index, spec.numel)
+        reported = for_report(change, spec.numel, change.index)
+        return Difference(name, how, words, reported, kind, held.hash)
 
     def is_finite(self, paired: Paired) -> bool:
         wholes = filter(None, map(self._wholes.get, paired.keys.values()))
@@ -124,21 +126,22 @@ class ByFingerprints:
             )
 
     def _own(self, whole: WholeTensor) -> list[Fingerprint]:
-        """The versions that this rank's pieces are part of."""
+        """Returns the fingerprints of the replicas that this rank's pieces are part of."""
         versions = (each for each in whole.versions if self._rank in each.ranks)
         return [Fingerprint.from_bytes(each.fingerprint) for each in versions]
 
     def _explain(
         self, held: Fingerprint, saved: Fingerprint, spec: Spec, drift: float
-    ) -> tuple[MismatchKind, str]:
+    ) -> tuple[DifferenceKind, str]:
+        """Tells from the fingerprints whether the tensor was swapped or reordered."""
         if not held.finite:
-            return MismatchKind.VALUES, "NaN or Inf"
+            return DifferenceKind.VALUES, "NaN or Inf"
         # The parity of a constant tensor is zero, and many layers hold the same one.
         if held.parity and (others := self._names.get(held)):
-            return MismatchKind.SWAPPED, f"the values of {listed(others, 1)}"
+            return DifferenceKind.SWAPPED, f"the values of {listed(others, 1)}"
         if not spec.sparse and _is_reordered(held, saved, saved.nbytes // spec.numel, drift):
-            return MismatchKind.REORDERED, "probably the same values, reordered"
-        return MismatchKind.VALUES, ""
+            return DifferenceKind.REORDERED, "probably the same values, reordered"
+        return DifferenceKind.VALUES, ""
 
 
 def _rounding_step(dtype: torch.dtype) -> float:
@@ -151,7 +154,7 @@ def _holds(shard: ShardSpec, tensor: ModelTensor, index: tuple[int, ...]) -> boo
 
 
 def _is_reordered(held: Fingerprint, saved: Fingerprint, itemsize: int, drift: float) -> bool:
-    """The parity, an XOR of all 16-byte units, does not depend on their order."""
+    """Goes by the parity, an XOR of all 16-byte units, which does not depend on their order."""
     # A change of sign or of exponent in every element can cancel in it too.
     alike = sum(a * b for a, b in zip(held.sketch, saved.sketch, strict=True))
     scaled = math.isclose(abs(alike), held.norm() * saved.norm(), rel_tol=1e-9)
@@ -165,7 +168,7 @@ def _is_reordered(held: Fingerprint, saved: Fingerprint, itemsize: int, drift: f
 
 
 def _folded(parity: int, itemsize: int) -> int:
-    """The XOR of all elements."""
+    """Returns the XOR of all elements, given that of all 16-byte units."""
     bits = 8 * UNIT_BYTES
     while bits > 8 * itemsize:
         bits //= 2

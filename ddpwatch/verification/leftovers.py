@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ddpwatch.checkpoints.pairing import ABSENT
 from ddpwatch.core.state_names import is_state
 from ddpwatch.layout.model_tensors import ModelTensor
 from ddpwatch.layout.shards import ShardSpec
-from ddpwatch.verification.pairing import ABSENT, RankPairs
+from ddpwatch.verification.pairing import RankPairs
 from ddpwatch.verification.reference import Reference
 
 
@@ -17,7 +18,7 @@ class Leftovers:
     """The weights of one shape that only the model names, and those that only the file does."""
 
     held: dict[str, list[ModelTensor]]
-    """By name, this rank's pieces."""
+    """This rank's pieces of each weight, by name."""
     keys: list[str]
 
 
@@ -25,9 +26,9 @@ class Renames(NamedTuple):
     """The leftovers that were found to be equal."""
 
     names: dict[str, str]
-    """By the checkpoint's name, the model's."""
+    """The model's name for each key."""
     unproven: list[str]
-    """The model's names that others could have been swapped with, for all that the names say."""
+    """The names that had several keys to choose from, so that a swap would not be seen."""
 
 
 Matcher = Callable[[Leftovers], Mapping[str, Sequence[str]]]
@@ -35,9 +36,9 @@ Matcher = Callable[[Leftovers], Mapping[str, Sequence[str]]]
 
 
 def leftovers(paired: RankPairs, reference: Reference) -> list[Leftovers]:
-    """For each shape that both sides have left over."""
+    """Groups the unpaired weights by shape, for each shape that both sides have left over."""
     held: dict[tuple[int, ...], dict[str, list[ModelTensor]]] = defaultdict(dict)
-    for tensor in (each.tensor for each in paired.pairs if each.set_aside == ABSENT):
+    for tensor in (each.tensor for each in paired.pairs if each.skip_reason == ABSENT):
         if isinstance(tensor.shard, ShardSpec) and not is_state(name := tensor.names[0]):
             held[tensor.shard.whole].setdefault(name, []).append(tensor)
     keys = defaultdict(list)
@@ -47,6 +48,7 @@ def leftovers(paired: RankPairs, reference: Reference) -> list[Leftovers]:
 
 
 def by_values(found: Sequence[Leftovers], equal_keys: Matcher) -> Renames:
+    """Pairs each leftover weight with a key that has its values."""
     renames = Renames({}, [])
     for group in (part for each in found for part in _by_common_words(each)):
         # An empty shard equals every key, so it chooses last.
@@ -58,7 +60,7 @@ def by_values(found: Sequence[Leftovers], equal_keys: Matcher) -> Renames:
 
 
 def _by_common_words(group: Leftovers) -> Iterator[Leftovers]:
-    """Keeps layer 0 from being paired with layer 1 where the names say which is which."""
+    """Splits a group by the words that both sides use, so layer 0 is not paired with layer 1."""
     ours, theirs = (
         {w for name in side for w in name.split(".")} for side in (group.held, group.keys)
     )

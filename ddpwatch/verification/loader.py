@@ -1,6 +1,6 @@
-"""What Transformers' loader does to a checkpoint's tensors on their way into a model.
+"""Applies the rules by which Transformers' loader renames, splits and fuses saved tensors.
 
-The rules are the library's own. It is never imported: a job that has such a model has done that.
+The rules are the library's own. It is never imported here: a job with such a model has done that.
 """
 
 import copy
@@ -33,12 +33,12 @@ class PretrainedLoader:
 
     @classmethod
     def of(cls, subject: object) -> "PretrainedLoader | None":
-        """None unless there is exactly one such model, since a file might be that of either."""
+        """Returns None unless the subject holds exactly one such model: a file may be of either."""
         found = list(_pretrained_models(subject, ""))
         return cls(*found[0]) if len(found) == 1 else None
 
-    def readings(self, saved: _Tensors, own: Collection[str]) -> Iterator[_Tensors]:
-        """The checkpoint under the rules that `from_pretrained` used, and under the class's own."""
+    def as_loaded(self, saved: _Tensors, own: Collection[str]) -> Iterator[_Tensors]:
+        """Yields the tensors under the rules that `from_pretrained` used, then the class's own."""
         try:
             yield self._read(saved, own, getattr(self._model, "_weight_conversions", None) or [])
             rules = sys.modules["transformers.conversion_mapping"].get_model_conversion_mapping
@@ -47,7 +47,7 @@ class PretrainedLoader:
             log.debug("ddpwatch: cannot follow Transformers' loader", exc_info=error)
 
     def discarded(self, keys: Collection[str]) -> set[str]:
-        """The keys that the model's class declares obsolete, such as GPT-2's attention masks."""
+        """Returns the keys that the class declares obsolete, such as GPT-2's attention masks."""
         info = SimpleNamespace(missing_keys=set(), unexpected_keys=set(keys))
         try:
             self._model._adjust_missing_and_unexpected_keys(info)
@@ -56,7 +56,7 @@ class PretrainedLoader:
         return set(keys).difference(info.unexpected_keys)
 
     def other_heads(self, keys: Collection[str], saved: Collection[str]) -> list[str]:
-        """The keys of other tasks' heads, which `from_pretrained` leaves out by design."""
+        """Returns the keys of other tasks' heads, which `from_pretrained` skips by design."""
         if not self._model.name_or_path:
             return []
         modules = {bare_name(f"{path}.") for path, _ in internals.named_modules(self._model)}
@@ -94,12 +94,12 @@ class PretrainedLoader:
         return read
 
     def _place(self, name: str, own: Collection[str]) -> str | None:
-        """A model with a head and its base model load each other's checkpoints."""
+        """Finds the model's name for a tensor, with or without the base model's prefix."""
         places = (self._path + n for n in (name, name.removeprefix(self._base), self._base + name))
         return next((place for place in places if place in own), None)
 
     def _converted(self, rule: Any, place: str, parts: Mapping[str, _Source]) -> _Tensors:
-        """The conversion runs on the meta device now, and on values as each result is read."""
+        """Converts on the meta device now, and converts the values when a result is read."""
         name = place.removeprefix(self._path)
 
         def convert(*, meta: bool) -> dict[str, Tensor]:
@@ -122,7 +122,7 @@ class PretrainedLoader:
 
 
 def _pretrained_models(subject: object, path: str) -> Iterator[tuple[nn.Module, str]]:
-    """The outermost ones, each with the start of its tensors' names."""
+    """Yields each outermost `PreTrainedModel`, with the start of its tensors' names."""
     if isinstance(subject, nn.Module):
         kind = internals.loaded_class("transformers.modeling_utils", "PreTrainedModel")
         outer: list[str] = []
@@ -140,7 +140,7 @@ def _pretrained_models(subject: object, path: str) -> Iterator[tuple[nn.Module, 
 
 
 def _in_numeric_order(key: str) -> list[str]:
-    """Expert 10 comes after expert 9."""
+    """Returns a sort key under which expert 10 comes after expert 9."""
     return [part.zfill(20) if part.isdecimal() else part for part in key.split(".")]
 
 

@@ -2,53 +2,20 @@
 
 from dataclasses import dataclass
 
+from ddpwatch.checkpoints.differences import Difference, DifferenceKind
 from ddpwatch.core.records import RankInfo
 from ddpwatch.core.report import Kind, Report
 from ddpwatch.core.state_names import is_state
-from ddpwatch.core.text import StrEnum
+
+# The checkpoint is side A of a difference, and the model side B.
+NOT_IN_MODEL, NOT_IN_CHECKPOINT = DifferenceKind.ONLY_IN_A, DifferenceKind.ONLY_IN_B
 
 
-class MismatchKind(StrEnum):
-    """In what way a tensor departs from the checkpoint."""
-
-    SHAPE = "shape"
-    NO_VALUES = "no_values"
-    ROUNDED = "rounded"
-    """One side is the other, rounded to a narrower dtype."""
-    VALUES = "values"
-    SWAPPED = "swapped"
-    """It holds what a manifest has under another name."""
-    REORDERED = "reordered"
-    PIECES = "pieces"
-    """The ranks' pieces of it do not make up one tensor."""
-    STALE = "stale"
-    """The shard is right, but the copy that FSDP has kept gathered is not."""
-    NOT_SAVED = "not_saved"
-    NOT_HELD = "not_held"
-    """The checkpoint has it, and the model or the optimizer does not."""
-
-
-@dataclass(frozen=True)
-class Mismatch:
-    """How a rank's part of a tensor departs from the checkpoint."""
-
-    name: str
-    kind: Kind
-    how: MismatchKind
-    words: str = ""
-    held: int = 0
-    """Equal on ranks that hold the same values."""
-    drift: float | None = None
-    index: tuple[int, ...] | None = None
-    """In the whole tensor, where exactly one element of the part differs."""
-    elements: int = 0
-    """Of the whole tensor."""
-
-    @classmethod
-    def not_held(cls, name: str) -> "Mismatch":
-        if is_state(name):
-            return cls(name, Kind.OPTIMIZER_STATE, MismatchKind.NOT_HELD, "not restored")
-        return cls(name, Kind.PARAMETER, MismatchKind.NOT_HELD, "missing from the model")
+def not_in_model(name: str) -> Difference:
+    """Describes a tensor that the checkpoint has, and the model or the optimizer does not."""
+    if is_state(name):
+        return Difference(name, NOT_IN_MODEL, "not restored", kind=Kind.OPTIMIZER_STATE)
+    return Difference(name, NOT_IN_MODEL, "missing from the model")
 
 
 @dataclass(frozen=True)
@@ -60,7 +27,7 @@ class RankResult:
     conclusive: bool
     """The model has tensors in common with the checkpoint, and could read all of them."""
     differing: int
-    mismatches: tuple[Mismatch, ...]
+    differences: tuple[Difference, ...]
     """The worst of the `differing` tensors."""
     spare: tuple[str, ...]
     """The checkpoint's tensors for which this rank's model has no place."""
@@ -78,9 +45,9 @@ class RankAnswer:
     rank: int
     result: RankResult | None = None
     unreadable: str = ""
-    """The checkpoint's fault."""
+    """Why the checkpoint could not be read."""
     failure: str = ""
-    """Any other."""
+    """Any other error."""
     has_manifest: bool = False
     """There is no result yet, since that takes the other ranks' pieces."""
 

@@ -83,10 +83,10 @@ def raw_bytes(tensor):
 
 
 def assert_holds(source: Path | dict, expected):
-    with open_checkpoint(source) as checkpoint:
-        assert sorted(checkpoint.names) == sorted(expected)
-        for name, tensor in expected.items():
-            loaded = checkpoint.load(name)
-            assert (loaded.dtype, loaded.shape) == (tensor.dtype, tensor.shape), name
-            assert raw_bytes(loaded) == raw_bytes(tensor), name
-            assert b"".join(map(raw_bytes, checkpoint.blocks(name))) == raw_bytes(tensor), name
+    checkpoint = open_checkpoint(source)
+    assert sorted(checkpoint.names) == sorted(expected)
+    for name, tensor in expected.items():
+        loaded = checkpoint[name].load()
+        assert (loaded.dtype, loaded.shape) == (tensor.dtype, tensor.shape), name
+        assert raw_bytes(loaded) == raw_bytes(tensor), name
+        assert b"".join(map(raw_bytes, checkpoint[name].blocks())) == raw_bytes(tensor), name

@@ -38,11 +38,11 @@ def main(folder: Path, rank: int) -> None:
     state["partial"] = DTensor.from_local(whole["copy"], mesh, [Partial()])
     torch.save(state, folder / f"rank_{rank}.pt")
     if rank == 1:  # Alone, so that a collective would have no partner.
-        open_checkpoint(folder / "saved").load("columns")
+        open_checkpoint(folder / "saved")["columns"].load()
         checkpoint, answers = open_checkpoint(state), {}
         for name in checkpoint.names:
             try:
-                answers[name] = checkpoint.load(name).tolist()
+                answers[name] = checkpoint[name].load().tolist()
             except CheckpointError as error:
                 answers[name] = str(error)
         (folder / "live.json").write_text(json.dumps(answers))

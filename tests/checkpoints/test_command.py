@@ -12,10 +12,9 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from ddpwatch.checkpoints import open_checkpoint
-from ddpwatch.checkpoints.diff import as_text
-from ddpwatch.checkpoints.diff.comparison import compare
-from ddpwatch.checkpoints.diff.progress import ProgressBar
+from ddpwatch.checkpoints import diff_output, open_checkpoint
+from ddpwatch.checkpoints.diff import compare
+from ddpwatch.checkpoints.progress import ProgressBar
 from tests.checkpoints import samples
 from tests.checkpoints.samples import prefixed, weights
 
@@ -202,5 +201,5 @@ def test_a_torch_that_cannot_load_is_trouble_and_no_difference(tmp_path, failure
 
 
 def test_a_fault_while_wording_the_result_is_trouble(diff, monkeypatch):
-    monkeypatch.setattr(as_text, "outcome_text", Mock(side_effect=MemoryError))
+    monkeypatch.setattr(diff_output, "as_text", Mock(side_effect=MemoryError))
     assert "MemoryError" in diff(weights(), weights()).trouble

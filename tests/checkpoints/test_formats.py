@@ -92,7 +92,10 @@ def test_a_pickled_module_reads_as_its_state_dict(write, tmp_path):
     assert_holds(write(model, tmp_path / "alone"), model.state_dict())
     assert_holds(write({"model": model, "epoch": 3}, tmp_path / "nested"), model.state_dict())
     assert_holds({"model": model}, model.state_dict())
-    assert [group.key for group in open_checkpoint(tmp_path / "alone").beside] == ["cache", "table"]
+    assert [group.key for group in open_checkpoint(tmp_path / "alone").selection.beside] == [
+        "cache",
+        "table",
+    ]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -153,7 +156,7 @@ def test_sparse_tensors_stay_sparse(layout, tmp_path):
     dense = torch.randn(4, 6).relu()
     blocks = {"blocksize": (2, 2)} if layout == torch.sparse_bsc else {}
     path = samples.save_zip({"w": dense.to_sparse(layout=layout, **blocks)}, tmp_path / "saved")
-    loaded = open_checkpoint(path).load("w")
+    loaded = open_checkpoint(path)["w"].load()
     assert loaded.layout == layout
     assert torch.equal(loaded.to_dense(), dense)
 
@@ -202,8 +205,9 @@ def test_an_index_that_an_editor_saved_again(encoding, tmp_path):
 
 def test_reading_ignores_the_default_device(tmp_path):
     path = samples.save_zip({"w": torch.ones(2), "empty": torch.ones(0)}, tmp_path / "saved")
-    with torch.device("meta"), open_checkpoint(path) as checkpoint:
-        assert {checkpoint.load(name).device.type for name in checkpoint.names} == {"cpu"}
+    with torch.device("meta"):
+        checkpoint = open_checkpoint(path)
+        assert {checkpoint[name].load().device.type for name in checkpoint.names} == {"cpu"}
 
 
 def test_a_file_replaced_after_opening_is_not_mixed_with_the_old_one(tmp_path):
@@ -211,4 +215,4 @@ def test_a_file_replaced_after_opening_is_not_mixed_with_the_old_one(tmp_path):
     checkpoint = open_checkpoint(path)
     shutil.move(samples.save_zip({"model": weights(1)}, tmp_path / "next.pt"), path)
     with pytest.raises(CheckpointError, match=r"latest\.pt: 0\.weight: the file changed"):
-        checkpoint.load("0.weight")
+        checkpoint["0.weight"].load()

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from ddpwatch.checkpoints import open_checkpoint
-from ddpwatch.checkpoints.chunked import Chunk, from_chunks
-from ddpwatch.checkpoints.stored import Spec
+from ddpwatch.checkpoints.stored import Chunk, Spec, from_chunks
 from ddpwatch.core.boxes import Box
 
 

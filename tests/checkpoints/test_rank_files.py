@@ -64,7 +64,7 @@ def test_replicas_that_disagree_are_trouble(saved, diff):
     words = "stem.weight: its replicas disagree: model_world_size_4_rank_1.pt and"
     assert words in diff(saved[0] / "diverged", network().state_dict()).trouble
     assert torch.equal(
-        open_checkpoint(saved[0] / "diverged").load("stem.bias"), network().stem.bias
+        open_checkpoint(saved[0] / "diverged")["stem.bias"].load(), network().stem.bias
     )
 
 

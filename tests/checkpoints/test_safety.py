@@ -9,8 +9,7 @@ import sys
 import pytest
 import torch
 
-from ddpwatch.checkpoints import CheckpointError, open_checkpoint
-from ddpwatch.checkpoints import tree as tree_module
+from ddpwatch.checkpoints import CheckpointError, containers, open_checkpoint
 from ddpwatch.checkpoints.inert_pickle import InertObject, parse_pickle
 from tests.checkpoints import samples
 from tests.checkpoints.samples import assert_holds, weights
@@ -84,7 +83,7 @@ def test_every_opcode_that_calls_makes_only_a_record(program, tmp_path, monkeypa
 
 
 def test_containers_that_share_their_children_end_quickly(tmp_path, monkeypatch):
-    monkeypatch.setattr(tree_module, "_MAX_TENSORS", 1000)
+    monkeypatch.setattr(containers, "_MAX_TENSORS", 1000)
     barren, fertile = [[]], [torch.ones(1)]
     for _ in range(60):
         barren, fertile = [barren, barren], [fertile, fertile]

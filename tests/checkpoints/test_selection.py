@@ -9,7 +9,8 @@ import pathlib
 import pytest
 import torch
 
-from ddpwatch.checkpoints import holder_prefix, open_checkpoint
+from ddpwatch.checkpoints import open_checkpoint
+from ddpwatch.checkpoints.pairing import trainer_prefix
 from tests.checkpoints import samples
 from tests.checkpoints.samples import assert_holds, optimizer_state, prefixed, weights
 
@@ -134,7 +135,7 @@ def test_numpy_arrays_among_the_weights_are_named(diff):
 def test_an_unreadable_tensor_beside_the_model_is_harmless():
     saved = {"model": weights(), "optimizer": {"slot": torch.empty(2, device="meta")}}
     assert_holds(saved, weights())
-    assert [group.key for group in open_checkpoint(saved).beside] == ["optimizer"]
+    assert [group.key for group in open_checkpoint(saved).selection.beside] == ["optimizer"]
 
 
 @pytest.mark.parametrize(
@@ -148,4 +149,4 @@ def test_an_unreadable_tensor_beside_the_model_is_harmless():
     ],
 )
 def test_only_a_holders_prefix_is_dropped_and_never_into_a_collision(names, wanted, prefix):
-    assert holder_prefix(names, wanted) == prefix
+    assert trainer_prefix(names, wanted) == prefix

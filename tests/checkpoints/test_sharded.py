@@ -44,10 +44,10 @@ def test_chunks_are_put_together(folder, whole, diff):
 
 def test_one_ranks_file_is_not_passed_off_as_the_model(folder, whole, diff):
     checkpoint = open_checkpoint(folder / "rank_0.pt")
-    assert torch.equal(checkpoint.load("copy"), whole["copy"])
+    assert torch.equal(checkpoint["copy"].load(), whole["copy"])
     for name, kind in SHARDED.items():
         with pytest.raises(CheckpointError, match=rf"{name}: holds only one rank's shard \({kind}"):
-            checkpoint.load(name)
+            checkpoint[name].load()
     assert "gather a full state dict" in diff(folder / "rank_0.pt", folder / "rank_1.pt").trouble
 
 

@@ -113,7 +113,7 @@ def test_tensors_without_values(diff):
     assert "freed" in diff({"w": freed}, {"w": freed}).trouble
     for tensor, cause in ((freed, "freed"), (torch.nn.LazyLinear(2).weight, "lazy module")):
         with pytest.raises(CheckpointError, match=f"the state dict: w: .*{cause}"):
-            open_checkpoint({"w": tensor}).load("w")
+            open_checkpoint({"w": tensor})["w"].load()
 
 
 def test_a_source_of_the_wrong_type():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ddpwatch.checkpoints import stored
-from ddpwatch.checkpoints.regions import Region
+from ddpwatch.checkpoints.files import Region
 from tests.checkpoints.samples import WRITERS
 
 pytestmark = pytest.mark.usefixtures("tiny_blocks")

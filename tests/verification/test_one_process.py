@@ -11,7 +11,7 @@ from torch import nn
 
 import ddpwatch
 from ddpwatch import Cause, CheckpointError, Kind, Report, Status
-from ddpwatch.checkpoints import Checkpoint
+from ddpwatch.checkpoints.stored import Strided
 from tests.verification.models import NAMES, Net, assert_holds, nudged, wrong_ranks
 
 
@@ -256,15 +256,15 @@ def test_a_pattern_that_matches_nothing_is_pointed_out(path):
 
 
 def test_one_tensor_of_the_file_is_in_memory_at_a_time(path, monkeypatch):
-    loaded, alive, load = [], [], Checkpoint.load
+    loaded, alive, load = [], [], Strided.load
 
-    def watched(self, name):
+    def watched(self):
         alive.append(sum(storage() is not None for storage in loaded))
-        tensor = load(self, name)
+        tensor = load(self)
         loaded.append(weakref.ref(tensor.untyped_storage()))
         return tensor
 
-    monkeypatch.setattr(Checkpoint, "load", watched)
+    monkeypatch.setattr(Strided, "load", watched)
     assert ddpwatch.verify(Net(seed=1), path).diverged_tensors == len(NAMES)
     assert alive == [0] * len(NAMES)
 

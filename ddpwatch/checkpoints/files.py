@@ -1,25 +1,33 @@
-"""Byte ranges of files, read with plain reads.
+"""Reads files: byte ranges, JSON, and the further files that an index lists.
 
-A memory map would keep every touched page resident, and kill the process if the file shrank.
+The reads are plain ones. A memory map would keep every touched page resident, and kill the process
+if the file shrank.
 """
 
 import io
+import json
 import os
 import stat
 import zlib
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ddpwatch.checkpoints.errors import Unusable
 
+_MAX_JSON_BYTES = 200_000_000
+
 
 @dataclass(frozen=True)
 class Region:
-    """Holds no descriptor, since a distributed checkpoint can have thousands of files."""
+    """A range of bytes in a file.
+
+    It keeps no file open, since a distributed checkpoint can have thousands of them.
+    """
 
     path: Path
     version: tuple[int, int]
+    """The size and modification time of the file when it was opened."""
     start: int
     size: int
 
@@ -31,6 +39,7 @@ class Region:
         return cls(path, _version(status), 0, status.st_size)
 
     def part(self, start: int, size: int) -> "Region":
+        """Returns a range within this one. Raises Unusable if it reaches past the end."""
         if start < 0 or size < 0:
             raise Unusable("damaged: it gives a negative offset or length")
         if start + size > self.size:
@@ -99,3 +108,45 @@ class _RegionFile(io.RawIOBase):
         buffer[:size] = self._region.read(self._position, size)
         self._position += size
         return size
+
+
+def listed_file(folder: Path, relative: str) -> Path:
+    """Returns a file that an index names, which must lie in the index's folder.
+
+    Only the text of the path is checked, since the Hugging Face cache is made of links.
+    """
+    # Windows' rules know both separators and drive letters, so they are the stricter ones.
+    parsed = PureWindowsPath(relative)
+    if parsed.anchor or ".." in parsed.parts:
+        raise Unusable(f"lists {relative}, which is outside its folder")
+    if not (folder / relative).exists():
+        raise Unusable(f"lists {relative}, which is missing")
+    return folder / relative
+
+
+def read_json(file: Region) -> Any:
+    """Reads an index or a manifest."""
+    if file.size > _MAX_JSON_BYTES:
+        raise Unusable(f"larger than {_MAX_JSON_BYTES:,} bytes, the limit for JSON")
+    if not (data := file.read(0, file.size)).strip():
+        raise Unusable("the file is empty")
+    try:
+        return parse_json(data, "its JSON")
+    except UnicodeDecodeError:
+        raise Unusable("not JSON, so no manifest; `ddpwatch manifest` makes one") from None
+    except ValueError as error:
+        raise Unusable(f"truncated or invalid JSON: {error}") from error
+
+
+def parse_json(data: bytearray, subject: str) -> Any:
+    """Parses JSON, and refuses a repeated name, of which json.loads would keep only the last."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(mapping := dict(pairs)) < len(pairs):
+            raise Unusable(f"damaged: {subject} gives one name twice")
+        return mapping
+
+    try:
+        return json.loads(data, object_pairs_hook=without_repeats)
+    except RecursionError:
+        raise Unusable(f"{subject} is nested too deeply to read") from None

@@ -1,4 +1,4 @@
-"""Finds every tensor in a nest of containers, live or parsed from a pickle."""
+"""Finds every tensor in nested containers, which are in memory or were parsed from a pickle."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -7,12 +7,21 @@ import torch
 
 from ddpwatch.checkpoints.errors import Unusable
 from ddpwatch.checkpoints.inert_pickle import InertObject
-from ddpwatch.checkpoints.stored import KeyedTensor, StoredTensor
+from ddpwatch.checkpoints.stored import (
+    NESTED,
+    NO_VALUES,
+    ONE_SHARD,
+    Computed,
+    KeyedTensor,
+    Spec,
+    StoredTensor,
+    Unreadable,
+)
 from ddpwatch.compat import subclasses
 
 _MAX_TENSORS = 1_000_000
 _MAX_NAME = 10_000
-# Containers that share their children can spell out billions of paths in a few hundred bytes.
+# Containers that share their children can describe billions of paths in a few hundred bytes.
 _FREE_REPEATS, _REPEATS_PER_ITEM = 50_000, 16
 _SCALARS = (str, bytes, int, float, type(None))
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -23,6 +32,7 @@ Keys = tuple[str, ...]
 def find_tensors(
     root: object, recognise: Callable[[object], StoredTensor | None]
 ) -> list[KeyedTensor]:
+    """Lists each value that `recognise` takes for a tensor, with the keys that lead to it."""
     walk = _Walk(recognise)
     try:
         walk.visit(root, (), in_module=False)
@@ -37,7 +47,7 @@ class _Walk:
     def __init__(self, recognise: Callable[[object], StoredTensor | None]) -> None:
         self.entries: list[KeyedTensor] = []
         self._recognise = recognise
-        # Containers being visited or found barren, kept alive so that their ids stay theirs.
+        # Containers that are being visited or hold no tensor. Keeping them keeps their ids unique.
         self._closed: dict[int, object] = {}
         self._entered: dict[int, object] = {}
         self._repeats_left = _FREE_REPEATS
@@ -66,7 +76,7 @@ class _Walk:
             del self._closed[id(value)]
 
     def _visit_module(self, attributes: Mapping[Any, Any], path: Keys, in_module: bool) -> None:
-        """Gives the names that `state_dict()` would. Calling it is a collective under FSDP."""
+        """Names tensors as `state_dict()` would, without that call, a collective under FSDP."""
         transient = attributes.get("_non_persistent_buffers_set", ())
         if isinstance(transient, InertObject):
             transient = transient.args[0] if transient.args else ()
@@ -101,7 +111,7 @@ class _Walk:
 
 
 def _extend(path: Keys, key: str, in_module: bool) -> Keys:
-    """A module's tensors get one dotted key each, so a submodule called `model` is no nesting."""
+    """Adds a key. Within a module it is joined with a dot, so `model` is no nested model."""
     return (*path[:-1], f"{path[-1]}.{key}") if in_module else (*path, key)
 
 
@@ -112,7 +122,7 @@ def _attributes(value: object) -> Mapping[Any, Any]:
 
 
 def _children(value: object) -> Iterator[tuple[str | None, object]]:
-    """Each child with its key, or with None where it adds nothing to the path."""
+    """Yields each child with its key, or with None where it adds nothing to the path."""
     if isinstance(value, Mapping):
         yield from _keyed(value.items())
     elif isinstance(value, list | tuple):
@@ -154,3 +164,52 @@ def _is_numpy_array(value: object) -> bool:
             ("._reconstruct", "._frombuffer")
         )
     return (type(value).__module__, type(value).__name__) == ("numpy", "ndarray")
+
+
+def live_tensor(value: object) -> StoredTensor | None:
+    """Describes a tensor in memory. Returns None for any other value."""
+    if not isinstance(value, torch.Tensor):
+        return None
+    # The classes are recognised by name, since importing them is slow, and fails in some builds.
+    lineage = {base.__name__ for base in type(value).__mro__}
+    for kind in lineage & {"DTensor", "ShardedTensor"}:
+        local = _only_local_part(value, kind)
+        if local is None or local.shape != value.size():
+            # Gathering it would be a collective, which the other ranks may never join.
+            return Unreadable(ONE_SHARD.format(kind=kind))
+        return live_tensor(local)
+    value = subclasses.without_wrapper(value)
+    if subclasses.inner_tensors(value):
+        return None  # As in a file, it is read as the tensors inside it.
+    if value.is_meta:
+        return Unreadable(NO_VALUES)
+    if value.is_nested:
+        return Unreadable(NESTED)
+    if torch.nn.parameter.is_lazy(value):
+        return Unreadable("belongs to a lazy module that has not run yet, so it has no values")
+    if value.layout == torch.strided and value.numel() and not value.untyped_storage().nbytes():
+        return Unreadable("has no values: its storage was freed, as FSDP does between uses")
+    return in_memory(value)
+
+
+def in_memory(tensor: torch.Tensor) -> StoredTensor:
+    """Wraps a plain tensor that has values."""
+    spec = Spec.of(tensor.dtype, tensor.shape, sparse=tensor.layout != torch.strided)
+    address = 0 if spec.sparse else tensor.data_ptr()
+    source = (tensor.device, address, tensor.stride(), spec) if address else None
+    return Computed(spec, lambda: on_cpu(tensor), source)
+
+
+def _only_local_part(tensor: Any, kind: str) -> Any:
+    if kind == "DTensor":
+        return None if any(p.is_partial() for p in tensor.placements) else tensor.to_local()
+    shards = tensor.local_shards()
+    return shards[0].tensor if len(shards) == 1 else None
+
+
+def on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor's values in plain host memory."""
+    if tensor.is_quantized:
+        return tensor.detach().cpu().dequantize()
+    # Resolve first, since torch's strided copy from a GPU would conjugate or negate twice.
+    return tensor.detach().resolve_conj().resolve_neg().cpu()

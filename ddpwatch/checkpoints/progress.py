@@ -1,4 +1,4 @@
-"""A progress bar that appears only on a terminal, and only once the work proves long."""
+"""A progress bar that appears only on a terminal, and only if the work takes long."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,7 +30,7 @@ class ProgressBar:
 
     @contextmanager
     def task(self, amount: int) -> Iterator[None]:
-        """Counts as exactly `amount`, though a tensor that differs is partly read twice."""
+        """Counts the work inside as exactly `amount`, though part of a tensor may be read twice."""
         self._left = amount
         yield
         self.advance(amount)

@@ -1,1 +1,0 @@
-"""Compares checkpoints: sides -> matching -> values -> comparison -> text or JSON."""
