@@ -1,6 +1,6 @@
 """Fingerprints of whole tensors, from ranks that each read only their own pieces.
 
-contributions -> rounds -> assembly -> collective
+`contributions` reads the pieces, `collective` exchanges their sums, and `assembly` adds them up.
 """
 
 from ddpwatch.layout.named_tensors import LocalShard

@@ -14,11 +14,11 @@ from ddpwatch.manifests.records import Contribution, Version, WholeTensor
 _MAX_VERSIONS = 16
 
 _Holders = Mapping[Box, Sequence[tuple[int, PartialSums]]]
-"""By box, each rank that has it."""
+"""The ranks that hold each box, with their sums of it."""
 
 
 def assemble(name: str, given: Sequence[tuple[int, Contribution]]) -> WholeTensor:
-    """`given` is in the order of the ranks."""
+    """Returns the tensor that the contributions make up. `given` is in the order of the ranks."""
     if any(each.ignored for _, each in given):
         return WholeTensor(name, ignored=True)
     for reason, ranks in group_ranks((r, c.unreadable) for r, c in given if c.unreadable).items():
@@ -43,7 +43,7 @@ def assemble(name: str, given: Sequence[tuple[int, Contribution]]) -> WholeTenso
         for piece in each.pieces:
             sums = PartialSums(piece.record, piece.edges)
             holders[Box(piece.offset, piece.size)].append((rank, sums))
-    if problem := _misfit(shape, holders):
+    if problem := _gap_or_overlap(shape, holders):
         return replace(whole, problem=problem)
     return replace(whole, versions=tuple(_versions(holders)), problem=_disagreement(shape, holders))
 
@@ -59,7 +59,7 @@ def with_lacking(wholes: Mapping[str, WholeTensor]) -> dict[str, WholeTensor]:
     return noted
 
 
-def _misfit(shape: tuple[int, ...], holders: _Holders) -> str:
+def _gap_or_overlap(shape: tuple[int, ...], holders: _Holders) -> str:
     for box, held in holders.items():
         if len({(rank, sums.exact) for rank, sums in held}) > len({rank for rank, _ in held}):
             return f"its pieces overlap: one rank has two different ones at {box}"
@@ -86,7 +86,7 @@ def _disagreement(shape: tuple[int, ...], holders: _Holders) -> str:
 
 
 def _versions(holders: _Holders) -> Iterator[Version]:
-    """The n-th holders of all boxes make up one replica, as they do in a device mesh."""
+    """Yields the distinct replicas. As in a device mesh, the n-th holders of all boxes are one."""
     exact = [[sums.exact for _, sums in held] for held in holders.values()]
     replicas: dict[tuple[object, ...], int] = {}
     for n in range(max(map(len, exact), default=1)):

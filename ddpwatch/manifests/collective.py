@@ -1,8 +1,9 @@
-"""`manifest`. Whatever goes wrong on one rank, it still takes part, so that no other waits."""
+"""`manifest`, and the collective that adds up the ranks' pieces into whole tensors."""
 
-import contextlib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,23 +12,41 @@ import torch.distributed as dist
 from ddpwatch.checkpoints.manifest import Fingerprinted, Manifest
 from ddpwatch.checkpoints.stored import Spec
 from ddpwatch.compat.world import current_world, members_of
+from ddpwatch.core import codec
 from ddpwatch.core.fingerprint import Fingerprint
 from ddpwatch.core.options import UNSET, resolve, timeout_from_environment
 from ddpwatch.core.report import Kind
 from ddpwatch.core.state_names import is_state
-from ddpwatch.core.text import counted, describe_error, listed, printable
+from ddpwatch.core.text import counted, listed, printable
 from ddpwatch.fingerprints import blaming
 from ddpwatch.layout import checked_group
 from ddpwatch.layout.model_tensors import ModelTensor, unwrapped
 from ddpwatch.layout.named_tensors import Subject, held_tensors
 from ddpwatch.layout.optimizer_state import with_state
+from ddpwatch.manifests.assembly import assemble, with_lacking
 from ddpwatch.manifests.contributions import ToRead, contributions
 from ddpwatch.manifests.records import Contribution, WholeTensor
-from ddpwatch.manifests.rounds import RankFailedError, whole_tensors
-from ddpwatch.transport.collectives import open_transport
+from ddpwatch.transport.collectives import CollectiveTransport, open_transport
 from ddpwatch.transport.roll_call import roll_call
+from ddpwatch.transport.together import Gathered, RankFailedError, failing, together
 
+ROUND_BYTES = 1 << 20
+"""About how many bytes of sums one gather brings together."""
 _EXPLAINED = 3
+
+
+@dataclass(frozen=True)
+class _Round:
+    """One rank's contributions to the tensors of one round."""
+
+    contributions: tuple[Contribution, ...]
+
+
+@dataclass(frozen=True)
+class _Assembled:
+    """The whole tensors that one rank has assembled, or those of all ranks."""
+
+    wholes: tuple[WholeTensor, ...]
 
 
 def manifest(
@@ -60,6 +79,7 @@ def fingerprint_wholes(
     ignore: Iterable[str],
     group: dist.ProcessGroup | None,
 ) -> dict[str, WholeTensor]:
+    """A collective. Like `manifest`, but it also returns the tensors that have a problem."""
     world, group = current_world(), checked_group(group)
     with roll_call("ddpwatch.manifest()", world, group, timeout_from_environment()):
         devices: list[torch.device] = []
@@ -68,16 +88,14 @@ def fingerprint_wholes(
                 held = with_state(held_tensors(subject, members_of(group)), optimizer).tensors
                 devices = list(dict.fromkeys(tensor.data.device for tensor in held))
                 with blaming(devices):
-                    own = _read(held, _checked(dtype), resolve({"ignore": ignore}).ignore)
+                    own = _read(held, _checked_dtype(dtype), resolve({"ignore": ignore}).ignore)
         except Exception as error:
-            with contextlib.suppress(RankFailedError):
-                whole_tensors(open_transport(world, group, devices), [], describe_error(error))
-            raise
-        return whole_tensors(open_transport(world, group, devices), own)
+            return whole_tensors(open_transport(world, group, devices), failing(error))
+        return whole_tensors(open_transport(world, group, devices), lambda: own)
 
 
 def as_manifest(wholes: Mapping[str, WholeTensor]) -> Manifest:
-    """A tensor that has a problem is left out, as an ignored one is."""
+    """Returns the manifest. A tensor that has a problem is left out, as an ignored one is."""
     sound = {name: w for name, w in wholes.items() if not w.problem and not w.ignored}
     if not sound:
         raise ValueError("ddpwatch: there is no tensor to make a manifest of")
@@ -96,6 +114,7 @@ def as_manifest(wholes: Mapping[str, WholeTensor]) -> Manifest:
 
 
 def problems(broken: Sequence[WholeTensor]) -> str:
+    """Counts the tensors that have a problem, and explains the first few."""
     broken = sorted(broken, key=lambda whole: (is_state(whole.name), whole.name))
     reasons = [f"{printable(w.name)}: {printable(w.problem, 400)}" for w in broken[:_EXPLAINED]]
     rest = [whole.name for whole in broken[_EXPLAINED:]]
@@ -103,7 +122,7 @@ def problems(broken: Sequence[WholeTensor]) -> str:
     return f"{counted(len(broken), 'tensor')}. {'; '.join(reasons)}{also}"
 
 
-def _checked(dtype: object) -> torch.dtype | None:
+def _checked_dtype(dtype: object) -> torch.dtype | None:
     if dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         return dtype
     raise TypeError(
@@ -124,3 +143,80 @@ def _read(
                 casts = each.kind is not Kind.OPTIMIZER_STATE and each.names == tensor.names
                 requests.append(ToRead(each, each.names, dtype if casts else None))
     return contributions(requests) + ignored
+
+
+def whole_tensors(
+    transport: CollectiveTransport, contribute: Callable[[], Sequence[Contribution]]
+) -> dict[str, WholeTensor]:
+    """A collective. Returns every tensor of which some rank contributes a piece, by name.
+
+    If a rank fails, it raises its own error, and the others a ValueError that names it.
+    """
+    if len(transport.ranks) == 1:
+        wholes = _assemble_round(transport, [contribute()])
+    else:
+        try:
+            wholes = _assemble_in_rounds(transport, contribute)
+        except RankFailedError as error:
+            raise ValueError(f"ddpwatch: cannot fingerprint the whole tensors: {error}") from error
+    return with_lacking({whole.name: whole for whole in wholes})
+
+
+def _assemble_in_rounds(
+    transport: CollectiveTransport, contribute: Callable[[], Sequence[Contribution]]
+) -> Sequence[WholeTensor]:
+    """Splits the tensors into rounds by name, so that no rank has to hold every rank's sums."""
+    own: list[Contribution] = []
+
+    def measure() -> bytes:
+        own.extend(contribute())
+        sizes = (len(c.name) + sum(len(p.record) + len(p.edges) for p in c.pieces) for c in own)
+        return b"%d" % sum(sizes)
+
+    def count_rounds(sizes: Gathered) -> bytes:
+        # A gather pads what each rank sends to the longest.
+        nbytes = max(map(int, sizes.results.values())) * len(transport.ranks)
+        return b"%d" % (nbytes // ROUND_BYTES + 1)
+
+    def assemble_own_rounds() -> bytes:
+        wholes: list[WholeTensor] = []
+        for messages in _exchange_rounds(transport, own, count):
+            by_rank = [codec.decode(_Round, m).contributions if m else () for m in messages]
+            wholes += _assemble_round(transport, by_rank)
+        return codec.encode(_Assembled(tuple(wholes)))
+
+    def concatenate(gathered: Gathered) -> bytes:
+        parts = (codec.decode(_Assembled, data).wholes for data in gathered.results.values())
+        return codec.encode(_Assembled(tuple(whole for part in parts for whole in part)))
+
+    count = int(together(transport, measure, count_rounds))
+    return codec.decode(_Assembled, together(transport, assemble_own_rounds, concatenate)).wholes
+
+
+def _exchange_rounds(
+    transport: CollectiveTransport, own: Sequence[Contribution], count: int
+) -> list[list[bytes]]:
+    """Gathers each round on one rank, in turn. Returns the rounds that this rank received."""
+    messages, received = [b""] * count, []
+    try:
+        rounds: list[list[Contribution]] = [[] for _ in range(count)]
+        for each in own:
+            rounds[zlib.crc32(each.name.encode(errors="replace")) % count].append(each)
+        messages = [codec.encode(_Round(tuple(each))) for each in rounds]
+    finally:  # The other ranks make these gathers even if this one has failed.
+        for number, message in enumerate(messages):
+            receiver = transport.ranks[number % len(transport.ranks)]
+            gathered = transport.gather(message, receiver)
+            if receiver == transport.rank:
+                received.append(gathered)
+    return received
+
+
+def _assemble_round(
+    transport: CollectiveTransport, by_rank: Sequence[Sequence[Contribution]]
+) -> Sequence[WholeTensor]:
+    by_name: dict[str, list[tuple[int, Contribution]]] = defaultdict(list)
+    for rank, given in zip(transport.ranks, by_rank, strict=True):
+        for each in given:
+            by_name[each.name].append((rank, each))
+    return [assemble(name, given) for name, given in by_name.items()]

@@ -19,24 +19,28 @@ class ToRead(NamedTuple):
     tensor: ModelTensor
     names: tuple[str, ...]
     dtype: torch.dtype | None
-    """For a floating-point tensor to be cast to."""
+    """The dtype to cast to, if the tensor is floating-point."""
 
 
 def contributions(requests: Sequence[ToRead]) -> list[Contribution]:
+    """Reads all pieces in one batch, and returns one contribution for each name."""
     planned = list(map(_plan, requests))
     sums = iter(read_pieces([piece for _, pieces in planned for piece in pieces]))
     found = []
-    for request, (head, pieces) in zip(requests, planned, strict=True):
+    for request, (contribution, pieces) in zip(requests, planned, strict=True):
         read = tuple(
             PieceSums(piece.box.offset, piece.box.size, part.record, part.edges)
             for piece, part in zip(pieces, sums, strict=False)
         )
         settings = tuple(Hyperparameter(*each) for each in request.tensor.hyperparameters.items())
-        found += [head(name, pieces=read, hyperparameters=settings) for name in request.names]
+        found += [
+            contribution(name, pieces=read, hyperparameters=settings) for name in request.names
+        ]
     return found
 
 
 def _plan(request: ToRead) -> tuple[Callable[..., Contribution], list[Piece]]:
+    """Returns a partly filled-in `Contribution`, and the pieces to read for it."""
     tensor, names, cast = request
     if isinstance(shard := tensor.shard, UnknownShardError):
         return partial(Contribution, unreadable=str(shard)), []
@@ -45,8 +49,10 @@ def _plan(request: ToRead) -> tuple[Callable[..., Contribution], list[Piece]]:
     except UnreadableError as error:
         return partial(Contribution, unreadable=str(error)), []
     dtype = cast if cast and data.is_floating_point() else data.dtype
-    spelled, tie = str(dtype).removeprefix("torch."), names[0] * (len(names) > 1)
-    head = partial(Contribution, shape=shard.whole, dtype=spelled, tie=tie, trained=tensor.trained)
+    dtype_name, tie = str(dtype).removeprefix("torch."), names[0] * (len(names) > 1)
+    contribution = partial(
+        Contribution, shape=shard.whole, dtype=dtype_name, tie=tie, trained=tensor.trained
+    )
     if data.is_quantized:  # As it comes from a checkpoint.
         data = data.dequantize()
         dtype = data.dtype
@@ -55,4 +61,4 @@ def _plan(request: ToRead) -> tuple[Callable[..., Contribution], list[Piece]]:
             return partial(Contribution, unreadable="it is both sparse and sharded"), []
         data = data.to(dtype)
     boxes = () if tensor.overwritten else shard.boxes(data)
-    return head, [Piece(values, box, shard.whole, dtype) for box, values in boxes]
+    return contribution, [Piece(values, box, shard.whole, dtype) for box, values in boxes]

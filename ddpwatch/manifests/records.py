@@ -1,4 +1,4 @@
-"""What the ranks tell each other about their pieces, and what comes of it."""
+"""The records in which ranks send their pieces' sums, and receive the whole tensors."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ class PieceSums:
 
 @dataclass(frozen=True)
 class Hyperparameter:
-    """One number of a parameter's group."""
+    """One numeric setting of an optimizer's parameter group."""
 
     name: str
     value: float
@@ -56,15 +56,15 @@ class WholeTensor:
     dtype: str = ""
     tie: str = ""
     versions: tuple[Version, ...] = ()
-    """Several if replicas disagree, and none if there is no whole."""
+    """There are several if replicas disagree, and none if the pieces do not make a whole."""
     problem: str = ""
-    """Why there is not exactly one version, or why that is not every rank's."""
+    """The reason, if there is not exactly one version or if some rank lacks it."""
     ignored: bool = False
     unreadable: bool = False
     holders: Ranks = NOBODY
     trainers: Ranks = NOBODY
     """The ranks whose optimizers are responsible for some of it."""
     lacking: Ranks = NOBODY
-    """For optimizer state, the ranks that train its parameter without it."""
+    """The ranks that lack this optimizer state although they train its parameter."""
     hyperparameters: tuple[Hyperparameter, ...] = ()
-    """Those on which the trainers agree."""
+    """The hyperparameters on which all of `trainers` agree."""

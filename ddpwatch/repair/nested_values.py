@@ -1,16 +1,27 @@
-"""Nested optimizer values as JSON, with their tensors sent alongside. Nothing is pickled."""
+"""Broadcasts nested values as JSON, with their tensors sent alongside. Nothing is pickled."""
 
 import json
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ddpwatch.compat import internals
-from ddpwatch.transport.broadcast import GroupBroadcast
+from ddpwatch.transport.collectives import GroupBroadcast
 
 _SEQUENCES = {"list": list, "tuple": tuple}
+
+
+class Values(NamedTuple):
+    """One rank's side of one broadcast."""
+
+    own: Mapping[str, Any]
+    """On a receiver, the tensors in here that fit are overwritten in place."""
+    like: Mapping[str, Tensor]
+    """By name, the parameter after which a receiver makes a tensor that it lacks."""
+    store: Callable[[dict[str, Any]], None] = lambda _: None
+    """A receiver calls this with the source's values."""
 
 
 def is_copyable(value: object) -> bool:
@@ -25,19 +36,46 @@ def is_copyable(value: object) -> bool:
     return value is None or isinstance(value, bool | int | float | str)
 
 
-def broadcast_values(
-    broadcast: GroupBroadcast, own: Mapping[str, Any], like: Mapping[str, Tensor]
-) -> dict[str, Any]:
-    """Returns the source's values. Tensors of `own` that fit are overwritten in place.
+def broadcast_values(broadcast: GroupBroadcast, collect: Callable[[], Values]) -> Exception | None:
+    """Copies the source's values to the other ranks. Returns this rank's error, if it met one.
 
-    `like` gives, by name, the parameter after which a tensor that this rank lacks is made.
+    A rank that fails still makes every collective. A source that fails sends no values.
     """
-    manifest = {name: _describe(value) for name, value in own.items()} if broadcast.sending else {}
-    manifest = json.loads(broadcast.data(json.dumps(manifest).encode()))
-    values = {name: _build(node, own.get(name), like.get(name)) for name, node in manifest.items()}
-    for tensor in _tensors(values):
-        broadcast.tensor(internals.local_tensor(tensor))
-    return values
+    return _send(broadcast, collect) if broadcast.sending else _receive(broadcast, collect)
+
+
+def _send(broadcast: GroupBroadcast, collect: Callable[[], Values]) -> Exception | None:
+    try:
+        own = dict(collect().own)
+        tensors = list(_local_tensors(own))
+        described = {name: _describe(value) for name, value in own.items()}
+        header = json.dumps([described, [tensor.nbytes for tensor in tensors]])
+    except Exception as error:
+        broadcast.data(b"[{}, []]")
+        return error
+    broadcast.data(header.encode())
+    for tensor in tensors:
+        broadcast.tensor(tensor)
+    return None
+
+
+def _receive(broadcast: GroupBroadcast, collect: Callable[[], Values]) -> Exception | None:
+    described, sizes = json.loads(broadcast.data(b""))
+    try:
+        own, like, store = collect()
+        theirs = {n: _build(node, own.get(n), like.get(n)) for n, node in described.items()}
+        tensors = list(_local_tensors(theirs))
+    except Exception as error:
+        for nbytes in sizes:
+            broadcast.discard(nbytes)
+        return error
+    for tensor in tensors:
+        broadcast.tensor(tensor)
+    try:
+        store(theirs)
+    except Exception as error:
+        return error
+    return None
 
 
 def _describe(value: Any) -> Any:
@@ -53,6 +91,7 @@ def _describe(value: Any) -> Any:
 
 
 def _build(node: Any, own: Any, like: Tensor | None) -> Any:
+    """Rebuilds what `_describe` described. Its tensors have yet to receive their values."""
     kind, content = node
     if kind == "tensor":
         return _tensor(content, own, like)
@@ -81,9 +120,9 @@ def _tensor(description: Any, own: Any, like: Tensor | None) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=device)
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def _local_tensors(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
-        yield value
+        yield internals.local_tensor(value)
     elif isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
+            yield from _local_tensors(item)

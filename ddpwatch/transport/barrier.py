@@ -1,8 +1,4 @@
-"""Finds out whether every rank has come to save a checkpoint.
-
-A trainer can be made to save on some ranks only. A collective there would hang the job, or be
-paired with another rank's all-reduce.
-"""
+"""Finds out whether every rank has come to save a checkpoint."""
 
 import secrets
 import time
@@ -16,10 +12,14 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
 
 
 class SaveBarrier:
-    """A barrier with a timeout, after which all ranks agree on whether everyone arrived."""
+    """A barrier with a timeout, after which all ranks agree on whether everyone arrived.
+
+    A trainer can be made to save on some ranks only. A collective there would hang the job, or be
+    paired with another rank's all-reduce, so this uses the store.
+    """
 
     def __init__(self, world: World, timeout: float) -> None:
-        """Every rank must make one. Keys outlive a restart, so they agree on a fresh prefix."""
+        """A collective. Keys outlive a restart of the job, so the ranks agree on a fresh prefix."""
         token = open_transport(world, None, ()).broadcast(secrets.token_hex(8).encode(), 0)
         self._prefix = f"dw/save/{token.decode()}"
         self._world, self._timeout = world, timeout
@@ -40,7 +40,7 @@ class SaveBarrier:
         return store.compare_set(answer, "", (_ALL if last else _SOME).decode()) == _ALL
 
     def clean_up(self) -> None:
-        """Call after a collective, which shows that every rank has read the answer."""
+        """Deletes the keys. Call it after a collective, which shows that all have read them."""
         if self._world.rank == 0 and self._world.size > 1:
             for key in self._keys():
                 internals.default_store().delete_key(key)

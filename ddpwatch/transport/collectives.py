@@ -1,4 +1,4 @@
-"""Bytes between the ranks of a group, for calls that all of them make at one place."""
+"""Gathers and broadcasts among the ranks of a group, over the group itself or over the store."""
 
 import os
 from collections.abc import Iterable
@@ -12,33 +12,35 @@ from ddpwatch import fingerprints
 from ddpwatch.compat import internals
 from ddpwatch.core.context import World
 from ddpwatch.core.ranks import Ranks, ranks_of
-from ddpwatch.transport.broadcast import GroupBroadcast, as_bytes, as_tensor
 from ddpwatch.transport.rendezvous import agree_on_prefix
 from ddpwatch.transport.store import StoreClient
 
 _CPU = torch.device("cpu")
+_CHUNK = 64 << 20
 
 
 class CollectiveTransport(Protocol):
     """A gather and a broadcast of bytes."""
 
     rank: int
-    """This one's, in the whole job."""
+    """This process's global rank."""
     root: int
     ranks: Ranks
 
     def gather(self, data: bytes, to: int | None = None) -> list[bytes]:
-        """What each rank gave, on the rank `to` at least. By default, that is the root."""
+        """Returns every rank's bytes on the rank `to`, by default the root. Others may get none."""
 
-    def broadcast(self, data: bytes, source: int) -> bytes: ...
+    def broadcast(self, data: bytes, source: int) -> bytes:
+        """Returns the bytes of rank `source` on every rank."""
 
 
 def open_transport(
     world: World, group: dist.ProcessGroup | None, devices: Iterable[torch.device]
 ) -> CollectiveTransport:
-    """`devices` are those of this rank's tensors. They may differ in kind from rank to rank.
+    """Returns the transport that suits every rank. It is a collective if the group lacks gloo.
 
-    Ranks that took different ways would wait for each other, so none chooses by itself.
+    `devices` are those of this rank's tensors. They may differ in kind from rank to rank, and
+    ranks that chose different transports would wait for each other, so none chooses by itself.
     """
     if world.size == 1:
         return _SingleRank()
@@ -55,7 +57,10 @@ def open_transport(
 
 
 def device_for(group: dist.ProcessGroup, devices: Iterable[torch.device]) -> torch.device | None:
-    """Never the current CUDA device: many scripts do not set it, and NCCL would hang."""
+    """Returns a device on which the group's collectives work, or None.
+
+    It is never simply the current CUDA device: many scripts do not set that, and NCCL would hang.
+    """
     backends = _backends(group)
     for device in (group.bound_device_id, *devices):  # A bound group refuses any other device.
         if device is not None and device != _CPU and backends.get(device.type, "gloo") != "gloo":
@@ -83,7 +88,7 @@ def _device_name(world: World, device: torch.device) -> str:
 
 
 class _SingleRank:
-    """For a job of one process."""
+    """The transport of a job that has one process."""
 
     rank = root = 0
     ranks = ranks_of([0])
@@ -96,7 +101,7 @@ class _SingleRank:
 
 
 class _OverGroup:
-    """By the process group's own collectives."""
+    """The transport that uses the process group's own collectives."""
 
     def __init__(self, world: World, group: dist.ProcessGroup, device: torch.device) -> None:
         self.ranks = ranks_of(dist.get_process_group_ranks(group))
@@ -105,10 +110,10 @@ class _OverGroup:
 
     def gather(self, data: bytes, to: int | None = None) -> list[bytes]:
         sizes = self._all_gather(torch.tensor([len(data)], device=self._device)).flatten().tolist()
-        rows = self._all_gather(as_tensor(data, max(sizes), self._device))
+        rows = self._all_gather(_as_tensor(data, max(sizes), self._device))
         if to not in (None, self.rank):
             return []
-        return [as_bytes(row)[:size] for row, size in zip(rows.cpu(), sizes, strict=True)]
+        return [_as_bytes(row)[:size] for row, size in zip(rows.cpu(), sizes, strict=True)]
 
     def broadcast(self, data: bytes, source: int) -> bytes:
         broadcast = GroupBroadcast(self.rank, self.ranks, source, self._device, self._group)
@@ -121,7 +126,7 @@ class _OverGroup:
 
 
 class _OverStore:
-    """With only NCCL, unless each rank has its tensors on a working GPU of its own."""
+    """The transport of a group with only NCCL, if some rank lacks a working GPU of its own."""
 
     def __init__(self, world: World, group: dist.ProcessGroup) -> None:
         self.ranks = ranks_of(dist.get_process_group_ranks(group))
@@ -155,3 +160,75 @@ class _OverStore:
             for each in (key, f"{key}/read", *parts):
                 self._client.delete(each)
         return data
+
+
+class GroupBroadcast:
+    """Sends bytes and tensors from `source` to the other `ranks`, all of which make each call.
+
+    Without a process group of exactly these ranks it uses `send` and `recv`.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        ranks: Ranks,
+        source: int,
+        device: torch.device,
+        group: dist.ProcessGroup | None,
+    ) -> None:
+        self.sending = rank == source
+        self._rank, self._ranks, self._source = rank, ranks, source
+        self._device, self._group = device, group
+
+    def data(self, data: bytes) -> bytes:
+        """Returns the source's bytes."""
+        size = torch.tensor([len(data)], device=self._device)
+        self._send(size)
+        tensor = _as_tensor(data if self.sending else b"", int(size), self._device)
+        self._send(tensor)
+        return _as_bytes(tensor)[: int(size)]
+
+    def tensor(self, tensor: Tensor) -> None:
+        """Overwrites the tensor in place. It goes as bytes, since backends lack some dtypes."""
+        target = tensor.detach()
+        dense = target.resolve_conj().resolve_neg().contiguous()
+        flat = dense.as_strided([dense.numel()], [1]).view(torch.uint8)
+        for start in range(0, len(flat), _CHUNK):
+            chunk = flat[start : start + _CHUNK]
+            staged = chunk.to(self._device)
+            self._send(staged)
+            if staged is not chunk and not self.sending:
+                chunk.copy_(staged)
+        if dense is not target and not self.sending:
+            for axis, stride in enumerate(target.stride()):
+                if stride == 0 and target.numel():  # It was expanded along this axis.
+                    target, dense = target.narrow(axis, 0, 1), dense.narrow(axis, 0, 1)
+            target.copy_(dense)
+
+    def discard(self, nbytes: int) -> None:
+        """Takes the place of `tensor` on a receiver that has nowhere to put the values."""
+        for start in range(0, nbytes, _CHUNK):
+            size = min(_CHUNK, nbytes - start)
+            self._send(torch.empty(size, dtype=torch.uint8, device=self._device))
+
+    def _send(self, tensor: Tensor) -> None:
+        if self._group is not None:
+            dist.broadcast(tensor, self._source, self._group)
+            return
+        order = [self._source, *(rank for rank in self._ranks if rank != self._source)]
+        place = order.index(self._rank)  # Down a binary tree.
+        if place:
+            dist.recv(tensor, order[(place - 1) // 2])
+        for child in order[2 * place + 1 : 2 * place + 3]:
+            dist.send(tensor, child)
+
+
+def _as_tensor(data: bytes, size: int, device: torch.device) -> Tensor:
+    padded = bytearray(data.ljust(max(size, 1), b"\0"))
+    return torch.frombuffer(padded, dtype=torch.uint8).to(device)
+
+
+def _as_bytes(tensor: Tensor) -> bytes:
+    buffer = bytearray(tensor.numel())
+    torch.frombuffer(buffer, dtype=torch.uint8).copy_(tensor)
+    return bytes(buffer)

@@ -19,7 +19,7 @@ _monitors: "weakref.WeakKeyDictionary[dist.Store, int]" = weakref.WeakKeyDiction
 
 
 def next_ordinal(world: World) -> int:
-    """How many monitors this rank attached before, since the process group was made."""
+    """Counts one more monitor, and returns how many this rank had on this process group before."""
     if world.size == 1:
         return 0
     store = internals.default_store()
@@ -65,6 +65,6 @@ class StoreConnector:
 
 
 def _has_headroom(connections: int) -> bool:
-    """Each connection costs the store's host a descriptor. Its limit is taken to be ours."""
+    """Returns whether the store's host has descriptors to spare, given a limit like ours."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return limit == resource.RLIM_INFINITY or connections + _SPARE_DESCRIPTORS < limit

@@ -1,9 +1,4 @@
-"""Gives the ranks a key prefix that no earlier run has used.
-
-Keys outlive a restart of the job, so a prefix that a rank merely finds in the store may be old.
-Each rank therefore appends a random number to a well-known key, the lobby, and trusts only the
-host's reply to that number.
-"""
+"""Gives the ranks a key prefix that no earlier run has used."""
 
 import re
 import secrets
@@ -21,7 +16,12 @@ _POLL_SECONDS = 0.005
 
 
 class RendezvousHost:
-    """The rank that chooses the prefix."""
+    """The rank that chooses a key prefix that no earlier run has used.
+
+    Keys outlive a restart of the job, so a prefix that a rank merely finds in the store may be old.
+    Each guest therefore appends a random number to a well-known key, the lobby, and trusts only
+    the host's reply to that number.
+    """
 
     def __init__(self, store: StoreClient, random_bytes: int = 8) -> None:
         self.prefix = f"dw/{secrets.token_hex(random_bytes)}"
@@ -55,7 +55,7 @@ class RendezvousGuest:
 
 
 def agree_on_prefix(store: dist.Store, name: str, rank: int, ranks: Ranks) -> str:
-    """The blocking form, which all of `ranks` call. The lowest is the host.
+    """Returns a fresh prefix once all of `ranks` have called this. The lowest is the host.
 
     A guest may return before the host does, and must hear from it before it calls this again.
     """

@@ -1,8 +1,4 @@
-"""Says whom a blocking call is waiting for, when some ranks have not made it.
-
-A call that ends in time sends nothing. In a longer one, the rank that has waited longest puts a
-random number into the store, and every rank that is inside such a call answers with its rank.
-"""
+"""Says whom a blocking call is waiting for, when some ranks have not made it."""
 
 import contextlib
 import secrets
@@ -19,7 +15,7 @@ from ddpwatch.transport.connection import StoreConnector
 from ddpwatch.transport.store import StoreClient, StoreUnreachable
 
 _POLLS, _ASKING_POLL = 10, 7
-"""Within one timeout. The polls after the question leave the others time to answer it."""
+"""The polls in one timeout, and the one that asks. The rest leave the others time to answer."""
 _JOIN_SECONDS = 1.0
 
 
@@ -27,7 +23,11 @@ _JOIN_SECONDS = 1.0
 def roll_call(
     call: str, world: World, group: dist.ProcessGroup | None, timeout: float
 ) -> Iterator[None]:
-    """Wraps a call that every rank of `group` must make. It only logs, and the call waits on."""
+    """Wraps a call that every rank of `group` must make, and logs who is absent after `timeout`.
+
+    A call that ends in time sends nothing. In a longer one, the rank that has waited longest puts a
+    random number into the store, and every rank that is inside such a call answers with its rank.
+    """
     if world.size == 1:
         yield
         return

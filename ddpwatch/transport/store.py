@@ -9,7 +9,7 @@ _ABSENT = b"?"
 _LONGEST_VALUE = 4 << 20
 """A TCPStore drops a connection that sends it more than 8 MiB at once."""
 _PART = 1 << 20
-"""Of a large value. The client and the store each hold several copies of a part."""
+"""The size of one part of a large value. The client and the store each copy it several times."""
 _MAX_PARTS = 1024
 _DRAIN_ATTEMPTS = 3
 
@@ -27,7 +27,7 @@ class StoreClient:
         self._taken: dict[str, bytes] = {}
 
     def peek(self, key: str) -> bytes:
-        """Empty if there is no such key."""
+        """Returns the value, or no bytes if there is no such key."""
         value = self.swap(key, _ABSENT, _ABSENT)
         return b"" if value == _ABSENT else value
 
@@ -51,9 +51,8 @@ class StoreClient:
         for _ in range(_DRAIN_ATTEMPTS):
             if emptied:
                 break
-            if (
-                len(seen) > _LONGEST_VALUE
-            ):  # Too long to send back. A frame that arrives just now is lost.
+            if len(seen) > _LONGEST_VALUE:
+                # It is too long to send back, so a frame that arrives just now is lost.
                 self.put(key, b"")
                 emptied = True
             elif now := self.swap(key, seen, b""):
@@ -73,7 +72,7 @@ class StoreClient:
         return len(starts)
 
     def take_parts(self, key: str, parts: int) -> bytearray:
-        """Raises ValueError if there cannot be so many."""
+        """Reads and deletes what `put_parts` stored. Raises ValueError for an impossible count."""
         if not 0 <= parts <= _MAX_PARTS:
             raise ValueError(f"a value cannot have {parts} parts")
         found, end = bytearray(parts * _PART), 0  # Growing it would leave holes in the heap.

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from ddpwatch.core.log import log
 from ddpwatch.core.ranks import group_ranks, spell
@@ -73,6 +73,15 @@ def together(
     if not answer.startswith(_RESULT):
         raise RankFailedError(_text(answer)) from decide_error
     return answer[1:]
+
+
+def failing(error: Exception) -> Callable[[], NoReturn]:
+    """Returns the `work` of a rank that failed before the step, as on a bad argument."""
+
+    def work() -> NoReturn:
+        raise error
+
+    return work
 
 
 def describe_failures(errors: Mapping[int, str]) -> str:

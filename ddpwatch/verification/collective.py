@@ -1,5 +1,6 @@
-"""`verify`. Whatever goes wrong on one rank, it still takes part, so that no other waits."""
+"""`verify`: every rank compares its tensors with a file, and all get one report."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -15,18 +16,18 @@ from ddpwatch.core import codec
 from ddpwatch.core.log import log
 from ddpwatch.core.options import UNSET, resolve, timeout_from_environment
 from ddpwatch.core.report import Report, Status
-from ddpwatch.core.text import describe_error
 from ddpwatch.fingerprints import DeviceError, blaming
 from ddpwatch.layout import checked_group
 from ddpwatch.layout.model_tensors import ModelTensor
 from ddpwatch.layout.named_tensors import Subject, held_tensors
 from ddpwatch.layout.optimizer_state import WithState, require_optimizers
+from ddpwatch.manifests.collective import whole_tensors
 from ddpwatch.manifests.contributions import contributions
-from ddpwatch.manifests.records import Contribution
-from ddpwatch.manifests.rounds import whole_tensors
+from ddpwatch.manifests.records import Contribution, WholeTensor
 from ddpwatch.outputs.job_log import log_unless_in_sync
 from ddpwatch.transport.collectives import CollectiveTransport, open_transport
 from ddpwatch.transport.roll_call import roll_call
+from ddpwatch.transport.together import Gathered, RankFailedError, failing, together
 from ddpwatch.verification.by_fingerprints import (
     ByFingerprints,
     leftover_requests,
@@ -43,7 +44,7 @@ from ddpwatch.verification.values import ByValues, equal_keys
 from ddpwatch.verification.verdict import answer
 
 _MISMATCH_BUDGET = 200_000
-"""Every rank receives what all of them send, so in a larger job each tells less."""
+"""Every rank receives what all of them send, so in a larger job each lists fewer."""
 _MIN_MISMATCHES = 16
 
 
@@ -70,8 +71,7 @@ def verify(
             require_optimizers(optimizer)
             loader = PretrainedLoader.of(model)
         except Exception as error:
-            transport = open_transport(world, group, devices_of(model))
-            _exchange_results(transport, RankAnswer(transport.rank, failure=describe_error(error)))
+            _agree(open_transport(world, group, devices_of(model)), failing(error), lambda _: None)
             raise
         devices = list(dict.fromkeys(each.data.device for each in weights))
         transport = open_transport(world, group, devices)
@@ -80,7 +80,7 @@ def verify(
 
 
 class _Call:
-    """One rank's part in one call."""
+    """One rank's part in one call. A checkpoint takes one step, and a manifest three."""
 
     _reference: Reference
     _held: WithState
@@ -108,9 +108,9 @@ class _Call:
         source: Source,
         loader: PretrainedLoader | None,
     ) -> Report:
-        report = self._together(lambda: self._begin(weights, optimizer, source, loader))
-        report = report or self._together(self._pair_with_manifest)
-        report = report or self._together(self._against_manifest)
+        report = self._step(lambda: self._begin(weights, optimizer, source, loader))
+        report = report or self._step(self._pair_with_manifest)
+        report = report or self._step(self._against_manifest)
         assert report is not None
         if self._transport.rank == self._transport.root:
             log_unless_in_sync(report)
@@ -129,19 +129,23 @@ class _Call:
         self._leftovers = leftovers(self._paired, reference)
         if not reference.is_manifest:
             self._pair_leftovers(functools.partial(equal_keys, reference))
-            return self._judged(ByValues(reference, self._paired.pairs))
+            return self._compare_with(ByValues(reference, self._paired.pairs))
         self._pieces = contributions(leftover_requests(reference, self._leftovers))
         return RankAnswer(self._transport.rank, has_manifest=True)
 
     def _pair_with_manifest(self) -> RankAnswer:
-        wholes, rank = whole_tensors(self._transport, self._pieces), self._transport.rank
+        wholes, rank = self._whole_tensors(), self._transport.rank
         self._pair_leftovers(functools.partial(saved_alike, self._reference, wholes))
         self._pieces = contributions(requests(self._reference, self._paired.pairs))
         return RankAnswer(rank, has_manifest=True)
 
     def _against_manifest(self) -> RankAnswer:
-        wholes, rank = whole_tensors(self._transport, self._pieces), self._transport.rank
-        return self._judged(ByFingerprints(self._reference, wholes, rank))
+        wholes, rank = self._whole_tensors(), self._transport.rank
+        return self._compare_with(ByFingerprints(self._reference, wholes, rank))
+
+    def _whole_tensors(self) -> dict[str, WholeTensor]:
+        """A collective, so it must come first in a step, before anything that can fail."""
+        return whole_tensors(self._transport, lambda: self._pieces)
 
     def _pair_leftovers(self, matcher: Matcher) -> None:
         renames = by_values(self._leftovers, matcher)
@@ -152,47 +156,55 @@ class _Call:
             self._reference, self._paired, renames.unproven, self._ignore, strict=self._strict
         )
 
-    def _judged(self, judge: Judge) -> RankAnswer:
+    def _compare_with(self, judge: Judge) -> RankAnswer:
         limit = max(_MIN_MISMATCHES, _MISMATCH_BUDGET // len(self._transport.ranks))
         result = self._comparison.result(judge, self._host, limit)
         return RankAnswer(self._transport.rank, result)
 
-    def _together(self, work: Callable[[], RankAnswer]) -> Report | None:
-        """None if every rank has a manifest, and has yet to compare with it."""
-        transport, cause = self._transport, None
-        try:
-            with blaming(self._devices):
-                own = work()
-        except DeviceError as error:
-            _exchange_results(transport, RankAnswer(transport.rank, failure=describe_error(error)))
-            raise
-        except CheckpointError as error:
-            cause, own = error.__cause__, RankAnswer(transport.rank, unreadable=str(error))
-        except Exception as error:
-            log.debug("ddpwatch: traceback of the fault in verify()", exc_info=error)
-            own = RankAnswer(transport.rank, failure=describe_error(error))
-        agreed = _exchange_results(transport, own)
+    def _step(self, work: Callable[[], RankAnswer]) -> Report | None:
+        """Returns None if every rank has a manifest, and has yet to compare with it."""
+        errors: list[Exception] = []
+
+        def own_answer() -> bytes:
+            try:
+                with blaming(self._devices):
+                    return codec.encode(work())
+            except CheckpointError as error:
+                errors.append(error)
+                return codec.encode(RankAnswer(self._transport.rank, unreadable=str(error)))
+
+        agreed = _agree(self._transport, own_answer, errors.append)
+        cause = None
+        for error in errors:
+            if isinstance(error, DeviceError):
+                raise error
+            if isinstance(error, CheckpointError):
+                cause = error.__cause__
+            else:
+                log.debug("ddpwatch: traceback of the fault in verify()", exc_info=error)
         if agreed.unreadable:
             raise CheckpointError(agreed.unreadable) from cause
         return agreed.report
 
 
-def _exchange_results(transport: CollectiveTransport, rank_answer: RankAnswer) -> JobAnswer:
-    gathered, data = transport.gather(codec.encode(rank_answer)), b""
-    if transport.rank == transport.root:
-        try:
-            data = codec.encode(answer([codec.decode(RankAnswer, each) for each in gathered]))
-        except Exception as error:
-            log.debug("ddpwatch: traceback of the fault in verify()", exc_info=error)
-            warnings = (
-                f"rank {transport.root} could not judge the results: {describe_error(error)}",
-            )
-            report = Report(
-                Status.INCONCLUSIVE,
-                step=0,
-                warnings=warnings,
-                checkpoint="the checkpoint",
-                time=time.time(),
-            )
-            data = codec.encode(JobAnswer(report))
-    return codec.decode(JobAnswer, transport.broadcast(data, transport.root))
+def _agree(
+    transport: CollectiveTransport,
+    own_answer: Callable[[], bytes],
+    on_error: Callable[[Exception], object],
+) -> JobAnswer:
+    """Makes one answer of those of all ranks. An error on any rank becomes part of the report."""
+
+    def combine(gathered: Gathered) -> bytes:
+        answers = [codec.decode(RankAnswer, data) for data in gathered.results.values()]
+        answers += [RankAnswer(rank, failure=cause) for rank, cause in gathered.errors.items()]
+        return codec.encode(answer(sorted(answers, key=lambda each: each.rank)))
+
+    try:
+        agreed = together(transport, own_answer, combine, on_error=on_error)
+    except RankFailedError as error:
+        warnings = (f"rank {transport.root} could not judge the results: {error}",)
+        report = Report(Status.INCONCLUSIVE, 0, warnings=warnings, checkpoint="the checkpoint")
+        # The root sets the time, so that all ranks return equal reports.
+        own = codec.encode(JobAnswer(dataclasses.replace(report, time=time.time())))
+        agreed = together(transport, bytes, lambda _: own, senders=())
+    return codec.decode(JobAnswer, agreed)

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import ddpwatch
 from ddpwatch import LocalShard
 from ddpwatch.core.boxes import Box
-from ddpwatch.manifests import rounds
+from ddpwatch.manifests import collective
 from tests.fingerprints.cuts import random_cut, random_tensor
 from tests.fsdp import jobs
 from tests.jobs.parts import require_fully_shard
@@ -96,7 +96,7 @@ def other_forms(rank):
     found |= {"gathered": ddpwatch.manifest(sharded), "gathered 1": ddpwatch.manifest(old)}
     if rank % 2:
         found["group"] = ddpwatch.manifest(jobs.fsdp1(network(), process_group=pair), group=pair)
-    with mock.patch.object(rounds, "ROUND_BYTES", 1000):
+    with mock.patch.object(collective, "ROUND_BYTES", 1000):
         found["many rounds"] = ddpwatch.manifest(sharded)
     return {name: dict(each) for name, each in found.items()}
 

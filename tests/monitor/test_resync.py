@@ -1,3 +1,5 @@
+"""`Monitor.resync`. The cases that need the same number of ranks share one run of them."""
+
 import pytest
 import torch
 from torch import nn
@@ -5,24 +7,27 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, f
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import ddpwatch
+from tests.fsdp.jobs import mesh
 from tests.jobs.healthy_replicas import OwnerUpdates
-from tests.jobs.parts import require_fully_shard, square, tensor_parallel
+from tests.jobs.parts import require_fully_shard, tensor_parallel
 from tests.ranks import run_ranks
 from tests.training import DDP, adam, backward, flip, network, sgd, train, weights, wrapped
+
+LAYOUTS = ["ddp", "zero", "owners", "hsdp", "fsdp1", "tensor"]
+FULLY_SHARDED = ["hsdp", "tensor"]
 
 
 def _build(layout):
     torch.manual_seed(0)
     if layout == "hsdp":
-        model = fully_shard(network(), mesh=square())
+        model = fully_shard(network(), mesh=mesh(2, 2))
     elif layout == "fsdp1":
         hybrid, cpu = ShardingStrategy.HYBRID_SHARD, torch.device("cpu")
         model = FullyShardedDataParallel(
-            network(), None, hybrid, device_id=cpu, device_mesh=square()
+            network(), None, hybrid, device_id=cpu, device_mesh=mesh(2, 2)
         )
     elif layout == "tensor":
-        mesh = square()
-        model = fully_shard(tensor_parallel(mesh["inner"]), mesh=mesh["outer"])
+        model = fully_shard(tensor_parallel(mesh(2, 2)["inner"]), mesh=mesh(2, 2)["outer"])
     else:
         model = network() if layout == "owners" else DDP(network())
     if layout == "zero":
@@ -42,17 +47,32 @@ def _repaired(rank, layout):
     if rank == 3:
         first = next(model.parameters())
         flip(getattr(first, "_local_tensor", first).data.view(-1), 1)
-    assert monitor.check().status == "diverged"
-    assert monitor.resync(source=0).status == "in_sync"
+    statuses = monitor.check().status, monitor.resync(source=0).status
     train(model, optimizer, range(5, 10), stream)
-    return weights(model) == expected
+    monitor.detach()
+    return *statuses, weights(model) == expected
 
 
-@pytest.mark.parametrize("layout", ["ddp", "zero", "owners", "hsdp", "fsdp1", "tensor"])
-def test_training_ends_as_if_the_bit_had_never_flipped(layout):
-    if layout in ("hsdp", "tensor"):
+def _on_four_ranks(rank, layouts):
+    seen = {"overlapping": _overlapping(rank)}
+    return seen | {layout: _repaired(rank, layout) for layout in layouts}
+
+
+@pytest.fixture(scope="module")
+def four_ranks():
+    try:
         require_fully_shard()
-    assert all(rank.value for rank in run_ranks(_repaired, 4, layout))
+        layouts = LAYOUTS
+    except pytest.skip.Exception:
+        layouts = [layout for layout in LAYOUTS if layout not in FULLY_SHARDED]
+    return [rank.value for rank in run_ranks(_on_four_ranks, 4, layouts)]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_training_ends_as_if_the_bit_had_never_flipped(four_ranks, layout):
+    if layout in FULLY_SHARDED:
+        require_fully_shard()
+    assert [seen[layout] for seen in four_ranks] == [("diverged", "in_sync", True)] * 4
 
 
 def _caught(rank):
@@ -101,13 +121,23 @@ def _everything(rank, source):
 
     before = snapshot()
     report = monitor.resync(source)
+    monitor.detach()
     return before, snapshot(), report.findings
 
 
+def _from_either_source(rank):
+    return [_everything(rank, source) for source in (0, 1)]
+
+
+@pytest.fixture(scope="module")
+def two_ranks():
+    return [rank.value for rank in run_ranks(_from_either_source, 2)]
+
+
 @pytest.mark.parametrize("source", [0, 1])
-def test_copies_all_that_is_replicated_and_nothing_else(source):
-    ranks = run_ranks(_everything, 2, source)
-    (given, kept, _), (before, after, findings) = ranks[source].value, ranks[1 - source].value
+def test_copies_all_that_is_replicated_and_nothing_else(two_ranks, source):
+    given, kept, _ = two_ranks[source][source]
+    before, after, findings = two_ranks[1 - source][source]
     local = ("0.running", "0.num", "2.", "private", "6", "7")  # The last two are the head's state.
     expected = {key: value for key, value in given.items() if not key.startswith(local)}
     expected |= {key: value for key, value in before.items() if key.startswith(local)}
@@ -121,11 +151,12 @@ def _overlapping(rank):
     replicas = {"2.*": [rank % 2, rank % 2 + 2]}  # No process group has just these.
     monitor = ddpwatch.attach(model, sgd(model), replicas=replicas)
     monitor.resync(source=3)
+    monitor.detach()
     return model[0].weight.mean().round().item(), model[2].weight.mean().round().item()
 
 
-def test_a_set_without_the_source_copies_from_the_rank_in_its_place():
-    values = [rank.value for rank in run_ranks(_overlapping, 4)]
+def test_a_set_without_the_source_copies_from_the_rank_in_its_place(four_ranks):
+    values = [seen["overlapping"] for seen in four_ranks]
     assert values == [(3, 2), (3, 3), (3, 2), (3, 3)]
 
 
