@@ -59,7 +59,7 @@ def load(arguments: argparse.Namespace) -> tuple[GPT2LMHeadModel, torch.Tensor]:
 
 
 def flip_a_bit(model: GPT2LMHeadModel) -> None:
-    """What a faulty memory cell does. The loss will not show it."""
+    """Flips one bit, as a faulty memory cell would. The loss will not show it."""
     weight = model.transformer.h[1].mlp.c_fc.weight
     weight.data.view(torch.int32)[3, 5] ^= 1 << 20
     print(f"rank {dist.get_rank()} flipped a bit of transformer.h.1.mlp.c_fc.weight[3, 5]")

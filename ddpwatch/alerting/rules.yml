@@ -6,7 +6,7 @@
 groups:
   - name: ddpwatch
     rules:
-      # A Pushgateway or a textfile repeats a dead job's last words for ever. The second test keeps
+      # A Pushgateway or a textfile keeps a dead job's last values forever. The second test keeps
       # a live job in when its host's clock is behind.
       - record: ddpwatch:recent
         expr: |
@@ -63,6 +63,8 @@ groups:
             Rank 0's log has the fix and the path of the report.
           runbook: docs/runbook.md#ddpwatchdiverged
 
+      # The advice on restarting repeats DdpwatchDiverged's, so change both. A YAML anchor cannot
+      # share part of a string, and Prometheus does not share templates between annotations.
       - alert: DdpwatchNonFiniteWeights
         expr: max_over_time(ddpwatch_non_finite_tensors[10m]) > 0 and ddpwatch:recent
         labels:

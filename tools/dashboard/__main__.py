@@ -57,14 +57,14 @@ def _summary() -> list[tuple[int, Json]]:
     )
     cause = stat(
         "Cause",
-        "Of the incidents in the time range. docs/causes.md explains each.",
+        "The causes of the incidents in the time range. docs/causes.md explains each.",
         f"count by (cause) ({q.per_job(q.CAUSES, 'cause')})",
         colours("text", (1, "red")) | {"noValue": "None"},
         label="cause",
     )
     incidents = stat(
         "Incidents",
-        "Times that replicas parted in the time range, repaired or not.",
+        "How often replicas diverged in the time range, repaired or not.",
         f"sum({_INCIDENTS})",
         _RED_IF_ANY,
     )
@@ -141,14 +141,14 @@ def _worst(title: str, about: str, metric: str, labels: dict[str, str], value: s
 def _incidents() -> list[tuple[int, Json]]:
     tensors = _worst(
         "Worst tensors",
-        "In the time range. An element is named where exactly one differs.",
+        "The largest drifts in the time range. An element is named where exactly one differs.",
         "tensor_drift_ratio",
         {"tensor": "Tensor", "element": "Element", "kind": "Kind"},
         "Drift",
     )
     ranks = _worst(
         "Diverged ranks and hosts",
-        "Outside the majority, or all without one. A lone rank may be the one that is right.",
+        "Ranks outside the majority, or all if there is none. A lone rank may be the right one.",
         "rank_diverged_tensors",
         {"rank": "Rank", "host": "Host"},
         "Tensors",
@@ -166,7 +166,10 @@ def _gaps() -> list[tuple[int, Json]]:
         return table(title, about, {"name": "Job", **labels}, [column], "-")
 
     non_finite = listed(
-        "Tensors with NaN or Inf", "In the time range.", "tensor_non_finite", {"tensor": "Tensor"}
+        "Tensors with NaN or Inf",
+        "Parameters that held NaN or Inf in the time range.",
+        "tensor_non_finite",
+        {"tensor": "Tensor"},
     )
     missing = listed(
         "Missing ranks and hosts",
@@ -176,7 +179,7 @@ def _gaps() -> list[tuple[int, Json]]:
     )
     warnings = listed(
         "Warnings",
-        "In the time range. docs/runbook.md explains each code.",
+        "Warnings in the time range. docs/runbook.md says what to do about each.",
         "warning",
         {"code": "Code"},
     )

@@ -16,7 +16,7 @@ def last(metric: str, matcher: str = "") -> str:
 
 _EXPORTED = now("export_timestamp_seconds")
 
-# A Pushgateway or a textfile repeats a dead job's last words for ever, so every query is limited
+# A Pushgateway or a textfile keeps a dead job's last values forever, so every query is limited
 # to one of these. `changes` keeps a live job in when its host's clock is behind.
 FRESH = f"(time() - {_EXPORTED} < 180 or changes({_EXPORTED}[3m]) > 0)"
 RUNNING = f"({now('running')} == 1 and {FRESH})"
