@@ -10,12 +10,14 @@ import pytest
 import yaml
 
 from ddpwatch import alerting
+from ddpwatch.core.report import Cause
 from ddpwatch.core.warnings import WarningCode
 from ddpwatch.outputs.metrics.catalogue import FAMILIES
 from tests.metrics.servers import program, promtool
 from tests.network import until
 
 DOCS = Path(__file__).parents[2] / "docs"
+PAGES = sorted(path.name for path in DOCS.glob("*.md"))
 METRICS = {f"ddpwatch_{family.name}": ",".join(family.labels) for family in FAMILIES}
 
 
@@ -25,14 +27,14 @@ def page(name: str) -> str:
 
 def test_the_reference_lists_every_metric_with_its_labels():
     assert (
-        dict(re.findall(r"^\| `(ddpwatch_\w+){?([\w,]*)}?` ", page("metrics.md"), re.M)) == METRICS
+        dict(re.findall(r"^\| `(ddpwatch_\w+){?([\w,]*)}?` ", page("alerting.md"), re.M)) == METRICS
     )
 
 
-@pytest.mark.parametrize("name", ["metrics.md", "alerting.md", "runbook.md", *alerting.FILES])
+@pytest.mark.parametrize("name", [*PAGES, *alerting.FILES])
 def test_no_unknown_metric_is_named(name):
     text = page(name) if name.endswith(".md") else alerting.read(name).decode()
-    assert set(re.findall(r"\bddpwatch_[a-z_]*[a-z]\b", text)) - {"ddpwatch_tensor"} <= set(METRICS)
+    assert set(re.findall(r"\bddpwatch_[a-z_]*[a-z]\b", text)) <= set(METRICS)
 
 
 def test_every_alert_has_a_runbook_section_and_its_severity_in_the_manual():
@@ -47,7 +49,12 @@ def test_every_alert_has_a_runbook_section_and_its_severity_in_the_manual():
 
 @pytest.mark.parametrize("code", WarningCode)
 def test_every_code_is_explained_and_has_an_action(code):
-    assert f"| `{code}` |" in page("warnings.md") and f"| `{code}` |" in page("runbook.md")
+    assert f"\n## `{code}`\n" in page("warnings.md")
+    assert f"(warnings.md#{code})" in page("runbook.md")
+
+
+def test_the_causes_are_explained_in_their_order_of_precedence():
+    assert re.findall("^## `(.*)`", page("causes.md"), re.M) == list(Cause)
 
 
 def block(language: str, holding: str) -> str:
