@@ -1,21 +1,57 @@
 """What two real ranks save of sharded tensors."""
 
+import importlib.util
+import inspect
 import json
 import pickle
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from ddpwatch.checkpoints import CheckpointError, open_checkpoint
 from tests.checkpoints.samples import assert_holds
+from tests.ranks import run_ranks
 
 SHAPES = {"rows": (5, 4), "columns": (4, 5), "one_row": (1, 3), "copy": (2, 2), "old": (6, 2)}
 SHARDED = {"rows": "DTensor", "partial": "DTensor", "old": "ShardedTensor"}
 pytestmark = pytest.mark.usefixtures("tiny_blocks")
+
+
+def job(rank):
+    mesh = init_device_mesh("cpu", (2,))
+    whole = torch.load("whole.pt")
+    placements = {"rows": Shard(0), "columns": Shard(1), "one_row": Shard(0), "copy": Replicate()}
+    state = {name: distribute_tensor(whole[name], mesh, [p]) for name, p in placements.items()}
+    spec = ChunkShardingSpec(dim=0, placements=["rank:0/cpu", "rank:1/cpu"])
+    state["old"] = sharded_tensor.zeros(spec, *whole["old"].shape)
+    state["old"].local_shards()[0].tensor.copy_(whole["old"].chunk(2)[rank])
+    dcp.save({"model": state, "step": 3}, checkpoint_id="saved")
+    if "use_collectives" in inspect.signature(dcp.save).parameters:
+        own = {"w": torch.full((2,), float(rank))}
+        dcp.save(own, checkpoint_id="per_rank", use_collectives=False)
+        if importlib.util.find_spec("safetensors"):
+            writer = dcp.HuggingFaceStorageWriter("pieces", save_distributed=True)
+            dcp.save({"rows": state["rows"]}, storage_writer=writer)
+    state["partial"] = DTensor.from_local(whole["copy"], mesh, [Partial()])
+    torch.save(state, f"rank_{rank}.pt")
+    if rank == 1:  # Alone, so that a collective would have no partner.
+        open_checkpoint("saved")["columns"].load()
+        checkpoint, answers = open_checkpoint(state), {}
+        for name in checkpoint.names:
+            try:
+                answers[name] = checkpoint[name].load().tolist()
+            except CheckpointError as error:
+                answers[name] = str(error)
+        Path("live.json").write_text(json.dumps(answers))
+    dist.barrier()
 
 
 @pytest.fixture(scope="module")
@@ -27,13 +63,7 @@ def whole():
 def folder(whole, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     torch.save(whole, folder / "whole.pt")
-    command = [sys.executable, "-m", "tests.checkpoints.sharded_job", folder]
-    ranks = [subprocess.Popen([*command, rank], cwd=Path(__file__).parents[2]) for rank in "01"]
-    try:
-        assert [rank.wait(timeout=120) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_ranks(job, 2, folder=folder)
     return folder
 
 
