@@ -1,1 +1,1 @@
-"""Where verdicts go: the log, report files, metrics and the response to a divergence."""
+"""Takes verdicts to the log, the report files and the metrics."""

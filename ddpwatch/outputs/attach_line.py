@@ -8,6 +8,7 @@ from ddpwatch.sampling.selection import totals_of
 
 
 def attach_line(world: World, layout: Layout, every: int, kernel: str, hooked: bool) -> str:
+    """Returns the line that says at attach what is watched."""
     if not world.initialized:
         return (
             "there is no process group, so there is nothing to compare. In a distributed job, "

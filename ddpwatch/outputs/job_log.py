@@ -1,33 +1,45 @@
-"""Rank 0's log of the job: each incident and each warning once."""
+"""Rank 0's log of the job: the line at attach, each incident and warning once, the closing line."""
 
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.core.log import log
-from ddpwatch.core.message import message, restart_advice, shown_step, spell_non_finite, with_hosts
+from ddpwatch.core.message import (
+    message,
+    restart_advice,
+    shown_step,
+    spell_non_finite,
+    spell_trend,
+    with_hosts,
+)
 from ddpwatch.core.ranks import Ranks, spell
-from ddpwatch.core.report import Report, Status, saw_no_gather
-from ddpwatch.core.text import counted, printable
-from ddpwatch.core.warnings import SET_UP, SHARDS_ONLY, JobWarning
+from ddpwatch.core.report import IN_GATHERS, Report, Status, saw_no_gather
+from ddpwatch.core.text import counted, listed, printable, spell_share
+from ddpwatch.core.warnings import SET_UP, SHARDS_ONLY, JobWarning, WarningCode
 from ddpwatch.layout import Layout
+from ddpwatch.outputs.state import MonitorState, shows_finite_weights
 from ddpwatch.verdict.results import Verdict
 
+_NO_STEP = (
+    "no step was seen, so all training went unchecked. Give attach() the optimizer, or call "
+    "monitor.step() after each update"
+)
 NO_REPLICAS = "each parameter lacks a replica or is left out, so there is nothing to compare"
 _TORCHFT = (
     "torchft's replica groups CANNOT BE COMPARED with each other, since each has its own store and "
     "world. Only the ranks within one group can"
 )
-_UNTHROTTLED = 10
+_UNTHROTTLED_INCIDENTS = 10
 _QUIET_SECONDS = 60.0
 _LINES_PER_TOPIC = 3
 _UNCONFIRMED_CHECKS = 3
 
 
 def log_unless_in_sync(report: Report) -> None:
-    """For calls without a monitor, whose caller may not look at the result."""
+    """Logs the result of a call without a monitor, since its caller may not look at it."""
     if report.status is not Status.IN_SYNC or report.warnings:
         level = logging.ERROR if report.status is Status.DIVERGED else logging.WARNING
         log.log(level, "%s", message(report))
@@ -39,15 +51,15 @@ class JobLog:
     def __init__(self, diagnostics: Diagnostics, timeout: float) -> None:
         self._diagnostics, self._timeout = diagnostics, timeout
         self._lines: Counter[str] = Counter()
-        """By topic."""
+        """The number of warnings logged for each topic."""
         self._warned: set[str] = set()
         self._inconclusive = 0
         self._logged = self._unlogged = 0
         self._quiet_until = 0.0
-        self._open = self._sharded = False
+        self._incident_logged = self._sharded = False
 
     def attached(self, layout: Layout, line: str, *, under_torchft: bool = False) -> None:
-        """Call before the verdict thread starts."""
+        """Logs the line at attach. Call it before the verdict thread starts."""
         self._sharded = bool(layout.lone_shards)
         topic = "attached" if layout.compares_parameters else "alone"
         if under_torchft:  # If nothing else is compared, this is all that there is to say.
@@ -59,9 +71,9 @@ class JobLog:
         report, step = verdict.report, shown_step(verdict.report)
         self.warn(verdict.warnings)
         if verdict.new_incident:
-            self._incident(report)
-        elif self._open and not verdict.incident_open:
-            self._open = False
+            self._log_incident(report)
+        elif self._incident_logged and not verdict.incident_open:
+            self._incident_logged = False
             kept = ", but the updates made meanwhile are not undone" * self._sharded
             log.info("ddpwatch: the replicas are in sync again at step %d%s", step, kept)
         # At attach, lazy modules are still empty.
@@ -71,7 +83,7 @@ class JobLog:
         if report.non_finite:
             text = f"{spell_non_finite(report)} at step {step}; {restart_advice(report)}"
             self._diagnostics.once("non-finite", text)
-        elif report.healthy:
+        elif shows_finite_weights(report):
             self._diagnostics.forget("non-finite")
         if report.unexamined_ranks and report.status is Status.INCONCLUSIVE:
             self._diagnostics.once(
@@ -80,11 +92,11 @@ class JobLog:
                 "silent before they said in which tensors, or too many groups differ to ask all. "
                 "If the job has ended, call monitor.flush() before exit",
             )
-        self._unconfirmed(verdict)
-        self._participants(report, verdict.late_ranks)
+        self._log_unconfirmed(verdict)
+        self._log_silent_ranks(report, verdict.late_ranks)
 
     def warn(self, warnings: Sequence[JobWarning]) -> None:
-        """One line for a topic, however many layers, groups and stages have something to say."""
+        """Logs one line for each topic, however many layers, groups and stages it concerns."""
         new: dict[str, list[JobWarning]] = {}
         for warning in warnings:
             once = warning.coded or warning.topic == SHARDS_ONLY
@@ -98,8 +110,8 @@ class JobLog:
                 level = logging.INFO if topic == SHARDS_ONLY else logging.WARNING
                 log.log(level, "ddpwatch: %s%s", printable(str(same[0]), 2000), more)
 
-    def _unconfirmed(self, verdict: Verdict) -> None:
-        """Ranks that are not known to be in the same step prove nothing by differing."""
+    def _log_unconfirmed(self, verdict: Verdict) -> None:
+        """Warns if checks keep proving nothing, since the ranks may be at different steps."""
         report = verdict.report
         explained = report.unexamined_ranks or any(w.topic not in SET_UP for w in verdict.warnings)
         if report.status is not Status.INCONCLUSIVE:
@@ -114,18 +126,18 @@ class JobLog:
                 "have diverged. Call monitor.assert_synced() on every rank to find out",
             )
 
-    def _incident(self, report: Report) -> None:
-        """Replicas that part and meet at every check must not flood the log."""
+    def _log_incident(self, report: Report) -> None:
+        """Logs it, with a rate limit for replicas that diverge and recover at every check."""
         now = time.monotonic()
-        if self._logged >= _UNTHROTTLED and now < self._quiet_until:
+        if self._logged >= _UNTHROTTLED_INCIDENTS and now < self._quiet_until:
             self._unlogged += 1
             return
         skipped = f"\n  note    {counted(self._unlogged, 'earlier incident')} went unlogged."
         log.error("%s%s", message(report), skipped * bool(self._unlogged))
         self._logged, self._unlogged = self._logged + 1, 0
-        self._open, self._quiet_until = True, now + _QUIET_SECONDS
+        self._incident_logged, self._quiet_until = True, now + _QUIET_SECONDS
 
-    def _participants(self, report: Report, late: Ranks) -> None:
+    def _log_silent_ranks(self, report: Report, late: Ranks) -> None:
         silent, at = report.unresponsive_ranks, f"the check at step {shown_step(report)}"
         if not report.missing_ranks:
             return self._diagnostics.forget("unresponsive")
@@ -140,3 +152,71 @@ class JobLog:
                 f"(timeout={self._timeout:g}): {why}, and not compared meanwhile"
             )
         return self._diagnostics.once("unresponsive", text)
+
+
+def closing_line(state: MonitorState) -> str:
+    """Returns the line that is logged at the end, so that silence is not taken for health.
+
+    It leads with the worst fault that is in force, and with "in sync" only if there is none.
+    """
+    latest = state.latest or Report(Status.INCONCLUSIVE, 0)
+    faults, codes = list(_describe_faults(state)), latest.warning_codes
+    warned = [f"warnings in force: {', '.join(codes)}"] * bool(codes)
+    checks = [*_describe_doubts(state), _describe_last_check(state)]
+    leads = any(code not in SET_UP for code in codes)
+    parts = [*faults, *warned, *checks] if leads else [*faults, *checks, *warned]
+    if fault := state.incident or state.non_finite or state.damage:
+        parts.append(restart_advice(fault))
+    elif latest.status is Status.INCONCLUSIVE and latest.findings:
+        parts.append(f"if the script did not change them, {restart_advice(latest)}")
+    elif state.incidents:
+        parts.append(f"{counted(state.incidents, 'earlier incident')} ended")
+    return "; ".join(parts)
+
+
+def _describe_faults(state: MonitorState) -> Iterator[str]:
+    if incident := state.incident:
+        at = f"at step {shown_step(incident)}"
+        if incident.from_history:
+            yield f"the replicas differed as step {shown_step(incident)}, the job's last, ended"
+        elif incident.cause in IN_GATHERS:
+            yield f"{incident.cause} {at}, and no later gather was checked"
+        else:
+            trend = f", and the drift is {spell_trend(incident)}" if incident.trend else ""
+            yield f"the replicas still differ {at}{trend}"
+    if broken := state.non_finite:
+        where = spell_non_finite(broken) if broken.non_finite else "NaN or Inf in the weights"
+        yield f"{where} at step {shown_step(broken)}"
+    if (damage := state.damage) and not incident:
+        yield f"{damage.cause} at step {shown_step(damage)}, and its updates were not undone"
+
+
+def _describe_doubts(state: MonitorState) -> Iterator[str]:
+    latest, code = state.latest, WarningCode.HYPERPARAMETERS_DIFFER
+    if latest and state.had_unequal_settings and code not in latest.warning_codes:
+        yield f"an earlier warning: {code}"
+    if latest and latest.status is Status.INCONCLUSIVE and state.last_compared:
+        if names := [finding.name for finding in latest.findings]:
+            yield f"the ranks ended with different values of {listed(names)}"
+        else:
+            without = f", without {spell(latest.missing_ranks)}" * bool(latest.missing_ranks)
+            yield f"the last check was inconclusive{without}"
+
+
+def _describe_last_check(state: MonitorState) -> str:
+    last, latest = state.last_compared, state.latest
+    steps = max(state.steps, latest.step if latest else 0)
+    if last is None:
+        unchecked = f"{counted(steps, 'step')} went unchecked"
+        share = spell_share((latest and latest.coverage) or 0)
+        return (
+            f"no parameter was compared ({share} of the model); {unchecked if steps else _NO_STEP}"
+        )
+    unchecked = f"{counted(max(steps - last.step, 0), 'later step')} went unchecked"
+    unchecked = f"{unchecked} (every={state.every})" if steps else _NO_STEP
+    if not last.healthy:
+        return unchecked
+    which = "the last check" if last is latest else "the last conclusive check"
+    share = f"{spell_share(last.coverage or 0)} of the model"
+    without = f", without {spell(last.missing_ranks)}" * bool(last.missing_ranks)
+    return f"in sync at step {shown_step(last)}, {which} ({share}){without}; {unchecked}"

@@ -1,4 +1,4 @@
-"""All of a report as text."""
+"""Formats a whole report as text, for `ddpwatch report`."""
 
 import re
 import time

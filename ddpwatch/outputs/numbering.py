@@ -4,22 +4,28 @@ from dataclasses import replace
 
 from ddpwatch.core.report import Report
 
-_REMEMBERED = 1024
+_REMEMBERED_OFFSETS = 1024
 
 
 class StepNumbering:
-    """The training thread writes it, and any other may read it."""
+    """Turns steps since attach into the trainer's own, which go on from where a job was resumed.
+
+    The training thread writes it, and any other may read it.
+    """
 
     def __init__(self, start_step: int | None) -> None:
         self._offsets: tuple[tuple[int, int], ...] = (
             () if start_step is None else ((-1, start_step),)
         )
-        """After so many steps since attach, the trainer's count was so much higher."""
+        """Pairs of a count of steps since attach, and the trainer's lead from then on."""
 
     def note(self, steps: int, trainer_step: int) -> None:
-        """A trainer also counts the steps that GradScaler skips, or those of other optimizers."""
+        """Records the trainer's count. It includes skipped steps and other optimizers' steps."""
         if not self._offsets or self._offsets[-1][1] != trainer_step - steps:
-            self._offsets = (*self._offsets[1 - _REMEMBERED :], (steps, trainer_step - steps))
+            self._offsets = (
+                *self._offsets[1 - _REMEMBERED_OFFSETS :],
+                (steps, trainer_step - steps),
+            )
 
     def global_step(self, step: int | None, *, between_steps: bool = False) -> int | None:
         if step is None or not (offsets := self._offsets):
@@ -28,7 +34,7 @@ class StepNumbering:
         return step + next(earlier, offsets[0][1])
 
     def shown(self, step: int) -> int:
-        """As messages give it."""
+        """Returns the step's number as messages give it."""
         return self.global_step(step) or step
 
     def numbered(self, report: Report, *, between_steps: bool = False) -> Report:

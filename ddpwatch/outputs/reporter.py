@@ -1,30 +1,36 @@
-"""Takes each verdict to the history, the log, the report files and the metrics."""
+"""Takes each verdict to the report files, the log and the state from which metrics are made."""
 
+import itertools
+import json
 import logging
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from pathlib import Path
 
 from ddpwatch.core import environment
 from ddpwatch.core.context import MonitorContext
 from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.drafts import drafted
+from ddpwatch.core.message import shown_step
 from ddpwatch.core.ranks import ranks_of
 from ddpwatch.core.report import Report, Status
 from ddpwatch.core.text import printable
-from ddpwatch.outputs.closing_line import closing_line
-from ddpwatch.outputs.files import ReportFiles
-from ddpwatch.outputs.history import History
-from ddpwatch.outputs.job_log import JobLog
+from ddpwatch.outputs.job_log import JobLog, closing_line
 from ddpwatch.outputs.metrics import Exporter
 from ddpwatch.outputs.metrics.targets import run_name
 from ddpwatch.outputs.numbering import StepNumbering
-from ddpwatch.outputs.state import MonitorState
+from ddpwatch.outputs.state import MonitorState, ReportHistory
 from ddpwatch.sampling.schedule import StepCounter
 from ddpwatch.verdict.results import Verdict
 
+_FIRST_FILES_KEPT, _LAST_FILES_KEPT = 8, 24
+_MAX_FILES_IN_FOLDER = 1000
+"""Another run's files are never deleted, so this is what bounds a job that keeps restarting."""
 _CLOSE_SECONDS = 3.0
 _REMEMBERED_TIMEOUTS = 1024
 
@@ -41,7 +47,7 @@ class Reporter:
 
     def __init__(self, context: MonitorContext, counter: StepCounter, kernel: str) -> None:
         world, options, diagnostics = context.world, context.options, context.diagnostics
-        self.history = History()
+        self.history = ReportHistory()
         self.numbering = StepNumbering(options.start_step)
         self._run = run_name()
         self.job_log = JobLog(diagnostics, options.timeout)
@@ -60,28 +66,23 @@ class Reporter:
         self.logs_the_job = first and world.size > 1
 
     def state(self) -> MonitorState:
-        history, diagnostics = self.history, self._diagnostics
+        diagnostics = self._diagnostics
         return MonitorState(
-            self._running,
-            self._kernel,
-            self._world.size,
-            self._options.every,
-            self._counter.steps,
-            self._attach_time,
-            history.latest,
-            history.incident,
-            history.checks,
-            history.incidents,
-            dict(diagnostics.errors),
-            diagnostics.dropped_checks,
-            diagnostics.training_seconds,
-            diagnostics.exchange_seconds + self._thread.cpu_seconds,
-            history.last_full,
-            history.non_finite,
+            **vars(self.history),
+            running=self._running,
+            kernel=self._kernel,
+            world_size=self._world.size,
+            every=self._options.every,
+            steps=self._counter.steps,
+            attach_time=self._attach_time,
+            errors=dict(diagnostics.errors),
+            dropped_checks=diagnostics.dropped_checks,
+            training_seconds=diagnostics.training_seconds,
+            background_seconds=diagnostics.exchange_seconds + self._thread.cpu_seconds,
         )
 
     def publish(self, verdict: Verdict, *, between_steps: bool = False) -> Verdict:
-        """On rank 0, before any rank is told. Returns the verdict with its time and file."""
+        """Reports a verdict on rank 0, before other ranks hear it. Adds its time and its file."""
         report = self.numbering.numbered(verdict.report, between_steps=between_steps)
         verdict = replace(verdict, report=replace(report, run=self._run))
         return self._thread.call(lambda: self._publish(timestamped(verdict)))
@@ -109,7 +110,7 @@ class Reporter:
             self.deliver_alert().wait(self._options.scrape_wait + 1)
 
     def on_verdict(self, verdict: Verdict) -> None:
-        """On every rank, when the verdict arrives. Returns once it is in the history."""
+        """Records a verdict that has arrived on this rank, and waits until that is done."""
         if self._world.rank:
             self._thread.call(lambda: self._record(verdict))
         self._diagnostics.forget("no verdict")
@@ -177,8 +178,7 @@ class Reporter:
             self._running = False
             if self.exporter:
                 if self.logs_the_job:
-                    line = closing_line(self.state(), self.history)
-                    self._diagnostics.once("end", line, logging.INFO)
+                    self._diagnostics.once("end", closing_line(self.state()), logging.INFO)
                 self.exporter.close()
 
     def _write(self, report: Report) -> str | None:
@@ -187,3 +187,44 @@ class Reporter:
             with self._diagnostics.guard(Stage.OUTPUT, f"{what}; choose another with report_dir="):
                 return self._files.write(report).path
         return None
+
+
+class ReportFiles:
+    """Writes one JSON file for each incident of a monitor, and keeps a bounded number of them."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = Path(folder)
+        self._written: list[Path] = []
+
+    def write(self, report: Report) -> Report:
+        """Returns the report with its path. Raises OSError."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if len(self._written) >= _FIRST_FILES_KEPT + _LAST_FILES_KEPT:
+            self._written.pop(_FIRST_FILES_KEPT).unlink(missing_ok=True)
+        if len(list(self.folder.glob("step-*.json"))) >= _MAX_FILES_IN_FOLDER:
+            raise OSError(f"it holds {_MAX_FILES_IN_FOLDER} reports; move some away")
+        for attempt in itertools.count(1):
+            path = self.folder / f"step-{shown_step(report)}{f'.{attempt}' * (attempt > 1)}.json"
+            report = replace(report, path=str(path))
+            if not os.path.lexists(path) and _create_file(
+                path, json.dumps(report.to_dict()) + "\n"
+            ):
+                self._written.append(path)
+                break
+        return report
+
+
+def _create_file(path: Path, text: str) -> bool:
+    """Writes the file whole or not at all. Returns False if another process took the name."""
+    try:
+        with drafted(path, text) as draft:
+            try:
+                os.link(draft, path)
+            except FileExistsError:
+                raise
+            except OSError:  # Mounted object stores have no links.
+                path.touch(exist_ok=False)
+                draft.replace(path)
+    except FileExistsError:
+        return False
+    return True

@@ -1,43 +1,97 @@
-"""What a monitor knows at one moment: the one input of every metric."""
+"""What a monitor knows at one moment. The metrics and the closing line are made from it alone."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from ddpwatch.core.diagnostics import Stage
-from ddpwatch.core.report import Report, Status
+from ddpwatch.core.report import Report, Status, saw_no_gather, saw_non_finite
+from ddpwatch.core.warnings import WarningCode
+from ddpwatch.verdict.results import Verdict
+
+_REPORTS_KEPT = 64
 
 
-@dataclass(frozen=True)
-class MonitorState:
-    """The values from which the metrics are made."""
+def shows_finite_weights(report: Report) -> bool:
+    """Returns whether the check heard from every rank, and found no NaN or Inf."""
+    complete = report.status is not Status.INCONCLUSIVE and not report.missing_ranks
+    return complete and not saw_non_finite(report)
 
-    running: bool
-    """False once the monitor is detached or the process is exiting."""
-    kernel: str
-    world_size: int
-    every: int
-    steps: int
-    """Optimizer steps that this rank has made since attach."""
-    attach_time: float
-    latest: Report | None
-    """The last verdict, whatever its status."""
-    incident: Report | None
-    """The last diverged verdict, until its ranks have been found in sync again."""
-    checks: Mapping[Status, int]
-    incidents: int
-    errors: Mapping[Stage, int]
-    """On rank 0, those of the whole job."""
-    dropped_checks: int
-    training_seconds: float
-    """Wall time that this rank's training thread has spent in ddpwatch."""
-    background_seconds: float
-    """CPU time of this rank's exchange and verdict threads."""
+
+@dataclass(frozen=True, kw_only=True)
+class ReportHistory:
+    """The verdicts so far, and the faults in force. Being immutable, it needs no lock."""
+
+    reports: tuple[Report, ...] = ()
+    latest: Report | None = None
+    """The last report, whatever its status."""
     last_full: Report | None = None
+    """The last report, except for FSDP checks that saw no gather and so would show no coverage."""
+    last_compared: Report | None = None
+    """The last report that compared parameters, and found them in sync or diverged."""
+    first_divergence: Report | None = None
+    checks: Mapping[Status, int] = field(default_factory=lambda: dict.fromkeys(Status, 0))
+    incidents: int = 0
+    incident: Report | None = None
+    """The last diverged report, until its ranks have been found in sync again."""
     non_finite: Report | None = None
-    """These two are as in `History`."""
+    """The last report of NaN or Inf, until a check of all ranks finds none."""
+    damage: Report | None = None
+    """The first fault in shards that have no replica. No later check can show its effects."""
+    had_unequal_settings: bool = False
+    """Hyperparameters differed at some time. The updates made meanwhile are never undone."""
+
+    def with_verdict(self, verdict: Verdict) -> "ReportHistory":
+        report = verdict.report
+        diverged = report.status is Status.DIVERGED
+        full = None if saw_no_gather(report) else report
+        whole = (diverged and not report.from_history) or report.status is Status.IN_SYNC
+        compared = report if whole else None
+        earlier_non_finite = None if shows_finite_weights(report) else self.non_finite
+        unequal_settings = WarningCode.HYPERPARAMETERS_DIFFER in report.warning_codes
+        history = replace(
+            self,
+            reports=(*self.reports[1 - _REPORTS_KEPT :], report),
+            latest=report,
+            last_full=full or self.last_full,
+            last_compared=(full and compared) or self.last_compared or compared,
+            checks={**self.checks, report.status: self.checks[report.status] + 1},
+            incidents=self.incidents + verdict.new_incident,
+            incident=report if diverged else self.incident if verdict.incident_open else None,
+            non_finite=report if saw_non_finite(report) else earlier_non_finite,
+            damage=self.damage or (report if report.damaged_shards else None),
+            had_unequal_settings=self.had_unequal_settings or unequal_settings,
+        )
+        return history.with_divergence(report) if diverged else history
+
+    def with_divergence(self, report: Report) -> "ReportHistory":
+        first = self.first_divergence
+        return replace(
+            self, first_divergence=first if first and first.step <= report.step else report
+        )
 
 
-IDLE = MonitorState(False, "", 0, 0, 0, 0.0, None, None, {}, 0, {}, 0, 0.0, 0.0)
-"""Of a monitor that never ran."""
+@dataclass(frozen=True, kw_only=True)
+class MonitorState(ReportHistory):
+    """A monitor's reports, with its settings and its own costs."""
+
+    running: bool = False
+    """False once the monitor is detached or the process is exiting."""
+    kernel: str = ""
+    world_size: int = 0
+    every: int = 0
+    steps: int = 0
+    """Optimizer steps that this rank has made since attach."""
+    attach_time: float = 0.0
+    errors: Mapping[Stage, int] = field(default_factory=dict)
+    """The counts of ddpwatch's own faults. Rank 0 counts those of the whole job."""
+    dropped_checks: int = 0
+    training_seconds: float = 0.0
+    """Wall time that this rank's training thread has spent in ddpwatch."""
+    background_seconds: float = 0.0
+    """CPU time of this rank's exchange and verdict threads."""
+
+
+IDLE = MonitorState()
+"""The state of a monitor that never ran."""
 
 ReadState = Callable[[], MonitorState]

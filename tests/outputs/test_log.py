@@ -13,6 +13,7 @@ from ddpwatch.core.ranks import ranks_of
 from ddpwatch.core.report import Report, Status
 from ddpwatch.core.warnings import JobWarning, WarningCode
 from ddpwatch.outputs.job_log import JobLog
+from ddpwatch.outputs.state import ReportHistory
 from ddpwatch.verdict.results import Verdict
 from tests.ranks import ROOT, run_ranks
 
@@ -77,3 +78,25 @@ def test_checks_that_keep_proving_nothing_are_pointed_out_once(caplog):
     coverage, unconfirmed = caplog.messages
     assert coverage == "ddpwatch: little [low_coverage]"
     assert "3 checks in a row proved nothing, the last at step 3" in unconfirmed
+
+
+@pytest.mark.parametrize(
+    ("between", "ends"),
+    [
+        (Report(Status.IN_SYNC, 2), True),
+        (Report(Status.DIVERGED, 2), True),
+        (Report(Status.NOTHING_TO_COMPARE, 2), True),
+        (Report(Status.INCONCLUSIVE, 2), False),
+        (Report(Status.IN_SYNC, 2, missing_ranks=ranks_of([1])), False),
+    ],
+)
+def test_nan_is_logged_again_exactly_if_the_metrics_showed_it_gone(caplog, between, ends):
+    job_log = JobLog(Diagnostics(), 60)
+    first, again = (
+        Report(Status.IN_SYNC, n, non_finite_tensors=1, non_finite=("w",)) for n in (1, 3)
+    )
+    for report in (first, between, again):
+        job_log.announce(Verdict(report))
+    history = ReportHistory().with_verdict(Verdict(first)).with_verdict(Verdict(between))
+    assert history.non_finite == (None if ends else first)
+    assert sum("NaN" in line for line in caplog.messages) == (2 if ends else 1)

@@ -11,8 +11,8 @@ import pytest
 from ddpwatch import Report, Status
 from ddpwatch.cli import main
 from ddpwatch.core.diagnostics import Diagnostics
-from ddpwatch.outputs.files import ReportFiles
 from ddpwatch.outputs.job_log import JobLog
+from ddpwatch.outputs.reporter import ReportFiles
 from ddpwatch.verdict.results import Verdict
 
 STORED = Path(__file__).with_name("format-1.json")

@@ -1,4 +1,4 @@
-"""A monitor's state as Prometheus metrics: served, pushed, written to a file, or as a dict."""
+"""Exports a monitor's state as Prometheus metrics: served, pushed, written or as a dict."""
 
 from ddpwatch.outputs.metrics.catalogue import flat
 from ddpwatch.outputs.metrics.exporter import Exporter

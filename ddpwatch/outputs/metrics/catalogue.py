@@ -1,5 +1,6 @@
 """Every metric, as a function of a monitor's state. docs/metrics.md lists them for users."""
 
+import heapq
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -10,15 +11,18 @@ import torch
 from ddpwatch.core import release
 from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.message import shown_first_bad_step, shown_safe_step
-from ddpwatch.core.report import Cause, Report, Status
+from ddpwatch.core.report import WEIGHTS, Cause, Finding, Report, Status
+from ddpwatch.core.text import printable
 from ddpwatch.core.warnings import WarningCode
-from ddpwatch.outputs.metrics import worst
 from ddpwatch.outputs.state import MonitorState
 
 Point = tuple[tuple[str, ...], float]
-"""Label values, and the number."""
+"""The label values and the number of one series."""
 
 _NO_CHECK = Report(Status.INCONCLUSIVE, step=-1)
+# These keep the number of series small in a job of any size.
+_MAX_SERIES = 10
+_MAX_NON_FINITE_RANKS = 4
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class Family:
     """One metric, and the function that gives its series."""
 
     name: str
-    """Without the prefix. A name that ends in `_total` is a counter."""
+    """The name without `ddpwatch_`. One that ends in `_total` is a counter."""
     help: str
     samples: Callable[[MonitorState], Iterable[Point]]
     labels: tuple[str, ...] = ()
@@ -43,7 +47,7 @@ def _each(
     words: Iterable[str],
     values: Callable[[MonitorState], Mapping[str, float]],
 ) -> Family:
-    """One series for each word from the start, so that `increase` sees the first event."""
+    """Gives each word a series from the start, so that `increase` sees the first event."""
 
     def samples(state: MonitorState) -> list[Point]:
         known = values(state)
@@ -75,7 +79,7 @@ def _last_good_step(state: MonitorState) -> float:
 
 
 def _interval_seconds(state: MonitorState) -> float:
-    """From the mean step, not the last gap: it is known after step 1, an interval sooner."""
+    """Uses the mean time of a step, which is known an interval before any gap between checks."""
     latest = _latest(state)
     if latest.step < 1:
         return 0.0
@@ -83,7 +87,7 @@ def _interval_seconds(state: MonitorState) -> float:
 
 
 def _proven(state: MonitorState) -> Report:
-    """An inconclusive report counts what was read, but that check proves nothing about it."""
+    """Returns the last full report, with nothing counted as compared if it is inconclusive."""
     latest = _last_full(state)
     if latest.status is not Status.INCONCLUSIVE:
         return latest
@@ -94,6 +98,58 @@ def _proven(state: MonitorState) -> Report:
 def _idle_ranks(state: MonitorState) -> float:
     latest = _latest(state)
     return len(latest.missing_ranks) - len(latest.unresponsive_ranks)
+
+
+def _distinct(samples: Iterable[Point]) -> list[Point]:
+    """Merges equal labels, which a scrape forbids. Stages reuse names, and long names are cut."""
+    distinct: dict[tuple[str, ...], float] = {}
+    for texts, value in samples:
+        labels = tuple(map(printable, texts))
+        distinct[labels] = max(value, distinct.get(labels, value))
+    return list(distinct.items())
+
+
+def _drift(finding: Finding) -> float:
+    return math.inf if finding.drift is None or math.isnan(finding.drift) else finding.drift
+
+
+def _element(finding: Finding) -> str:
+    return "" if finding.index is None else str(list(finding.index))
+
+
+def _worst_tensors(report: Report) -> list[Point]:
+    weights = (finding for finding in report.findings if finding.kind in WEIGHTS)
+    return _distinct(
+        ((str(finding.kind), finding.name, _element(finding)), _drift(finding))
+        for finding in heapq.nlargest(_MAX_SERIES, weights, key=_drift)
+    )
+
+
+def _worst_ranks(report: Report) -> list[Point]:
+    outliers = heapq.nlargest(_MAX_SERIES, report.outliers, key=lambda outlier: outlier.tensors)
+    return _distinct(((str(each.rank), each.host), each.tensors) for each in outliers)
+
+
+def _missing_ranks(report: Report) -> list[Point]:
+    return _with_hosts(report.unresponsive_ranks[:_MAX_SERIES], report)
+
+
+def _non_finite_ranks(report: Report) -> list[Point]:
+    ranks = report.non_finite_ranks
+    return _with_hosts(
+        ranks[:_MAX_NON_FINITE_RANKS] if len(ranks) < len(report.ranks) else (), report
+    )
+
+
+def _with_hosts(ranks: Iterable[int], report: Report) -> list[Point]:
+    def host_of(rank: int) -> str:
+        return next((host.name for host in report.hosts if rank in host.ranks), "")
+
+    return _distinct(((str(rank), host_of(rank)), 1) for rank in ranks)
+
+
+def _non_finite_tensors(report: Report) -> list[Point]:
+    return _distinct(((name,), 1) for name in report.non_finite[:_MAX_SERIES])
 
 
 FIXED = (
@@ -242,31 +298,31 @@ VARYING = (
     Family(
         "tensor_drift_ratio",
         "Drift of the open incident's worst tensors; +Inf for NaN, Inf or unequal shapes.",
-        lambda s: worst.tensors(_incident(s)),
+        lambda s: _worst_tensors(_incident(s)),
         ("kind", "tensor", "element"),
     ),
     Family(
         "rank_diverged_tensors",
         "Tensors in which the open incident's worst ranks are outside the majority.",
-        lambda s: worst.ranks(_incident(s)),
+        lambda s: _worst_ranks(_incident(s)),
         ("rank", "host"),
     ),
     Family(
         "rank_missing",
         "1 for the first few missing ranks.",
-        lambda s: worst.missing(_latest(s)),
+        lambda s: _missing_ranks(_latest(s)),
         ("rank", "host"),
     ),
     Family(
         "tensor_non_finite",
         "1 for the first few tensors that hold NaN or Inf.",
-        lambda s: worst.non_finite(s.non_finite or _NO_CHECK),
+        lambda s: _non_finite_tensors(s.non_finite or _NO_CHECK),
         ("tensor",),
     ),
     Family(
         "rank_non_finite",
         "1 for the first few ranks on which NaN or Inf was first seen, unless that is all of them.",
-        lambda s: worst.non_finite_ranks(s.non_finite or _NO_CHECK),
+        lambda s: _non_finite_ranks(s.non_finite or _NO_CHECK),
         ("rank", "host"),
     ),
     Family(
@@ -275,7 +331,7 @@ VARYING = (
         lambda s: [((release.version(), str(torch.__version__), s.kernel), 1)],
         ("version", "torch", "kernel"),
     ),
-    # A Pushgateway or a file outlives a killed job; this tells its last words from live data.
+    # A Pushgateway or a file outlives a killed job; this tells old values from live ones.
     _one("export_timestamp_seconds", "When these values were exported.", lambda _: time.time()),
 )
 
@@ -283,7 +339,7 @@ FAMILIES = FIXED + VARYING
 
 
 def flat(state: MonitorState) -> dict[str, float]:
-    """The fixed metrics for TensorBoard or W&B: always the same keys, always finite."""
+    """Returns the fixed metrics for TensorBoard or W&B: always the same keys, always finite."""
     return {
         "/".join(("ddpwatch", family.name, *labels)): float(value) if math.isfinite(value) else 0.0
         for family in FIXED

@@ -1,4 +1,4 @@
-"""One monitor's metrics, from attach to exit."""
+"""Exports one monitor's metrics, from attach to exit."""
 
 import dataclasses
 import errno
@@ -11,9 +11,9 @@ from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.options import Options
 from ddpwatch.core.task_thread import TaskThread
 from ddpwatch.core.text import printable
-from ddpwatch.outputs.metrics import endpoints, targets
+from ddpwatch.outputs.metrics import server, targets
 from ddpwatch.outputs.metrics.publisher import ROUTINE_SECONDS, URGENT_SECONDS, Publisher
-from ddpwatch.outputs.metrics.scrapes import IncidentState, incident_state_of
+from ddpwatch.outputs.metrics.server import IncidentState, incident_state_of
 from ddpwatch.outputs.state import MonitorState, ReadState
 
 FIRST_SCRAPE_SECONDS = 1.5
@@ -34,7 +34,7 @@ class Exporter:
         self._closing = threading.Lock()
         self._incident_state: IncidentState = (0, False)
         self._publishers: list[Publisher] = []
-        self._monitor = endpoints.register(self._state, diagnostics)
+        self._monitor = server.register(self._state, diagnostics)
         if options.port is not None and options.address is not None:
             self._serve(options.address, options.port)
         labels = {"run": run, **self._monitor.labels}
@@ -48,7 +48,7 @@ class Exporter:
                     self._publishers.append(Publisher(target, self._state, diagnostics))
 
     def describe(self) -> str:
-        """The tail of the line that is logged at attach."""
+        """Returns where the metrics go, for the line that is logged at attach."""
         places = [publisher.target.description for publisher in self._publishers]
         if endpoint := self._monitor.endpoint:
             hint = ' (loopback only; address="0.0.0.0" opens it)' * endpoint.server.loopback
@@ -59,8 +59,8 @@ class Exporter:
         return f"metrics{label} {', '.join(places)}"
 
     def changed(self) -> None:
-        """Call after every verdict. Never blocks."""
-        if not self._publishers or not self._live():
+        """Asks for the new state to be sent. Call it after every verdict. It never blocks."""
+        if not self._publishers or not self._is_open():
             return
         with self._diagnostics.guard(Stage.OUTPUT):
             incident_state = incident_state_of(self._read())
@@ -80,7 +80,7 @@ class Exporter:
 
     def deliver(self, seconds: float) -> None:
         """Gives the present state at most `seconds` to get out, before a raise ends the job."""
-        if not self._live():
+        if not self._is_open():
             return
         with self._diagnostics.guard(Stage.OUTPUT):
             start = time.monotonic()
@@ -90,9 +90,9 @@ class Exporter:
             push_deadline = min(deadline, start + targets.PUSH_TIMEOUT)
             stored = [publisher.wait(attempt, push_deadline) for publisher, attempt in attempts]
             endpoint, scrapes = self._monitor.endpoint, self._monitor.scrapes
-            if endpoint is None or (any(stored) and not scrapes.known()):
+            if endpoint is None or (any(stored) and not scrapes.was_scraped()):
                 return
-            if endpoint.server.loopback and not scrapes.known():
+            if endpoint.server.loopback and not scrapes.was_scraped():
                 scrapes.wait(incident_state, min(deadline, start + FIRST_SCRAPE_SECONDS))
             elif not scrapes.wait(incident_state, deadline) and seconds > 0:
                 self._diagnostics.once(
@@ -103,7 +103,7 @@ class Exporter:
 
     def close(self) -> None:
         """Sends the last state and leaves the endpoint, within two seconds."""
-        if not self._live() or not self._closing.acquire(blocking=False):
+        if not self._is_open() or not self._closing.acquire(blocking=False):
             return
         deadline = time.monotonic() + CLOSE_SECONDS
         with self._diagnostics.guard(Stage.OUTPUT):
@@ -112,13 +112,13 @@ class Exporter:
                     publisher.request_last()
                 for publisher in self._publishers:
                     publisher.join(deadline)
-                if self._monitor.scrapes.known() and (state := self._read()).incidents:
+                if self._monitor.scrapes.was_scraped() and (state := self._read()).incidents:
                     self._monitor.scrapes.wait(incident_state_of(state), deadline)
             finally:
                 self.url = None
-                endpoints.leave(self._monitor)
+                server.unregister(self._monitor)
 
-    def _live(self) -> bool:
+    def _is_open(self) -> bool:
         return os.getpid() == self._pid and not self._closing.locked()
 
     def _state(self) -> MonitorState:
@@ -127,7 +127,7 @@ class Exporter:
 
     def _serve(self, address: str, port: int) -> None:
         try:
-            endpoints.serve(self._monitor, address, port)
+            server.serve(self._monitor, address, port)
         except Exception as error:
             taken = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
             fix = (

@@ -15,7 +15,10 @@ HEARTBEAT_SECONDS = 30.0
 
 
 class Publisher:
-    """Sends the metrics to one target when asked, and at intervals."""
+    """Sends the metrics to one target when asked, and at intervals.
+
+    Each has its own thread, so that a hung Pushgateway or disk delays nothing else.
+    """
 
     def __init__(self, target: Target, read: ReadState, diagnostics: Diagnostics) -> None:
         self.target = target

@@ -10,7 +10,7 @@ from ddpwatch.outputs.metrics.catalogue import FAMILIES
 from ddpwatch.outputs.state import MonitorState
 
 Labelled = tuple[Mapping[str, str], MonitorState]
-"""A monitor's state, after the labels that tell it from other monitors."""
+"""The labels that tell a monitor from others, and its state."""
 
 
 @dataclass(eq=False)
@@ -37,6 +37,7 @@ def _metrics(monitors: Sequence[Labelled]) -> Iterator[Metric]:
 
 
 def registry_of(monitors: Sequence[Labelled]) -> CollectorRegistry:
+    """Returns the metrics in a registry of their own, apart from the application's."""
     registry = CollectorRegistry(auto_describe=True)
     registry.register(_Collected(list(_metrics(monitors))))
     return registry

@@ -1,22 +1,31 @@
-"""An HTTP server that a client cannot block or exhaust, and that a forked child lets go of.
+"""Serves the metrics of a process's monitors over HTTP, and notes what scrapers have seen.
 
+A client cannot block or exhaust this server, and a forked child lets go of its port.
 prometheus_client's own has no timeout, no limit on threads, and asks DNS for its name at start.
 """
 
 import contextlib
 import ipaddress
+import itertools
 import os
 import socket
 import socketserver
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
-MAX_CONNECTIONS = 16
+from ddpwatch.core.diagnostics import Diagnostics, Stage
+from ddpwatch.outputs.metrics.registry import registry_of
+from ddpwatch.outputs.state import MonitorState, ReadState
 
+MAX_CONNECTIONS = 16
+_FORGET_SECONDS = 600.0
+
+IncidentState = tuple[int, bool]
 Scrape = Callable[[bool], tuple[CollectorRegistry, Callable[[], None]]]
 """Takes whether the client is a Prometheus; gives the metrics and what to call once it has them."""
 
@@ -92,7 +101,7 @@ class Server(socketserver.ThreadingTCPServer):
         self.socket.close()
 
     def disown(self) -> None:
-        """In a forked child: closes its copies, without the shutdown that would hit the parent."""
+        """Closes a forked child's sockets, without the shutdown that would hit the parent."""
         for each in (self.socket, *self.connections):
             with contextlib.suppress(OSError):
                 os.close(each.detach())
@@ -131,4 +140,143 @@ class Server(socketserver.ThreadingTCPServer):
         self.connections.pop(request, None)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """A client's broken connection is not worth a traceback in the job's log."""
+        """Does nothing: a client's broken connection is not worth a traceback in the job's log."""
+
+
+def incident_state_of(state: MonitorState) -> IncidentState:
+    """Returns a value that changes when an incident opens or closes, which is urgent to export."""
+    return state.incidents, state.incident is not None
+
+
+class ScrapeTracker:
+    """Tracks what scrapers have seen. Once a Prometheus has come, a probe or curl is ignored."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._visits: dict[bool, float] = {}
+        self._told: dict[bool, IncidentState] = {}
+
+    def arrived(self, prometheus: bool) -> None:
+        with self._changed:
+            self._visits[prometheus] = time.monotonic()
+
+    def received(self, prometheus: bool, scraped: IncidentState) -> None:
+        with self._changed:
+            self._told[prometheus] = scraped
+            self._changed.notify_all()
+
+    def was_scraped(self) -> bool:
+        with self._changed:
+            return self._recent(True) or self._recent(False)
+
+    def wait(self, wanted: IncidentState, deadline: float) -> bool:
+        """Returns whether a scraper had `wanted`, or a later one, by `deadline`."""
+
+        def delivered() -> bool:
+            told = self._told.get(self._recent(True))
+            return told is not None and (told == wanted or told[0] >= max(wanted[0], 1))
+
+        with self._changed:
+            return self._changed.wait_for(delivered, deadline - time.monotonic())
+
+    def _recent(self, prometheus: bool) -> bool:
+        visit = self._visits.get(prometheus)
+        return visit is not None and time.monotonic() - visit < _FORGET_SECONDS
+
+
+@dataclass(eq=False)
+class ExportedMonitor:
+    """A monitor whose metrics this process exports."""
+
+    number: int
+    read: ReadState
+    diagnostics: Diagnostics
+    scrapes: ScrapeTracker = field(default_factory=ScrapeTracker)
+    endpoint: "Endpoint | None" = None
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {"monitor": str(self.number)} if self.number > 1 else {}
+
+
+class Endpoint:
+    """One HTTP server, which several monitors may share."""
+
+    def __init__(self, address: str, port: int) -> None:
+        self.address = address
+        self.server = Server(address, port, self._scrape, self._stalled)
+
+    def _served(self) -> list[ExportedMonitor]:
+        return [monitor for monitor in _monitors.copy() if monitor.endpoint is self]
+
+    def _stalled(self, client: str) -> None:
+        # Not counted as an error: it is the client's fault, and a port scan must page nobody.
+        for monitor in self._served()[:1]:
+            monitor.diagnostics.once(
+                "stalled scraper",
+                f"a client at {client} stalled on {self.server.url} and was cut off; "
+                "other scrapes and training go on",
+            )
+
+    def _scrape(self, prometheus: bool) -> tuple[CollectorRegistry, Callable[[], None]]:
+        monitors = self._served()
+        try:
+            states = [(monitor, monitor.read()) for monitor in monitors]
+            registry = registry_of([(monitor.labels, state) for monitor, state in states])
+        except Exception as error:
+            for monitor in monitors:
+                monitor.diagnostics.fault(Stage.OUTPUT, error, "could not answer a scrape")
+            raise
+        for monitor in monitors:
+            monitor.scrapes.arrived(prometheus)
+
+        def received() -> None:
+            for monitor, state in states:
+                monitor.scrapes.received(prometheus, incident_state_of(state))
+
+        return registry, received
+
+
+_lock = threading.RLock()
+_monitors: list[ExportedMonitor] = []
+
+
+def _endpoints() -> list[Endpoint]:
+    return [monitor.endpoint for monitor in _monitors if monitor.endpoint]
+
+
+def register(read: ReadState, diagnostics: Diagnostics) -> ExportedMonitor:
+    with _lock:
+        taken = {monitor.number for monitor in _monitors}
+        number = next(n for n in itertools.count(1) if n not in taken)
+        _monitors.append(monitor := ExportedMonitor(number, read, diagnostics))
+        return monitor
+
+
+def serve(monitor: ExportedMonitor, address: str, port: int) -> None:
+    """Joins this process's server on that address and port, or starts it. Port 0 is any."""
+    with _lock:
+        for endpoint in _endpoints():
+            if endpoint.address == address and port in (0, endpoint.server.port):
+                monitor.endpoint = endpoint
+                return
+        monitor.endpoint = Endpoint(address, port)
+
+
+def unregister(monitor: ExportedMonitor) -> None:
+    with _lock:
+        _monitors.remove(monitor)
+        if monitor.endpoint and monitor.endpoint not in _endpoints():
+            monitor.endpoint.server.close()
+
+
+def _forget_in_child() -> None:
+    """Lets go of the port, which a DataLoader worker would keep after the job has died."""
+    global _lock
+    _lock = threading.RLock()
+    for endpoint in set(_endpoints()):
+        endpoint.server.disown()
+    _monitors.clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

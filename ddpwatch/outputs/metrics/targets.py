@@ -33,7 +33,7 @@ class Target:
 
 
 def run_name() -> str:
-    """Tells this job from others at the same target. Containers share host names and pids."""
+    """Returns a name that tells this job from others. Containers share host names and pids."""
     if (chosen := environment.text("RUN")) and (
         chosen.isdigit() or chosen.lower() not in environment.OFF
     ):
