@@ -18,7 +18,7 @@ _HAS_MANIFEST = "ddpwatch_manifest"
 
 
 def _callback_base() -> type:
-    """Lightning comes under two names, and each accepts only its own callbacks."""
+    """Returns a base class for both of Lightning's packages. Each accepts only its own."""
     bases, failure = [], None
     for name in ("lightning.pytorch", "pytorch_lightning"):
         try:
@@ -49,7 +49,7 @@ class DDPWatchCallback(_Callback):
 
     @property
     def monitors(self) -> list[Monitor]:
-        """Those of the present or last fit: one for each optimizer."""
+        """The monitors of the present or last fit, one for each optimizer."""
         return self._session.monitors
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -69,7 +69,7 @@ class DDPWatchCallback(_Callback):
         self._sanity_checked = False
 
     def on_before_optimizer_step(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        self._session.note(trainer.global_step)  # It counts the steps of all optimizers.
+        self._session.note_step(trainer.global_step)  # It counts the steps of all optimizers.
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         self._session.stepped(trainer.global_step)
@@ -97,11 +97,13 @@ class DDPWatchCallback(_Callback):
             guard.trainer, guard.session = trainer, self._session
         has_manifest, self._resumes_with_manifest = self._resumes_with_manifest, False
         if resumed := trainer.ckpt_path:
-            self._session.verify_resume(_beside(resumed) if has_manifest else None, str(resumed))
+            self._session.verify_resume(
+                _manifest_path(resumed) if has_manifest else None, str(resumed)
+            )
 
 
-def _beside(checkpoint: Any) -> str:
-    """`last.ckpt` may be a link to another checkpoint."""
+def _manifest_path(checkpoint: Any) -> str:
+    """Returns the path beside the checkpoint's real file, since `last.ckpt` may be a link."""
     path = os.fspath(checkpoint).rstrip("/")
     return f"{os.path.realpath(path) if os.path.islink(path) else path}.manifest.json"
 
@@ -131,7 +133,9 @@ class _SaveGuard(MethodWrapper):
         # Some strategies take the optimizers out of the dict as they save them.
         with_optimizer, checkpoint[_HAS_MANIFEST] = "optimizer_states" in checkpoint, True
         result = save()
-        manifests.write(_beside(filepath), os.fspath(filepath), with_optimizer=with_optimizer)
+        manifests.write(
+            _manifest_path(filepath), os.fspath(filepath), with_optimizer=with_optimizer
+        )
         return result
 
 

@@ -4,16 +4,20 @@ import contextlib
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from torch import nn
+
+from ddpwatch.compat import internals
 from ddpwatch.monitor import Monitor
 from ddpwatch.trainers import TrainerSession
-from ddpwatch.trainers.companions import companions_of
 
 __all__ = ["DDPWatchCallback"]
 
 _MANIFEST = "ddpwatch-manifest.json"
+_COMPANIONS = ("ref_model", "reward_model", "reward_funcs", "teacher_model", "teacher_models")
+"""The attributes in which TRL's trainers keep the other models that their loss depends on."""
 
 if TYPE_CHECKING:
     TrainerCallback = object
@@ -38,17 +42,20 @@ class DDPWatchCallback(TrainerCallback):
 
     @property
     def monitors(self) -> list[Monitor]:
-        """That of the present or last training, in a list as for Lightning."""
+        """The monitor of the present or last training, in a list as for Lightning."""
         return self._session.monitors
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        model, call = kwargs["model"], _call_of_trainer(state)
+        model, call = kwargs["model"], _trainer_variables(state)
         trainer = call.get("self")
-        companions, wrapped = companions_of(trainer, model), getattr(trainer, "model_wrapped", None)
+        companions, wrapped = (
+            _companions_of(trainer, model),
+            getattr(trainer, "model_wrapped", None),
+        )
         self._session.start(model, [kwargs["optimizer"]], state.global_step, companions, wrapped)
         self._checked_step = None
         if isinstance(resumed := call.get("resume_from_checkpoint"), str | os.PathLike):
-            with self._stopping():
+            with self._stop_on_error():
                 self._session.verify_resume(os.path.join(resumed, _MANIFEST), os.fspath(resumed))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -68,7 +75,7 @@ class DDPWatchCallback(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._check(state)  # If a later callback asked for the checkpoint, no check has run yet.
         if manifests := self._session.manifests:
-            call = _call_of_trainer(state)
+            call = _trainer_variables(state)
             run = (
                 call["self"]._get_output_dir(call["trial"])
                 if call.get("trial")
@@ -88,11 +95,11 @@ class DDPWatchCallback(TrainerCallback):
         # Once for each step: rank 0 may still be writing when the others come to the next event.
         if self._checked_step != state.global_step:
             self._checked_step = state.global_step
-            with self._stopping():
+            with self._stop_on_error():
                 self._session.check(state.global_step)
 
     @contextlib.contextmanager
-    def _stopping(self) -> Iterator[None]:
+    def _stop_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException:
@@ -100,10 +107,29 @@ class DDPWatchCallback(TrainerCallback):
             raise
 
 
-def _call_of_trainer(state: Any) -> dict[str, Any]:
-    """The variables of the trainer's method that is calling. A callback gets only its state."""
+def _trainer_variables(state: Any) -> dict[str, Any]:
+    """Returns the variables of the trainer's calling method. A callback gets only its state."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         attributes = getattr(frame.f_locals.get("self"), "__dict__", {})
         if "callback_handler" in attributes and attributes.get("state") is state:
             return dict(frame.f_locals)
     return {}
+
+
+def _companions_of(trainer: object, model: nn.Module) -> dict[str, nn.Module]:
+    """Returns the trainer's other models, each named by its attribute and its place in that."""
+    seen, found = {id(module) for _, module in internals.named_modules(model)}, {}
+    for name, module in _companion_modules(getattr(trainer, "__dict__", {})):
+        if id(module) not in seen and name not in internals.registries(model)[2]:
+            seen.add(id(module))
+            found[name] = module
+    return found
+
+
+def _companion_modules(attributes: Mapping[str, object]) -> Iterator[tuple[str, nn.Module]]:
+    for name in _COMPANIONS:
+        value = attributes.get(name)
+        items = enumerate(value) if isinstance(value, list | tuple) else [("", value)]
+        for key, each in value.items() if isinstance(value, Mapping) else items:
+            if isinstance(each, nn.Module):  # A reward may also be a plain function.
+                yield f"{name}_{key}".removesuffix("_").replace(".", "_"), each

@@ -7,14 +7,21 @@ import warnings
 from collections.abc import Sequence
 
 from ddpwatch.core.release import missing_extension, version
+from ddpwatch.core.text import printable
 
 _COMMANDS = ("run", "demo", "info", "report", "diff", "manifest", "alerts")
 _NEED_KERNELS = ("run", "demo", "info", "manifest")
 
 
 def hide_numpy_warning() -> None:
-    """torch warns at import if NumPy is not installed. ddpwatch has no use for NumPy."""
+    """Hides torch's warning that NumPy is not installed. ddpwatch has no use for NumPy."""
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")
+
+
+def fail(command: str, reason: str) -> int:
+    """Prints why the command cannot go on, and returns the exit code for that."""
+    print(f"ddpwatch {command}: {printable(reason, 1000)}", file=sys.stderr)
+    return 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:

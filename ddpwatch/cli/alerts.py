@@ -1,11 +1,11 @@
 """Write Prometheus alerting rules, a scrape config and a Grafana dashboard to a folder."""
 
 import argparse
-import os
-import sys
 from pathlib import Path
 
 from ddpwatch import alerting
+from ddpwatch.cli import fail
+from ddpwatch.core.drafts import drafted
 from ddpwatch.core.text import printable
 
 
@@ -28,32 +28,20 @@ def run(arguments: argparse.Namespace) -> int:
     contents = {folder / name: alerting.read(name) for name in alerting.FILES}
     try:
         if folder.exists() and not folder.is_dir():
-            return _fail(f"{folder} is not a folder")
+            return fail("alerts", f"{folder} is not a folder")
         edited = [p.name for p, data in contents.items() if p.exists() and p.read_bytes() != data]
         if edited and not arguments.force:
-            return _fail(
+            return fail(
+                "alerts",
                 f"{folder} already holds a different {' and '.join(edited)}, so nothing was "
-                "written; name another folder, or pass --force"
+                "written; name another folder, or pass --force",
             )
         folder.mkdir(parents=True, exist_ok=True)
         for path, data in contents.items():
-            _replace(path, data)
+            # A full disk must not leave Prometheus half a file.
+            with drafted(path, data.decode()) as draft:
+                draft.replace(path)
             print(f"{printable(str(path), 1000)}: {alerting.FILES[path.name]}")
     except OSError as error:
-        return _fail(f"cannot write to {folder}: {error}")
+        return fail("alerts", f"cannot write to {folder}: {error}")
     return 0
-
-
-def _replace(path: Path, data: bytes) -> None:
-    """A full disk must not leave Prometheus half a file."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_bytes(data)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _fail(reason: str) -> int:
-    print(f"ddpwatch alerts: {printable(reason, 1000)}", file=sys.stderr)
-    return 2

@@ -3,19 +3,26 @@
 import argparse
 import multiprocessing
 import multiprocessing.connection
+import os
 import signal
 import sys
 import tempfile
+import time
 
 from ddpwatch.cli import hide_numpy_warning
 from ddpwatch.core.options import DEFAULT_PORT, validated
 
-_FAULTS = ("bypass", "bit-flip", "scheduler")
 _RANKS = 3
+_STEPS, _ONSET = 12, 8
+_FAULTS = {
+    "bypass": f"From step {_ONSET} on, the script calls model.module(x) instead of model(x).",
+    "bit-flip": f"In step {_ONSET}, one bit of one weight flips on rank 2.",
+    "scheduler": f"Before step {_ONSET}, only rank 0 lowers its learning rate.",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--fault", choices=_FAULTS, default=_FAULTS[0], help="default: bypass")
+    parser.add_argument("--fault", choices=list(_FAULTS), default="bypass", help="default: bypass")
     parser.add_argument("--serve", action="store_true", help="keep serving metrics until Ctrl-C")
     parser.add_argument("--port", type=int, default=DEFAULT_PORT, help="default: %(default)s")
 
@@ -51,6 +58,54 @@ def run(arguments: argparse.Namespace) -> int:
 def _rank(rank: int, store: str, fault: str, port: int | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends it.
     hide_numpy_warning()
-    from ddpwatch.cli.demo_job import train
+    sys.exit(_train(rank, store, fault, port))
 
-    sys.exit(train(rank, _RANKS, store, fault, port))
+
+def _train(rank: int, store: str, fault: str, port: int | None) -> int:
+    """Runs one rank of the job, and returns its exit code."""
+    import torch
+    import torch.distributed as dist
+    from torch import nn
+    from torch.nn.parallel import DistributedDataParallel
+
+    from ddpwatch.monitor import attach
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    for name in [name for name in os.environ if name.startswith("DDPWATCH_")]:
+        if name not in ("DDPWATCH_ADDRESS", "DDPWATCH_KERNEL"):  # They are meant for real jobs.
+            del os.environ[name]
+    torch.set_num_threads(1)
+    file_store = dist.FileStore(store, _RANKS)
+    dist.init_process_group("gloo", store=file_store, rank=rank, world_size=_RANKS)
+    if rank == 0:
+        print(f"Training on {_RANKS} CPU ranks. {_FAULTS[fault]}\n", flush=True)
+
+    torch.manual_seed(rank)
+    network = nn.Sequential()
+    network.add_module("body", nn.Linear(32, 64))
+    network.add_module("activation", nn.GELU())
+    network.add_module("head", nn.Linear(64, 8))
+    model = DistributedDataParallel(network)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    monitor = attach(model, optimizer, every=1, port=port, report_dir=None)
+
+    for step in range(1, _STEPS + 1):
+        inputs = torch.randn(16, 32)
+        forward = network if fault == "bypass" and step >= _ONSET else model
+        optimizer.zero_grad()
+        nn.functional.mse_loss(forward(inputs), inputs[:, :8].sin()).backward()
+        if (fault, step, rank) == ("bit-flip", _ONSET, 2):
+            network.get_parameter("head.weight").data.view(torch.int32)[3, 5] ^= 1 << 20
+        if (fault, step, rank) == ("scheduler", _ONSET, 0):
+            optimizer.param_groups[0]["lr"] /= 10
+        optimizer.step()
+    monitor.flush()
+
+    if rank == 0 and port is not None:
+        if monitor.metrics_url is None:
+            return 1
+        print(f"\nServing {monitor.metrics_url} until Ctrl-C.", flush=True)
+        while (parent := multiprocessing.parent_process()) and parent.is_alive():
+            time.sleep(0.5)
+    dist.destroy_process_group()
+    return int(monitor.first_divergence is None)

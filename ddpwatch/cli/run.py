@@ -1,11 +1,11 @@
 """Run a training script unchanged, and watch the model that it trains."""
 
 import argparse
+import contextlib
 import os
-import sys
 
+from ddpwatch.cli import fail
 from ddpwatch.core import environment, kill_switch, options
-from ddpwatch.core.text import printable
 
 _FLAGS = {
     "every": ("STEPS", "steps between checks"),
@@ -37,37 +37,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ddpwatch.launch import children, script, watcher
+    from ddpwatch.launch import script, watcher
 
     command = arguments.command[arguments.command[:1] == ["--"] :]
     if not command:
-        return _fail("name the script to run, as in: ddpwatch run train.py ARGS")
+        return fail("run", "name the script to run, as in: ddpwatch run train.py ARGS")
     target, *rest = command
     if not (arguments.module or os.path.exists(target)):
         hint = "; leave out the interpreter" if target.startswith(("python", "torchrun")) else ""
-        return _fail(f"there is no file {target}{hint}")
+        return fail("run", f"there is no file {target}{hint}")
     try:
         if not (disabled := environment.disabled()):
             _export(arguments)
         start = script.module(target) if arguments.module else script.path(target)
     except (TypeError, ValueError, OSError) as error:
-        return _fail(str(error).removeprefix("ddpwatch: "))
-    if disabled:
-        if environment.is_first_rank():
-            kill_switch.announce()
+        return fail("run", str(error).removeprefix("ddpwatch: "))
+    if disabled and environment.is_first_rank():
+        kill_switch.announce()
+    with contextlib.nullcontext() if disabled else watcher.watching():
         script.run_as_main(start, rest)
-        return 0
-    marker = children.AttachMarker.fresh()
-    watcher.arm(marker)
-    try:
-        script.run_as_main(start, rest)
-    finally:
-        watcher.conclude(marker)
     return 0
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    """As variables, the options also reach child processes and the script's own `attach`."""
+    """Sets the options as variables, which also reach children and the script's own `attach`."""
     for name in _FLAGS:
         if (value := getattr(arguments, name)) is not None:
             text = ",".join(value) if isinstance(value, list) else value
@@ -78,8 +71,3 @@ def _export(arguments: argparse.Namespace) -> None:
 
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
-
-
-def _fail(reason: str) -> int:
-    print(f"ddpwatch run: {printable(reason, 1000)}", file=sys.stderr)
-    return 2

@@ -4,8 +4,11 @@
 """
 
 import functools
+import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any, TypeVar
 
 Hook = Callable[[], object]
@@ -173,15 +176,76 @@ class CallCounter:
         weakref.finalize(self, HookedMethod.of(owner, name).add(None, count)).atexit = False
 
 
-def wrap_permanently(namespace: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Makes a function of a class or module call `wrapper(original, *args, **kwargs)`.
+def wrap_on_import(module: str, path: str, wrapper: Callable[..., Any]) -> None:
+    """Makes a module's function call `wrapper(original, *args, **kwargs)`, for good.
 
-    It is for objects that do not exist yet, which a `MethodWrapper` cannot reach.
+    `path` is such as "Optimizer.__init__", which reaches objects that do not exist yet. This waits
+    for someone else to import the module, and does nothing if the module lacks that path.
     """
-    original = getattr(namespace, name)
 
-    @functools.wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
+    def wrap(namespace: Any) -> None:
+        *parents, name = path.split(".")
+        for parent in parents:
+            namespace = getattr(namespace, parent, None)
+        if namespace is None or (original := getattr(namespace, name, None)) is None:
+            return
 
-    setattr(namespace, name, call)
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        setattr(namespace, name, call)
+
+    if module in sys.modules:
+        wrap(sys.modules[module])
+    else:
+        sys.meta_path.insert(0, _ImportHook(module, wrap))
+
+
+def before_init(module: str, kind: str, callback: Callable[[Any], None]) -> None:
+    """Calls back with each new instance of the module's class, before it is initialised."""
+
+    def tell_and_initialise(initialise: Any, self: Any, /, *args: Any, **kwargs: Any) -> None:
+        callback(self)
+        initialise(self, *args, **kwargs)
+
+    wrap_on_import(module, f"{kind}.__init__", tell_and_initialise)
+
+
+class _ImportHook:
+    """Calls back after one module's import. It stays, as a thread may be using `sys.meta_path`."""
+
+    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+        self._name, self._callback = name, callback
+        self._searching = False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec, self._callback)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    """Stands in for a module's loader until the module runs, which then sees the real one."""
+
+    def __init__(self, spec: ModuleSpec, callback: Callable[[ModuleType], None]) -> None:
+        self._spec, self._callback = spec, callback
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._loader
+        self._loader.exec_module(module)
+        self._callback(module)

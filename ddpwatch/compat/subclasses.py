@@ -1,4 +1,4 @@
-"""Wrapper subclasses, such as torchao's float8 and quantized weights, which hold other tensors."""
+"""Looks inside tensor subclasses that wrap other tensors, such as torchao's float8 weights."""
 
 from torch import Tensor
 
@@ -11,12 +11,12 @@ _attribute_names: dict[tuple[type, tuple[str, ...]], list[str]] = {}
 
 
 def dispatches(tensor: Tensor) -> bool:
-    """Whether its class runs torch's operations itself, so that its own memory means nothing."""
+    """Returns whether its class runs torch's operations, so that its own memory means nothing."""
     return type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH
 
 
 def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
-    """The innermost tensors of a wrapper, by dotted attribute path. Empty for any other tensor.
+    """Returns a wrapper's innermost tensors by dotted attribute path, and none for other tensors.
 
     A DTensor counts as its local tensor. A wrapper whose `__tensor_flatten__` fails has none.
     """
@@ -33,18 +33,18 @@ def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
 
 
 def holds_values(inner: Tensor, wrapper: Tensor) -> bool:
-    """Whether the inner tensor has the form of the wrapper's values, and not of codes for them."""
+    """Returns whether the inner tensor has the wrapper's dtype and shape, unlike packed codes."""
     return inner.dtype == wrapper.dtype and inner.shape == wrapper.shape
 
 
 def without_wrapper(tensor: Tensor) -> Tensor:
-    """The inner tensor of a wrapper that holds nothing but its values. Else the tensor itself."""
+    """Returns the inner tensor of a wrapper that holds only its values, or else the tensor."""
     inner = list(inner_tensors(tensor).values())
     return inner[0] if len(inner) == 1 and holds_values(inner[0], tensor) else tensor
 
 
 def _names(wrapper: Tensor) -> list[str]:
-    """`__tensor_flatten__` may wait for the GPU, as torchao's does to test its scale."""
+    """Returns what `__tensor_flatten__` lists. It is cached, since torchao's waits for the GPU."""
     attributes = (*vars(wrapper), *getattr(wrapper, "__slots__", ()))
     held = tuple(name for name in attributes if isinstance(getattr(wrapper, name, None), Tensor))
     if (key := (type(wrapper), held)) not in _attribute_names:

@@ -4,12 +4,10 @@ The first step is the earliest moment at which replicas must agree. Until then t
 wrap the model or load a checkpoint.
 """
 
-import functools
 import gc
 import weakref
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -18,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ddpwatch import fingerprints
 from ddpwatch.compat import internals, stacks
-from ddpwatch.compat.method_hooks import HookedMethod
+from ddpwatch.compat.method_hooks import HookedMethod, before_init
 from ddpwatch.compat.optimizers import OptimizerView, held_by
 from ddpwatch.compat.world import current_world, has_process_group
 from ddpwatch.core.diagnostics import Diagnostics, Stage
@@ -26,14 +24,13 @@ from ddpwatch.core.log import log
 from ddpwatch.core.text import listed, printable
 from ddpwatch.core.warnings import JobWarning, WarningCode
 from ddpwatch.launch import BY_HAND, models
-from ddpwatch.launch.interception import after_import, before_init
 from ddpwatch.monitor import Monitor
 from ddpwatch.runtime import drivers, hooks
 from ddpwatch.runtime.attach_spec import AttachSpec
 from ddpwatch.sampling.sampler import MidStep
 
 _MAX_AT_ONCE = 16
-"""More are one for each parameter, and each monitor costs a thread and a connection."""
+"""A script with more has one for each parameter, and each monitor costs threads and a socket."""
 _MAX_SEARCHES = 64
 """A search walks the whole heap, which a script that makes an optimizer per batch would feel."""
 
@@ -43,7 +40,7 @@ class _OptimizerInfo:
     """What is known of one optimizer, which it does not keep alive."""
 
     collectives: int | None = None
-    """How many had run when it was made."""
+    """The number of collectives that had run when it was made."""
     stepped: bool = False
     monitor: Callable[[], Monitor | None] | None = None
 
@@ -62,24 +59,20 @@ class Attacher:
         # Never removed, since torch may be iterating over its hooks.
         before = internals.outside_graph(self._before_step, self._on_traced)
         register_optimizer_step_pre_hook(before)
-        self._before_wrapped_step = lambda optimizer: before(optimizer, (), {})
+        self._before_library_step = lambda optimizer: before(optimizer, (), {})
         for module, name in stacks.optimizer_classes():
-            after_import(module, functools.partial(self._follow_class, name))
+            before_init(module, name, self._note_library_optimizer)
 
     def note(self, optimizer: Optimizer) -> None:
-        """Call as it is made. That order is the same on all ranks, even if one skips a step."""
+        """Records a new optimizer. All ranks make them in one order, even if one skips a step."""
         self._records.setdefault(optimizer, _OptimizerInfo(_collectives_so_far()))
 
-    def _follow_class(self, name: str, module: ModuleType) -> None:
-        """A training library's own optimizer is no torch optimizer, and runs no global hook."""
-        if kind := getattr(module, name, None):
-            before_init(kind, self._note_wrapping)
-
-    def _note_wrapping(self, optimizer: Any) -> None:
+    def _note_library_optimizer(self, optimizer: Any) -> None:
+        """Hooks a training library's own optimizer, which runs none of torch's global hooks."""
         with self._diagnostics.guard(Stage.LAYOUT, "cannot follow the script's optimizer"):
             if self._active:
                 self.note(optimizer)
-                HookedMethod.of(optimizer, "step").on_entry = self._before_wrapped_step
+                HookedMethod.of(optimizer, "step").on_entry = self._before_library_step
 
     def withdraw(self) -> None:
         self._active = False
@@ -110,7 +103,7 @@ class Attacher:
     def _first_step(self, optimizer: Optimizer, *, closure: bool) -> None:
         record = self._records[optimizer]
         record.stepped = True
-        if drivers.is_nested(optimizer) or id(optimizer) in self._inside_others():
+        if drivers.is_nested(optimizer) or id(optimizer) in self._inner_optimizer_ids():
             _detach(record)
         elif driver := drivers.unhookable_driver(optimizer):
             _detach(record)
@@ -119,10 +112,10 @@ class Attacher:
             self._search(optimizer, closure=closure)
 
     def _search(self, stepping: Optimizer, *, closure: bool) -> None:
-        """Monitors are paired across ranks by their order, so this attaches all that are ready."""
+        """Attaches to all optimizers that are ready, since ranks pair monitors by their order."""
         self._searches += 1
         gc.collect()  # Ranks hold different garbage, and must come to the same choice.
-        inside = self._inside_others()
+        inside = self._inner_optimizer_ids()
         made = (e for e in self._records if "param_groups" in vars(e) or stacks.adapter_of(e))
         alive = {each: held_by(each) for each in made if id(each) not in inside}
         if len(alive) > _MAX_AT_ONCE or self._searches > _MAX_SEARCHES:
@@ -160,8 +153,8 @@ class Attacher:
                 "ddpwatch.attach in the script",
             )
 
-    def _inside_others(self) -> set[int]:
-        """The ids of the optimizers that a training library's own optimizer steps."""
+    def _inner_optimizer_ids(self) -> set[int]:
+        """Returns the ids of the optimizers that a training library's own optimizer steps."""
         adapters = filter(None, map(stacks.adapter_of, list(self._records)))
         return {id(inner) for adapter in adapters for inner in adapter.contents()}
 

@@ -1,21 +1,20 @@
-"""Carries the watch into processes that the script spawns, and word of them back."""
+"""Watches the processes that the script spawns, and learns whether one of them attached."""
 
 import contextlib
 import os
 from dataclasses import dataclass
 from typing import Any
 
-from ddpwatch.compat.method_hooks import wrap_permanently
-from ddpwatch.launch.interception import after_import
+from ddpwatch.compat.method_hooks import wrap_on_import
 
 # An error while a child unpickles its preparation would kill it.
 _ARM = """
 try:
-    from ddpwatch.launch import children, watcher
+    from ddpwatch.launch import watcher
 except ImportError:
     pass
 else:
-    watcher.arm(children.AttachMarker(path, pid))
+    watcher.arm(watcher.AttachMarker(path, pid))
 """
 
 
@@ -25,7 +24,7 @@ class AttachMarker:
 
     path: str
     pid: int
-    """Of the first process."""
+    """The id of the first process."""
 
     @classmethod
     def fresh(cls) -> "AttachMarker":
@@ -48,15 +47,12 @@ class AttachMarker:
 
 
 def pass_to_children(marker: AttachMarker) -> None:
-    """A forked child inherits the watch. One from "spawn" or "forkserver" starts afresh."""
+    """Arms the children that "spawn" and "forkserver" start. A forked one is armed already."""
 
     def prepare(original: Any, name: str) -> dict[str, Any]:
         return {**original(name), "ddpwatch": _Arming(marker)}
 
-    after_import(
-        "multiprocessing.spawn",
-        lambda spawn: wrap_permanently(spawn, "get_preparation_data", prepare),
-    )
+    wrap_on_import("multiprocessing.spawn", "get_preparation_data", prepare)
 
 
 @dataclass(frozen=True)

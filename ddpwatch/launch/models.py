@@ -41,7 +41,7 @@ class _Candidate:
     module: nn.Module
     found: list[TensorRef]
     positions: frozenset[int]
-    """Of the optimizer's parameters that it holds."""
+    """The positions in the optimizer of the parameters that it holds."""
 
     def score(self) -> tuple[int, int, int]:
         return (
@@ -58,7 +58,7 @@ class LiveModels:
         averaging = internals.loaded_class("torch.distributed.optim", "PostLocalSGDOptimizer")
         wanted = instances(nn.Module, *averaging)
         self._averaging: list[Any] = [each for each in wanted if isinstance(each, averaging)]
-        modules = [each for each in wanted if isinstance(each, nn.Module) and _is_whole(each)]
+        modules = [each for each in wanted if isinstance(each, nn.Module) and _is_initialised(each)]
         inner = {id(child) for module in modules for child in internals.children(module)}
         roots = [module for module in modules if id(module) not in inner]
         # Modules that hold each other have no root.
@@ -70,11 +70,11 @@ class LiveModels:
         self._roots = [(root, tensor_refs(root)) for root in roots]
 
     def outermost(self, optimizer: Optimizer) -> Any:
-        """Under `PostLocalSGDOptimizer`, replicas agree only after it has averaged them."""
+        """Returns the `PostLocalSGDOptimizer` around it, if any: replicas agree only after that."""
         return next((each for each in self._averaging if each.optim is optimizer), optimizer)
 
     def untrained(self, trained: Set[int], watched: Iterable[nn.Module]) -> list[str]:
-        """The titles of the largest modules whose parameters are neither trained nor watched."""
+        """Returns the titles of the largest modules that are neither trained nor watched."""
         known = {id(ref.tensor) for model in watched for ref in tensor_refs(model)}.union(trained)
         titles, seen, pending = [], set(), [root for root, _ in self._roots]
         while pending:
@@ -88,7 +88,10 @@ class LiveModels:
         return sorted(set(titles))
 
     def choose(self, held: dict[int, int], others: Set[int]) -> ModelChoice | None:
-        """`held` is as from `held_by`, and `others` are the ids that other optimizers hold."""
+        """Returns the model of one optimizer, or None if no module holds its parameters.
+
+        `held` is what `held_by` returns for it, and `others` are the ids in other optimizers.
+        """
         candidates = [
             part
             for root, found in self._roots
@@ -102,7 +105,7 @@ class LiveModels:
         if not parts:
             return None
         parts.sort(key=lambda part: min(part.positions))
-        model = parts[0].module if len(parts) == 1 else _gather(parts)
+        model = parts[0].module if len(parts) == 1 else _combine(parts)
         found = tensor_refs(model)
         untrained = {child for part in parts for child in _untrained_branches(part.module, held)}
         branches = {
@@ -118,8 +121,8 @@ class LiveModels:
         )
 
 
-def _is_whole(module: nn.Module) -> bool:
-    """A constructor may have failed, or be running in another thread."""
+def _is_initialised(module: nn.Module) -> bool:
+    """Returns False if its constructor failed, or is still running in another thread."""
     try:
         internals.registries(module)
     except (AttributeError, KeyError, RecursionError):
@@ -132,7 +135,7 @@ def _wrapped(found: list[TensorRef]) -> bool:
 
 
 def _parts(module: nn.Module, found: list[TensorRef], held: dict[int, int]) -> Iterator[_Candidate]:
-    """The modules on the way down to the smallest one, or to the first wrapper."""
+    """Yields the modules on the way down to the smallest one, or to the first wrapper."""
     positions = frozenset(held[id(ref.tensor)] for ref in found if id(ref.tensor) in held)
     passed = set()
     while id(module) not in passed:
@@ -146,7 +149,7 @@ def _parts(module: nn.Module, found: list[TensorRef], held: dict[int, int]) -> I
 
 
 def _untrained_branches(module: nn.Module, held: dict[int, int]) -> Iterator[nn.Module]:
-    """Outside a wrapper, nothing says that an untrained branch is the same on every rank."""
+    """Yields the untrained children outside a wrapper, which may rightly differ between ranks."""
     for child in () if adapter_for(type(module)) else internals.children(module):
         found = tensor_refs(child)
         ids = [id(ref.tensor) for ref in found]
@@ -154,9 +157,9 @@ def _untrained_branches(module: nn.Module, held: dict[int, int]) -> Iterator[nn.
             yield child
 
 
-def _gather(parts: list[_Candidate]) -> nn.Module:
-    """Names each after its class, which a report's reader will recognise."""
-    names = [type(_bare(part.module)).__name__ for part in parts]
+def _combine(parts: list[_Candidate]) -> nn.Module:
+    """Puts the modules into one, each named after its class, as reports will show them."""
+    names = [type(_unwrapped(part.module)).__name__ for part in parts]
     counts = Counter(names)
     return nn.ModuleDict(
         {
@@ -166,12 +169,12 @@ def _gather(parts: list[_Candidate]) -> nn.Module:
     )
 
 
-def _bare(module: nn.Module) -> nn.Module:
+def _unwrapped(module: nn.Module) -> nn.Module:
     wrapper = adapter_for(type(module))
     inner = module.module if wrapper and wrapper.encloses else module
     return inner if isinstance(inner, nn.Module) else module
 
 
 def _title(module: nn.Module) -> str:
-    name, bare = type(module).__name__, _bare(module)
+    name, bare = type(module).__name__, _unwrapped(module)
     return name if bare is module else f"{name}({type(bare).__name__})"

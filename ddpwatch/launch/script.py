@@ -24,13 +24,14 @@ class Start:
     """How to start one script or module."""
 
     name: str
-    """For `sys.argv[0]`."""
+    """The value of `sys.argv[0]`."""
     folder: str | None
-    """For `sys.path[0]`."""
+    """The value of `sys.path[0]`, if the interpreter would add one."""
     execute: Callable[[dict[str, Any]], object]
 
 
 def module(name: str) -> Start:
+    """Returns how `python -m name` starts."""
     folder = None
     with contextlib.suppress(FileNotFoundError):  # The working directory may have been deleted.
         folder = _implicit(os.getcwd())
@@ -38,7 +39,7 @@ def module(name: str) -> Start:
 
 
 def path(name: str) -> Start:
-    """Raises OSError if the file cannot be read."""
+    """Returns how `python name` starts. Raises OSError if the file cannot be read."""
     full = name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
     if pkgutil.get_importer(full) is not None:  # A folder or a zip file.
         return Start(name, full, lambda _: _run_module("__main__", sets_argv=False))
@@ -59,7 +60,7 @@ def path(name: str) -> Start:
 
 
 def run_as_main(start: Start, arguments: Sequence[str]) -> None:
-    """Unlike `runpy.run_path`, this leaves `__main__` in place for threads and exit handlers."""
+    """Runs it. Unlike `runpy.run_path`, it leaves `__main__` to threads and exit handlers."""
     main = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins)
     if sys.version_info < (3, 14):
@@ -77,7 +78,7 @@ def run_as_main(start: Start, arguments: Sequence[str]) -> None:
 
 
 def _has_safe_path() -> bool:
-    """Under -P and -I the interpreter puts no folder before the others."""
+    """Returns True under -P and -I, where the interpreter adds no folder to `sys.path`."""
     return bool(getattr(sys.flags, "safe_path", False) or sys.flags.isolated)
 
 

@@ -1,24 +1,27 @@
 """Waits for the script's first optimizer, and says at the end if nothing was watched."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from ddpwatch.compat.method_hooks import before_init
 from ddpwatch.core import environment
 from ddpwatch.core.context import attach_listeners
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.log import log
-from ddpwatch.launch import BY_HAND, children
-from ddpwatch.launch.interception import after_import, before_init
+from ddpwatch.launch import BY_HAND
+from ddpwatch.launch.children import AttachMarker, pass_to_children
 
 if TYPE_CHECKING:
     from ddpwatch.launch.attacher import Attacher
 
 
 class _Watcher:
-    """Whether this process has attached a monitor and, if not, why."""
+    """Knows whether this process has attached a monitor and, if not, why."""
 
-    def __init__(self, marker: children.AttachMarker) -> None:
+    def __init__(self, marker: AttachMarker) -> None:
         self.attached = False
         self._marker = marker
         self._attacher: Attacher | None = None
@@ -37,7 +40,7 @@ class _Watcher:
             self._attacher.note(optimizer)
 
     def note_monitor(self, launched: bool) -> None:
-        """A script that attaches by itself knows best what to watch."""
+        """Notes a new monitor. If the script attached it, the launcher withdraws its own."""
         self.attached = True
         self._marker.create()
         if not launched:
@@ -64,19 +67,31 @@ class _Watcher:
 _watcher: _Watcher | None = None
 
 
-def arm(marker: children.AttachMarker) -> None:
+def arm(marker: AttachMarker) -> None:
+    """Makes this process and its children attach when an optimizer first steps."""
     global _watcher
     if _watcher is not None:
         return
     _watcher = watcher = _Watcher(marker)
-    after_import("torch.optim", lambda m: before_init(m.Optimizer, watcher.note_optimizer))
+    before_init("torch.optim", "Optimizer", watcher.note_optimizer)
     attach_listeners.append(watcher.note_monitor)
-    children.pass_to_children(marker)
+    pass_to_children(marker)
 
 
-def conclude(marker: children.AttachMarker) -> None:
+def conclude(marker: AttachMarker) -> None:
+    """Warns, in the first process, if no process ever attached."""
     if _watcher is None or os.getpid() != marker.pid:
         return
     by_a_child = marker.remove()
     if not (by_a_child or _watcher.attached) and environment.is_first_rank():
         log.warning("ddpwatch: never attached, so NOTHING WAS CHECKED: %s", _watcher.why_not())
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[None]:
+    """Watches whatever the script that runs within it trains."""
+    arm(marker := AttachMarker.fresh())
+    try:
+        yield
+    finally:
+        conclude(marker)

@@ -11,7 +11,7 @@ import torch
 
 from ddpwatch import fingerprints
 from ddpwatch.compat.heap import instances
-from ddpwatch.launch import children, models, watcher
+from ddpwatch.launch import models, watcher
 from ddpwatch.monitor import Monitor
 from tests import network
 from tests.launch import scenarios
@@ -28,7 +28,7 @@ WITH_AN_AVERAGE = ("built_before_wrapping", "moving_average_that_holds_the_model
 def watched(rank, scenario):
     """Returns, for each monitor that is left, its reports and its first divergence."""
     os.environ["DDPWATCH_EVERY"] = "1"
-    sign = children.AttachMarker.fresh()
+    sign = watcher.AttachMarker.fresh()
     watcher.arm(sign)
     held = scenario(rank)
     running = [monitor for monitor in instances(Monitor) if monitor._stepper.sampler]
@@ -122,7 +122,7 @@ def test_a_monitor_is_withdrawn_from_an_optimizer_that_turns_out_to_be_a_shard()
 
 def dropped(rank):
     gc.freeze()
-    watcher.arm(children.AttachMarker.fresh())
+    watcher.arm(watcher.AttachMarker.fresh())
     model, optimizer = wrapped()
     model.optimizer = optimizer
     scenarios.train(model, optimizer, 1)
@@ -145,7 +145,7 @@ def test_watching_changes_no_result():
 def trained_weights(rank, armed):
     if armed:
         gc.freeze()
-        watcher.arm(children.AttachMarker.fresh())
+        watcher.arm(watcher.AttachMarker.fresh())
     model, optimizer = wrapped(scenarios.adam)
     scenarios.train(model, optimizer, 3)
     signature = str(inspect.signature(torch.optim.Optimizer.__init__))

@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
-from ddpwatch.launch import children, watcher
+from ddpwatch.launch import watcher
 from ddpwatch.lightning import DDPWatchCallback
 from tests import training
 from tests.trainers.outcomes import Unhookable, as_under_torchrun, follow_recipe, outcome_of
@@ -183,7 +183,7 @@ def all_of_them(rank):
     )
     found["recipe"] = outcome_of(lambda: None, names["trainer"].callbacks[0], ".", "*.ckpt")
 
-    watcher.arm(children.AttachMarker.fresh())
+    watcher.arm(watcher.AttachMarker.fresh())
     trainer_for("run").fit(Model("noise"), batches())
     return found
 

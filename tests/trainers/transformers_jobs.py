@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 import ddpwatch
-from ddpwatch.launch import children, watcher
+from ddpwatch.launch import watcher
 from ddpwatch.transformers import DDPWatchCallback
 from tests import training
 from tests.jobs.parts import line
@@ -170,6 +170,6 @@ def all_of_them(rank):
 
     found["reference"] = with_other_reference(rank)
 
-    watcher.arm(children.AttachMarker.fresh())
+    watcher.arm(watcher.AttachMarker.fresh())
     trainer_for("run", kind=Bypassing).train()
     return found
