@@ -7,9 +7,9 @@ import sys
 
 from ddpwatch.core.fingerprint import Fingerprint
 from ddpwatch.fingerprints.backends import KernelStatus, prepare, self_test
-from ddpwatch.fingerprints.batch import Batch, Pending
 from ddpwatch.fingerprints.faults import DeviceError, are_idle, blaming, capturing, wait_for_devices
 from ddpwatch.fingerprints.reading import fingerprint, start
+from ddpwatch.fingerprints.spans import Batch, Pending
 
 # Fingerprints that users pickled name this module.
 sys.modules["ddpwatch.fingerprints.value"] = sys.modules[Fingerprint.__module__]

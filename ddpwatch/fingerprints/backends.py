@@ -1,9 +1,10 @@
-"""Chooses each device's kernel: the fastest that passes the known-answer test."""
+"""Chooses each device's kernel: the fastest that passes a known-answer test."""
 
 from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -12,9 +13,9 @@ import torch
 from ddpwatch import _native
 from ddpwatch.core import environment
 from ddpwatch.core.log import log
-from ddpwatch.fingerprints import cpu, cuda, known_answer, reference, staged
-from ddpwatch.fingerprints.known_answer import Failure
-from ddpwatch.fingerprints.spans import Kernel
+from ddpwatch.core.text import first_line
+from ddpwatch.fingerprints import cpu, cuda, planner, reference, staged
+from ddpwatch.fingerprints.spans import FORMAT_OF_DTYPE, Batch, Kernel, Pending, Spans
 
 _CPU = torch.device("cpu")
 _CPU_NAMES = ("avx512", "avx2", "portable")
@@ -22,6 +23,25 @@ _STAGING_COST = (
     "each check copies the weights, gradients and optimizer state to the host while training "
     "waits, for roughly 1 s per 8 GB"
 )
+_FROZEN_HASH = 0x4C65427CFDA43585
+"""Of the first sample. It shows that the reference, which judges the rest, is itself right."""
+_SAMPLE_DTYPES = (
+    torch.float32,
+    torch.bfloat16,
+    torch.float16,
+    torch.int8,
+    torch.float8_e4m3fn,
+    torch.float8_e5m2,
+)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a kernel did not pass its self-test."""
+
+    reason: str
+    transient: bool = False
+    """The test ended in an error, such as a lack of memory, and not in a wrong answer."""
 
 
 @dataclass
@@ -67,7 +87,7 @@ def rows_kernel_for(device: torch.device) -> Kernel | None:
     for kernel in (kernel_for(device), *(cpu.KERNELS.values() if device == _CPU else ())):
         if kernel.name == staged.NAME:
             continue
-        if (failure := known_answer.failure_on_rows(kernel, device)) is None:
+        if (failure := _test_on_rows(kernel, device)) is None:
             return kernel
         log.warning(
             f"ddpwatch: the {kernel.name} kernel cannot read shards on {device}: {failure.reason}. "
@@ -89,7 +109,7 @@ def self_test() -> list[KernelStatus]:
     statuses = [_cuda_status()]
     for name in _CPU_NAMES:
         if name in cpu.KERNELS:
-            statuses.append(_tested(cpu.KERNELS[name], _CPU, "CPU"))
+            statuses.append(_status(cpu.KERNELS[name], _CPU, "CPU"))
         else:
             built = name in _native.cpu_kernels()
             statuses.append(KernelStatus(name, built, False, None, "not on this processor"))
@@ -97,8 +117,8 @@ def self_test() -> list[KernelStatus]:
     copying = staged.through(next(iter(cpu.KERNELS.values())))
     return [
         *statuses,
-        _tested(copying, device, f"copies to the host; tested from {device}"),
-        _tested(reference.KERNEL, _CPU, "plain torch"),
+        _status(copying, device, f"copies to the host; tested from {device}"),
+        _status(reference.KERNEL, _CPU, "plain torch"),
     ]
 
 
@@ -128,13 +148,13 @@ def _choose(device: torch.device) -> _Choice:
     if device.type == "cpu":
         return _choose_for_cpu([cpu.KERNELS[forced]] if forced else cpu.KERNELS.values())
     obstacle = cuda.obstacle() if device.type == "cuda" else "it is not an NVIDIA GPU"
-    failure = Failure(obstacle) if obstacle else _test(cuda.KERNEL, device)
+    failure = Failure(obstacle) if obstacle else _test_with_retry(cuda.KERNEL, device)
     if failure is None:
         return _Choice(cuda.KERNEL)
-    cure = "" if obstacle else f"{cuda.cure(failure)}. "
+    advice = "" if obstacle else f"{cuda.advice(transient=failure.transient)}. "
     log.warning(
         f"ddpwatch: the cuda kernel cannot be used on {device}: {failure.reason}. Falling back to "
-        f"the staged kernel, which gives the same hashes, but {_STAGING_COST}. {cure}"
+        f"the staged kernel, which gives the same hashes, but {_STAGING_COST}. {advice}"
         "To pay less, raise every= or set parameters_only=True."
     )
     return _Choice(staged.through(kernel_for(_CPU)), (cuda.KERNEL,) * failure.transient)
@@ -143,7 +163,7 @@ def _choose(device: torch.device) -> _Choice:
 def _choose_for_cpu(candidates: Iterable[Kernel]) -> _Choice:
     untested: tuple[Kernel, ...] = ()
     for kernel, fallback in itertools.pairwise([*candidates, reference.KERNEL]):
-        if (failure := _test(kernel, _CPU)) is None:
+        if (failure := _test_with_retry(kernel, _CPU)) is None:
             return _Choice(kernel, untested)
         untested += (kernel,) * failure.transient
         log.warning(
@@ -153,16 +173,16 @@ def _choose_for_cpu(candidates: Iterable[Kernel]) -> _Choice:
     return _Choice(reference.KERNEL, untested)
 
 
-def _test(kernel: Kernel, device: torch.device) -> Failure | None:
+def _test_with_retry(kernel: Kernel, device: torch.device) -> Failure | None:
     """An error gets a second try at once. A wrong answer gets none."""
-    failure = known_answer.failure(kernel, device)
-    return known_answer.failure(kernel, device) if failure and failure.transient else failure
+    failure = _known_answer_test(kernel, device)
+    return _known_answer_test(kernel, device) if failure and failure.transient else failure
 
 
 def _test_again(choice: _Choice, device: torch.device) -> None:
     untested: tuple[Kernel, ...] = ()
     for kernel in choice.untested:
-        if (failure := known_answer.failure(kernel, device)) is None:
+        if (failure := _known_answer_test(kernel, device)) is None:
             log.info(f"ddpwatch: the {kernel.name} kernel now works on {device}, and is in use")
             choice.kernel = kernel
             break
@@ -170,8 +190,8 @@ def _test_again(choice: _Choice, device: torch.device) -> None:
     choice.untested = untested
 
 
-def _tested(kernel: Kernel, device: torch.device, detail: str) -> KernelStatus:
-    failure = known_answer.failure(kernel, device)
+def _status(kernel: Kernel, device: torch.device, detail: str) -> KernelStatus:
+    failure = _known_answer_test(kernel, device)
     return KernelStatus(kernel.name, True, True, not failure, failure.reason if failure else detail)
 
 
@@ -182,4 +202,73 @@ def _cuda_status() -> KernelStatus:
         detail = f"{build}; {problem}" if build else problem
         return KernelStatus(cuda.KERNEL.name, build is not None, False, None, detail)
     device = _with_index(torch.device("cuda"))
-    return _tested(cuda.KERNEL, device, f"{build}; on {torch.cuda.get_device_name(device)}")
+    return _status(cuda.KERNEL, device, f"{build}; on {torch.cuda.get_device_name(device)}")
+
+
+# The known-answer test: whether a kernel computes, on this device, what the specification says.
+
+
+def _samples(device: torch.device) -> list[torch.Tensor]:
+    """Reaches the kernels' main loops. Small, so that torch starts no threads before a fork."""
+    values = (torch.arange(9001, device="cpu") * 7919 % 509 - 254).float() / 64
+    extreme = values[:2100].clone()
+    extreme[:1024], extreme[2000] = torch.finfo(torch.float32).min, math.inf
+    whole = [values.to(dtype).to(device) for dtype in _SAMPLE_DTYPES]
+    views = [whole[0][1:1500], whole[1][3:2500], whole[0][:0], whole[3].view(torch.uint8)]
+    return [*whole, *views, extreme.to(device)]
+
+
+def _read_samples(kernel: Kernel, device: torch.device) -> tuple[Batch, Batch]:
+    """The samples' fingerprints and their checksums."""
+    samples = _samples(device)
+    fingerprints = planner.read(samples, lambda _: kernel)
+    checksums = planner.read(samples, lambda _: kernel, checksums=True)
+    return fingerprints.result(), checksums.result()
+
+
+@functools.cache
+def _expected() -> tuple[Batch, Batch]:
+    return _read_samples(reference.KERNEL, torch.device("cpu"))
+
+
+def _known_answer_test(kernel: Kernel, device: torch.device) -> Failure | None:
+    """What is wrong with the kernel, or None. Waits for the device."""
+    try:
+        fingerprints, checksums = _read_samples(kernel, device)
+    except (RuntimeError, TimeoutError, MemoryError) as error:
+        return Failure(first_line(error) or type(error).__name__, transient=True)
+    if (first := fingerprints.hashes[0]) != _FROZEN_HASH:
+        return Failure(f"the known answer is {_FROZEN_HASH:#018x}, but it gave {first:#018x}")
+    right_fingerprints, right_checksums = _expected()
+    if wrong := _wrong_sample(fingerprints, right_fingerprints):
+        return wrong
+    if checksums.hashes != right_checksums.hashes:
+        return Failure("its checksums are wrong")
+    return None
+
+
+def _test_on_rows(kernel: Kernel, device: torch.device) -> Failure | None:
+    """The same for spans with rows, which only manifests need."""
+    try:
+        found = _read_rows(kernel, device)
+    except (RuntimeError, TimeoutError, MemoryError) as error:
+        return Failure(first_line(error) or type(error).__name__, transient=True)
+    return _wrong_sample(found, _read_rows(reference.KERNEL, torch.device("cpu")))
+
+
+def _read_rows(kernel: Kernel, device: torch.device) -> Batch:
+    spans = Spans(device)
+    for position, sample in enumerate(_samples(device)[: len(_SAMPLE_DTYPES)]):
+        size = sample.itemsize
+        spans.add(position, sample[: 3 * 1501], 7 * size, FORMAT_OF_DTYPE[sample.dtype])
+        spans.rows += 1501 * size, 4003 * size
+    return Pending(len(spans.positions), [(spans.positions, kernel.read(spans))], {}).result()
+
+
+def _wrong_sample(fingerprints: Batch, expected: Batch) -> Failure | None:
+    for position, (found, right) in enumerate(zip(fingerprints, expected, strict=True)):
+        if found is None or right is None or found != right:
+            return Failure(f"its hash or locator is wrong for sample {position}")
+        if not math.dist(found.sketch, right.sketch) <= 1e-5 * math.hypot(*right.sketch):
+            return Failure(f"its sketch is wrong for sample {position}")
+    return None

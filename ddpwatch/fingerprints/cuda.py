@@ -4,7 +4,6 @@ import torch
 
 from ddpwatch import _native
 from ddpwatch.fingerprints.faults import capturing, wait_for
-from ddpwatch.fingerprints.known_answer import Failure
 from ddpwatch.fingerprints.pinned import Pool
 from ddpwatch.fingerprints.spans import Kernel, Poll, Queued, Spans
 
@@ -32,9 +31,9 @@ def obstacle() -> str | None:
     return None
 
 
-def cure(failure: Failure) -> str:
-    """What to do about a failed known-answer test."""
-    if not failure.transient:
+def advice(*, transient: bool) -> str:
+    """Says what to do about a failed known-answer test."""
+    if not transient:
         return "Test this GPU with `ddpwatch info` and a hardware diagnostic"
     return (
         f"It will be tried again. If the driver or the GPU does not suit this build "

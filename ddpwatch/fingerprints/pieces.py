@@ -1,7 +1,12 @@
-"""Reads pieces of tensors at their places in the whole, so that their sums add up to its own."""
+"""Reads pieces of tensors at their places in the whole, so that their sums add up to its own.
+
+An 8-byte word is hashed whole. If a cut goes through one, its parts travel as *edges* until they
+can be joined.
+"""
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import math
 from collections import defaultdict
@@ -15,11 +20,15 @@ from ddpwatch import _native
 from ddpwatch.core.boxes import Box, cut_axes
 from ddpwatch.core.fingerprint import Fingerprint
 from ddpwatch.core.sums import EXACT_BYTES, RECORD_BYTES, UNIT_BYTES, Sums
-from ddpwatch.fingerprints import backends, cuda, edges, reading, strided
-from ddpwatch.fingerprints.batch import Pending
-from ddpwatch.fingerprints.formats import FORMAT_OF_DTYPE
+from ddpwatch.fingerprints import backends, cuda, plain, reading, reference
 from ddpwatch.fingerprints.plain import UnreadableError
-from ddpwatch.fingerprints.spans import Poll, Spans, bytes_of
+from ddpwatch.fingerprints.spans import FORMAT_OF_DTYPE, Pending, Poll, Spans, bytes_of
+
+WORD_BYTES = 8
+
+Edges = Tensor
+"""int64, on the CPU. Each row has a word's index in its tensor, the bytes of it that are known with
+zeros for the others, and the number of those known."""
 
 _LONG_ROW = 64 << 10
 """From this many bytes on, the aligned part of a lone row is worth a span of its own."""
@@ -77,7 +86,7 @@ def read_stream(blocks: Iterable[Tensor], numel: int, dtype: torch.dtype) -> Fin
 
 def join(parts: Sequence[PartialSums]) -> Fingerprint:
     """The fingerprint of a tensor from those of pieces that hold each of its elements once."""
-    shared, rest = edges.settle([edges.unpack(part.edges) for part in parts if part.edges])
+    shared, rest = _join_edges([_unpack_edges(part.edges) for part in parts if part.edges])
     if rest:
         raise ValueError("the pieces do not make up the tensor")
     records = b"".join([shared.pack(), *(part.record for part in parts)])
@@ -94,11 +103,11 @@ def _contiguous(piece: Piece) -> Iterator[tuple[Tensor, bool]]:
     data = piece.data
     if data.layout is not torch.strided or data.is_quantized:
         raise UnreadableError("it is sparse or quantized, and so cannot be cast or read in pieces")
-    if not strided.is_flat(data):
-        for copy in strided.pieces(data):
+    if not plain.is_flat(data):
+        for copy in plain.contiguous_copies(data):
             yield copy.view(-1).view(data.dtype).to(piece.dtype), True
     elif _is_cast(piece):
-        step = strided.PIECE_BYTES // max(data.itemsize, piece.dtype.itemsize)
+        step = plain.COPY_BYTES // max(data.itemsize, piece.dtype.itemsize)
         yield from ((chunk.to(piece.dtype), True) for chunk in data.view(-1).split(step))
     else:
         yield data.view(-1), False
@@ -124,7 +133,7 @@ class _PieceReader:
         self.parts: list[tuple[list[int], Poll]] = []
         self._count = count
         self._waiting: dict[tuple[torch.device, bool], Spans] = {}
-        self._edges: dict[int, list[edges.Edges]] = defaultdict(list)
+        self._edges: dict[int, list[Edges]] = defaultdict(list)
         self._copied_bytes = 0
 
     def add(self, position: int, piece: Piece, chunks: Iterable[tuple[Tensor, bool]]) -> None:
@@ -136,15 +145,15 @@ class _PieceReader:
                     data, chunk = bytes_of(chunk[: rows * length]), chunk[rows * length :]
                     self._add_rows(position, data, start * size, request, rows, pitch * size)
                     if (start + (rows - 1) * pitch + length) * size == nbytes:
-                        self._edges[position] += edges.of_padding(nbytes)
+                        self._edges[position] += _edges_of_padding(nbytes)
                 done += box.numel
                 self._copied_bytes += box.numel * size * copied
-            if self._copied_bytes >= strided.PIECE_BYTES:
+            if self._copied_bytes >= plain.COPY_BYTES:
                 self._launch()
 
     def finish(self) -> list[PartialSums]:
         self._launch()
-        shared = {position: edges.settle(found) for position, found in self._edges.items()}
+        shared = {position: _join_edges(found) for position, found in self._edges.items()}
         settled = b"".join(sums.pack() for sums, _ in shared.values())
         records = Pending(self._count, [*self.parts, (list(shared), lambda: settled)], {}).result()
         return [
@@ -176,7 +185,7 @@ class _PieceReader:
     ) -> None:
         if backends.rows_kernel_for(data.device) is None:
             # The stride keeps each copy within the bound on scratch memory.
-            stride = strided.PIECE_BYTES // row_bytes
+            stride = plain.COPY_BYTES // row_bytes
             for number, part in enumerate(data.split(stride * row_bytes)):
                 start = offset + number * stride * pitch
                 self._add_short_rows(position, part.cpu(), start, request, row_bytes, pitch)
@@ -185,7 +194,7 @@ class _PieceReader:
         spans = self._spans(data.device, True)
         spans.add(position, data, offset, request)
         spans.rows += row_bytes, pitch
-        self._edges[position] += edges.of_rows(data, offset, row_bytes, pitch)
+        self._edges[position] += _edges_of_rows(data, offset, row_bytes, pitch)
 
     def _spans(self, device: torch.device, with_rows: bool) -> Spans:
         return self._waiting.setdefault((device, with_rows), Spans(device))
@@ -197,3 +206,50 @@ class _PieceReader:
                 (spans.positions, (kernel or backends.kernel_for(device)).read(spans))
             )
         self._waiting, self._copied_bytes = {}, 0
+
+
+def _edges_of_rows(data: Tensor, offset: int, row_bytes: int, pitch: int) -> Iterator[Edges]:
+    """What a kernel leaves out of a span with rows, whose bytes are `data`."""
+    rows = data.view(-1, row_bytes)
+    # Rows that are this far apart begin at the same place in a word.
+    period = next(n for n in (1, 2, 4, 8) if n * pitch % WORD_BYTES == 0)
+    for first in range(min(period, len(rows))):
+        start = offset + first * pitch
+        head = min(-start % WORD_BYTES, row_bytes)
+        tail = (row_bytes - head) % WORD_BYTES
+        for at, count in ((0, head), (row_bytes - tail, tail)):
+            if count:
+                known = rows[first::period, at : at + count].cpu()
+                index, place = divmod(start + at, WORD_BYTES)
+                words = known.new_zeros(len(known), WORD_BYTES)
+                words[:, place : place + count] = known
+                indices = torch.arange(len(known), device="cpu") * (period * pitch // WORD_BYTES)
+                counts = torch.full_like(indices, count)
+                yield torch.stack([index + indices, words.view(torch.int64)[:, 0], counts], dim=1)
+
+
+def _edges_of_padding(nbytes: int) -> Iterator[Edges]:
+    """The zeros that follow a tensor's last byte."""
+    if padding := -nbytes % UNIT_BYTES:
+        counts = filter(None, (padding % WORD_BYTES, padding // WORD_BYTES * WORD_BYTES))
+        words = [[nbytes // WORD_BYTES + n, 0, count] for n, count in enumerate(counts)]
+        yield torch.tensor(words, device="cpu")
+
+
+def _join_edges(edges: Sequence[Edges]) -> tuple[Sums, bytes]:
+    """Returns the sums of the words that are complete, and the rest, packed in order."""
+    if not edges:
+        return Sums(), b""
+    found = torch.cat(list(edges))
+    indices, which = found[:, 0].unique(return_inverse=True)
+    # The parts of a word have no byte in common, so adding them joins them.
+    joined = found.new_zeros(len(indices), 3).index_add_(0, which, found)
+    joined[:, 0] = indices
+    complete = joined[:, 2] == WORD_BYTES
+    rest = joined[~complete]
+    packed = ctypes.string_at(rest.data_ptr(), rest.nbytes)
+    return reference.hash_words(joined[complete, 1], indices[complete]), packed
+
+
+def _unpack_edges(packed: bytes) -> Edges:
+    return torch.frombuffer(bytearray(packed), dtype=torch.int64).view(-1, 3)

@@ -1,6 +1,8 @@
-"""Finds the plain tensors behind an object, or says why its memory must not be read."""
+"""Finds the plain, contiguous memory behind a tensor, or says why it cannot be read."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 import torch
 
@@ -62,3 +64,47 @@ def _check_storage(tensor: torch.Tensor) -> None:
         raise UnreadableError("its storage was freed or shrunk")
     if not tensor.data_ptr():
         raise UnreadableError("it has no memory behind it")
+
+
+COPY_BYTES = 8 << 20
+"""The most that is copied at a time, which bounds the scratch memory."""
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def is_flat(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory is its logical bytes."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def contiguous_copies(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Yields the elements' bits in row-major order, COPY_BYTES at a time."""
+    dtype = tensor.dtype
+    if not (tensor.is_conj() or tensor.is_neg()):
+        # Integers copy bit for bit, and every device can copy them.
+        tensor = tensor.view(_INTEGERS.get(dtype.itemsize, dtype))
+        if tensor.nbytes <= COPY_BYTES:  # such as a channels-last weight
+            yield tensor.contiguous()
+            return
+    step = COPY_BYTES // dtype.itemsize
+    for begin in range(0, tensor.numel(), step):
+        piece = tensor.new_empty(min(step, tensor.numel() - begin))
+        _copy_range(tensor, begin, piece)
+        yield piece
+
+
+def _copy_range(source: torch.Tensor, begin: int, out: torch.Tensor) -> None:
+    """Fills `out` from flat index `begin` on: the end of a row, whole rows, the start of a row."""
+    if len(out) == source.numel():
+        out.view(source.shape).copy_(source)
+        return
+    row_size = source.numel() // len(source)
+    while len(out):
+        row, within = divmod(begin, row_size)
+        if within or len(out) < row_size:
+            count = min(len(out), row_size - within)
+            _copy_range(source[row], within, out[:count])
+        else:
+            count = len(out) // row_size * row_size
+            _copy_range(source[row : row + count // row_size], 0, out[:count])
+        begin, out = begin + count, out[count:]

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from ddpwatch import _native
 from ddpwatch.compat import internals, subclasses
+from ddpwatch.core.sums import SPARSE, Sums
 from ddpwatch.core.text import first_line
-from ddpwatch.fingerprints import composite, strided
-from ddpwatch.fingerprints.batch import Pending
-from ddpwatch.fingerprints.formats import FORMAT_OF_DTYPE, OPAQUE
+from ddpwatch.fingerprints import plain, reference
 from ddpwatch.fingerprints.plain import PLAIN_TYPES, UnreadableError, plain_tensors
-from ddpwatch.fingerprints.spans import Kernel, Poll, Spans
+from ddpwatch.fingerprints.spans import (
+    DTYPE_OF_FORMAT,
+    FORMAT_OF_DTYPE,
+    OPAQUE,
+    UNQUANTIZED_FORMATS,
+    Kernel,
+    Pending,
+    Poll,
+    Spans,
+)
 
-_PLAIN_FORMATS = {
-    dtype: code for dtype, code in FORMAT_OF_DTYPE.items() if not str(dtype).startswith("torch.q")
-}
 _SCALAR_BYTES = 8
 """A fingerprint gives the size of a scalar, such as Adam's `step`, so those always get one."""
 
@@ -38,8 +43,7 @@ def read(
             except UnreadableError as error:
                 unreadable[position] = str(error)
             except (RuntimeError, TypeError) as error:  # out of memory, or an operation torch lacks
-                reason = first_line(error)
-                unreadable[position] = f"torch could not read it: {reason}"
+                unreadable[position] = f"torch could not read it: {first_line(error)}"
     planner.launch()
     return Pending(len(tensors), planner.parts, unreadable)
 
@@ -76,7 +80,7 @@ class _Planner:
                         device = tensor.device
                         if spans is None or device != spans.device:
                             spans = self._spans_on(device)
-                        request = _PLAIN_FORMATS[dtype] + checksum * (nbytes > _SCALAR_BYTES)
+                        request = UNQUANTIZED_FORMATS[dtype] + checksum * (nbytes > _SCALAR_BYTES)
                         spans.table += (address, nbytes, 0, request)
                         spans.tensors.append(tensor)
                         spans.positions.append(position)
@@ -90,8 +94,8 @@ class _Planner:
         """The parts of a tensor follow each other, each from a multiple of SPAN_ALIGNMENT."""
         held = plain_tensors(tensor)
         parts = []
-        for plain in held:
-            parts += self._parts_of(position, plain)
+        for each in held:
+            parts += self._parts_of(position, each)
         if len(held) > 1 and subclasses.holds_values(held[0], internals.local_tensor(tensor)):
             # A large scale beside the values would hide their drift.
             parts[1:] = [(part, OPAQUE) for part, _ in parts[1:]]
@@ -108,14 +112,14 @@ class _Planner:
     def _parts_of(self, position: int, tensor: torch.Tensor) -> list[tuple[torch.Tensor, int]]:
         """Strided tensors, each with its format."""
         if tensor.is_quantized:
-            integers, scaling = composite.quantized_parts(tensor)
+            integers, scaling = _quantized_parts(tensor)
             return [(integers, FORMAT_OF_DTYPE[integers.dtype]), *((s, OPAQUE) for s in scaling)]
         if tensor.layout is torch.strided:
             return [(tensor, FORMAT_OF_DTYPE[tensor.dtype])]
-        tensor = composite.coalesced(tensor)
+        tensor = _coalesced(tensor)
         if self._checksum:
             return [(tensor.values(), FORMAT_OF_DTYPE[tensor.dtype]), (tensor.indices(), OPAQUE)]
-        self.parts += [([position], sums.pack) for sums in composite.sparse_sketch(tensor)]
+        self.parts += [([position], sums.pack) for sums in _sparse_sketch(tensor)]
         return [(tensor.values(), OPAQUE), (tensor.indices(), OPAQUE)]
 
     def launch(self) -> None:
@@ -126,10 +130,10 @@ class _Planner:
         self._copied_bytes = 0
 
     def _add_strided(self, position: int, tensor: torch.Tensor, offset: int, request: int) -> None:
-        if strided.is_flat(tensor):
+        if plain.is_flat(tensor):
             self._spans_on(tensor.device).add(position, tensor, offset, request)
             return
-        for piece in strided.pieces(tensor):
+        for piece in plain.contiguous_copies(tensor):
             self._spans_on(piece.device).add(position, piece, offset, request)
             offset += piece.nbytes
             self._note_copy(piece.nbytes)
@@ -137,10 +141,41 @@ class _Planner:
     def _note_copy(self, nbytes: int) -> None:
         """Launching lets go of the copies, which bounds the scratch memory."""
         self._copied_bytes += nbytes
-        if self._copied_bytes >= strided.PIECE_BYTES:
+        if self._copied_bytes >= plain.COPY_BYTES:
             self.launch()
 
     def _spans_on(self, device: torch.device) -> Spans:
         if device not in self._waiting:
             self._waiting[device] = Spans(device)
         return self._waiting[device]
+
+
+def _quantized_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """The stored integers, and what turns them into values."""
+    if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
+        scaling = [tensor.q_scale(), tensor.q_zero_point()]
+        return tensor.int_repr(), [torch.tensor(scaling, dtype=torch.float64, device="cpu")]
+    return tensor.int_repr(), [tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()]
+
+
+def _coalesced(tensor: torch.Tensor) -> torch.Tensor:
+    """One form for every sparse layout, and for every order of entries."""
+    return (tensor if tensor.is_sparse else tensor.to_sparse_coo()).coalesce()
+
+
+def _sparse_sketch(tensor: torch.Tensor) -> Iterator[Sums]:
+    """The dense tensor's sketch, from a coalesced one's entries, so that patterns may differ."""
+    yield Sums(flags=SPARSE)
+    values, indices = tensor.values(), tensor.indices()
+    if not values.numel():
+        return
+    dtype = DTYPE_OF_FORMAT[FORMAT_OF_DTYPE[values.dtype]]
+    flat = values.resolve_conj().resolve_neg().contiguous().view(-1).view(dtype)
+    entry_size = len(flat) // len(values)
+    for begin in range(0, len(flat), reference.CHUNK_VALUES):
+        chunk = flat[begin : begin + reference.CHUNK_VALUES]
+        stored = torch.arange(begin, begin + len(chunk), device=flat.device)
+        entry, dense_index = stored // entry_size, torch.zeros_like(stored)
+        for size, coordinates in zip(tensor.shape, indices, strict=False):
+            dense_index = dense_index * size + coordinates[entry]
+        yield reference.sketch_values(chunk, dense_index * entry_size + stored % entry_size)

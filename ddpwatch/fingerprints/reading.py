@@ -8,7 +8,7 @@ import torch
 
 from ddpwatch.core.fingerprint import Fingerprint
 from ddpwatch.fingerprints import backends, cuda, faults, planner
-from ddpwatch.fingerprints.batch import Pending
+from ddpwatch.fingerprints.spans import Pending
 
 
 def start(tensors: Sequence[torch.Tensor], *, checksums: bool = False) -> Pending:

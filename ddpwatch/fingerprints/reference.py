@@ -11,8 +11,7 @@ import torch
 
 from ddpwatch import _native
 from ddpwatch.core.sums import BUCKETS, CHECKSUM_ONLY, NON_FINITE, NON_ZERO, UNIT_BYTES, Sums
-from ddpwatch.fingerprints.formats import DTYPE_OF_FORMAT, OPAQUE
-from ddpwatch.fingerprints.spans import Kernel, Poll, Spans, bytes_of
+from ddpwatch.fingerprints.spans import DTYPE_OF_FORMAT, OPAQUE, Kernel, Poll, Spans, bytes_of
 
 MULTIPLIER = 0xD256D193
 KEY_STEP = 0x9E3779B97F4A7C15

@@ -16,10 +16,9 @@ from ddpwatch.core.log import log
 from ddpwatch.core.step_history import MAX_ROWS
 from ddpwatch.fingerprints import cuda
 from ddpwatch.fingerprints.backends import kernel_for
-from ddpwatch.fingerprints.formats import FORMAT_OF_DTYPE
 from ddpwatch.fingerprints.plain import PLAIN_TYPES
+from ddpwatch.fingerprints.spans import UNQUANTIZED_FORMATS
 
-_FORMATS = {dtype: code for dtype, code in FORMAT_OF_DTYPE.items() if "torch.q" not in str(dtype)}
 _LAST_QUEUED = 1
 _WIDTH_UNIT = 128
 """Rows have room to spare, so that a new parameter group seldom needs new memory."""
@@ -43,7 +42,9 @@ class Request(NamedTuple):
 def can_sample(tensor: Tensor) -> bool:
     local = internals.local_tensor(tensor)
     plain = type(local) in PLAIN_TYPES and local.layout is torch.strided
-    return plain and local.is_contiguous() and local.numel() > 0 and local.dtype in _FORMATS
+    return (
+        plain and local.is_contiguous() and local.numel() > 0 and local.dtype in UNQUANTIZED_FORMATS
+    )
 
 
 class RowMemory:
@@ -77,7 +78,7 @@ class RowMemory:
         """Whoever holds the reader must hold this object too."""
         device, stream_of = -1 if self.gpu is None else self.gpu.index, internals.raw_stream
         return _native.SampleReader(
-            requests, self._address, device, PLAIN_TYPES, _FORMATS, stream_of
+            requests, self._address, device, PLAIN_TYPES, UNQUANTIZED_FORMATS, stream_of
         )
 
 

@@ -8,7 +8,7 @@ import torch
 
 from ddpwatch.core.sums import CHECKSUM_ONLY, NON_ZERO, RECORD_BYTES, flags_of
 from ddpwatch.fingerprints import reading
-from ddpwatch.fingerprints.batch import Batch, Pending
+from ddpwatch.fingerprints.spans import Batch, Pending
 
 _TENSORS_PER_READ = 4096
 

@@ -14,9 +14,16 @@ from ddpwatch.core.state_names import owner_of
 from ddpwatch.core.text import bare_name
 from ddpwatch.layout.adapter import Adapter, ModelParallelism
 from ddpwatch.layout.adapters import adapter_for, adapter_types
-from ddpwatch.layout.enclosure import Enclosure, parameters_are_hidden, search
 from ddpwatch.layout.shards import ShardSpec, UnknownShardError
-from ddpwatch.layout.tensors import NamedTensor, TensorEnumerator, TensorRef, distinct
+from ddpwatch.layout.tensors import (
+    Enclosure,
+    NamedTensor,
+    TensorEnumerator,
+    TensorRef,
+    distinct,
+    parameters_are_hidden,
+    search_enclosure,
+)
 from ddpwatch.layout.units import Origin, UnknownUnitError
 
 PLACEHOLDER = "it is an empty placeholder, as under ZeRO-3; pass the engine"
@@ -77,7 +84,7 @@ def model_tensors(model: nn.Module, present: Container[int]) -> list[ModelTensor
     """The ranks that are `present` all call it, since it completes a gather that a step began."""
     emptied = any(internals.placeholder_elements(t) for _, t in internals.named_tensors(model))
     hidden = parameters_are_hidden(model) or (emptied and not adapter_for(type(model)))
-    around, enumerator = search(model) if hidden else Enclosure(model), TensorEnumerator()
+    around, enumerator = search_enclosure(model) if hidden else Enclosure(model), TensorEnumerator()
     refs = enumerator.refs(around.root, around.prefix)
     for adapter in enumerator.adapters.values():
         adapter.finish_gather(present)

@@ -15,13 +15,19 @@ from ddpwatch.compat.world import members_of
 from ddpwatch.core.context import World
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import bare_name
-from ddpwatch.layout import enclosure
 from ddpwatch.layout.adapter import Adapter
 from ddpwatch.layout.entries import Layout, TensorInfo
 from ddpwatch.layout.overrides import LayoutOverrides
 from ddpwatch.layout.planner import LayoutPlanner, Plan
 from ddpwatch.layout.shard_planner import PlannedUnit
-from ddpwatch.layout.tensors import TensorEnumerator, TensorRef, shape_of
+from ddpwatch.layout.tensors import (
+    Enclosure,
+    TensorEnumerator,
+    TensorRef,
+    needs_search,
+    search_enclosure,
+    shape_of,
+)
 
 Watchable = nn.Module | Mapping[str, Tensor]
 
@@ -49,7 +55,7 @@ class LayoutTracker:
         self.plan: Plan | None = None
         self._world, self._overrides = world, overrides
         self._enumerator, self._planner = TensorEnumerator(), LayoutPlanner(world, overrides)
-        self._enclosure = enclosure.Enclosure(model) if isinstance(model, nn.Module) else None
+        self._enclosure = Enclosure(model) if isinstance(model, nn.Module) else None
         self._signature: list[Any] = []
         self.late_gatherers: Sequence[Adapter] = ()
         """The wrappers under which a step leaves the weights unequal until the next forward."""
@@ -75,8 +81,8 @@ class LayoutTracker:
         if not isinstance(model := self.model, nn.Module) or self._world.size == 1:
             return
         own = [ref for ref in self._refs() if not self._overrides.is_companion(ref.path)]
-        if enclosure.needs_search(model, own):
-            self._enclosure = enclosure.search(model)
+        if needs_search(model, own):
+            self._enclosure = search_enclosure(model)
 
     def live(self, optimizers: OptimizerView) -> LiveTensors:
         refs, held = self._refs(), [parameter for *_, parameter in optimizers.parameters()]

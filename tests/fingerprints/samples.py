@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from ddpwatch.fingerprints import Batch, Fingerprint, planner, reference
-from ddpwatch.fingerprints.formats import DTYPE_OF_FORMAT
-from ddpwatch.fingerprints.spans import Kernel
+from ddpwatch.fingerprints.spans import DTYPE_OF_FORMAT, Kernel
 from ddpwatch.fingerprints.tables import ChecksumTable
 
 DTYPES = [*DTYPE_OF_FORMAT.values(), torch.bool, torch.complex64, torch.complex128]

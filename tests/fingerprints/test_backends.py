@@ -5,8 +5,8 @@ import torch
 
 from ddpwatch import _native
 from ddpwatch.core.sums import Sums
-from ddpwatch.fingerprints import backends, cpu, fingerprint, known_answer, prepare, self_test
-from ddpwatch.fingerprints.known_answer import Failure
+from ddpwatch.fingerprints import backends, cpu, fingerprint, prepare, self_test
+from ddpwatch.fingerprints.backends import Failure
 from ddpwatch.fingerprints.spans import Kernel
 from tests.fingerprints.samples import assert_same, by_reference, normal
 
@@ -105,7 +105,7 @@ def test_a_device_without_a_kernel_is_staged_and_told_the_cost(
 @pytest.fixture
 def gpu_failures(monkeypatch):
     """What the GPU's known-answer tests will give, in turn. It passes those after them."""
-    failures, real = [], known_answer.failure
+    failures, real = [], backends._known_answer_test
 
     def failure(kernel, device):
         return real(kernel, device) if device == CPU else (failures or [None]).pop(0)
@@ -113,7 +113,7 @@ def gpu_failures(monkeypatch):
     monkeypatch.setattr(_native, "CUDA_BUILD", "CUDA 13.0 for sm_90")
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.version, "hip", None)
-    monkeypatch.setattr(known_answer, "failure", failure)
+    monkeypatch.setattr(backends, "_known_answer_test", failure)
     return failures
 
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from ddpwatch.fingerprints import fingerprint, start, strided
+from ddpwatch.fingerprints import fingerprint, plain, start
 from ddpwatch.fingerprints.tables import ChecksumTable, start_checksums, start_fingerprints
 from tests.fingerprints import specification
 from tests.fingerprints.samples import DTYPES, normal, random_bits
@@ -27,7 +27,7 @@ def test_depends_on_neither_threads_nor_strides(monkeypatch):
     tensor = normal(1500, 1001)
     expected = checksums(tensor).hashes
     torch.set_num_threads(3)
-    monkeypatch.setattr(strided, "PIECE_BYTES", 1 << 16)
+    monkeypatch.setattr(plain, "COPY_BYTES", 1 << 16)
     assert checksums(tensor, tensor.t().contiguous().t()).hashes == expected * 2
 
 

@@ -11,8 +11,7 @@ from ddpwatch.core.boxes import Box
 from ddpwatch.core.step_history import NON_FINITE
 from ddpwatch.core.sums import RECORD_BYTES
 from ddpwatch.fingerprints import Pending, reference
-from ddpwatch.fingerprints.formats import FORMAT_OF_DTYPE
-from ddpwatch.fingerprints.spans import Spans
+from ddpwatch.fingerprints.spans import FORMAT_OF_DTYPE, Spans
 from tests.fingerprints import cuts, driver
 from tests.fingerprints.samples import SUITES, Backend, assert_same, by_reference, normal
 

@@ -8,8 +8,7 @@ import torch
 from ddpwatch import _native
 from ddpwatch.core.sums import Sums
 from ddpwatch.fingerprints import Pending, reference
-from ddpwatch.fingerprints.formats import DTYPE_OF_FORMAT, FORMAT_OF_DTYPE
-from ddpwatch.fingerprints.spans import Spans
+from ddpwatch.fingerprints.spans import DTYPE_OF_FORMAT, FORMAT_OF_DTYPE, Spans
 from tests.fingerprints.samples import SUITES, VECTORISED, assert_same, by_reference, normal
 
 SMALL_FLOATS = [d for d in DTYPE_OF_FORMAT.values() if d.is_floating_point and d.itemsize <= 2]

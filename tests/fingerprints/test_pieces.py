@@ -10,7 +10,7 @@ import torch
 from ddpwatch import fingerprint
 from ddpwatch.core import boxes
 from ddpwatch.core.boxes import Box
-from ddpwatch.fingerprints import backends, pieces, strided
+from ddpwatch.fingerprints import backends, pieces, plain
 from ddpwatch.fingerprints.spans import Kernel
 from tests.fingerprints.cuts import assert_adds_up, joined, random_cut, random_tensor, using
 from tests.fingerprints.samples import assert_same, normal
@@ -37,7 +37,7 @@ def test_rows_that_are_long_or_many(compiled, shape, monkeypatch):
 
 
 def test_a_cast_and_a_strided_piece_are_copied_a_little_at_a_time(monkeypatch):
-    monkeypatch.setattr(strided, "PIECE_BYTES", 8192)
+    monkeypatch.setattr(plain, "COPY_BYTES", 8192)
     rng, tensor = random.Random(0), normal(211 * 307).view(211, 307)
     for dtype in (torch.bfloat16, torch.float64, torch.float8_e4m3fn):
         cut = random_cut(rng, Box.all_of(tensor.shape))
@@ -46,7 +46,7 @@ def test_a_cast_and_a_strided_piece_are_copied_a_little_at_a_time(monkeypatch):
 
 
 def test_replicas_agree_whatever_their_strides(monkeypatch):
-    monkeypatch.setattr(strided, "PIECE_BYTES", 8192)
+    monkeypatch.setattr(plain, "COPY_BYTES", 8192)
     view, box = normal(99 * 101, dtype=torch.bfloat16).view(99, 101)[:, 3:70], Box((0, 3), (99, 67))
     changed = view.clone()
     changed[50, 0] += 1  # In a word that it shares with the next piece.

@@ -7,8 +7,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from ddpwatch import _native
-from ddpwatch.fingerprints import fingerprint, start, strided
-from ddpwatch.fingerprints.formats import FORMAT_OF_DTYPE
+from ddpwatch.fingerprints import fingerprint, plain, start
+from ddpwatch.fingerprints.spans import FORMAT_OF_DTYPE
 from tests.fingerprints import specification
 from tests.fingerprints.samples import assert_same, normal, random_bits
 
@@ -41,7 +41,7 @@ def test_every_dtype_hashes_as_its_bytes(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.bool, torch.complex128])
 def test_views_read_as_their_copies(backend, dtype, monkeypatch):
-    monkeypatch.setattr(strided, "PIECE_BYTES", _native.SPAN_ALIGNMENT)  # so that pieces cut rows
+    monkeypatch.setattr(plain, "COPY_BYTES", _native.SPAN_ALIGNMENT)  # so that pieces cut rows
     base = normal(5, 11, 31, 7, dtype=dtype).to(backend.device)
     views = [view(base) for view in VIEWS.values()]
     assert_same(backend(*views), backend(*map(dense_copy, views)))

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from ddpwatch.layout.adapters.megatron_gathers import LateGathers
+from ddpwatch.layout.adapters.megatron import LateGathers
 
 UPDATED = 7.0
 

@@ -14,7 +14,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import ddpwatch
-from ddpwatch.layout import enclosure
+from ddpwatch.layout import tensors
 from ddpwatch.layout.tensors import distinct, tensor_refs
 from tests.jobs.parts import require_fully_shard
 from tests.ranks import run_ranks
@@ -88,7 +88,7 @@ def _searches(rank):
     counts = {}
     for name, wrap in WRAPPERS.items():
         model = wrap(network())
-        with mock.patch.object(enclosure, "instances", wraps=enclosure.instances) as search:
+        with mock.patch.object(tensors, "instances", wraps=tensors.instances) as search:
             monitor = ddpwatch.attach(model, optimizer := sgd(model))
             train(model, optimizer, 2, stream=0)
         monitor.detach()
@@ -105,10 +105,10 @@ def _dropped_wrapper(rank):
     gc.disable()
     model = network()
     wrapper = DDP(model)
-    while_alive = enclosure.search(model).root is wrapper
+    while_alive = tensors.search_enclosure(model).root is wrapper
     vars(wrapper)["cycle"] = wrapper
     del wrapper
-    return while_alive, enclosure.search(model).root is model
+    return while_alive, tensors.search_enclosure(model).root is model
 
 
 def test_a_wrapper_that_is_garbage_is_not_found():

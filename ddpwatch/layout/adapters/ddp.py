@@ -1,5 +1,6 @@
-"""`DistributedDataParallel`."""
+"""The adapters for `DistributedDataParallel` and its composable form, `replicate()`."""
 
+import sys
 from collections.abc import Set
 from typing import Any
 
@@ -102,3 +103,25 @@ def _reduced_ids(ddp: Any) -> set[int]:
     if hooked < len(held):
         held = list(filter(may_be_reduced, held))
     return set(map(id, [*held, *getattr(ddp, "_delay_all_reduce_params", ())]))
+
+
+class ReplicateAdapter(DDPAdapter):
+    """It builds a DDP, and so broadcasts the weights, only in its first forward pass."""
+
+    wrapper_class = ("torch.distributed._composable.replicate", "DDP")
+    encloses = False
+
+    @property
+    @or_none
+    def ddp(self) -> Any:
+        replicate = sys.modules[self.wrapper_class[0]].replicate
+        return getattr(replicate.state(self.wrapper), "_ddp", None)
+
+    @property
+    def active(self) -> bool:
+        return self.ddp is not None
+
+    def claim(self, tensor: Tensor, kind: Kind, *, owned: bool) -> Claim | Excluded | None:
+        if not self.active:
+            return Excluded("replicate() has not run yet")
+        return super().claim(tensor, kind, owned=owned)

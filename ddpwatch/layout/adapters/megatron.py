@@ -1,28 +1,45 @@
-"""megatron-core's `DistributedDataParallel`, which wraps one model chunk."""
+"""The adapters for megatron-core: its `DistributedDataParallel` and its optimizers."""
 
 import functools
 import sys
 from collections.abc import Container, Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ddpwatch.compat import internals
-from ddpwatch.compat.stacks import UnknownStackError
+from ddpwatch.compat.method_hooks import HookedMethod
+from ddpwatch.compat.stacks import Master, OptimizerAdapter, Partitioning, Stack, UnknownStackError
 from ddpwatch.core.records import Reducer, SyncMechanism
-from ddpwatch.layout.adapter import Claim, ModelParallelism, OtherReplicas
-from ddpwatch.layout.adapters.engine import EngineAdapter
-from ddpwatch.layout.adapters.megatron_gathers import LateGathers
-from ddpwatch.layout.adapters.megatron_optimizer import MEGATRON
-from ddpwatch.layout.adapters.megatron_parallelism import (
-    PARALLEL_LAYERS,
-    is_duplicated,
-    note_module,
+from ddpwatch.layout.adapter import Claim, EngineAdapter, ModelParallelism, OtherReplicas
+from ddpwatch.layout.shards import AxisCut
+
+MEGATRON = Stack("megatron-core", "megatron.core", oldest_tested=(0, 15), newest_tested=(0, 16))
+
+# Optimizers are told apart by class. By its attributes, a renamed one would pass for another kind.
+_CHAIN, _BY_LAYER = "ChainedOptimizer", "LayerWiseDistributedOptimizer"
+_DISTRIBUTED = "DistributedOptimizer"
+_WITH_MASTERS = ("Float16OptimizerWithFloat16Params", "GraphedGradCopyFloat16Optimizer")
+_UNPARTITIONED = ("FP32Optimizer", *_WITH_MASTERS)
+
+_HIDING_MASTERS = (
+    "use_precision_aware_optimizer",
+    "reuse_grad_buf_for_mxfp8_param_ag",
+    "optimizer_cpu_offload",
 )
 
+
+_PARALLEL_LAYERS = "megatron.core.tensor_parallel.layers"
+_EXPERTS = "megatron.core.transformer.moe.experts"
+_AXES = {"VocabParallelEmbedding": 0, "ColumnParallelLinear": 0, "RowParallelLinear": 1}
+"""These layers mark a matrix only as they give it initial values."""
+
+
 _MARKING = ("megatron.core.transformer.module", "megatron.core.extensions.transformer_engine")
-"""With `PARALLEL_LAYERS`, the homes of the classes that mark each parameter that they split."""
+"""With `_PARALLEL_LAYERS`, the homes of the classes that mark each parameter that they split."""
 
 
 class MegatronAdapter(EngineAdapter):
@@ -40,7 +57,7 @@ class MegatronAdapter(EngineAdapter):
     @classmethod
     def find_parallelism(cls, path: str, module: nn.Module, found: ModelParallelism) -> None:
         if MEGATRON.module in sys.modules:
-            note_module(path, module, found)
+            _note_module(path, module, found)
 
     @functools.cached_property
     def gathers_late(self) -> bool:
@@ -88,7 +105,7 @@ class MegatronAdapter(EngineAdapter):
                     yield tensor, Claim(ddp.dp_cp_group, None, reduced, others=others)
 
     @functools.cached_property
-    def _gathers(self) -> LateGathers:
+    def _gathers(self) -> "LateGathers":
         return LateGathers(self.wrapper)
 
     def _require_marks(self) -> None:
@@ -105,14 +122,14 @@ class MegatronAdapter(EngineAdapter):
 
     def _may_be_split(self, module: nn.Module, name: str, tensor: Tensor) -> bool:
         """Whether the tensor-parallel ranks may each hold another part of it."""
-        if is_duplicated(module):
+        if _is_duplicated(module):
             return False
         if getattr(tensor, "tensor_model_parallel", False):
             return True
         # A layer that splits a tensor without marking it must still say so for checkpoints.
         sharders = (kind for kind in type(module).__mro__ if "sharded_state_dict" in vars(kind))
         home = next((kind.__module__ for kind in sharders), _MARKING[0])
-        if home == PARALLEL_LAYERS:  # These mark a matrix only as they give it initial values.
+        if home == _PARALLEL_LAYERS:  # These mark a matrix only as they give it initial values.
             return tensor.dim() > 1
         return home not in _MARKING or name == "softmax_offset"
 
@@ -127,3 +144,240 @@ class MegatronAdapter(EngineAdapter):
                         id(weight),
                         (OtherReplicas(group, SyncMechanism.TIED, alias="#embeddings"),),
                     )
+
+
+class LateGathers:
+    """A step updates this rank's part of each bucket. The next forward pass gathers the rest."""
+
+    def __init__(self, ddp: Any) -> None:
+        self._ddp = ddp
+        self._groups = (*ddp.bucket_groups, *ddp.expert_parallel_bucket_groups)
+        self._updated: bool | None = None
+        """Whether a step has ended since the last one began. None if no step was seen."""
+        self._stuck: list[Any] = []
+        """A CUDA graph replays their gathers, and not the Python code that resets their flags."""
+
+    def note_step(self, *, ended: bool) -> None:
+        self._updated = ended
+        self._stuck = [group for group in self._groups if ended and _is_gathered(group)]
+
+    def pending(self) -> list[Any]:
+        """The groups of buckets that may have yet to be gathered."""
+        if self._updated is None:  # Then the flags do not tell a step from a backward pass.
+            # Only a reduce-scatter fills this list, and layer-wise buckets may be all-reduced.
+            updated = any(g.cached_grad_buffer_shard_list[0] is not None for g in self._groups)
+        else:
+            updated = self._updated
+        groups = self._groups if updated else ()
+        return [group for group in groups if not _is_gathered(group) or group in self._stuck]
+
+    @torch.no_grad()
+    def finish(self, present: Container[int]) -> None:
+        if self._ddp.ddp_config.reuse_grad_buf_for_mxfp8_param_ag:
+            return  # It would overwrite gradients. The step has left the model's weights alone.
+        for group in self.pending():
+            ranks = dist.get_process_group_ranks(group.intra_distributed_optimizer_instance_group)
+            if group.param_gather_handle is not None:
+                group.param_gather_handle.wait()
+                if hasattr(group, "_post_param_sync") or _gathers_into_gradients(group):
+                    group._post_param_sync()  # It copies what was gathered into the model.
+            elif all(rank in present for rank in ranks):
+                _gather_now(group)
+
+
+def _gather_now(group: Any) -> None:
+    """It leaves the flag and the gradients as they were: a step may yet come before forward."""
+    buckets = group.buckets if _gathers_into_gradients(group) else ()
+    saved = [(bucket.grad_data, bucket.grad_data.clone()) for bucket in buckets]
+    dispatched = group.param_gather_dispatched
+    group.start_param_sync(force_sync=True)
+    group.param_gather_dispatched = dispatched
+    for gradients, values in saved:
+        gradients.copy_(values)
+
+
+def _gathers_into_gradients(group: Any) -> bool:
+    """Layer-wise Muon's compact buckets have no buffer for the weights to be gathered into."""
+    return any(bucket.param_data is None for bucket in group.buckets)
+
+
+def _is_gathered(group: Any) -> bool:
+    return group.param_gather_handle is None and bool(group.param_gather_dispatched)
+
+
+class MegatronOptimizerAdapter(OptimizerAdapter):
+    """A chain has one member for the dense parameters, and one for the experts'."""
+
+    stack = MEGATRON
+    optimizer_classes = (
+        ("megatron.core.optimizer.optimizer", "MegatronOptimizer"),
+        ("megatron.core.optimizer.optimizer", "ChainedOptimizer"),  # It has its own __init__.
+    )
+
+    def contents(self) -> Iterator[Any]:
+        return _contents(self.optimizer)
+
+    def gathers_late(self) -> bool:
+        configs = (getattr(each, "ddp_config", None) for each in (self.optimizer, *self.contents()))
+        return any(getattr(config, "overlap_param_gather", False) for config in configs)
+
+    def may_partition(self) -> bool:
+        own = (e for e in (self.optimizer, *self.contents()) if not isinstance(e, Optimizer))
+        kinds = set(map(MEGATRON.class_of, own)) - {_CHAIN}
+        return not (kinds and kinds.issubset(_UNPARTITIONED))
+
+    def hides_steps(self) -> str | None:
+        outermost = MEGATRON.class_of(vars(self.optimizer).get("step")) or ""
+        if "Graph" not in outermost or not HookedMethod.is_hooked(self.optimizer, "step"):
+            return None
+        reason = MEGATRON.explain(UnknownStackError(f"{outermost} has wrapped optimizer.step"))
+        return (
+            f"steps that are replayed from a CUDA graph are NOT CHECKED: {reason}. Call attach() "
+            "after wrapping it"
+        )
+
+    def torch_optimizers(self) -> list[Any]:
+        return [each.optimizer for each in _members(self.optimizer)]
+
+    def masters(self) -> Iterator[Master]:
+        for each in _members(self.optimizer):
+            if (kind := MEGATRON.class_of(each)) == _DISTRIBUTED:
+                yield from _partitions(each)
+            elif kind in _WITH_MASTERS:
+                groups = each.param_groups, each.fp32_from_float16_groups, each.float16_groups
+                for group, copies, parameters in zip(*groups, strict=True):
+                    for copy, parameter in zip(copies, parameters, strict=True):
+                        yield Master(copy, [parameter], group, [parameter].copy)
+
+    def partitionings(self) -> Iterator[Partitioning]:
+        for each in (self.optimizer, *self.contents()):
+            if MEGATRON.class_of(each) == _BY_LAYER:
+                yield from _by_layer(each)
+        for each in _members(self.optimizer):
+            if MEGATRON.class_of(each) == _DISTRIBUTED:
+                parameters = [parameter for buffer in each.buffers for parameter in buffer.params]
+                yield Partitioning(parameters, each.param_groups, each.data_parallel_group)
+
+    def settings(self, group: dict[str, Any]) -> dict[str, Any]:
+        """A fused Adam counts steps in each group, unless this rank has no parameter in it."""
+        if group["params"]:
+            return group
+        stepped = (g for g in self.optimizer.param_groups if g["params"] and "step" in g)
+        counted = next(stepped, None)
+        rest = {key: value for key, value in group.items() if key != "step"}
+        return rest | {"step": counted["step"]} if counted else rest
+
+    def gradient(self, parameter: Tensor) -> Tensor | None:
+        return getattr(parameter, "main_grad", parameter.grad)
+
+    def hidden_masters(self) -> str | None:
+        held = (p for master in self.masters() for p in master.parameters)
+        if any(type(parameter) is not nn.Parameter for parameter in held):
+            return "fp8_param_gather"
+        return next((n for n in _HIDING_MASTERS if getattr(self.optimizer.config, n, False)), None)
+
+
+def _members(optimizer: Any) -> Iterator[Any]:
+    """Those with a torch optimizer. A rank that trains nothing has a stub."""
+    kind = MEGATRON.class_of(optimizer)
+    if kind in (_CHAIN, _BY_LAYER):
+        for inner in optimizer.chained_optimizers:
+            yield from _members(inner)
+    elif kind not in (_DISTRIBUTED, *_UNPARTITIONED):
+        raise UnknownStackError(f"{type(optimizer).__name__} is not supported")
+    elif optimizer.optimizer is not None:
+        yield optimizer
+
+
+def _contents(optimizer: Any) -> Iterator[Any]:
+    attributes = vars(optimizer)
+    for inner in filter(None, attributes.get("chained_optimizers", [attributes.get("optimizer")])):
+        yield inner
+        yield from _contents(inner)
+
+
+def _partitions(outer: Any) -> Iterator[Master]:
+    """Of a `DistributedOptimizer`. It cuts buckets, so a rank has parts of only some parameters."""
+    if getattr(outer.ddp_config, "use_megatron_fsdp", False):
+        raise UnknownStackError("Megatron-FSDP is not supported")
+    for number, group in enumerate(outer.param_groups):
+        parameters = (*outer.model_fp32_groups[number], *outer.model_float16_groups[number])
+        for shard, parameter in zip(group["params"], parameters, strict=True):
+            yield _partition(shard, parameter, group, outer._get_model_param_range_map(parameter))
+
+
+def _partition(shard: Tensor, parameter: Any, group: dict[str, Any], ranges: Any) -> Master:
+    own, gradient = slice(ranges["param"].start, ranges["param"].end), parameter.main_grad
+    return Master(
+        shard,
+        [parameter],
+        group,
+        lambda: [parameter.detach().view(-1)[own]],
+        lambda: gradient.view(-1)[own],
+    )
+
+
+def _by_layer(outer: Any) -> Iterator[Partitioning]:
+    """Of a `LayerWiseDistributedOptimizer`, which gives each parameter to one rank."""
+    for experts, name in enumerate(("dp_cp", "expt_dp")):
+        if by_rank := getattr(outer, f"{name}_params_list"):
+            groups = [g for g in outer.param_groups if g.get("is_expert_parallel", 0) == experts]
+            parameters = [parameter for own in by_rank for parameter in own]
+            yield Partitioning(parameters, groups, getattr(outer.pg_collection, name))
+
+
+# Where a chunk's layers, experts and tensor-parallel parts lie in the whole model
+
+
+def _is_duplicated(module: Any) -> bool:
+    """Before megatron-core 0.21, such a layer of Transformer Engine is falsely marked as split."""
+    kinds = internals.loaded_class("megatron.core.extensions.transformer_engine", "TELinear")
+    return type(module) in kinds and getattr(module, "parallel_mode", "") is None
+
+
+def _note_module(path: str, module: Any, found: ModelParallelism) -> None:
+    if path.rpartition(".")[2].isdigit() and isinstance(vars(module).get("layer_number"), int):
+        if any(kind.__module__.startswith("megatron.") for kind in type(module).__mro__):
+            found.renamed[path] = str(module.layer_number - 1)
+    elif isinstance(module, internals.loaded_class(_EXPERTS, "SequentialMLP")):
+        _note_experts(module, [f"{path}.local_experts."], found)
+    elif isinstance(module, internals.loaded_class(_EXPERTS, "TEGroupedMLP")):
+        stems = [f"{path}.linear_fc{n}.{name}" for n in (1, 2) for name in ("weight", "bias")]
+        _note_experts(module, stems, found)
+    for name, tensor in internals.registries(module)[0].items():
+        if tensor is not None and (cut := _cut(path, module, tensor)):
+            found.cuts[id(tensor)] = cut
+        if getattr(tensor, "shared_embedding", False) and getattr(tensor, "shared", False):
+            original = path.replace("output_layer", "embedding.word_embeddings")
+            found.copies[f"{path}.{name}"] = f"{original}.{name}"
+
+
+def _note_experts(module: Any, stems: list[str], found: ModelParallelism) -> None:
+    first = module.ep_group.rank() * module.num_local_experts
+    for stem in stems:
+        for n in range(module.num_local_experts):
+            found.renamed[f"{stem}{n}"] = f"{stem.rpartition('.')[2]}{first + n}"
+
+
+def _cut(path: str, module: nn.Module, tensor: Tensor) -> AxisCut | None:
+    if _is_duplicated(module) and ".experts." not in path:
+        return None
+    axis = getattr(tensor, "partition_dim", -1)
+    if axis < 0 or not getattr(tensor, "tensor_model_parallel", False):
+        kinds = [
+            name
+            for name in _AXES
+            if isinstance(module, internals.loaded_class(_PARALLEL_LAYERS, name))
+        ]
+        if not kinds or tensor.dim() < 2:
+            return None
+        axis = _AXES[kinds[0]]
+    if (group := vars(module).get("tp_group")) is None:
+        kind = "expert_tensor" if ".experts." in path else "tensor_model"
+        getter = getattr(sys.modules["megatron.core.parallel_state"], f"get_{kind}_parallel_group")
+        group = getter(check_initialized=False)
+    # Each rank has its part of the gate, followed by its part of the up projection.
+    config = vars(module).get("config")
+    gated = path.endswith("linear_fc1") and getattr(config, "gated_linear_unit", False)
+    stripes = 2 if gated else getattr(tensor, "partition_stride", 1)
+    return AxisCut(axis, stripes, group.size(), group.rank()) if group else None
