@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from ddpwatch.fingerprints import Batch, Fingerprint, planner, reference
-from ddpwatch.fingerprints.spans import DTYPE_OF_FORMAT, Kernel
+from ddpwatch.fingerprints.spans import DTYPE_OF_FORMAT, Kernel, Poll, Spans
 from ddpwatch.fingerprints.tables import ChecksumTable
 
 DTYPES = [*DTYPE_OF_FORMAT.values(), torch.bool, torch.complex64, torch.complex128]
@@ -121,7 +123,21 @@ class Backend:
         return [found for found in batch if found is not None]
 
 
-by_reference = Backend(reference.KERNEL)
+_reference_results: dict[bytes, Poll] = {}
+
+
+def _read_once(spans: Spans) -> Poll:
+    """The reference is slow, and each kernel is compared with it on the same tensors."""
+    digest = hashlib.sha256(repr(spans.rows).encode())
+    for tensor, offset, request in spans:
+        digest.update(repr((tensor.nbytes, offset, request)).encode())
+        digest.update(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
+    if (key := digest.digest()) not in _reference_results:
+        _reference_results[key] = reference.KERNEL.read(spans)
+    return _reference_results[key]
+
+
+by_reference = Backend(Kernel("reference", _read_once))
 
 
 def assert_same(found: Sequence[Fingerprint], expected: Sequence[Fingerprint]) -> None:

@@ -1,42 +1,48 @@
 """Sizes past 32 bits, and the memory that a read needs."""
 
+import ctypes
 import mmap
 import os
-import subprocess
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
-from ddpwatch.fingerprints import cpu
+from ddpwatch.fingerprints import cpu, fingerprint
 from tests.fingerprints.samples import Backend
+from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="relies on Linux's memory manager")
 
-PEAK_MIB = """
-import re, sys, torch
-from pathlib import Path
-from ddpwatch.fingerprints import fingerprint, prepare
-
-def resident(field):
-    return int(re.findall(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-torch.set_num_threads(1)
-prepare([])
-for expression in sys.argv[1:]:
-    tensor = eval(expression)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident("VmRSS")
-    fingerprint([tensor])
-    print(resident("VmHWM") - before)
-"""
+_M_MMAP_THRESHOLD = -3
 
 
-def extra_mib(*expressions, **variables):
+def _resident_mib(field):
+    return int(re.findall(field + r":\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def _extra_mib(rank, kernel, expressions):
     # With this threshold glibc returns freed memory at once, so that the peak is what was in use.
-    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"} | variables
-    command = [sys.executable, "-c", PEAK_MIB, *expressions]
-    return list(map(float, subprocess.check_output(command, env=environment, text=True).split()))
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 65536)
+    os.environ["DDPWATCH_KERNEL"] = kernel
+    fingerprint([torch.ones(1 << 12)])  # Pages of code count as resident once they have run.
+    found = []
+    for expression in expressions:
+        tensor = eval(expression)
+        libc.malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = _resident_mib("VmRSS")
+        fingerprint([tensor])
+        found.append(_resident_mib("VmHWM") - before)
+    return found
+
+
+def extra_mib(*expressions, kernel=""):
+    """Returns the memory that the read of each tensor takes, in a process of its own."""
+    return run_ranks(_extra_mib, 1, kernel, expressions, store=None)[0].value
 
 
 @pytest.fixture(scope="module")
@@ -71,4 +77,4 @@ def test_scratch_memory_is_bounded():
 
 
 def test_the_reference_works_in_chunks():
-    assert extra_mib("torch.ones(6 << 20)", DDPWATCH_KERNEL="reference")[0] < 24
+    assert extra_mib("torch.ones(6 << 20)", kernel="reference")[0] < 24

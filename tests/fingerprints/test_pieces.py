@@ -13,7 +13,7 @@ from ddpwatch.core.boxes import Box
 from ddpwatch.fingerprints import backends, pieces, plain
 from ddpwatch.fingerprints.spans import Kernel
 from tests.fingerprints.cuts import assert_adds_up, joined, random_cut, random_tensor, using
-from tests.fingerprints.samples import assert_same, normal
+from tests.fingerprints.samples import assert_same, by_reference, normal
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -28,8 +28,9 @@ def test_random_cuts(backend, seed, monkeypatch):
 @pytest.mark.parametrize("shape", [(3, 400_003), (70_001, 5), (2, 3, 150_001)])
 def test_rows_that_are_long_or_many(compiled, shape, monkeypatch):
     using(compiled.kernel, monkeypatch)
-    torch.set_num_threads(2)
     tensor, rng = normal(math.prod(shape)).view(shape), random.Random(0)
+    by_reference(tensor)  # Its answer is kept. With threads, it is slow on busy cores.
+    torch.set_num_threads(2)
     whole = Box.all_of(shape)
     for axis, size in enumerate(shape):
         cut = [whole.along(axis, 0, 1), whole.along(axis, 1, size - 1)]

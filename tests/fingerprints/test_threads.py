@@ -89,10 +89,10 @@ def test_works_in_a_child_forked_during_a_read(tensors):
 def test_python_may_exit_while_a_daemon_thread_reads():
     """The thread calls only the extension, since almost any call of torch's would abort there."""
     script = """
-import threading, torch
+import array, threading
 from ddpwatch import _native
-tensor, reading = torch.ones(1 << 22), threading.Event()
-table = [tensor.data_ptr(), tensor.nbytes, 0, 1] * 4
+values, reading = array.array("f", [1]) * (1 << 22), threading.Event()
+table = [values.buffer_info()[0], 4 * len(values), 0, 1] * 4
 def read():
     while _native.cpu_read("portable", table, 2):
         reading.set()
