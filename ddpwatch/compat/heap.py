@@ -8,7 +8,7 @@ from typing import Any
 
 
 def instances(*bases: type) -> list[Any]:
-    """By type alone, since `isinstance` would wake lazy modules and proxies."""
+    """Returns the live instances. It tests types, since `isinstance` would wake lazy proxies."""
     found = [weakref.ref(each) for each in _of_exact_types(with_subclasses(bases))]
     if found:  # Some may be garbage that awaits collection, and which those are differs by rank.
         gc.collect()
@@ -16,7 +16,7 @@ def instances(*bases: type) -> list[Any]:
 
 
 def with_subclasses(bases: Iterable[type]) -> dict[int, type]:
-    """By id, since a metaclass may make its classes unhashable."""
+    """Returns the classes and all their subclasses by id, since a class may be unhashable."""
     kinds: dict[int, type] = {}
     pending = list(bases)
     while pending:
@@ -27,7 +27,7 @@ def with_subclasses(bases: Iterable[type]) -> dict[int, type]:
 
 
 def _of_exact_types(kinds: Mapping[int, type]) -> list[Any]:
-    """The objects whose type is in `kinds`, found among those that refer to one of the types.
+    """Returns the objects whose type is in `kinds`, from among the referrers of those types.
 
     A tuple that another thread is still filling may refer to one too. That thread gets a
     SystemError if it finishes the tuple while a list here holds it. Python switches threads at

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 def or_none(reader: Callable[P, T]) -> Callable[P, T | None]:
-    """For a reader of private attributes: it returns None where this torch lacks them."""
+    """Makes a reader of private attributes return None where this torch lacks them."""
 
     @functools.wraps(reader)
     def degrading(*args: P.args, **kwargs: P.kwargs) -> T | None:
@@ -36,7 +36,7 @@ def or_none(reader: Callable[P, T]) -> Callable[P, T | None]:
 
 
 def loaded_class(module: str, name: str) -> tuple[type, ...]:
-    """For `isinstance`, without a slow import: whoever holds an instance has made it."""
+    """Returns the class as a tuple for `isinstance`, or () if its module is not imported."""
     found = getattr(sys.modules.get(module), name, None)
     return (found,) if isinstance(found, type) else ()
 
@@ -49,7 +49,7 @@ def default_group() -> dist.ProcessGroup:
 
 
 def default_store() -> dist.Store:
-    """The object that lives exactly as long as the default process group is registered."""
+    """Returns the store, which lives exactly as long as the default group is registered."""
     return dist.distributed_c10d._get_default_store()
 
 
@@ -57,7 +57,7 @@ SEQUENCE_NUMBER = "_get_sequence_number_for_group"
 
 
 def sequence_number(group: Any) -> int | None:
-    """How many collectives this rank has started on the group. It is read at every step."""
+    """Returns how many collectives this rank has started on the group. Each step calls it."""
     try:
         count: int = getattr(group, SEQUENCE_NUMBER)()
     except (AttributeError, RuntimeError):
@@ -67,7 +67,7 @@ def sequence_number(group: Any) -> int | None:
 
 @or_none
 def existing_group(ranks: Iterable[int]) -> dist.ProcessGroup | None:
-    """The oldest group of exactly these ranks, which is the same one on each of them."""
+    """Returns the oldest group of exactly these ranks, which is the same on each of them."""
     wanted = set(ranks)
     groups = dist.distributed_c10d._world.pg_group_ranks
     return next((group for group, members in groups.items() if members.keys() == wanted), None)
@@ -79,7 +79,7 @@ def collectives_on_all_groups() -> int:
 
 
 def weak_group(group: dist.ProcessGroup | None) -> Callable[[], dist.ProcessGroup | None]:
-    """A group that is held keeps its connections and its store open after it is destroyed."""
+    """Returns a weak reference. A strong one would keep a destroyed group's connections open."""
     try:
         return weakref.ref(group)
     except TypeError:
@@ -90,12 +90,12 @@ def weak_group(group: dist.ProcessGroup | None) -> Callable[[], dist.ProcessGrou
 
 
 def registries(module: nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any], Mapping[str, Any]]:
-    """A module's own parameters, buffers and children: ten times faster than `named_*`."""
+    """Returns a module's own parameters, buffers and children, ten times faster than `named_*`."""
     return module._parameters, module._buffers, module._modules
 
 
 def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Each module once. It calls no method of theirs, since attributes can shadow those."""
+    """Yields each module once. It calls none of their methods, which attributes can shadow."""
     pending, seen = [("", root)], set()
     while pending:
         path, module = pending.pop()
@@ -111,7 +111,7 @@ def children(module: nn.Module) -> list[nn.Module]:
 
 
 def named_tensors(root: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """The registered parameters and buffers."""
+    """Yields the registered parameters and buffers."""
     for path, module in named_modules(root):
         parameters, buffers, _ = registries(module)
         for name, tensor in (*parameters.items(), *buffers.items()):
@@ -119,8 +119,8 @@ def named_tensors(root: nn.Module) -> Iterator[tuple[str, Tensor]]:
                 yield f"{path}.{name}" if path else name, tensor
 
 
-def holding(modules: Mapping[str, nn.Module]) -> nn.ModuleDict:
-    """Under any names: a ModuleDict refuses those of its own attributes, such as "train"."""
+def module_dict(modules: Mapping[str, nn.Module]) -> nn.ModuleDict:
+    """Returns a ModuleDict of the modules, even under names that it refuses, such as "train"."""
     container = nn.ModuleDict()
     container._modules.update(modules)
     return container
@@ -135,7 +135,8 @@ def pipeline_stage_class() -> tuple[type, ...]:
 
 
 def may_be_reduced(parameter: Tensor) -> bool:
-    """A reducer keeps alive the gradient accumulators that it hooked; others die at once."""
+    """Whether something, such as DDP's reducer, keeps its gradient accumulator alive."""
+    # An accumulator that nothing holds is made anew for each call, and so loses the mark.
     with torch.inference_mode(False), torch.enable_grad():
         metadata: Any = torch.autograd.graph.get_gradient_edge(parameter).node.metadata
         metadata["ddpwatch"] = True
@@ -149,20 +150,20 @@ def in_backward() -> bool:
 
 after_backward: Callable[[Callable[[], None]], None]
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
-"""From within a backward pass, has the function called as that pass ends."""
+"""Queues a function, from within a backward pass, to be called as that pass ends."""
 
 
 raw_stream: Callable[[int], int] | None = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-"""A device's current stream, without a Python frame. None in a build without CUDA."""
+"""Returns a device's current stream without a Python frame. It is None in a build without CUDA."""
 
 
 without_overrides: Callable[[], contextlib.AbstractContextManager[None]]
 without_overrides = torch._C.DisableTorchFunction
-"""Under `torch.set_default_device`, each call of a tensor's method would go through Python."""
+"""Turns off `__torch_function__`, which slows each tensor method under `set_default_device`."""
 
 
 def version_of(tensor: Tensor) -> int:
-    """It rises with each change in place, except one through `.data`."""
+    """Returns a counter that rises with each change in place, except one through `.data`."""
     return tensor._version
 
 
@@ -172,18 +173,21 @@ def renormalises(module: nn.Module) -> bool:
 
 
 def holds_packed_bits(module: nn.Module | None, name: str) -> bool:
-    """For FSDP's sake, bitsandbytes can store 4-bit weights in a float dtype. Some read as NaN."""
+    """Whether bitsandbytes stores 4-bit codes here in a float dtype, so that some read as NaN."""
     return module is not None and name == "weight" and "quant_storage" in vars(module)
 
 
 def no_backward_follows() -> bool:
-    """Reentrant activation checkpointing runs without gradients too, and without forward AD."""
+    """Whether this forward pass is an evaluation.
+
+    Reentrant activation checkpointing also runs without gradients, but it turns off forward AD.
+    """
     inside_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
     return not (torch.is_grad_enabled() or inside_function)
 
 
 def in_transform() -> bool:
-    """Under `torch.func`, operations return tensors that have no memory."""
+    """Whether a `torch.func` transform is active, under which new tensors have no memory."""
     return bool(torch._C._are_functorch_transforms_active())
 
 
@@ -195,7 +199,10 @@ def unobserved() -> Iterator[None]:
 
 
 def never_compile(function: Any) -> None:
-    """Unlike `torch.compiler.disable`, it adds nothing to a call, and does not cover callees."""
+    """Keeps Dynamo from compiling the function.
+
+    Unlike `torch.compiler.disable`, it adds nothing to a call, and does not cover callees.
+    """
     eval_frame: Any = torch._dynamo.eval_frame
     eval_frame.skip_code(function.__code__)
 
@@ -203,9 +210,10 @@ def never_compile(function: Any) -> None:
 def outside_graph(
     function: Callable[..., None], if_traced: Callable[[], None]
 ) -> Callable[..., None]:
-    """A hook that ends a compiled graph, unless the graph must not end, as under `fullgraph=True`.
+    """Returns a hook that breaks a compiled graph to call `function`.
 
-    Then the hook is left out of the graph, and `if_traced` is called once, during compilation.
+    If the graph must not break, as under `fullgraph=True`, the hook is left out of it, and
+    `if_traced` is called once, during compilation.
     """
     disabled = torch.compiler.disable(function)
 
@@ -225,13 +233,13 @@ def outside_graph(
 
 
 def placeholder_elements(parameter: Tensor) -> int:
-    """The true size of a parameter that DeepSpeed's ZeRO-3 has emptied. 0 for any other."""
+    """Returns the true size of a parameter that ZeRO-3 has emptied, and 0 for any other."""
     elements = getattr(parameter, "ds_numel", 0)
     return elements if isinstance(elements, int) and elements and not parameter.numel() else 0
 
 
 def partition_elements(parameter: Any) -> int:
-    """Of each rank's part of a ZeRO-3 parameter, with its padding."""
+    """Returns the size of each rank's part of a ZeRO-3 parameter, with its padding."""
     return int(parameter.ds_tensor.ds_numel)
 
 
@@ -244,12 +252,12 @@ def steps_in_backward(parameter: Tensor) -> bool:
 
 
 def runs_step_hooks(optimizer: object) -> bool:
-    """Wrappers that derive from `Optimizer` without initialising it take no hooks."""
+    """Whether it takes step hooks. A wrapper that never calls `Optimizer.__init__` does not."""
     return isinstance(optimizer, Optimizer) and "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
 def wraps_step(optimizer: Optimizer) -> bool:
-    """False for a wrapper that makes the tables of hooks by hand, so that nothing runs them."""
+    """Whether torch has wrapped `step` to run the hooks. Some wrappers only make hook tables."""
     return hasattr(type(optimizer).step, "hooked") or "_zero_grad_profile_name" in vars(optimizer)
 
 
@@ -279,12 +287,12 @@ def sharded_tensor_class() -> tuple[type, ...]:
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
-    """Unlike `to_local()`, this makes no view and no autograd node."""
+    """Returns a DTensor's local tensor, without the view and the autograd node of `to_local()`."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 def completed(tensor: Tensor) -> Tensor:
-    """The result of an asynchronous collective, after the wait that its next use would make."""
+    """Returns the result of an asynchronous collective, after the wait that its next use makes."""
     kind = loaded_class("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
     return tensor.trigger_wait() if isinstance(tensor, kind) else tensor  # type: ignore[attr-defined]
 
@@ -302,20 +310,20 @@ class MeshPlacement:
 
 
 def mesh_placement(tensor: Tensor) -> MeshPlacement | None:
-    """Also for the plain parameters that stand in for DTensors under DDP."""
+    """Returns the placement of a DTensor, or of the plain parameter that replaces one under DDP."""
     spec = tensor if isinstance(tensor, dtensor_class()) else getattr(tensor, "_st_info", None)
     return placement_of_spec(spec)
 
 
 def placement_of_spec(spec: Any) -> MeshPlacement | None:
-    """`spec` is a DTensor, or the record that a wrapper keeps of one."""
+    """Returns the placement of a DTensor, or of the record that a wrapper keeps of one."""
     if not hasattr(spec, "placements"):
         return None
     return MeshPlacement(spec.device_mesh, tuple(spec.placements), tuple(spec.shape))
 
 
 def sharding_of(placement: Any) -> tuple[int, int] | None:
-    """The axis that a `Shard` or `_StridedShard` cuts, and into how many stripes before that."""
+    """Returns the axis that a `Shard` or `_StridedShard` cuts, and its number of stripes."""
     if not {"Shard", "_StridedShard"} & {base.__name__ for base in type(placement).__mro__}:
         return None
     return int(placement.dim), int(getattr(placement, "split_factor", 1))

@@ -14,12 +14,15 @@ _MAX_DEPTH = 4
 _MAX_WRAPPERS = 8
 _TRANSPARENT = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 
+SCALARS = (bool, int, float, str, type(None))
+
+_Keys = tuple[Any, ...]
 Named = Mapping[str, Any]
 """Optimizers, by the prefix of their groups' names: "" for one, "optimizers[0]." in a list."""
 
 
 def unwrapped(optimizer: Any) -> Any:
-    """The optimizer inside accelerate's, Lightning's and torchft's wrappers, but not ZeRO's."""
+    """Returns the optimizer inside accelerate's, Lightning's and torchft's wrappers, not ZeRO's."""
     for _ in range(_MAX_WRAPPERS):
         packages = {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}
         if "torchft" in packages and "optim" in vars(optimizer):
@@ -30,12 +33,12 @@ def unwrapped(optimizer: Any) -> Any:
 
 
 def parameters_of(optimizer: Any) -> Iterator[Tensor]:
-    """In the order in which a torch optimizer's state dict numbers them."""
+    """Yields the parameters in the order in which a torch optimizer's state dict numbers them."""
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def held_by(optimizer: Any) -> dict[int, int]:
-    """The position of each parameter that the optimizer trains, by its id."""
+    """Returns the position of each parameter that the optimizer trains, by its id."""
     if adapter := adapter_of(optimizer):
         parameters = adapter.parameters() or OptimizerView({"": optimizer}).trained()
     else:
@@ -44,7 +47,7 @@ def held_by(optimizer: Any) -> dict[int, int]:
 
 
 def trainers_of(model: nn.Module) -> list[OptimizerAdapter]:
-    """The training libraries' own optimizers that train this model, or cannot be read to tell."""
+    """Returns the training libraries' own optimizers that train this model, or that may."""
     if not (found := live_adapters()):
         return []
     own = {id(tensor) for _, tensor in named_tensors(model)}
@@ -53,7 +56,7 @@ def trainers_of(model: nn.Module) -> list[OptimizerAdapter]:
 
 
 def inner_optimizers(optimizer: object, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Those that it holds as attributes, alone or in a list or a dict, each with its path."""
+    """Yields the optimizers in its attributes, also in lists and dicts, each with its path."""
     if adapter := adapter_of(optimizer):
         yield from (("optimizer.", inner) for inner in adapter.contents())
         return
@@ -73,37 +76,57 @@ def _optimizers_in(name: str, value: object) -> Iterator[tuple[str, Optimizer]]:
             yield f"{name}[{key}]", item
 
 
+def state_leaves(value: object, outer: tuple[int, ...] = ()) -> Iterator[tuple[_Keys, Any]]:
+    """Yields what an optimizer's nested state holds, each with the keys that lead to it.
+
+    A sequence of plain scalars, such as `betas`, is one leaf. `outer` has the ids of the containers
+    around `value`, since state may hold itself.
+    """
+    items: Iterable[tuple[Any, Any]]
+    if isinstance(value, Mapping):
+        items = value.items()
+    elif isinstance(value, list | tuple) and any(type(item) not in SCALARS for item in value):
+        items = enumerate(value)
+    else:
+        yield (), value
+        return
+    if id(value) not in outer:
+        for key, item in items:
+            for keys, leaf in state_leaves(item, (*outer, id(value))):
+                yield (key, *keys), leaf
+
+
 class OptimizerView:
-    """Several optimizers, and those inside them, as one. It must not outlive its use."""
+    """Several optimizers, and those inside them, seen as one. Make a new view for each use."""
 
     def __init__(self, optimizers: Named) -> None:
         self.groups: dict[str, dict[str, Any]] = {}
-        """By name, such as "optimizers[1].param_groups[0]"."""
+        """The parameter groups by name, such as "optimizers[1].param_groups[0]"."""
         self.places: dict[str, tuple[Any, int]] = {}
-        """By the same names, the torch optimizer that holds the group, and its index there."""
+        """The torch optimizer that holds each group, and the group's index there."""
         self.updating_groups: list[str] = []
-        """Those whose learning rate counts. A container's own groups are not among them."""
+        """The groups whose learning rate counts. A container's own groups are not among them."""
         self.hides_state = False
         """An inner optimizer holds a partition or copies, whose state differs by design."""
         self.masters: dict[int, Master] = {}
-        """By the id of its tensor."""
+        """The master weights, by the id of their tensor."""
         self.owners: dict[int, dist.ProcessGroup] = {}
-        """By the id of a parameter, the ranks that each update a part of it."""
+        """The ranks that each update a part of a parameter, by the parameter's id."""
         self.partitioned_groups: dict[str, dist.ProcessGroup] = {}
-        """The same, by the name of a parameter group."""
+        """The ranks that each update a part of a parameter group, by the group's name."""
         self.obstacles: list[str] = []
         """Why some of the optimizers could not be read."""
         self.hides_updates = False
-        """One of those may gather the weights, which then agree whatever each rank did."""
+        """An unreadable optimizer may gather the weights, which then agree whatever ranks did."""
         self.hidden_steps: list[str] = []
-        """Why the steps of some will not be seen."""
+        """Why the steps of some optimizers will not be seen."""
         self._held: dict[str, Sequence[Tensor]] = {}
-        """By group. Beside master weights, the parameters that they stand for."""
+        """Each group's tensors, with the parameters that its master weights stand for."""
         self._listed: dict[str, None] = {}
         """The groups that hold each tensor once, without those inside a container."""
         self._partitioned: list[Tensor] = []
         self._adapters: dict[str, OptimizerAdapter] = {}
-        """By group."""
+        """The adapter of each group that belongs to a training library's optimizer."""
         self._names: dict[int, str] = {}
         self._optimizers: list[Any] = []
         for prefix, optimizer in optimizers.items():
@@ -121,27 +144,27 @@ class OptimizerView:
         return bool(self.groups)
 
     def parameters(self) -> Iterator[tuple[str, int, Tensor]]:
-        """Each with the name of its group and its place there. Master weights are among them."""
+        """Yields each parameter and master weight, after its group's name and its index there."""
         for name in self._listed:
             for index, parameter in enumerate(self._held[name]):
                 yield name, index, parameter
-        # Of a partitioned parameter, only the ranks with a part of it know the group.
+        # Only the ranks that hold a part of a partitioned parameter know its group.
         yield from (("partitioned", n, each) for n, each in enumerate(self._partitioned))
 
     def trained(self) -> Iterator[Tensor]:
-        """The model's own parameters."""
+        """Yields the model's own parameters, without the master weights."""
         return (each for *_, each in self.parameters() if id(each) not in self.masters)
 
     def held_in(self, group: str) -> Sequence[Tensor]:
         return self._held[group]
 
     def settings(self) -> Iterator[Mapping[str, Any]]:
-        """For each of `groups`, the entries that replicas should have in common."""
+        """Yields, for each of `groups`, the entries that replicas should have in common."""
         for name, group in self.groups.items():
             yield self._adapters[name].settings(group) if name in self._adapters else group
 
     def updating_group_of(self) -> dict[int, int]:
-        """By a parameter's id, the position in `groups` of the one whose learning rate counts."""
+        """Maps a parameter's id to the position in `groups` of the group that updates it."""
         updating = set(self.updating_groups)
         numbered = ((n, name) for n, name in enumerate(self.groups) if name in updating)
         return {id(parameter): n for n, name in numbered for parameter in self._held[name]}
@@ -151,14 +174,14 @@ class OptimizerView:
         return len(master.parameters) == 1 and id(master.parameters[0]) not in self.owners
 
     def gradients(self, tensors: Iterable[Tensor]) -> list[Tensor | None]:
-        """Those that replicas should have in common as a step begins."""
+        """Returns the gradients that replicas should have in common as a step begins."""
         if not self._adapters:
             return [tensor.grad for tensor in tensors]
         adapters = {id(p): a for name, a in self._adapters.items() for p in self._held[name]}
         return [self._gradient(tensor, adapters.get(id(tensor))) for tensor in tensors]
 
     def states(self) -> dict[int, Any]:
-        """By id: hashing a tensor is a call into Python, and `state` would add missing keys."""
+        """Returns each parameter's state by its id, since hashing a tensor calls into Python."""
         found: dict[int, Any] = {}
         for optimizer in self._optimizers:
             for parameter, values in optimizer.state.items():
@@ -168,7 +191,7 @@ class OptimizerView:
         return found
 
     def holders(self) -> list[tuple[dict[Any, Any], Set[int]]]:
-        """Each optimizer's `state`, with the ids of its parameters that are not partitioned."""
+        """Returns each optimizer's `state`, with the ids of its unpartitioned parameters."""
         return [
             (each.state, held_by(each).keys() - self.owners.keys()) for each in self._optimizers
         ]
@@ -202,7 +225,7 @@ class OptimizerView:
                     self.updating_groups.append(name)
 
     def _add_adapted(self, prefix: str, adapter: OptimizerAdapter) -> None:
-        """It reads everything first, so that an error leaves the view as it was."""
+        """Adds a library's optimizer. It reads first, so that an error changes nothing."""
         inner, masters = list(adapter.torch_optimizers()), list(adapter.masters())
         partitionings = list(adapter.partitionings())
         groups = [group for each in inner for group in each.param_groups]

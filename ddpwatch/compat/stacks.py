@@ -23,7 +23,7 @@ class UnknownStackError(Exception):
 
 
 UNEXPECTED = (UnknownStackError, AttributeError, LookupError, TypeError, ValueError)
-"""What reading a library's private state raises once the library has changed it."""
+"""The errors that reading a library's private state raises once the library has changed it."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Stack:
 
     @property
     def is_tested(self) -> bool:
-        """If not, a surprise in the first reading is taken for a change in the library."""
+        """Whether this version was tested. If not, an odd first reading is blamed on it."""
         release = tuple(map(int, re.findall(r"\d+", self.version)[:2]))
         return self.oldest_tested <= release <= self.newest_tested
 
@@ -53,7 +53,7 @@ class Stack:
         return f"{self.title} {self.version} is not as expected ({describe_error(error)})"
 
     def class_of(self, value: object) -> str | None:
-        """The name of the library's own class, also for an instance of a script's subclass."""
+        """Returns the name of the library's own class, also for an instance of a subclass."""
         own = (k for k in type(value).__mro__ if k.__module__.startswith(f"{self.module}."))
         return next((kind.__name__ for kind in own), None)
 
@@ -66,14 +66,14 @@ class Master:
     """A tensor that an optimizer updates, and then copies into the model's parameters."""
 
     tensor: Tensor
-    """All of it, or this rank's partition."""
+    """The whole tensor, or this rank's partition of it."""
     parameters: Sequence[Tensor]
-    """Several, if it is flat."""
+    """The parameters that it stands for: several, if it is flat."""
     group: dict[str, Any]
     weights: Callable[[], Sequence[Tensor]] | None
-    """The model's elements that it is copied into, end to end. None if they are shards."""
+    """Returns the model's elements that it is copied into, end to end. None if they are shards."""
     gradient: Callable[[], Tensor] | None = None
-    """Of a partition, if ranks with the same place among the owners hold the same elements."""
+    """Returns a partition's gradient. It is set only if the partition has replicas."""
 
 
 @dataclass(frozen=True)
@@ -87,21 +87,21 @@ class Partitioning:
 
 
 class OptimizerAdapter:
-    """One library's optimizer. It is made for each use, and must not outlive that."""
+    """The reader of one library's optimizer. Make a new one for each use."""
 
     stack: ClassVar[Stack]
     optimizer_classes: ClassVar[Sequence[tuple[str, str]]]
-    """Their modules and names. No module is imported: a job that uses one has done that."""
+    """Each class's module and name. ddpwatch imports none: a job that uses one has done that."""
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
 
     def contents(self) -> Iterable[Any]:
-        """The optimizers that it steps, at any depth."""
+        """Returns the optimizers that it steps, at any depth."""
         return filter(None, [vars(self.optimizer).get("optimizer")])
 
     def parameters(self) -> Iterable[Tensor] | None:
-        """The model's own that it trains, if its groups do not tell in the middle of a step."""
+        """Returns the parameters that it trains, if its groups do not list them during a step."""
         return None
 
     def gathers_late(self) -> bool:
@@ -109,17 +109,17 @@ class OptimizerAdapter:
         return False
 
     def may_partition(self) -> bool:
-        """False only if each rank is known to update all of its weights, and to gather none."""
+        """Returns False only if each rank is known to update all its weights and gather none."""
         return True
 
     def hides_steps(self) -> str | None:
-        """Why later steps will not run the hook on `step`, if so."""
+        """Returns the reason, if any, why later steps will not run the hook on `step`."""
         return None
 
     # The methods above work on every version. Those below may raise any of `UNEXPECTED`.
 
     def torch_optimizers(self) -> Iterable[Any]:
-        """Those that hold its parameter groups and its state."""
+        """Returns the torch optimizers that hold its parameter groups and its state."""
         return [self.optimizer.optimizer]
 
     def masters(self) -> Iterable[Master]:
@@ -129,15 +129,15 @@ class OptimizerAdapter:
         raise NotImplementedError
 
     def settings(self, group: dict[str, Any]) -> dict[str, Any]:
-        """A parameter group's entries, as they are to be compared."""
+        """Returns a parameter group's entries, as they are to be compared."""
         return group
 
     def gradient(self, parameter: Tensor) -> Tensor | None:
-        """The averaged one, as `step()` begins. Not called for a partitioned parameter."""
+        """Returns the averaged gradient of an unpartitioned parameter, as `step()` begins."""
         return parameter.grad
 
     def hidden_masters(self) -> str | None:
-        """The setting, if any, under which `masters` are not what the next step starts from."""
+        """Returns the setting, if any, under which the next step does not start from `masters`."""
         return None
 
 
@@ -149,7 +149,7 @@ def adapter_of(optimizer: object) -> OptimizerAdapter | None:
 
 
 def live_adapters() -> list[OptimizerAdapter]:
-    """For each such optimizer in the process that is not inside another. It searches the heap."""
+    """Searches the heap for the training libraries' optimizers that are not inside another."""
     kinds = [kind for _, kind in _loaded()]
     found = list(filter(None, map(adapter_of, instances(*kinds)))) if kinds else []
     inside = {id(inner) for each in found for inner in each.contents()}

@@ -27,13 +27,13 @@ def members_of(group: dist.ProcessGroup | None) -> Container[int]:
 
 
 def under_torchft() -> bool:
-    """Whether this world is one of several that train the same model."""
+    """Whether torchft runs this world as one of several that train the same model."""
     manager = internals.loaded_class("torchft.manager", "Manager")
     return bool(manager and instances(*manager))
 
 
 def devices_of(subject: object) -> list[torch.device]:
-    """Of a module's or a mapping's tensors. It takes anything, since a bad argument must too."""
+    """Returns the devices of a module's or a mapping's tensors, and none for any other object."""
     values: Iterable[object] = subject.values() if isinstance(subject, Mapping) else ()
     if isinstance(subject, nn.Module):
         values = (tensor for _, tensor in internals.named_tensors(subject))

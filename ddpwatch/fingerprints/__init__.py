@@ -1,4 +1,4 @@
-"""Tensors to numbers: a hash, a drift sketch and an element locator, from one read.
+"""Reads tensors into fingerprints: a hash, a drift sketch and an element locator, in one pass.
 
 docs/fingerprint.md specifies them.
 """

@@ -24,7 +24,7 @@ _STAGING_COST = (
     "waits, for roughly 1 s per 8 GB"
 )
 _FROZEN_HASH = 0x4C65427CFDA43585
-"""Of the first sample. It shows that the reference, which judges the rest, is itself right."""
+"""The first sample's hash. It shows that the reference, which judges the rest, is right."""
 _SAMPLE_DTYPES = (
     torch.float32,
     torch.bfloat16,
@@ -71,19 +71,19 @@ class KernelStatus:
 
 
 def kernel_for(device: torch.device) -> Kernel:
-    """The first call for a device tests the kernel, and so waits for that device."""
+    """Returns the device's kernel. The first call tests it, and so waits for that device."""
     if device not in _chosen:
         _chosen[device] = _choose(device)
     elif (choice := _chosen[device]).untested:
         choice.uses += 1
-        if choice.uses.bit_count() == 1:  # Ever more rarely, since some errors do last.
+        if choice.uses.bit_count() == 1:  # At powers of two, since some errors last.
             _test_again(choice, device)
     return _chosen[device].kernel
 
 
 @functools.cache
 def rows_kernel_for(device: torch.device) -> Kernel | None:
-    """For spans with rows. None, which the CPU never gives, if they must be copied to the host."""
+    """Returns a kernel for spans with rows, or None if they must be copied to the CPU first."""
     for kernel in (kernel_for(device), *(cpu.KERNELS.values() if device == _CPU else ())):
         if kernel.name == staged.NAME:
             continue
@@ -174,7 +174,7 @@ def _choose_for_cpu(candidates: Iterable[Kernel]) -> _Choice:
 
 
 def _test_with_retry(kernel: Kernel, device: torch.device) -> Failure | None:
-    """An error gets a second try at once. A wrong answer gets none."""
+    """Runs the known-answer test, and once more if it ended in an error and not a wrong answer."""
     failure = _known_answer_test(kernel, device)
     return _known_answer_test(kernel, device) if failure and failure.transient else failure
 
@@ -209,7 +209,10 @@ def _cuda_status() -> KernelStatus:
 
 
 def _samples(device: torch.device) -> list[torch.Tensor]:
-    """Reaches the kernels' main loops. Small, so that torch starts no threads before a fork."""
+    """Returns tensors that reach the kernels' main loops.
+
+    They are small, so that torch starts no threads before a fork.
+    """
     values = (torch.arange(9001, device="cpu") * 7919 % 509 - 254).float() / 64
     extreme = values[:2100].clone()
     extreme[:1024], extreme[2000] = torch.finfo(torch.float32).min, math.inf
@@ -219,7 +222,7 @@ def _samples(device: torch.device) -> list[torch.Tensor]:
 
 
 def _read_samples(kernel: Kernel, device: torch.device) -> tuple[Batch, Batch]:
-    """The samples' fingerprints and their checksums."""
+    """Returns the samples' fingerprints and their checksums."""
     samples = _samples(device)
     fingerprints = planner.read(samples, lambda _: kernel)
     checksums = planner.read(samples, lambda _: kernel, checksums=True)
@@ -232,7 +235,7 @@ def _expected() -> tuple[Batch, Batch]:
 
 
 def _known_answer_test(kernel: Kernel, device: torch.device) -> Failure | None:
-    """What is wrong with the kernel, or None. Waits for the device."""
+    """Returns what is wrong with the kernel, or None. It waits for the device."""
     try:
         fingerprints, checksums = _read_samples(kernel, device)
     except (RuntimeError, TimeoutError, MemoryError) as error:
@@ -248,7 +251,7 @@ def _known_answer_test(kernel: Kernel, device: torch.device) -> Failure | None:
 
 
 def _test_on_rows(kernel: Kernel, device: torch.device) -> Failure | None:
-    """The same for spans with rows, which only manifests need."""
+    """Runs the known-answer test on spans with rows, which only manifests need."""
     try:
         found = _read_rows(kernel, device)
     except (RuntimeError, TimeoutError, MemoryError) as error:

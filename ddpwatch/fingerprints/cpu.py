@@ -18,4 +18,4 @@ KERNELS = {
     for name, usable in _native.cpu_kernels().items()
     if usable
 }
-"""Those that this processor can run, fastest first."""
+"""The kernels that this processor can run, fastest first."""

@@ -21,7 +21,7 @@ def refuse_capture() -> None:
 
 
 def obstacle() -> str | None:
-    """Why this build or this torch rules the kernel out, if either does."""
+    """Returns why this build or this torch rules the kernel out, if either does."""
     if torch.version.hip:
         return "ddpwatch has no kernel for AMD GPUs"
     if _native.CUDA_BUILD is None:

@@ -39,7 +39,7 @@ def wait_for(stream: torch.cuda.Stream) -> None:
 
 
 def wait_for_devices(devices: Iterable[torch.device]) -> None:
-    """Only for their current streams: another may wait for a peer, as in a pipeline."""
+    """Waits for their current streams only: another may wait for a peer, as in a pipeline."""
     for device in devices if torch.cuda.is_initialized() else ():
         with _as_device_error():  # After a fault, even the question about a capture raises.
             if device.type == "cuda" and not capturing():
@@ -63,7 +63,7 @@ def blaming(devices: Iterable[torch.device]) -> Iterator[None]:
 
 
 def are_idle(devices: Iterable[torch.device], seconds: float) -> bool:
-    """Whether their current streams finish within this time. One may wait for a dead peer."""
+    """Whether their current streams finish within this time. A stream may wait for a dead peer."""
     deadline = time.monotonic() + seconds
     for device in (each for each in devices if each.type == "cuda"):
         while not torch.cuda.current_stream(device).query():

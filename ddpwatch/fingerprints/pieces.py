@@ -27,11 +27,14 @@ from ddpwatch.fingerprints.spans import FORMAT_OF_DTYPE, Pending, Poll, Spans, b
 WORD_BYTES = 8
 
 Edges = Tensor
-"""int64, on the CPU. Each row has a word's index in its tensor, the bytes of it that are known with
-zeros for the others, and the number of those known."""
+"""An int64 table on the CPU, with a row for each part of a word.
+
+The columns are the word's index in its tensor, the bytes of it that are known (with zeros for the
+others), and the number of those bytes.
+"""
 
 _LONG_ROW = 64 << 10
-"""From this many bytes on, the aligned part of a lone row is worth a span of its own."""
+"""A single row of this many bytes or more gets a span of its own for its aligned part."""
 
 
 @dataclass(frozen=True)
@@ -52,16 +55,16 @@ class PartialSums:
 
     record: bytes
     edges: bytes = b""
-    """The words that it shares with other pieces."""
+    """The parts of words that it shares with other pieces."""
 
     @property
     def exact(self) -> bytes:
-        """Equal for pieces with the same bytes at the same place."""
+        """The bytes that are equal for pieces with the same data at the same place."""
         return self.record[:EXACT_BYTES] + self.edges
 
 
 def read_pieces(pieces: Sequence[Piece]) -> list[PartialSums]:
-    """Waits for the devices."""
+    """Returns each piece's sums. It waits for the devices."""
     cuda.refuse_capture()
     reader = _PieceReader(len(pieces))
     # Only as a whole can a sparse or a quantized tensor be read.
@@ -77,7 +80,7 @@ def read_pieces(pieces: Sequence[Piece]) -> list[PartialSums]:
 
 
 def read_stream(blocks: Iterable[Tensor], numel: int, dtype: torch.dtype) -> Fingerprint:
-    """The fingerprint of flat CPU tensors laid end to end, and cast to `dtype`."""
+    """Returns the fingerprint of flat CPU tensors laid end to end, and cast to `dtype`."""
     reader = _PieceReader(1)
     piece = Piece(torch.empty(0, device="cpu"), Box.all_of([numel]), (numel,), dtype)
     reader.add(0, piece, ((block.to(dtype), True) for block in blocks))
@@ -85,7 +88,7 @@ def read_stream(blocks: Iterable[Tensor], numel: int, dtype: torch.dtype) -> Fin
 
 
 def join(parts: Sequence[PartialSums]) -> Fingerprint:
-    """The fingerprint of a tensor from those of pieces that hold each of its elements once."""
+    """Returns a tensor's fingerprint, from the sums of pieces that hold each element once."""
     shared, rest = _join_edges([_unpack_edges(part.edges) for part in parts if part.edges])
     if rest:
         raise ValueError("the pieces do not make up the tensor")
@@ -99,7 +102,7 @@ def _is_cast(piece: Piece) -> bool:
 
 
 def _contiguous(piece: Piece) -> Iterator[tuple[Tensor, bool]]:
-    """Flat tensors that follow each other, each with whether it is a copy."""
+    """Yields the piece as consecutive flat tensors, each with whether it is a copy."""
     data = piece.data
     if data.layout is not torch.strided or data.is_quantized:
         raise UnreadableError("it is sparse or quantized, and so cannot be cast or read in pieces")
@@ -114,7 +117,7 @@ def _contiguous(piece: Piece) -> Iterator[tuple[Tensor, bool]]:
 
 
 def _row_sets(box: Box, whole: Sequence[int]) -> Iterator[tuple[int, int, int, int]]:
-    """Evenly spaced rows, in elements: the first one's start, their number, length and pitch."""
+    """Yields the box as sets of evenly spaced rows: start, count, length and pitch, in elements."""
     strides = [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
     start = sum(offset * stride for offset, stride in zip(box.offset, strides, strict=True))
     cut = cut_axes(whole, [box])
@@ -209,7 +212,7 @@ class _PieceReader:
 
 
 def _edges_of_rows(data: Tensor, offset: int, row_bytes: int, pitch: int) -> Iterator[Edges]:
-    """What a kernel leaves out of a span with rows, whose bytes are `data`."""
+    """Yields the partial words that a kernel leaves out of a span with rows."""
     rows = data.view(-1, row_bytes)
     # Rows that are this far apart begin at the same place in a word.
     period = next(n for n in (1, 2, 4, 8) if n * pitch % WORD_BYTES == 0)
@@ -229,7 +232,7 @@ def _edges_of_rows(data: Tensor, offset: int, row_bytes: int, pitch: int) -> Ite
 
 
 def _edges_of_padding(nbytes: int) -> Iterator[Edges]:
-    """The zeros that follow a tensor's last byte."""
+    """Yields the zeros that follow a tensor's last byte."""
     if padding := -nbytes % UNIT_BYTES:
         counts = filter(None, (padding % WORD_BYTES, padding // WORD_BYTES * WORD_BYTES))
         words = [[nbytes // WORD_BYTES + n, 0, count] for n, count in enumerate(counts)]

@@ -20,7 +20,7 @@ _SLAB_BYTES = 1 << 21
 
 
 class Transfer:
-    """A buffer on loan to the GPU, until its first byte is set."""
+    """A buffer that is lent to the GPU, which sets its first byte when the results are in it."""
 
     def __init__(self, pool: Pool, address: int, size: int, results: range) -> None:
         self.address = address
@@ -30,7 +30,7 @@ class Transfer:
         self._records: bytes | None = None
 
     def poll(self) -> bytes | None:
-        """The results once they have arrived, which also ends the loan."""
+        """Returns the results once they have arrived, and then gives the buffer back."""
         with self._pool.lock:
             if self._records is None and _native.flag_is_set(self.address):
                 first = self.address + self._results.start
@@ -70,7 +70,7 @@ class Pool:
         self._free[transfer.size].append(transfer.address)
 
     def abandon(self, transfer: Transfer) -> None:
-        """After a failed launch the flag will never be set, but a queued copy may still run."""
+        """Drops the buffer of a failed launch for good, since a queued copy may still use it."""
         with self.lock:
             self._lent.discard(transfer)
 

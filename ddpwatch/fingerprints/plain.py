@@ -17,11 +17,11 @@ _VALUES_PER_BYTE = {"torch.quint4x2": 2, "torch.quint2x4": 4}
 
 
 class UnreadableError(Exception):
-    """The message is the reason, worded to follow "not compared:"."""
+    """A tensor cannot be read. The message is the reason, worded to follow "not compared:"."""
 
 
 def plain_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Detached tensors with the local data: one, unless it is a wrapper subclass of several."""
+    """Returns the local data as detached tensors: one, unless a wrapper subclass holds several."""
     if not isinstance(tensor, torch.Tensor):
         raise UnreadableError(f"it is a {type(tensor).__name__}, not a tensor")
     if type(tensor) in PLAIN_TYPES:
@@ -31,7 +31,7 @@ def plain_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def _plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """If the result is strided, its memory is there."""
+    """Returns it detached. Raises UnreadableError if its memory must not be read."""
     if torch.nn.parameter.is_lazy(tensor):
         raise UnreadableError(LAZY)
     if tensor.is_nested:
@@ -73,7 +73,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_flat(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's memory is its logical bytes."""
+    """Whether the tensor's memory holds its values as they are, in row-major order."""
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 

@@ -91,7 +91,7 @@ class _Planner:
         return others
 
     def add(self, position: int, tensor: torch.Tensor) -> None:
-        """The parts of a tensor follow each other, each from a multiple of SPAN_ALIGNMENT."""
+        """Adds any tensor. Its parts follow each other, each from a multiple of SPAN_ALIGNMENT."""
         held = plain_tensors(tensor)
         parts = []
         for each in held:
@@ -110,7 +110,7 @@ class _Planner:
             self._note_copy(offset)
 
     def _parts_of(self, position: int, tensor: torch.Tensor) -> list[tuple[torch.Tensor, int]]:
-        """Strided tensors, each with its format."""
+        """Returns the strided tensors that it consists of, each with its format."""
         if tensor.is_quantized:
             integers, scaling = _quantized_parts(tensor)
             return [(integers, FORMAT_OF_DTYPE[integers.dtype]), *((s, OPAQUE) for s in scaling)]
@@ -139,7 +139,7 @@ class _Planner:
             self._note_copy(piece.nbytes)
 
     def _note_copy(self, nbytes: int) -> None:
-        """Launching lets go of the copies, which bounds the scratch memory."""
+        """Launches once enough has been copied. That frees the copies, and bounds the memory."""
         self._copied_bytes += nbytes
         if self._copied_bytes >= plain.COPY_BYTES:
             self.launch()
@@ -151,7 +151,7 @@ class _Planner:
 
 
 def _quantized_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """The stored integers, and what turns them into values."""
+    """Returns the stored integers, and the scales and zero points that turn them into values."""
     if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
         scaling = [tensor.q_scale(), tensor.q_zero_point()]
         return tensor.int_repr(), [torch.tensor(scaling, dtype=torch.float64, device="cpu")]
@@ -159,12 +159,12 @@ def _quantized_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, list[torch.Ten
 
 
 def _coalesced(tensor: torch.Tensor) -> torch.Tensor:
-    """One form for every sparse layout, and for every order of entries."""
+    """Returns one form for every sparse layout, and for every order of entries."""
     return (tensor if tensor.is_sparse else tensor.to_sparse_coo()).coalesce()
 
 
 def _sparse_sketch(tensor: torch.Tensor) -> Iterator[Sums]:
-    """The dense tensor's sketch, from a coalesced one's entries, so that patterns may differ."""
+    """Yields the sketch of a coalesced tensor's dense form, so that other patterns compare."""
     yield Sums(flags=SPARSE)
     values, indices = tensor.values(), tensor.indices()
     if not values.numel():

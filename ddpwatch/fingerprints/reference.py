@@ -23,7 +23,7 @@ BLOCK_SEED = 0x9B05688C2B3E6C1F
 BLOCK_WORDS = 512
 
 CHUNK_VALUES = 1 << 17
-"""Each value costs about 100 bytes of temporaries."""
+"""The values that are read at a time. Each costs about 100 bytes of temporaries."""
 
 _LOW_HALF = 2**32 - 1
 
@@ -45,7 +45,7 @@ def key(indices: torch.Tensor) -> torch.Tensor:
 
 
 def _words(data: torch.Tensor, offset: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Those of whole units, and their indices in the tensor."""
+    """Returns the data's words, padded to whole units, and their indices in the tensor."""
     padding = data.new_zeros(-len(data) % UNIT_BYTES)
     words = torch.cat([data, padding]).view(torch.int64)
     return words, torch.arange(len(words), device=data.device) + offset // 8
@@ -61,13 +61,13 @@ def checksum_bytes(data: torch.Tensor, offset: int, non_zero: bool) -> Sums:
 
 
 def hash_bytes(data: torch.Tensor, offset: int) -> Sums:
-    """The hash's and the locator's sums over uint8 `data`, found at `offset` in its tensor."""
+    """Returns the hash's and the locator's sums over uint8 `data`, at `offset` in its tensor."""
     words, indices = _words(data, offset)
     return hash_words(words, indices)._replace(parity=_parity(words), nbytes=len(data))
 
 
 def hash_words(words: torch.Tensor, indices: torch.Tensor) -> Sums:
-    """What these words of a tensor add to its hash and its moment."""
+    """Returns what these words of a tensor add to its hash and its moment."""
     mixed = mix(words + key(indices))
     return Sums(int(mixed.sum()) % 2**64, int((mixed * (indices // 2)).sum()) % 2**64)
 
@@ -82,7 +82,7 @@ def _parity(words: torch.Tensor) -> int:
 
 
 def sketch_values(values: torch.Tensor, indices: torch.Tensor) -> Sums:
-    """The sketch of real `values`, found at these flat `indices` of their tensor."""
+    """Returns the sketch of real `values`, found at these flat `indices` of their tensor."""
     run, row, column = indices // RUN_VALUES, indices // BUCKETS % BUCKETS, indices % BUCKETS
     slot = column ^ (row % 8 * 4) ^ (row // 8)
     row_bits = mix(key(torch.arange(BUCKETS, device=row.device)) + _int64(ROW_SEED))[row]

@@ -30,12 +30,12 @@ class Request(NamedTuple):
 
     word: int
     runs: int = 4
-    """Of 64 bytes each, spread over the tensor."""
+    """The number of 64-byte runs to hash, which are spread over the tensor."""
     item: int = -1
 
     @classmethod
     def value(cls, word: int, item: int | None) -> "Request":
-        """A number or a scalar tensor, or that item of a sequence of them, as a float64."""
+        """Requests a number or a scalar tensor, or one item of a sequence of them, as a float64."""
         return cls(word, 0, -1 if item is None else item)
 
 
@@ -48,11 +48,11 @@ def can_sample(tensor: Tensor) -> bool:
 
 
 class RowMemory:
-    """A ring of rows. With a GPU it is pinned memory, which that one writes its tokens to."""
+    """A ring of rows. With a GPU it is pinned memory, which the GPU writes its hashes to."""
 
     def __init__(self, gpu: torch.device | None = None, row_words: int = _WIDTH_UNIT) -> None:
         self.gpu, self.row_words = gpu, -(-row_words // _WIDTH_UNIT) * _WIDTH_UNIT
-        # The first row's place is for the pool and the kernel.
+        # Row 0 is reserved for the pool's flag and the kernel's progress.
         size = (MAX_ROWS + 1) * 8 * self.row_words
         if gpu is None:
             memory = (ctypes.c_char * size)()
@@ -65,17 +65,17 @@ class RowMemory:
             weakref.finalize(self, _give_back, self.words).atexit = False
 
     def start_of(self, step: int) -> int:
-        """Where in `words` this step's row begins."""
+        """Returns the index in `words` at which this step's row begins."""
         return (1 + step % MAX_ROWS) * self.row_words
 
     def wait(self, seconds: float) -> None:
-        """Until the GPU has written its tokens. It makes no CUDA call, which could hang."""
+        """Waits until the GPU has written its hashes. It makes no CUDA call, which could hang."""
         deadline = time.monotonic() + seconds
         while not _is_delivered(self.words) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
 
     def reader(self, requests: Sequence[Request]) -> _native.SampleReader:
-        """Whoever holds the reader must hold this object too."""
+        """Returns a reader that writes to this memory. The caller must keep this object alive."""
         device, stream_of = -1 if self.gpu is None else self.gpu.index, internals.raw_stream
         return _native.SampleReader(
             requests, self._address, device, PLAIN_TYPES, UNQUANTIZED_FORMATS, stream_of

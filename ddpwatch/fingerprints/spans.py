@@ -36,7 +36,7 @@ _FORMAT_NAMES = (
 )
 
 OPAQUE = 0
-"""Hashed but not sketched."""
+"""The format of bytes that are hashed but not sketched."""
 
 DTYPE_OF_FORMAT: dict[int, torch.dtype] = {
     code: getattr(torch, name) for code, name in enumerate(_FORMAT_NAMES) if hasattr(torch, name)
@@ -74,7 +74,7 @@ class Queued:
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A uint8 view of a span's tensor, which is not empty."""
+    """Returns a uint8 view of a span's tensor, which must not be empty."""
     return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
@@ -91,7 +91,7 @@ class Spans:
     positions: list[int] = field(default_factory=list)
     """Which of the caller's tensors each span belongs to."""
     rows: list[int] = field(default_factory=list)
-    """Empty, or for each span the bytes of a row and from one row's start to the next."""
+    """Each span's row length and the distance between its rows, in bytes. Empty without rows."""
 
     def add(self, position: int, tensor: torch.Tensor, offset: int, request: int) -> None:
         self.table += (tensor.data_ptr(), tensor.nbytes, offset, request)
@@ -114,20 +114,20 @@ class Kernel:
 _FIRST_PAUSE = 20e-6
 _LONGEST_PAUSE = 5e-3
 _AFTER_WAITING = 5.0
-"""Seconds. Results that are not there when their stream is done will not come."""
+"""The seconds to poll once the stream is done. Results that are missing then will not come."""
 
 
 @dataclass(frozen=True)
 class Batch(Sequence[Fingerprint | None]):
-    """Plain data that builds a `Fingerprint` only when asked.
+    """The results of one read, as plain data that builds a `Fingerprint` only when asked.
 
     None stands for a tensor that is unreadable, or of which only a checksum was taken.
     """
 
     hashes: Sequence[int]
-    """Or checksums. 0 where the tensor is unreadable."""
+    """Each tensor's hash or checksum, or 0 if it is unreadable."""
     unreadable: Mapping[int, str]
-    """The reason, by position."""
+    """Why each unreadable tensor could not be read, by position."""
     non_finite: Sequence[int]
     """The positions of the tensors that hold a NaN or an Inf."""
     records: bytes = field(repr=False, compare=False)
@@ -161,7 +161,7 @@ class Pending:
         self._batch: Batch | None = None
 
     def done(self) -> bool:
-        """Makes no CUDA call, and once it is true neither does `result`."""
+        """Whether the results have arrived. It makes no CUDA call, and nor does `result` then."""
         return all(poll() is not None for _, poll in self._parts)
 
     def result(self, timeout: float | None = None) -> Batch:

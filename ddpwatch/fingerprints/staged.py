@@ -13,7 +13,7 @@ from ddpwatch.fingerprints.spans import Kernel, Poll, Spans, bytes_of
 
 NAME = "staged"
 BUFFER_BYTES = 32 << 20
-"""Of each of two buffers. Large enough for the CPU kernel to use up to 16 threads on it."""
+"""The size of each of the two buffers: enough for the CPU kernel to use up to 16 threads."""
 
 _CPU = torch.device("cpu")
 _CACHE_LINE = 64
@@ -27,7 +27,7 @@ def through(cpu_kernel: Kernel) -> Kernel:
 
 @functools.cache
 def _memory(nbytes: int, pinned: bool) -> tuple[torch.Tensor, ...]:
-    """Never freed: torch makes a CUDA call to free pinned memory, which a failed GPU refuses."""
+    """Returns the two buffers, which are never freed: a failed GPU would refuse that call."""
     with torch.inference_mode(False):
         return tuple(torch.empty(2, nbytes, dtype=torch.uint8, device=_CPU, pin_memory=pinned))
 
@@ -70,12 +70,12 @@ def _pieces(spans: Spans) -> Iterator[tuple[int, torch.Tensor, int, int]]:
 
 
 def _stream_of(device: torch.device) -> torch.cuda.Stream | None:
-    """AMD's GPUs are "cuda" too. Other devices make plain, blocking copies."""
+    """Returns the stream of an NVIDIA or AMD GPU. Other devices make plain, blocking copies."""
     return torch.cuda.current_stream(device) if device.type == "cuda" else None
 
 
 def _read(cpu_kernel: Kernel, spans: Spans) -> Poll:
-    """The device fills one buffer while the processor reads the other."""
+    """Reads the spans. The device fills one buffer while the processor reads the other."""
     stream, parts = _stream_of(spans.device), []
     with _memory_in_use:
         halves = _memory(BUFFER_BYTES, pinned=spans.device.type == "cuda")

@@ -14,13 +14,13 @@ _TENSORS_PER_READ = 4096
 
 
 class FingerprintTable:
-    """By position, the fingerprints as the kernels pack them."""
+    """The fingerprints of a list of tensors, as the kernels pack them."""
 
     checksums: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self.hashes = array.array("Q")
-        """0 where the tensor is unreadable."""
+        """Each tensor's hash, or 0 if it is unreadable."""
         self.unreadable: dict[int, str] = {}
         self.non_finite: list[int] = []
         self._records: list[bytes] = []
@@ -33,23 +33,23 @@ class FingerprintTable:
         self._records.append(batch.records)
 
     def record(self, position: int) -> bytes:
-        """A packed `Sums`."""
+        """Returns one tensor's packed `Sums`."""
         piece, index = divmod(position, _TENSORS_PER_READ)
         return self._records[piece][index * RECORD_BYTES : (index + 1) * RECORD_BYTES]
 
 
 class ChecksumTable:
-    """By position, what tells only whether tensors are equal: 9 bytes, where a record has 304."""
+    """The checksums of a list of tensors. Each takes 9 bytes, where a fingerprint takes 304."""
 
     checksums: ClassVar[bool] = True
 
     def __init__(self) -> None:
         self.values = array.array("Q")
-        """0 where the tensor is unreadable."""
+        """Each tensor's checksum, or 0 if it is unreadable."""
         self.non_zero = bytearray()
-        """1 where it holds a value other than 0 and -0."""
+        """Whether each tensor holds a value other than 0 and -0."""
         self.sizes: dict[int, float] = {}
-        """By checksum, the absolute value of each scalar, such as a learning rate in a tensor."""
+        """The absolute value of each scalar, such as a learning rate in a tensor, by checksum."""
 
     def extend(self, batch: Batch) -> None:
         self.values.extend(batch.hashes)
@@ -67,7 +67,7 @@ Table = TypeVar("Table", FingerprintTable, ChecksumTable)
 
 
 class PendingTable(Generic[Table]):
-    """Starts the reads, as `start` does. One thread at a time may ask for the result."""
+    """A table whose reads have been started. One thread at a time may ask for the result."""
 
     def __init__(self, tensors: Sequence[torch.Tensor], table: Table) -> None:
         self._table: Table = table

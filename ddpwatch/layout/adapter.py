@@ -25,20 +25,20 @@ class OwnedTensor:
     """A parameter that a wrapper keeps in storage of its own, such as a flat buffer."""
 
     paths: tuple[str, ...]
-    """Relative to the wrapper. Several, if it is tied."""
+    """Its paths relative to the wrapper: several, if it is tied."""
     parameter: Tensor
     """The object that an optimizer holds, which may stand for many of these."""
     data: Tensor
     """This rank's elements."""
     shape: tuple[int, ...]
-    """Of the whole parameter."""
+    """The shape of the whole parameter."""
     locate: Callable[[], ShardSpec]
     shared_by_all: bool = False
     """Every rank has a part of `parameter`, even where `data` is empty."""
     module: nn.Module | None = None
-    """The one that it was taken from."""
+    """The module that it was taken from."""
     offset: int = 0
-    """Of `data`, within this rank's part of `parameter`."""
+    """Where `data` starts within this rank's part of `parameter`."""
 
 
 @dataclass
@@ -46,11 +46,11 @@ class ModelParallelism:
     """Where a rank's part of a model lies in the whole model. Paths are bare names."""
 
     renamed: dict[str, str] = field(default_factory=dict)
-    """By the path of a module or a tensor, its last component in the whole model."""
+    """Maps the path of a module or a tensor to its last component in the whole model."""
     cuts: dict[int, AxisCut] = field(default_factory=dict)
-    """By the id of a tensor."""
+    """How each tensor is divided among the ranks, by its id."""
     copies: dict[str, str] = field(default_factory=dict)
-    """By the path of a tensor that is kept equal to another rank's, the path of that one."""
+    """Maps the path of a tensor that is kept equal to another rank's to the path of that one."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class OtherReplicas:
     sync: SyncMechanism
     inferred: bool = False
     alias: str | None = None
-    """As in `Replication`."""
+    """The name by which the replicas match it, if their own names may differ."""
 
 
 @dataclass(frozen=True)
@@ -74,27 +74,27 @@ class Claim:
     """False for a tensor whose gradient the wrapper does not average."""
     inferred: bool = False
     mesh_axis: int | None = None
-    """In place of the groups: the DTensor's mesh says it, and the wrapper averages on this axis."""
+    """The axis of the DTensor's mesh on which the wrapper averages. It replaces the groups."""
     others: tuple[OtherReplicas, ...] = ()
 
 
 @dataclass(frozen=True)
 class Excluded:
-    """A tensor is not compared."""
+    """The decision not to compare a tensor."""
 
     reason: str
-    """Worded to follow "not compared:"."""
+    """The reason, worded to follow "not compared:"."""
     final: bool = False
-    """Even if `replicas=` names it."""
+    """It holds even if `replicas=` names the tensor."""
     chosen: bool = False
     """The user has asked for this, so it is no gap in the coverage to warn of."""
 
 
 class Adapter:
-    """One wrapper module. A subclass sets the class variables, and overrides what applies."""
+    """The reader of one wrapper. A subclass sets the class variables and overrides what applies."""
 
     wrapper_class: ClassVar[tuple[str, str]]
-    """Its module and name. The module is never imported: a job that uses it has done that."""
+    """The class's module and name. ddpwatch never imports it: a job that uses it has done that."""
     stack: ClassVar[Stack] = TORCH
     """The library that a warning names if the wrapper cannot be read."""
     reducer: ClassVar[Reducer]
@@ -108,13 +108,13 @@ class Adapter:
     def __init__(self, wrapper: Any) -> None:
         self.wrapper = wrapper
         self.path = ""
-        """Within the bare model. The enumerator sets it."""
+        """The wrapper's path within the bare model. `TensorEnumerator` sets it."""
         self.obstacle: str | None = None
         """Why the wrapper cannot be read. Once it is set, none of its tensors is compared."""
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """Stands the adapter down if the wrapper's private state is not as the block expects."""
+        """Sets `obstacle` if the wrapper's private state is not as the block expects."""
         try:
             yield
         except (*UNEXPECTED, RuntimeError) as error:
@@ -127,7 +127,7 @@ class Adapter:
 
     @classmethod
     def find_parallelism(cls, path: str, module: nn.Module, found: ModelParallelism) -> None:
-        """Notes what a module of its library says of its own place. It needs no wrapper."""
+        """Records where a module of its library lies in the whole model. It needs no wrapper."""
 
     def overwrites(self, tensor: Tensor, kind: Kind) -> bool:
         """Whether the next forward pass replaces this rank's values with another rank's."""
@@ -135,21 +135,21 @@ class Adapter:
 
     @property
     def active(self) -> bool:
-        """False while the wrapper has yet to set itself up."""
+        """Whether the wrapper has set itself up."""
         return True
 
     # Called at every check. The first two, and `prepare`, run within `reading`.
 
     def owned_tensors(self) -> Iterable[OwnedTensor]:
-        """The parameters that a walk over the modules would not find."""
+        """Returns the parameters that a walk over the modules would not find."""
         return ()
 
     def substitutes(self) -> Mapping[tuple[int, str], Tensor | None]:
-        """By (id of module, attribute): what to read in place of a parameter. None for nothing."""
+        """Maps (id of module, attribute) to the tensor to read instead, or to None to skip."""
         return {}
 
     def reducer_state(self) -> list[int] | int | None:
-        """A value that changes whenever the reducer runs. A list must start as all zeros."""
+        """Returns a value that changes whenever the reducer runs. A list must start as zeros."""
         group = self.gradient_group()
         return None if group is None else internals.sequence_number(group)
 
@@ -162,22 +162,22 @@ class Adapter:
         """The wrapper's method, if any, that steps the optimizer and has more to do after that."""
         return None
 
-    # For a wrapper that gathers an update only in the next forward pass
+    # A wrapper may gather an update only in the next forward pass
 
     @property
     def gathers_late(self) -> bool:
-        """The same on every rank. If false, the next three methods need not be called."""
+        """Whether it does, which is the same on every rank. The next three methods serve that."""
         return False
 
     def note_step(self, *, ended: bool) -> None:
-        """As each optimizer step begins, and as it ends."""
+        """Is called as each optimizer step begins, and as it ends."""
 
     def gather_pending(self) -> bool:
         """Whether the last update may have yet to reach this rank's weights."""
         return False
 
     def finish_gather(self, present: Container[int]) -> None:
-        """Makes it arrive, and changes no later result. The `present` ranks all call it."""
+        """Completes the gather, and changes no later result. The `present` ranks all call it."""
 
     # Called when the model has changed
 
@@ -186,23 +186,23 @@ class Adapter:
         return frozenset()
 
     def units(self) -> Iterable[Unit]:
-        """What it gathers for each pass. If this raises, only the shards are checked."""
+        """Returns what it gathers for each pass. If this raises, only the shards are checked."""
         return ()
 
     def claim(self, tensor: Tensor, kind: Kind, *, owned: bool) -> Claim | Excluded | None:
-        """For a tensor inside the wrapper. None leaves it to the next wrapper around it."""
+        """Says where a tensor inside it has replicas. None leaves that to the next wrapper."""
         raise NotImplementedError
 
     def claim_outside(self, *, trained: bool) -> Claim | None:
-        """For a plain tensor that no wrapper has claimed."""
+        """Says where the replicas are of a plain tensor that no wrapper has claimed."""
         return None
 
     def averages_after_hooks(self) -> dist.ProcessGroup | None:
-        """Its group, if a parameter's post-accumulate hook still sees this rank's own gradient."""
+        """Returns its group, if a post-accumulate hook still sees this rank's own gradient."""
         return None
 
     def gradient_group(self) -> dist.ProcessGroup | None:
-        """The group that averages the gradients last. Its count of collectives labels checks."""
+        """Returns the group that averages gradients last, whose collectives label checks."""
         raise NotImplementedError
 
 
@@ -210,7 +210,7 @@ _NOT_KNOWN = Excluded("not known to the wrapper")
 
 
 class EngineAdapter(Adapter):
-    """It finds each tensor's replicas from the marks that the library has put on it."""
+    """The base for a training library's wrapper, which marks each tensor with its replicas."""
 
     wrapper_class = ("", "")
     encloses = is_engine = True
@@ -223,7 +223,7 @@ class EngineAdapter(Adapter):
         self._reductions: CallCounter | None = None
 
     def claims(self) -> Iterator[tuple[Tensor, Claim | Excluded]]:
-        """For each tensor of the model. It may raise whatever a missing attribute does."""
+        """Yields each tensor with its claim. It may raise whatever a missing attribute does."""
         raise NotImplementedError
 
     def data_parallel_group(self) -> dist.ProcessGroup:
@@ -231,7 +231,7 @@ class EngineAdapter(Adapter):
 
     @internals.or_none
     def reducer_state(self) -> int | None:
-        """The group's count of collectives will not do: losses and norms are reduced there too."""
+        """Counts the reductions, since the group's collectives include losses and norms."""
         if self._reductions is None:
             self._reductions = CallCounter(self.wrapper, self.reducing_method)
         return self._reductions.calls if self._reductions else None

@@ -19,9 +19,9 @@ class Replication:
     sync: SyncMechanism
     inferred: bool = False
     reducer: int | None = None
-    """If a wrapper averages the gradient: its position in `Layout.reducers`."""
+    """The position in `Layout.reducers` of the wrapper that averages the gradient, if any."""
     alias: str | None = None
-    """What its replicas match it by, if they may have other names."""
+    """The name by which the replicas match it, if their own names may differ."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,15 +39,17 @@ class TensorInfo:
     """The position of its parameter among the watched ones that the optimizer holds."""
     packing: Packing | None
     whole_bytes: int
-    """Of the whole tensor, of which this may be a shard."""
+    """The size of the whole tensor, of which this may be a shard."""
     trainable: bool
     holds_numbers: bool = True
     """False for codes that are only stored as floats, among which NaN is no fault."""
     master: bool = False
     """It is the optimizer's copy, and so no part of the model's bytes."""
     covered: bool = True
-    """False if its replicas agree whatever each rank did. It is then read for other faults, such
-    as NaN, and does not count as compared."""
+    """Whether it counts as compared.
+
+    If its replicas agree whatever each rank did, it is read only for other faults, such as NaN.
+    """
 
     def skipped(self, reason: str) -> "SkippedTensor":
         parameter = self.kind is Kind.PARAMETER
@@ -77,12 +79,12 @@ class ShardInfo:
     holders: ReplicaGroup
     """The ranks that hold its shards, and so must update them alike."""
     gatherers: ReplicaGroup | None
-    """Those that gather one copy, if that can be watched. Fewer under tensor parallelism."""
+    """The ranks that gather one copy, if that can be watched: fewer under tensor parallelism."""
     unit: str
     stepped_everywhere: bool
     """The optimizer counts its steps on every rank, even where the shard is empty."""
     spec: ShardSpec | None = None
-    """Of a frozen one."""
+    """The shard's place in the whole tensor. It is set only for a frozen shard without replicas."""
     unit_title: str = ""
     """What its wrapper calls a unit."""
 
@@ -99,9 +101,9 @@ class Layout:
     warnings: tuple[JobWarning, ...]
     shards: tuple[ShardInfo, ...] = ()
     partitioned_groups: Mapping[str, ReplicaGroup] = field(default_factory=dict)
-    """By the name of a parameter group, the ranks that each update a part of it."""
+    """The ranks that each update a part of a parameter group, by the group's name."""
     regathered: Mapping[ReplicaGroup, Sequence[int]] = field(default_factory=dict)
-    """By such ranks, the positions of the entries that each step makes equal across them."""
+    """Maps such ranks to the positions of the entries that each step makes equal across them."""
     lockstep: frozenset[int] = frozenset()
     """Tensor-parallel ranks whose counts of collectives are equal in each pass."""
 
@@ -112,7 +114,7 @@ class Layout:
 
     @functools.cached_property
     def lone_shards(self) -> list[ShardInfo]:
-        """Those without a replica."""
+        """The shards that have no replica."""
         return [shard for shard in self.shards if not shard.tensor.replications]
 
     @functools.cached_property
@@ -132,7 +134,7 @@ class Layout:
 
     @functools.cached_property
     def measured_slots(self) -> frozenset[int]:
-        """Those whose gradient each replica computes for itself, so that its distance matters."""
+        """The optimizer indices whose gradient each replica computes, so that drift matters."""
         return frozenset(
             entry.slot
             for entry in self.entries
@@ -142,6 +144,6 @@ class Layout:
 
     @functools.cached_property
     def slots_by_size(self) -> list[int]:
-        """Smallest first, and in the same order on every replica."""
+        """The optimizer indices, smallest tensor first, in the same order on every replica."""
         ordered = sorted(self.entries, key=lambda entry: (entry.nbytes, entry.name))
         return list(dict.fromkeys(e.slot for e in ordered if e.slot is not None and e.nbytes))

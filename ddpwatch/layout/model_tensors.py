@@ -17,7 +17,6 @@ from ddpwatch.layout.adapters import adapter_for, adapter_types
 from ddpwatch.layout.shards import ShardSpec, UnknownShardError
 from ddpwatch.layout.tensors import (
     Enclosure,
-    NamedTensor,
     TensorEnumerator,
     TensorRef,
     distinct,
@@ -31,25 +30,27 @@ PLACEHOLDER = "it is an empty placeholder, as under ZeRO-3; pass the engine"
 
 @dataclass(frozen=True, eq=False)
 class ModelTensor:
-    """This rank's data of one tensor, or one piece of that."""
+    """This rank's data of one tensor, or one piece of it, as `verify` and `manifest` read it."""
 
     names: tuple[str, ...]
-    """Several, if it is tied."""
+    """Its names in the state dict: several, if it is tied."""
     kind: Kind
     data: Tensor
     shard: ShardSpec | UnknownShardError
-    """Or why it is not known."""
+    """Its place in the whole tensor, or why that is not known."""
     persistent: bool = True
     aliases: tuple[str, ...] = ()
     """Further names under which a checkpoint may have it."""
+    paths: tuple[str, ...] = ()
+    """Its paths within the wrapped model, or its parameter's. Patterns may name these too."""
     held_as: tuple[Tensor, ...] = ()
     """The objects that an optimizer would hold for it."""
     offset: int | None = None
-    """Of `data` within those, if a wrapper has flattened them."""
+    """Where `data` starts within `held_as`, if a wrapper has flattened the parameters."""
     trained: bool = False
     """This rank's optimizer is responsible for some of it."""
     hyperparameters: Mapping[str, float] = field(default_factory=dict)
-    """Those of its parameter group, such as `lr`."""
+    """The hyperparameters of its parameter group, such as `lr`."""
     packed: bool = False
     """A quantized layer keeps it outside its parameters and buffers."""
     stale: bool = False
@@ -59,7 +60,7 @@ class ModelTensor:
     is_copy: bool = False
     """Another rank has the original, with the optimizer state that counts."""
     local: "ModelTensor | None" = None
-    """As the rank's own state dict has it, if the names or the shard differ from that."""
+    """The tensor as the rank's own state dict has it, if the names or the shard differ there."""
 
     @property
     def nbytes(self) -> int:
@@ -70,18 +71,22 @@ class ModelTensor:
         return self.names + self.aliases
 
     def matches(self, pattern: str) -> bool:
-        return matches(self.all_names, pattern)
+        return matches(self.all_names + self.paths, pattern)
 
 
 def matches(names: Iterable[str], pattern: str) -> bool:
-    """The pattern may spell out the wrappers. One for a parameter covers its optimizer state."""
-    patterns = (pattern, bare_name(pattern))
-    both = (each for name in names for each in (name, owner_of(name)))
-    return any(n == p or fnmatch.fnmatchcase(n, p) for n in both for p in patterns)
+    """Whether a pattern of `ignore=` or `replicas=` matches one of a tensor's names.
+
+    Either may have or lack the components that wrappers add, such as `module.`. A pattern for a
+    parameter also matches its optimizer state.
+    """
+    patterns = {pattern, bare_name(pattern)}
+    forms = {form for name in names for form in (name, bare_name(name), owner_of(name))}
+    return any(form == p or fnmatch.fnmatchcase(form, p) for form in forms for p in patterns)
 
 
 def model_tensors(model: nn.Module, present: Container[int]) -> list[ModelTensor]:
-    """The ranks that are `present` all call it, since it completes a gather that a step began."""
+    """Lists the model's tensors. All `present` ranks call it, since it may complete a gather."""
     emptied = any(internals.placeholder_elements(t) for _, t in internals.named_tensors(model))
     hidden = parameters_are_hidden(model) or (emptied and not adapter_for(type(model)))
     around, enumerator = search_enclosure(model) if hidden else Enclosure(model), TensorEnumerator()
@@ -91,12 +96,13 @@ def model_tensors(model: nn.Module, present: Container[int]) -> list[ModelTensor
     stale = {key for adapter in enumerator.adapters.values() for key in _stale_copies(adapter)}
     # Weights that share memory are stored once, under the name of either.
     by_memory: dict[Hashable, ModelTensor] = {}
-    for named in distinct(refs):
-        ref, tensor = named.ref, _model_tensor(named, stale)
+    for ref in distinct(refs):
+        tensor = _model_tensor(ref, stale)
         if first := by_memory.get(key := ref if ref.owned else memory_of(ref.tensor)):
             tensor = replace(
                 first,
                 names=first.names + tensor.names,
+                paths=first.paths + tensor.paths,
                 persistent=first.persistent or tensor.persistent,
                 held_as=first.held_as + tensor.held_as,
             )
@@ -110,7 +116,7 @@ def model_tensors(model: nn.Module, present: Container[int]) -> list[ModelTensor
 
 
 def unwrapped(tensor: ModelTensor, *, saved_whole: bool) -> list[ModelTensor]:
-    """A wrapper subclass as the checkpoint has it: under its name, or as the tensors inside it."""
+    """Returns a wrapper subclass as a checkpoint has it: whole, or as its inner tensors."""
     if not (inner := subclasses.inner_tensors(tensor.data)):
         return [tensor]
     if (values := subclasses.without_wrapper(tensor.data)) is not tensor.data:
@@ -134,7 +140,7 @@ def unwrapped(tensor: ModelTensor, *, saved_whole: bool) -> list[ModelTensor]:
 
 
 def memory_of(tensor: Tensor) -> Hashable:
-    """Equal for two parameters after `a.data = b.data`."""
+    """Returns a key for the tensor's memory, which two parameters share after `a.data = b.data`."""
     plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_nested and tensor.numel()
     if plain and tensor.layout is torch.strided and tensor.untyped_storage().data_ptr():
         return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
@@ -142,7 +148,7 @@ def memory_of(tensor: Tensor) -> Hashable:
 
 
 def shard_of(ref: TensorRef) -> ShardSpec | UnknownShardError:
-    if not ref.owned and internals.placeholder_elements(ref.tensor):
+    if ref.is_placeholder:
         return UnknownShardError(PLACEHOLDER)
     try:
         return ref.locate()
@@ -151,7 +157,7 @@ def shard_of(ref: TensorRef) -> ShardSpec | UnknownShardError:
 
 
 def _packed_tensors(model: nn.Module) -> Iterator[ModelTensor]:
-    """Only the state dict of one of torch's quantized layers shows its weights."""
+    """Yields the weights of torch's quantized layers, which only their state dicts show."""
     for path, module in internals.named_modules(model):
         if type(module).__module__.startswith("torch.ao.nn."):
             saved: dict[str, object] = {}
@@ -167,7 +173,7 @@ def _packed_tensors(model: nn.Module) -> Iterator[ModelTensor]:
 
 
 def _stale_copies(adapter: Adapter) -> Iterator[Hashable]:
-    """The keys of the shards that differ from their part of a copy that is still gathered."""
+    """Yields the keys of the shards that differ from their part of a copy that was kept."""
     with contextlib.suppress(UnknownUnitError, AttributeError):
         for unit in () if adapter.is_engine else adapter.units():
             copies = unit.gathered() if unit.classify()[1] is Origin.KEPT else ()
@@ -178,14 +184,14 @@ def _stale_copies(adapter: Adapter) -> Iterator[Hashable]:
                         yield key
 
 
-def _model_tensor(named: NamedTensor, stale: Container[Hashable]) -> ModelTensor:
-    ref = named.ref
+def _model_tensor(ref: TensorRef, stale: Container[Hashable]) -> ModelTensor:
     return ModelTensor(
-        named.names,
+        ref.names,
         ref.kind,
         internals.local_tensor(ref.data),
         shard_of(ref),
-        named.persistent,
+        ref.persistent,
+        paths=ref.paths,
         held_as=(ref.tensor,),
         offset=ref.owned.offset if ref.owned else None,
         stale=ref.key in stale,
@@ -202,7 +208,9 @@ def _in_whole_model(tensor: ModelTensor, found: ModelParallelism) -> ModelTensor
         shard = replace(ShardSpec.after([cut], whole, shard.whole), window=shard.window)
     if (names, shard, is_copy) == (tensor.names, tensor.shard, False):
         return tensor
-    return replace(tensor, names=names, shard=shard, is_copy=is_copy, local=tensor)
+    # In the whole model, the path of a renumbered layer is another layer's.
+    paths = tensor.paths if names == tensor.names else ()
+    return replace(tensor, names=names, paths=paths, shard=shard, is_copy=is_copy, local=tensor)
 
 
 def _renamed(name: str, found: ModelParallelism) -> str:

@@ -31,7 +31,7 @@ class LocalShard:
     """A piece of a tensor: `tensor` lies at `offset` in a whole tensor of this `shape`."""
 
     tensor: Tensor
-    """It may be a view, and may lack leading axes of size 1."""
+    """The piece's data. It may be a view, and may lack leading axes of size 1."""
     offset: Sequence[int] | int
     """An index for each axis. One number is an index on the first."""
     shape: Sequence[int]
@@ -41,25 +41,25 @@ Subject = nn.Module | Mapping[str, Any] | Iterable[Any]
 
 
 def held_tensors(subject: object, present: Container[int]) -> list[ModelTensor]:
-    """Raises TypeError for what is neither a model nor named tensors."""
+    """Lists this rank's tensors. Raises TypeError for what is neither a model nor named tensors."""
     if isinstance(subject, nn.Module):
         return model_tensors(subject, present)
     if isinstance(subject, Mapping):
-        return _named(subject.items(), present)
+        return _from_named(subject.items(), present)
     if isinstance(subject, Iterable) and not isinstance(subject, str | bytes | Tensor):
         items = list(subject)
         if all(isinstance(item, nn.Module) for item in items):  # The chunks of one pipeline.
             return [tensor for item in items for tensor in model_tensors(item, present)]
         if all(isinstance(item, tuple | list) and len(item) == 2 for item in items):
-            return _named(items, present)
+            return _from_named(items, present)
     raise TypeError(
         f"ddpwatch: model must be a torch.nn.Module, not {type(subject).__name__}; or pass "
         "tensors with their names, as state_dict() and named_parameters() give them"
     )
 
 
-def _named(items: Iterable[Any], present: Container[int]) -> list[ModelTensor]:
-    found = [tensor for key, value in items for tensor in _inside(str(key), value, present)]
+def _from_named(items: Iterable[Any], present: Container[int]) -> list[ModelTensor]:
+    found = [tensor for key, value in items for tensor in _tensors_in(str(key), value, present)]
     spellings = defaultdict(set)
     for name in (name for tensor in found for name in tensor.names):
         spellings[bare_name(name)].add(name)
@@ -67,17 +67,18 @@ def _named(items: Iterable[Any], present: Container[int]) -> list[ModelTensor]:
     for tensor in found:
         names = tuple(n if len(spellings[bare_name(n)]) > 1 else bare_name(n) for n in tensor.names)
         key = (memory_of(tensor.data), tensor.shard) if tensor.held_as else tensor
+        paths = tensor.paths or tensor.names
         if first := distinct.get(key):
-            tensor, names = first, tuple(dict.fromkeys(first.names + names))
-        distinct[key] = tensor if names == tensor.names else replace(tensor, names=names)
+            tensor, names, paths = first, first.names + names, first.paths + paths
+        distinct[key] = replace(tensor, names=tuple(dict.fromkeys(names)), paths=paths)
     return list(distinct.values())
 
 
-def _inside(name: str, value: Any, present: Container[int]) -> Iterator[ModelTensor]:
-    """Numbers, text and other objects are passed over, as they are in a checkpoint."""
+def _tensors_in(name: str, value: Any, present: Container[int]) -> Iterator[ModelTensor]:
+    """Yields the tensors in a value. It skips numbers, text and other objects."""
     kind = Kind.OPTIMIZER_STATE if is_state(name) else Kind.PARAMETER
     if isinstance(value, LocalShard):
-        yield _piece(name, kind, value)
+        yield _from_local_shard(name, kind, value)
     elif isinstance(value, internals.sharded_tensor_class()):
         yield from _local_shards(name, kind, value)
     elif isinstance(value, Tensor):
@@ -87,11 +88,13 @@ def _inside(name: str, value: Any, present: Container[int]) -> Iterator[ModelTen
         yield ModelTensor((name,), kind, data, shard, held_as=(value,))
     elif isinstance(value, nn.Module):
         for tensor in model_tensors(value, present):
-            yield replace(tensor, names=tuple(f"{name}.{n}" for n in tensor.names), local=None)
+            names = tuple(f"{name}.{each}" for each in tensor.names)
+            paths = tuple(f"{name}.{each}" for each in tensor.paths)
+            yield replace(tensor, names=names, paths=paths, local=None)
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             piece = isinstance(item, LocalShard) and not isinstance(value, Mapping)
-            yield from _inside(name if piece else f"{name}.{key}", item, present)
+            yield from _tensors_in(name if piece else f"{name}.{key}", item, present)
     elif hasattr(value, "param_groups"):
         raise TypeError(f"ddpwatch: {printable(name)} is an optimizer; pass it as optimizer=")
     elif getattr(value, "ndim", 0):
@@ -102,10 +105,10 @@ def _local_shards(name: str, kind: Kind, sharded: Any) -> Iterator[ModelTensor]:
     shape = tuple(sharded.size())
     pieces = [LocalShard(s.tensor, s.metadata.shard_offsets, shape) for s in sharded.local_shards()]
     for piece in pieces or [LocalShard(torch.empty(0, dtype=sharded.dtype), 0, shape)]:
-        yield _piece(name, kind, piece)
+        yield _from_local_shard(name, kind, piece)
 
 
-def _piece(name: str, kind: Kind, piece: LocalShard) -> ModelTensor:
+def _from_local_shard(name: str, kind: Kind, piece: LocalShard) -> ModelTensor:
     what = f"ddpwatch: the LocalShard of {printable(name)}"
     if not isinstance(piece.tensor, Tensor):
         raise TypeError(f"{what} holds a {type(piece.tensor).__name__}, not a tensor")

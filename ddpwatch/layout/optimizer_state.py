@@ -10,7 +10,13 @@ from torch import Tensor
 from torch.optim import SGD
 
 from ddpwatch.compat import internals
-from ddpwatch.compat.optimizers import OptimizerView, inner_optimizers, parameters_of, unwrapped
+from ddpwatch.compat.optimizers import (
+    OptimizerView,
+    inner_optimizers,
+    parameters_of,
+    state_leaves,
+    unwrapped,
+)
 from ddpwatch.compat.stacks import UNEXPECTED, Master, UnknownStackError, adapter_of
 from ddpwatch.core.hyperparameters import changes_update
 from ddpwatch.core.report import Kind
@@ -34,9 +40,9 @@ class WithState:
 
     tensors: list[ModelTensor]
     positions: list[list[str | None]]
-    """For each optimizer, the parameter that each number in its state dict stands for."""
+    """The parameter that each number in a state dict stands for, for each optimizer."""
     stateful: list[set[str]]
-    """For each optimizer that keeps state, the names of its parameters."""
+    """The names of the parameters of each optimizer that keeps state."""
 
 
 class _Segment(NamedTuple):
@@ -44,14 +50,14 @@ class _Segment(NamedTuple):
 
     weight: ModelTensor
     start: int | None
-    """In the flat tensor. None if that has just the form of the weight's data."""
+    """Where it starts in the flat tensor. None if that has the shape of the weight's data."""
     first: int
-    """In the weight's data."""
+    """Where it starts in the weight's data."""
     numel: int
 
 
 def require_optimizers(optimizers: Any) -> list[Any]:
-    """Takes None, one or a list, and unwraps them. Raises TypeError for anything else."""
+    """Unwraps None, one optimizer or several into a list. Raises TypeError for anything else."""
     several = optimizers if isinstance(optimizers, list | tuple) else [optimizers]
     given = [unwrapped(each) for each in several if each is not None]
     for each in given:
@@ -79,7 +85,7 @@ class _StateReader:
     def __init__(self, weights: Sequence[ModelTensor]) -> None:
         self.state: list[ModelTensor] = []
         self.trained: dict[ModelTensor, Mapping[str, float]] = {}
-        """Each weight with its hyperparameters."""
+        """The hyperparameters of each weight that an optimizer updates."""
         self.stateful: list[set[str]] = []
         self._weights: dict[Hashable, list[ModelTensor]] = defaultdict(list)
         for weight in weights:
@@ -87,7 +93,7 @@ class _StateReader:
                 self._weights[key].append(weight)
 
     def add(self, optimizer: Any) -> list[str | None]:
-        """Returns its `positions`."""
+        """Reads an optimizer's state, and returns its list for `WithState.positions`."""
         inner, masters = _contents(optimizer)
         states = {id(p): state for each in inner for p, state in each.state.items()}
         held = {id(p): p for each in inner for p in parameters_of(each)}
@@ -95,18 +101,18 @@ class _StateReader:
         names: dict[int, str] = {}
         hyperparameters, owners = _hyperparameters(optimizer), set[str]()
         for position, (key, tensor) in enumerate(held.items()):
-            slots, master = dict(_slots(states.get(key))), masters.get(key)
+            state, master = _state_tensors(states.get(key)), masters.get(key)
             segments = list(self._of_master(master) if master else self._of_parameter(tensor))
             if master and tensor.dtype != master.parameters[0].dtype:
-                slots[MASTER_SLOT] = tensor
+                state[MASTER_SLOT] = tensor
             if not segments and internals.local_tensor(tensor).numel():
                 self.state += (
                     ModelTensor((state_name(str(position), s),), Kind.OPTIMIZER_STATE, t, _OUTSIDE)
-                    for s, t in slots.items()
+                    for s, t in state.items()
                 )
             for segment in (each for each in segments if each.numel and not each.weight.is_copy):
                 self.trained[segment.weight] = hyperparameters.get(key, {})
-                self.state += (_piece(segment, *slot) for slot in slots.items())
+                self.state += (_piece(segment, *item) for item in state.items())
             owners.update(name for each in segments for name in each.weight.all_names)
             if len(segments) == 1 and segments[0].start is None:
                 names[key] = segments[0].weight.names[0]
@@ -115,20 +121,20 @@ class _StateReader:
         numbered = inner if masters or not hasattr(optimizer, "param_groups") else [optimizer]
         return [names.get(id(parameter)) for each in numbered for parameter in parameters_of(each)]
 
-    def _behind(self, parameter: Tensor) -> list[ModelTensor]:
-        """A state dict's tensors are other objects than the parameters, with the same memory."""
+    def _weights_of(self, parameter: Tensor) -> list[ModelTensor]:
+        """Finds them by id, or by memory, since a state dict's tensors are other objects."""
         memory = memory_of(internals.local_tensor(parameter))
         return self._weights.get(id(parameter)) or self._weights.get(memory, [])
 
     def _of_parameter(self, parameter: Tensor) -> Iterator[_Segment]:
-        for weight in self._behind(parameter):
+        for weight in self._weights_of(parameter):
             yield _Segment(weight, weight.offset, 0, weight.data.numel())
 
     def _of_master(self, master: Master) -> Iterator[_Segment]:
         start = 0
         if master.weights is None:
             for parameter in master.parameters:
-                for weight in self._behind(parameter):
+                for weight in self._weights_of(parameter):
                     yield _Segment(weight, start, 0, weight.data.numel())
                 start += internals.partition_elements(parameter)
             return
@@ -137,7 +143,7 @@ class _StateReader:
                 alone = master.tensor.shape == target.shape and len(master.parameters) == 1
                 yield _Segment(whole[0], None if alone else start, 0, target.numel())
             else:  # A view of the flat buffer in which the parameters lie.
-                for weight in (w for p in master.parameters for w in self._behind(p)):
+                for weight in (w for p in master.parameters for w in self._weights_of(p)):
                     shift = (target.data_ptr() - weight.data.data_ptr()) // target.itemsize
                     first, end = max(shift, 0), min(shift + target.numel(), weight.data.numel())
                     yield _Segment(weight, start + first - shift, first, max(end - first, 0))
@@ -145,20 +151,20 @@ class _StateReader:
 
 
 def _contents(optimizer: Any) -> tuple[list[Any], dict[int, Master]]:
-    """The torch optimizers that do the updating, and the master weights by their ids."""
+    """Returns the torch optimizers that do the updating, and the master weights by their ids."""
     if (adapter := adapter_of(optimizer)) is None:
         return _torch_optimizers(optimizer), {}
     try:
         if setting := adapter.hidden_masters():
             raise UnknownStackError(f"it is out of reach under {setting}")
         return list(adapter.torch_optimizers()), {id(m.tensor): m for m in adapter.masters()}
-    except (UnknownStackError, *UNEXPECTED) as error:
+    except UNEXPECTED as error:
         reason = adapter.stack.explain(error)
         raise ValueError(f"ddpwatch: cannot read the optimizer's state: {reason}") from error
 
 
 def _torch_optimizers(optimizer: Any) -> list[Any]:
-    """The innermost ones, if it is a container."""
+    """Returns the optimizer itself or, if it is a container, the innermost ones."""
     found = [optimizer, *(each for _, each in inner_optimizers(optimizer))]
     found = [each for each in found if hasattr(each, "param_groups") and hasattr(each, "state")]
     return [each for each in found if not any(inner_optimizers(each))] or found
@@ -169,7 +175,7 @@ def _is_stateless(optimizer: Any) -> bool:
 
 
 def _hyperparameters(optimizer: Any) -> dict[int, dict[str, float]]:
-    """By the id of a parameter or a master weight, from the groups that a scheduler writes to."""
+    """Returns them by the id of each updated tensor, from the groups that a scheduler writes to."""
     whole = adapter_of(optimizer) or hasattr(optimizer, "param_groups")
     parts = [optimizer] if whole else _torch_optimizers(optimizer)
     view = OptimizerView({f"{number}.": each for number, each in enumerate(parts)})
@@ -181,7 +187,7 @@ def _hyperparameters(optimizer: Any) -> dict[int, dict[str, float]]:
 
 
 def _numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:
-    """An integer or a flag counts only if it is known to enter the update, as `fused` does not."""
+    """Yields a setting's numbers. An integer or a flag counts only if it enters the update."""
     if isinstance(value, list | tuple) and name != "params":
         for position, item in enumerate(value):
             yield from _numbers(f"{name}.{position}", item)
@@ -191,15 +197,13 @@ def _numbers(name: str, value: Any) -> Iterator[tuple[str, float]]:
         yield name, float(value)
 
 
-def _slots(value: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield name, value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _slots(item, f"{name}.{key}" if name else str(key))
+def _state_tensors(state: object) -> dict[str, Tensor]:
+    """Returns one parameter's state tensors by their dotted keys, such as "exp_avg"."""
+    leaves = state_leaves(state)
+    return {".".join(map(str, keys)): leaf for keys, leaf in leaves if isinstance(leaf, Tensor)}
 
 
-def _piece(segment: _Segment, slot: str, value: Tensor) -> ModelTensor:
+def _piece(segment: _Segment, key: str, value: Tensor) -> ModelTensor:
     weight, start, first, numel = segment
     data, shard = internals.local_tensor(value).detach(), weight.shard
     if start is None:
@@ -208,9 +212,11 @@ def _piece(segment: _Segment, slot: str, value: Tensor) -> ModelTensor:
         elementwise = data.dim() > 0 and data.numel() >= start + numel
     if start is not None and not data.numel():
         shard = _SWAPPED_OUT
-    elif slot == "step" or not elementwise or internals.mesh_placement(value):
-        shard = shard_of(TensorRef(slot, Kind.OPTIMIZER_STATE, value, value))
+    elif key == "step" or not elementwise or internals.mesh_placement(value):
+        shard = shard_of(TensorRef(key, Kind.OPTIMIZER_STATE, value, value))
     elif start is not None and isinstance(shard, ShardSpec):
         data, shard = data.reshape(-1)[start : start + numel], shard.part(first, numel)
-    name, *aliases = (state_name(each, slot) for each in weight.names)
-    return ModelTensor((name,), Kind.OPTIMIZER_STATE, data, shard, aliases=tuple(aliases))
+    name, *aliases = (state_name(each, key) for each in weight.names)
+    return ModelTensor(
+        (name,), Kind.OPTIMIZER_STATE, data, shard, aliases=tuple(aliases), paths=weight.paths
+    )

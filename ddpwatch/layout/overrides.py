@@ -14,7 +14,7 @@ from ddpwatch.layout.adapter import Excluded
 
 Declared = Mapping[str, "dist.ProcessGroup | Iterable[int]"]
 Exclusions = Mapping[str, Excluded]
-"""What the launcher or a callback leaves out: names of tensors, and of modules with a dot."""
+"""What the launcher or a callback leaves out, by a tensor's name or a module's name and a dot."""
 
 OF_ANOTHER_OPTIMIZER = Excluded("trained by another optimizer", chosen=True)
 _CACHE = Excluded("non-persistent, and filled before ddpwatch run attached")
@@ -29,11 +29,11 @@ class LayoutOverrides:
     ignore: tuple[str, ...] = ()
     excluded: Exclusions = field(default_factory=dict)
     only_persistent: bool = False
-    """For `ddpwatch run`, which attaches after a forward pass has filled each rank's caches."""
+    """Leaves out non-persistent buffers, which `ddpwatch run` finds filled by each rank's batch."""
     companions: Mapping[str, nn.Module] = field(default_factory=dict)
-    """Untrained models, such as a reference model, by the names that begin their tensors'."""
+    """Untrained models, such as a reference model, by the prefix of their tensors' names."""
     unread: tuple[str, ...] = ()
-    """In words, what these arguments keep from being compared."""
+    """Sentences that say what these arguments keep from being compared."""
 
     def is_companion(self, path: str) -> bool:
         return bool(self.companions) and path.partition(".")[0] in self.companions
@@ -59,7 +59,7 @@ def require_module(model: object) -> nn.Module:
 
 
 def as_module(models: object) -> nn.Module:
-    """One module for a list or a dict of them. Their positions or keys begin the tensors' names."""
+    """Returns one module for a list or a dict of them. Positions or keys begin the names."""
     if isinstance(models, Mapping) and models:
         named = {str(key).replace(".", "_"): each for key, each in models.items()}
     elif isinstance(models, list | tuple) and len(models) > 1:
@@ -70,7 +70,7 @@ def as_module(models: object) -> nn.Module:
         return require_module(next(iter(models)))
     else:
         return require_module(models)
-    return internals.holding({key: require_module(each) for key, each in named.items()})
+    return internals.module_dict({key: require_module(each) for key, each in named.items()})
 
 
 def checked_group(group: object) -> dist.ProcessGroup | None:

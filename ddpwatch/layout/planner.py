@@ -22,10 +22,11 @@ from ddpwatch.core.text import bare_name, listed, printable
 from ddpwatch.core.warnings import JobWarning, WarningCode
 from ddpwatch.layout.adapter import Adapter, Excluded
 from ddpwatch.layout.entries import Layout, Replication, ShardInfo, TensorInfo
+from ddpwatch.layout.model_tensors import matches
 from ddpwatch.layout.overrides import LayoutOverrides, replicas_of_group
 from ddpwatch.layout.resolver import NO_REPLICA, GroupResolver, Resolution
 from ddpwatch.layout.shard_planner import PlannedUnit, ShardPlanner
-from ddpwatch.layout.tensors import NamedTensor, TensorRef, distinct, shape_of
+from ddpwatch.layout.tensors import TensorRef, distinct, shape_of
 
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _BATCH_NORM = re.compile(r"(?i:batch_?(re)?norm|instance_?norm|evonorm)|BN(\dd)?$")
@@ -40,15 +41,15 @@ class Plan:
     layout: Layout
     sources: Sequence[int]
     """Where each entry is among the model's TensorRefs, followed by the optimizer's parameters."""
-    slots: Sequence[int]
-    """Where each slot is among the optimizer's parameters."""
+    parameter_sources: Sequence[int]
+    """Where the parameter with each optimizer index is among the optimizer's parameters."""
     distributed: bool
     """Some of the tensors are DTensors."""
     reducers: list[Adapter]
-    """One for each of the layout's."""
+    """The adapter of each of the layout's reducers."""
     gradient_group: Callable[[], dist.ProcessGroup | None]
     shard_sources: Sequence[int]
-    """As `sources`, for each of the layout's shards."""
+    """Where each of the layout's shards is, counted as in `sources`."""
     units: list[PlannedUnit]
 
 
@@ -59,7 +60,7 @@ class LayoutPlanner:
         self._world, self._overrides = world, overrides
         self._last_seen: dict[int, tuple[str, tuple[Adapter, ...]]] = {}
         self._held_copies: dict[int, str] = {}
-        """By id, the names of the gathered copies that an optimizer holds. FSDP forgets some."""
+        """The names of the gathered copies that an optimizer holds, by id. FSDP forgets some."""
 
     def plan(self, refs: Sequence[TensorRef], optimizers: OptimizerView, pipelined: bool) -> Plan:
         position_of = {id(p): position for position, (*_, p) in enumerate(optimizers.parameters())}
@@ -71,45 +72,44 @@ class LayoutPlanner:
         trained = len(position_of) - len(optimizers.masters)
         trains_copies = 0 < len(outside) == trained and not self._last_seen
         tensors = distinct(refs if trains_copies else [*refs, *outside])
-        first_refs = [tensor.ref for tensor in tensors]
-        resolver = GroupResolver(first_refs, self._world, self._overrides.group, pipelined)
+        resolver = GroupResolver(tensors, self._world, self._overrides.group, pipelined)
 
         source_of = {ref: source for source, ref in enumerate(refs)}
         source_of.update((ref, len(refs) + position_of[id(ref.tensor)]) for ref in outside)
         entries: list[TensorInfo] = []
         skipped, sources, unmanaged = [], [], []
         shard_sources = array("q")
-        slots: dict[int, int] = {}
+        indices: dict[int, int] = {}  # Optimizer indices, by position in the optimizers.
         shared: dict[Any, Any] = {}
         self._last_seen = {}
-        for tensor in tensors:
-            ref, position = tensor.ref, masters.updated_at(tensor.ref.tensor)
+        for ref in tensors:
+            position = masters.updated_at(ref.tensor)
             companion = self._overrides.is_companion(ref.path)
             if position is not None and id(ref.tensor) in resolver.holders:
                 self._last_seen[id(ref.tensor)] = (ref.path, ref.wrappers)
-            found = self._resolve(tensor, resolver, trained=position is not None)
-            masters.note(tensor, found)
+            found = self._resolve(ref, resolver, trained=position is not None)
+            masters.note(ref, found)
             hidden = optimizers.hides_updates and position is None
             if isinstance(found, Excluded):
-                info = _info(tensor, (), None, shared, frozen=companion, hidden=hidden)
+                info = _info(ref, (), None, shared, frozen=companion, hidden=hidden)
                 if found is NO_REPLICA and shards.add(ref, info, resolver.holders_of_shards(ref)):
                     shard_sources.append(source_of[ref])
                 else:
                     gap = info.skipped(found.reason)
                     skipped.append(replace(gap, wanted=False) if found.chosen else gap)
                 continue
-            slot = None if position is None else slots.setdefault(position, len(slots))
+            index = None if position is None else indices.setdefault(position, len(indices))
             masters.note_entry(len(entries), ref)
-            entries.append(_info(tensor, found, slot, shared, frozen=companion, hidden=hidden))
+            entries.append(_info(ref, found, index, shared, frozen=companion, hidden=hidden))
             sources.append(source_of[ref])
             if shards.add(ref, entries[-1], resolver.holders_of_shards(ref)):
                 shard_sources.append(source_of[ref])
             may_be_trained = position is not None or not (optimizers or companion)
             if may_be_trained and _is_unmanaged(ref, found):
-                unmanaged.append(tensor.names[0])
+                unmanaged.append(ref.names[0])
         for info, position, owners in masters.plan():
             if info.replications:
-                entries.append(replace(info, slot=slots.setdefault(position, len(slots))))
+                entries.append(replace(info, slot=indices.setdefault(position, len(indices))))
                 sources.append(len(refs) + position)
             elif owners:
                 shards.shards.append(ShardInfo(info, owners, None, "", stepped_everywhere=False))
@@ -141,12 +141,12 @@ class LayoutPlanner:
             masters.regathered,
             lockstep=frozenset(replicas_of_group(lockstep).ranks if lockstep else ()),
         )
-        distributed = any(isinstance(ref.data, internals.dtensor_class()) for ref in first_refs)
+        distributed = any(isinstance(ref.data, internals.dtensor_class()) for ref in tensors)
         reducers, weak_group = list(resolver.reducers), internals.weak_group(group or lockstep)
         return Plan(
             layout,
             array("q", sources),
-            array("q", slots),
+            array("q", indices),
             distributed,
             reducers,
             weak_group,
@@ -162,7 +162,7 @@ class LayoutPlanner:
         self._held_copies = {c: n for c, n in (self._held_copies | found).items() if c in held}
 
     def _outside(self, refs: Sequence[TensorRef], optimizers: OptimizerView) -> list[TensorRef]:
-        """The optimizers' parameters that the model does not hold."""
+        """Returns the optimizers' parameters that the model does not hold."""
         known = {id(ref.tensor) for ref in refs}.union(self._held_copies, optimizers.masters)
         outside = []
         for group, index, tensor in optimizers.parameters():
@@ -173,22 +173,20 @@ class LayoutPlanner:
                 outside.append(TensorRef(path, Kind.PARAMETER, tensor, tensor, None, wrappers))
         return outside
 
-    def _resolve(
-        self, tensor: NamedTensor, resolver: GroupResolver, *, trained: bool
-    ) -> Resolution:
-        ref, overrides = tensor.ref, self._overrides
-        if any(map(tensor.matches, overrides.ignore)):
+    def _resolve(self, ref: TensorRef, resolver: GroupResolver, *, trained: bool) -> Resolution:
+        overrides = self._overrides
+        if any(matches(ref.paths, pattern) for pattern in overrides.ignore):
             return Excluded("matched by ignore=", chosen=True)
-        if excluded := overrides.exclusion(tensor.names[0], persistent=tensor.persistent):
+        if excluded := overrides.exclusion(ref.names[0], persistent=ref.persistent):
             return excluded
-        if internals.placeholder_elements(ref.tensor) and not ref.owned:
+        if ref.is_placeholder:
             return Excluded("partitioned by ZeRO-3")
         if ref.kind is Kind.BUFFER and ref.attribute in _RUNNING_STATISTICS and _is_batch_norm(ref):
             return Excluded("running statistics")
-        if ref.attribute in _ROUTER_COUNTS and not tensor.persistent:
+        if ref.attribute in _ROUTER_COUNTS and not ref.persistent:
             return Excluded("running statistics")
         found = resolver.resolve(ref, trained=trained, whole=overrides.is_companion(ref.path))
-        declared = next((r for pattern, r in overrides.replicas if tensor.matches(pattern)), None)
+        declared = next((r for glob, r in overrides.replicas if matches(ref.paths, glob)), None)
         if declared is None or (isinstance(found, Excluded) and found.final):
             return found
         if len(declared.ranks) == 1:
@@ -196,7 +194,7 @@ class LayoutPlanner:
         return (Replication(declared, SyncMechanism.USER),)
 
     def _warnings(
-        self, tensors: Sequence[NamedTensor], unmanaged: Sequence[str], trains_copies: bool
+        self, tensors: Sequence[TensorRef], unmanaged: Sequence[str], trains_copies: bool
     ) -> Iterator[JobWarning]:
         if trains_copies:
             yield JobWarning(
@@ -216,7 +214,7 @@ class LayoutPlanner:
         patterns = {"ignore": self._overrides.ignore, "replicas": dict(self._overrides.replicas)}
         for argument, given in patterns.items():
             for pattern in given:
-                if not any(tensor.matches(pattern) for tensor in tensors):
+                if not any(matches(ref.paths, pattern) for ref in tensors):
                     text = f'"{printable(pattern)}" in {argument}= matches no tensor'
                     yield JobWarning(text, text)
 
@@ -224,9 +222,15 @@ class LayoutPlanner:
         if (group := self._overrides.group) is None:
             return
         wanted = set(replicas_of_group(group).ranks)
-        links = {link for entry in entries for link in entry.replications}
-        groups = [link.replicas.ranks for link in links if link.sync is SyncMechanism.WRAPPER]
-        if groups and len(groups) == len(links) and all(wanted > set(each) for each in groups):
+        replications = {link for entry in entries for link in entry.replications}
+        groups = [
+            link.replicas.ranks for link in replications if link.sync is SyncMechanism.WRAPPER
+        ]
+        if (
+            groups
+            and len(groups) == len(replications)
+            and all(wanted > set(each) for each in groups)
+        ):
             yield JobWarning(
                 "group",
                 "group= has no effect, since the model's wrapper gives smaller replica groups, "
@@ -235,7 +239,7 @@ class LayoutPlanner:
 
 
 def _not_fully_checked(wrappers: Iterable[Adapter], unread: list[str]) -> Iterator[JobWarning]:
-    """One warning for all that cannot be read, since the log has one line for each code."""
+    """Yields one warning for all that cannot be read, since the log has one line for each code."""
     if obstacle := next((each.obstacle for each in wrappers if each.obstacle), None):
         unread = [f"the weights are NOT COMPARED: {obstacle}", *unread]
     if unread:
@@ -243,19 +247,19 @@ def _not_fully_checked(wrappers: Iterable[Adapter], unread: list[str]) -> Iterat
 
 
 def _info(
-    tensor: NamedTensor,
+    ref: TensorRef,
     replications: tuple[Replication, ...],
-    slot: int | None,
+    optimizer_index: int | None,
     shared: dict[Any, Any],
     *,
     frozen: bool,
     hidden: bool,
 ) -> TensorInfo:
-    """`shared` makes equal values one object, since thousands of tensors have the same.
+    """Describes a tensor as plain data.
 
-    `hidden` says that an optimizer which cannot be read may update it in parts and gather it.
+    `shared` makes equal values one object, since thousands of tensors have the same. `hidden` says
+    that an optimizer which cannot be read may update the tensor in parts and gather it.
     """
-    ref = tensor.ref
     trainable = ref.kind is Kind.PARAMETER and ref.tensor.requires_grad and not frozen
     data = internals.local_tensor(ref.data)
     (nbytes, packing), shape = _storage_of(data), tuple(shape_of(data))
@@ -265,14 +269,14 @@ def _info(
     whole_bytes = nbytes * whole // local if local else whole * data.dtype.itemsize
     shape, dtype, replications = (shared.setdefault(v, v) for v in (shape, dtype, replications))
     return TensorInfo(
-        tensor.names[0],
+        ref.names[0],
         ref.kind,
         shape,
         dtype,
-        whole_bytes if internals.placeholder_elements(ref.tensor) and not ref.owned else nbytes,
+        whole_bytes if ref.is_placeholder else nbytes,
         replications,
-        tensor.persistent,
-        slot,
+        ref.persistent,
+        optimizer_index,
         packing,
         whole_bytes,
         trainable=trainable,
@@ -282,7 +286,7 @@ def _info(
 
 
 def _storage_of(tensor: Tensor) -> tuple[int, Packing | None]:
-    """The bytes that it holds and, for a wrapper subclass, how."""
+    """Returns the bytes that it holds and, for a wrapper subclass, how they are packed."""
     if nn.parameter.is_lazy(tensor):
         return 0, None
     if not (inner := list(subclasses.inner_tensors(tensor).values())):
@@ -293,7 +297,7 @@ def _storage_of(tensor: Tensor) -> tuple[int, Packing | None]:
 
 
 def _is_batch_norm(ref: TensorRef) -> bool:
-    """Such a layer trains with its batch's statistics, so its running ones may differ by rank."""
+    """Whether its layer trains with each batch's statistics, so that running ones may differ."""
     classes = type(ref.owned.module if ref.owned else ref.module).__mro__
     return (
         any(_BATCH_NORM.search(each.__name__) for each in classes)
@@ -314,7 +318,7 @@ def _is_unmanaged(ref: TensorRef, replications: Sequence[Replication]) -> bool:
 
 
 class MasterPlanner:
-    """Collects what one plan finds for the parameters, and then plans their masters."""
+    """Finds the replicas of an optimizer's master weights from those of their parameters."""
 
     def __init__(self, optimizers: OptimizerView, position_of: Mapping[int, int]) -> None:
         """`position_of` gives each of the optimizers' tensors its place, by its id."""
@@ -323,16 +327,16 @@ class MasterPlanner:
         self._copy_of = {id(master.parameters[0]): id(master.tensor) for master in whole}
         self._found: dict[int, tuple[str, Resolution]] = {}
         self.regathered: dict[ReplicaGroup, list[int]] = {}
-        """As in `Layout`."""
+        """This becomes `Layout.regathered`."""
         self._shard_group = functools.cache(_shard_group)
 
     def updated_at(self, parameter: Tensor) -> int | None:
-        """The place of the tensor that holds this parameter's gradient and state."""
+        """Returns the position of the tensor that holds this parameter's gradient and state."""
         return self._position_of.get(self._copy_of.get(id(parameter), id(parameter)))
 
-    def note(self, tensor: NamedTensor, found: Resolution) -> None:
+    def note(self, ref: TensorRef, found: Resolution) -> None:
         if self._optimizers.masters:
-            self._found[id(tensor.ref.tensor)] = tensor.names[0], found
+            self._found[id(ref.tensor)] = ref.names[0], found
 
     def note_entry(self, position: int, ref: TensorRef) -> None:
         owners = self._optimizers.owners.get(id(ref.tensor))
@@ -342,7 +346,7 @@ class MasterPlanner:
             self.regathered.setdefault(self._shard_group(owners), []).append(position)
 
     def plan(self) -> Iterator[tuple[TensorInfo, int, ReplicaGroup | None]]:
-        """Each master that is read, with its place and the owners of its other partitions."""
+        """Yields each master weight to read, its position, and the owners of its partitions."""
         names = {id(group): name for name, group in self._optimizers.groups.items()}
         for key, master in self._optimizers.masters.items():
             members = [self._found.get(id(each)) for each in master.parameters]
@@ -354,21 +358,21 @@ class MasterPlanner:
                 continue
             group = self._optimizers.owners.get(id(master.parameters[0]))
             owners = None if group is None else self._shard_group(group)
-            links = (
+            replications = (
                 _master_replications(master, resolutions, owners)
                 if len(known) == len(members)
                 else ()
             )
             name = known[0][0] if len(members) == 1 else names[id(master.group)]
             divided = owners if owners and len(owners.ranks) > 1 else None
-            yield _master_info(name, master.tensor, links), self._position_of[key], divided
+            yield _master_info(name, master.tensor, replications), self._position_of[key], divided
 
     def partitioned_groups(self) -> dict[str, ReplicaGroup]:
         named = self._optimizers.partitioned_groups.items()
         return {name: self._shard_group(owners) for name, owners in named}
 
     def unread(self) -> Iterator[str]:
-        """What cannot be read of the optimizers, and why."""
+        """Yields what cannot be read of the optimizers, and why."""
         effect = (
             "Its gather makes the weights equal whatever each rank did, so they do not count as "
             "compared. They are still checked for NaN and Inf"
@@ -386,7 +390,7 @@ class MasterPlanner:
 def _master_replications(
     master: Master, resolutions: list[Resolution], owners: ReplicaGroup | None
 ) -> tuple[Replication, ...]:
-    """The replica groups that all of its parameters have, and that hold the same part of it."""
+    """Returns the replica groups that all its parameters have, and that hold the same part."""
     if owners and master.gradient is None:
         return ()
     each = [() if isinstance(found, Excluded) else found for found in resolutions]
@@ -396,14 +400,14 @@ def _master_replications(
     return tuple(replace(link, alias=link.alias and link.alias + MASTER) for link in apart)
 
 
-def _master_info(name: str, tensor: Tensor, links: tuple[Replication, ...]) -> TensorInfo:
+def _master_info(name: str, tensor: Tensor, replications: tuple[Replication, ...]) -> TensorInfo:
     return TensorInfo(
         name + MASTER,
         Kind.PARAMETER,
         tuple(tensor.shape),
         str(tensor.dtype).removeprefix("torch."),
         tensor.numel() * tensor.element_size(),
-        links,
+        replications,
         persistent=True,
         slot=None,
         packing=None,

@@ -23,7 +23,7 @@ NO_REPLICA = Excluded("sharded, or on one rank only")
 
 
 class MeshView:
-    """A device mesh, seen from one of its ranks."""
+    """A device mesh, seen from one of its ranks. It gives sets of ranks, since meshes overlap."""
 
     def __init__(self, mesh: Any, rank: int) -> None:
         self._table = mesh.mesh
@@ -34,7 +34,7 @@ class MeshView:
         self._across: dict[frozenset[int], ReplicaGroup] = {}
 
     def along(self, axes: Iterable[int]) -> ReplicaGroup:
-        """The ranks that differ from this one only on these axes."""
+        """Returns the ranks that differ from this one only on these axes."""
         axes = tuple(axes)
         if axes not in self._spans:
             ranks = [self._rank]
@@ -45,7 +45,7 @@ class MeshView:
         return self._spans[axes]
 
     def across(self, covered: frozenset[int]) -> ReplicaGroup:
-        """The ranks along every axis on which no other rank of `covered` lies."""
+        """Returns the ranks along every axis on which no other rank of `covered` lies."""
         if covered not in self._across:
             axes = range(self._table.ndim)
             self._across[covered] = self.along(
@@ -67,7 +67,7 @@ class GroupResolver:
         wrappers = dict.fromkeys(wrapper for ref in refs for wrapper in ref.wrappers)
         self.wrappers = sorted((w for w in wrappers if w.active), key=lambda w: w.precedence)
         self.holders = dict[int, Adapter]()
-        """By a tensor's id, the wrapper that claims it wherever it is."""
+        """The wrapper that claims a tensor wherever it is registered, by the tensor's id."""
         for wrapper in reversed(self.wrappers):
             with wrapper.reading():
                 self.holders.update(dict.fromkeys(wrapper.prepare(), wrapper))
@@ -86,7 +86,7 @@ class GroupResolver:
                 self._meshes[placed.mesh] = MeshView(placed.mesh, world.rank)
 
     def gradient_group(self) -> dist.ProcessGroup | None:
-        """The group that reduces gradients, whose count of collectives lines the ranks up."""
+        """Returns the group that reduces gradients, whose count of collectives labels checks."""
         if self.wrappers:
             return next(filter(None, (each.gradient_group() for each in self._readable)), None)
         if self._meshes or self._pipelined or not self._world.initialized:
@@ -94,12 +94,15 @@ class GroupResolver:
         return self._group or dist.group.WORLD
 
     def tensor_parallel_group(self) -> dist.ProcessGroup | None:
-        """That of the model's only mesh, if it has one axis and the model has no wrapper."""
+        """Returns the group of the only mesh, if it has one axis and there is no wrapper."""
         meshes = [] if self.wrappers else list(self._meshes)
         return meshes[0].get_group() if len(meshes) == 1 == meshes[0].ndim else None
 
     def resolve(self, ref: TensorRef, *, trained: bool, whole: bool = False) -> Resolution:
-        """`whole` says that each rank has loaded all of it, unless it has a wrapper or a mesh."""
+        """Returns the tensor's replica groups, or why it is not compared.
+
+        `whole` says that each rank has loaded all of it, unless it has a wrapper or a mesh.
+        """
         placed, holder = internals.mesh_placement(ref.tensor), self.holders.get(id(ref.tensor))
         for wrapper in (holder, *ref.wrappers) if holder else ref.wrappers:
             if wrapper.obstacle:
@@ -113,13 +116,13 @@ class GroupResolver:
                 return self._by_claim(placed, wrapper, claim)
         if whole and placed is None:
             replicas = self._of_group(self._group) if self._group else self._everyone
-            return _real([Replication(replicas, SyncMechanism.UNMANAGED)])
+            return _resolution([Replication(replicas, SyncMechanism.UNMANAGED)])
         if len(self._readable) < len(self.wrappers):  # It may be such a wrapper's shard.
             return _UNREADABLE
         return self._by_context(placed, trained)
 
     def holders_of_shards(self, ref: TensorRef) -> ReplicaGroup | None:
-        """The ranks that together hold one copy of the tensor."""
+        """Returns the ranks that together hold one copy of the tensor."""
         if placed := internals.mesh_placement(ref.tensor):
             axes = [a for a, each in enumerate(placed.placements) if internals.sharding_of(each)]
             return self._meshes[placed.mesh].along(axes)
@@ -137,7 +140,9 @@ class GroupResolver:
         for each in claim.others:
             replicas = self._of_group(each.group)
             found.append(Replication(replicas, each.sync, each.inferred, alias=each.alias))
-        return _real([*found, *self._on_mesh(placed), *self._inferred(placed, self._span(claim))])
+        return _resolution(
+            [*found, *self._on_mesh(placed), *self._inferred(placed, self._span(claim))]
+        )
 
     def _by_context(
         self,
@@ -146,7 +151,7 @@ class GroupResolver:
         sharder: Adapter | None = None,
         axis: int = 0,
     ) -> Resolution:
-        """For a tensor without a wrapper's group. `sharder` averages it on the mesh's `axis`."""
+        """Resolves a tensor without a wrapper's group. `sharder` averages it along `axis`."""
         sync = SyncMechanism.UNMANAGED if self.wrappers else SyncMechanism.NOBODY
         claims = self._outside_claims[trained]
         outer = None
@@ -165,10 +170,10 @@ class GroupResolver:
         if sharder and placed and placed.placements[axis].is_replicate():
             found = [self._reduced_by(sharder, found[0].replicas)]
         if outer:
-            return _real([*found, outer, *self._inferred(placed, outer.replicas)])
-        # A wrapper that claims nothing outside itself works on the mesh, and has passed this by.
+            return _resolution([*found, outer, *self._inferred(placed, outer.replicas)])
+        # A wrapper that claims nothing outside itself works on the mesh, and has left this out.
         left_out = sharder is None and None in claims
-        return _real([*found, *self._inferred(placed, None, left_out=left_out)])
+        return _resolution([*found, *self._inferred(placed, None, left_out=left_out)])
 
     @functools.cached_property
     def _everyone(self) -> ReplicaGroup:
@@ -179,7 +184,7 @@ class GroupResolver:
         return Replication(replicas, SyncMechanism.WRAPPER, reducer=number)
 
     def _on_mesh(self, placed: MeshPlacement | None) -> list[Replication]:
-        """The ranks along a DTensor's `Replicate` axes."""
+        """Returns the ranks along a DTensor's `Replicate` axes."""
         if placed is None:
             return []
         axes = [axis for axis, each in enumerate(placed.placements) if each.is_replicate()]
@@ -188,7 +193,7 @@ class GroupResolver:
     def _inferred(
         self, placed: MeshPlacement | None, known: ReplicaGroup | None, *, left_out: bool = False
     ) -> list[Replication]:
-        """The model's other ranks, along the axes that neither `placed` nor `known` covers."""
+        """Returns the ranks along the mesh axes that neither `placed` nor `known` covers."""
         if not self._meshes:
             return []
         covered = self._meshes[placed.mesh].ranks if placed else frozenset()
@@ -204,7 +209,7 @@ class GroupResolver:
 
 @functools.lru_cache(maxsize=8)
 def _product(groups: tuple[ReplicaGroup, ...], world: World) -> ReplicaGroup:
-    """The grid of ranks that up to two groups span, on the assumption that it is regular."""
+    """Returns the grid of ranks that up to two groups span, assuming that it is regular."""
     if len(groups) < 2:
         return groups[0] if groups else replicas_of([world.rank])
     first, second = groups
@@ -213,7 +218,7 @@ def _product(groups: tuple[ReplicaGroup, ...], world: World) -> ReplicaGroup:
     return replicas_of(ranks) if regular and 0 <= min(ranks) <= max(ranks) < world.size else first
 
 
-def _real(replications: Iterable[Replication]) -> Resolution:
+def _resolution(replications: Iterable[Replication]) -> Resolution:
     """Drops repeats, and groups of one rank."""
     real: dict[ReplicaGroup, Replication] = {}
     for each in replications:

@@ -28,7 +28,7 @@ class PlannedUnit:
     info: UnitInfo
     group: ReplicaGroup
     shards: dict[int, ShardInfo]
-    """By their places in the unit."""
+    """The shards that are compared, by their positions in the unit."""
     stack: Stack
 
 
@@ -61,7 +61,7 @@ class ShardPlanner:
         return [planned for planned in self._units.values() if planned.shards]
 
     def copies(self) -> dict[int, Hashable]:
-        """By the id of each gathered copy, the key of the shard that it stands for."""
+        """Maps the id of each gathered copy to the key of the shard that it stands for."""
         found = {}
         for planned in self._units.values():
             keys = planned.unit.keys()
@@ -69,9 +69,9 @@ class ShardPlanner:
         return found
 
     def add(self, ref: TensorRef, tensor: TensorInfo, holders: ReplicaGroup | None) -> bool:
-        """`holders` have the other shards. Returns whether the tensor is checked as a shard."""
+        """Adds the tensor if it is checked as a shard among `holders`, and says whether it is."""
         planned, place = self._places.get(ref.key, (None, 0))
-        # Of a tensor that is never gathered, its replicas tell all that its other shards could.
+        # If a tensor is never gathered, comparing its shards adds nothing to its replicas.
         if holders is None or (tensor.replications and not planned):
             return False
         if len(holders.ranks) < 2 or tensor.kind is not Kind.PARAMETER:
@@ -95,7 +95,7 @@ class ShardPlanner:
         return True
 
     def warnings(self, held_copies: Mapping[int, str]) -> Iterator[JobWarning]:
-        """`held_copies` are the names of the gathered copies that an optimizer holds."""
+        """Warns of `held_copies`, the names of the gathered copies that an optimizer holds."""
         if held_copies:
             yield JobWarning(
                 WarningCode.WEIGHTS_NOT_UPDATING,
@@ -106,7 +106,7 @@ class ShardPlanner:
             )
 
     def unread(self) -> Iterator[str]:
-        """What cannot be read of the gathers, and why."""
+        """Yields what cannot be read of the gathers, and why."""
         if self._obstacle:
             yield gathers_unread(self._obstacle)
 

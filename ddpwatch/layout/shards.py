@@ -19,11 +19,11 @@ Ranges = tuple[range, ...]
 
 
 class UnknownShardError(Exception):
-    """The message is the reason, worded to follow "not compared:"."""
+    """A shard's place is unknown. The message is the reason, worded to follow "not compared:"."""
 
 
 class AxisCut(NamedTuple):
-    """One axis, divided among `ranks` ranks, of which this one has the place `own`."""
+    """One axis, divided among `ranks` ranks, of which this one has the index `own`."""
 
     axis: int
     stripes: int
@@ -50,7 +50,7 @@ class ShardSpec:
 
     @classmethod
     def of(cls, placed: internals.MeshPlacement | None, local_shape: Sequence[int]) -> "ShardSpec":
-        """Raises UnknownShardError unless the local tensor is a plain piece of the whole."""
+        """Returns a DTensor's shard. Raises UnknownShardError unless that is a plain piece."""
         if placed is None:
             return cls.all_of(local_shape)
         if (coordinate := placed.mesh.get_coordinate()) is None:
@@ -68,7 +68,7 @@ class ShardSpec:
     def after(
         cls, cuts: Iterable[AxisCut], whole: Sequence[int], local_shape: Sequence[int]
     ) -> "ShardSpec":
-        """Raises UnknownShardError if what the cuts leave does not have the local shape."""
+        """Returns what the cuts leave. Raises UnknownShardError if that has another local shape."""
         axes = list(cls.all_of(whole).axes)
         for axis, stripes, count, own in cuts:
             cut = (_chunk(axes[axis], stripes, stripe) for stripe in range(stripes))
@@ -80,7 +80,7 @@ class ShardSpec:
 
     @classmethod
     def of_box(cls, box: Box, whole: Sequence[int]) -> "ShardSpec":
-        """The box must not be empty."""
+        """Returns the shard that is one box, which must not be empty."""
         runs = ((range(at, at + size),) for at, size in zip(box.offset, box.size, strict=True))
         return cls(tuple(whole), tuple(runs))
 
@@ -93,7 +93,7 @@ class ShardSpec:
         return math.prod(self.box) if self.window is None else len(self.window)
 
     def cut(self, tensor: Tensor, source: "ShardSpec") -> Tensor | None:
-        """This shard, cut from `tensor`, which holds `source`. None if some of it is not there."""
+        """Cuts this shard from `tensor`, which holds `source`. Returns None if some is missing."""
         if source.window is not None:
             return None
         for axis, (wanted, held) in enumerate(zip(self.axes, source.axes, strict=True)):
@@ -113,12 +113,12 @@ class ShardSpec:
         return _dense(tensor).permute(self._order).reshape(-1)[self.window.start : self.window.stop]
 
     def part(self, start: int, count: int) -> "ShardSpec":
-        """Some of its elements that follow each other."""
+        """Returns `count` consecutive elements of the flattened shard, from `start` on."""
         held = range(self.size) if self.window is None else self.window
         return replace(self, window=held[start : start + count])
 
     def boxes(self, data: Tensor) -> Iterator[tuple[Box, Tensor]]:
-        """The boxes of the whole tensor that it is made of, each with its view of `data`."""
+        """Yields the boxes of the whole tensor that it is made of, each with its view of `data`."""
         if self.window is None and all(len(runs) == 1 for runs in self.axes):  # The usual case.
             yield Box(tuple(runs[0].start for runs in self.axes), self.box), data
             return
@@ -167,7 +167,7 @@ def _dense(tensor: Tensor) -> Tensor:
 
 
 def _chunk(runs: Ranges, count: int, which: int) -> Ranges:
-    """As `torch.chunk` cuts: pieces of one size, then a short one, then empty ones."""
+    """Returns one piece. As in `torch.chunk`, the last pieces may be short or empty."""
     size = -(-sum(map(len, runs)) // count)
     return tuple(_slice(runs, which * size, (which + 1) * size))
 
@@ -180,7 +180,7 @@ def _slice(runs: Ranges, start: int, stop: int) -> Iterator[range]:
 
 
 def _joined(runs: Sequence[range]) -> Ranges:
-    """One spelling for each sequence of indices."""
+    """Joins adjacent ranges, so that each sequence of indices has only one form."""
     joined: list[range] = []
     for run in filter(None, runs):
         if joined and joined[-1].stop == run.start:

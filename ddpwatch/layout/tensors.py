@@ -3,11 +3,10 @@
 The listing runs at every check, since storage moves, objects are replaced and layers are added.
 """
 
-import fnmatch
 import math
 from collections import Counter
 from collections.abc import Container, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,7 +25,7 @@ _Substitutes = Mapping[tuple[int, str], Tensor | None]
 
 @dataclass(slots=True, eq=False)
 class TensorRef:
-    """A tensor under one of its paths. It is not frozen, since thousands are made per check."""
+    """A live tensor under one of its paths. It is not frozen, since a check makes thousands."""
 
     path: str
     kind: Kind
@@ -34,14 +33,17 @@ class TensorRef:
     """The object that an optimizer would hold."""
     data: Tensor
     module: nn.Module | None = None
-    """The one in which it is registered."""
+    """The module in which it is registered."""
     wrappers: tuple[Adapter, ...] = ()
-    """Those around it, innermost first."""
+    """The wrappers around it, innermost first."""
     owned: OwnedTensor | None = None
 
-    @property
-    def persistent(self) -> bool:
-        return self.module is None or internals.is_persistent(self.module, self.attribute)
+    # `distinct` sets these three, since a check needs them only if the model has changed.
+    names: tuple[str, ...] = ()
+    """Every name under which it is tied, as the bare model has them."""
+    paths: tuple[str, ...] = ()
+    """The paths that patterns are tried on: one for each place in which it is registered."""
+    persistent: bool = True
 
     @property
     def attribute(self) -> str:
@@ -49,18 +51,23 @@ class TensorRef:
 
     @property
     def key(self) -> Hashable:
-        """The same under each of its paths."""
+        """A key that is the same under each of the tensor's paths."""
         return (id(self.tensor), self.owned.paths) if self.owned else id(self.tensor)
 
+    @property
+    def is_placeholder(self) -> bool:
+        """Whether ZeRO-3 has emptied it, and no engine gives its partition."""
+        return not self.owned and bool(internals.placeholder_elements(self.tensor))
+
     def locate(self) -> ShardSpec:
-        """Which elements of the whole tensor this rank holds. Raises UnknownShardError."""
+        """Returns the shard that this rank holds. Raises UnknownShardError if that is not known."""
         if self.owned:
             return self.owned.locate()
         local_shape = shape_of(internals.local_tensor(self.data))
         return ShardSpec.of(internals.mesh_placement(self.tensor), local_shape)
 
     def whole_elements(self) -> int:
-        """Of the tensor of which this rank may hold only a shard."""
+        """Returns the size of the whole tensor, of which this rank may hold only a shard."""
         if self.owned:
             return math.prod(self.owned.shape)
         placed = internals.mesh_placement(self.tensor)
@@ -68,34 +75,17 @@ class TensorRef:
         return internals.placeholder_elements(self.tensor) or math.prod(shape)
 
 
-@dataclass(frozen=True, slots=True)
-class NamedTensor:
-    """One distinct tensor, with every name under which it is tied."""
-
-    ref: TensorRef
-    """The first, as seen from inside a wrapper if one holds it."""
-    paths: tuple[str, ...]
-    """Those that patterns are tried on: one for each place in which it is registered."""
-    names: tuple[str, ...]
-    """As the bare model has them."""
-    persistent: bool
-
-    def matches(self, pattern: str) -> bool:
-        names = (name for path in self.paths for name in (path, bare_name(path)))
-        return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in names)
-
-
 class TensorEnumerator:
     """Lists a model's tensors afresh at each call. A wrapper keeps its adapter between calls."""
 
     def __init__(self) -> None:
         self.adapters: dict[tuple[int, type], Adapter] = {}
-        """Those met in the last call."""
+        """The adapters of the wrappers that the last call met."""
 
     def refs(
         self, root: nn.Module, prefix: str = "", beside: Mapping[str, nn.Module] | None = None
     ) -> list[TensorRef]:
-        """With `prefix`, only the tensors of the module at that path, named as within it."""
+        """Lists the tensors. With `prefix`, it lists only that module's, named as within it."""
         walk = _ModuleWalk(self.adapters, bare_name(prefix))
         walk.visit(root, "", (), {})
         if prefix:
@@ -152,7 +142,10 @@ class _ModuleWalk:
 
 
 def _held_by(adapter: Adapter) -> tuple[list[OwnedTensor], _Substitutes]:
-    """Both or neither: with only the substitutes, the parameters would vanish from the model."""
+    """Returns the adapter's own tensors and its substitutes, or neither.
+
+    With only the substitutes, the parameters would vanish from the model.
+    """
     with adapter.reading():
         if not adapter.obstacle:
             return list(adapter.owned_tensors()), adapter.substitutes()
@@ -183,37 +176,42 @@ def first_visits(refs: Sequence[TensorRef]) -> list[TensorRef]:
     return list(firsts.values())
 
 
-def distinct(refs: Sequence[TensorRef]) -> list[NamedTensor]:
-    """A model's tensors are tied if they are the same object, or a wrapper lists them as one."""
+def distinct(refs: Sequence[TensorRef]) -> list[TensorRef]:
+    """Returns one ref for each tensor, with its `names`, `paths` and `persistent` set.
+
+    Tensors are tied if they are the same object, or if a wrapper lists them as one.
+    """
     # Reached outside its wrapper, a module shows views of what the wrapper has listed already.
     owned = {id(ref.tensor) for ref in refs if ref.owned}
-    tied: dict[Hashable, tuple[TensorRef, ...]] = {}
+    tied: dict[Hashable, list[TensorRef]] = {}
     for ref in refs:
         if ref.owned or id(ref.tensor) not in owned:
             place = ref.owned.paths if ref.owned else ref.path if ref.module is None else None
             key = id(ref.tensor) if place is None else (id(ref.tensor), place)
-            tied[key] = (*tied.get(key, ()), ref)
-    found = list(map(_named, tied.values()))
+            tied.setdefault(key, []).append(ref)
+    found = list(map(_first_of_tied, tied.values()))
     # A module of the user's that is called `module` can make two bare names alike.
-    uses = Counter(name for tensor in found for name in tensor.names)
-    for position, same in enumerate(tied.values()):
-        if any(uses[name] > 1 for name in found[position].names):
+    uses = Counter(name for ref in found for name in ref.names)
+    for ref, same in zip(found, tied.values(), strict=True):
+        if any(uses[name] > 1 for name in ref.names):
             names = (r.path if uses[name := bare_name(r.path)] > 1 else name for r in same)
-            found[position] = replace(found[position], names=tuple(dict.fromkeys(names)))
+            ref.names = tuple(dict.fromkeys(names))
     return found
 
 
-def _named(same: Sequence[TensorRef]) -> NamedTensor:
-    return NamedTensor(
-        next((ref for ref in same if ref.wrappers), same[0]),
-        tuple(ref.path for ref in first_visits(same)),
-        tuple(dict.fromkeys(bare_name(ref.path) for ref in same)),
-        any(ref.persistent for ref in same),
+def _first_of_tied(same: Sequence[TensorRef]) -> TensorRef:
+    """Prefers a ref from inside a wrapper, since the wrapper knows the tensor's replicas."""
+    first = next((ref for ref in same if ref.wrappers), same[0])
+    first.names = tuple(dict.fromkeys(bare_name(ref.path) for ref in same))
+    first.paths = tuple(ref.path for ref in first_visits(same))
+    first.persistent = any(
+        ref.module is None or internals.is_persistent(ref.module, ref.attribute) for ref in same
     )
+    return first
 
 
 def names_of(refs: Sequence[TensorRef], ids: Container[int]) -> frozenset[str]:
-    return frozenset(t.names[0] for t in distinct(refs) if id(t.ref.tensor) in ids)
+    return frozenset(ref.names[0] for ref in distinct(refs) if id(ref.tensor) in ids)
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
@@ -229,7 +227,7 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Enclosure:
-    """What is around a model."""
+    """The wrappers and the pipeline stage around a model."""
 
     root: nn.Module
     """The outermost wrapper, or the model itself."""
@@ -268,7 +266,7 @@ def search_enclosure(model: nn.Module) -> Enclosure:
     if root is model and members:  # Each model of a list may have a wrapper of its own.
         wrapped = {name: _own_wrapper(found, m) for name, m in members.items() if m is not None}
         if any(wrapper is not members[name] for name, wrapper in wrapped.items()):
-            root = internals.holding(wrapped)
+            root = internals.module_dict(wrapped)
     return Enclosure(root, prefix, pipelined)
 
 
@@ -278,7 +276,7 @@ def _outermost(wrappers: Sequence[Any], model: nn.Module) -> tuple[nn.Module, st
 
 
 def _own_wrapper(wrappers: Sequence[Any], model: nn.Module) -> nn.Module:
-    """The wrapper that holds the model and nothing else, or the model itself."""
+    """Returns the wrapper that holds the model and nothing else, or the model itself."""
     wrapper, prefix = _outermost(wrappers, model)
     return model if bare_name(prefix) else wrapper
 

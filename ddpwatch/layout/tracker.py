@@ -38,13 +38,13 @@ class LiveTensors:
 
     layout: Layout
     tensors: list[Tensor]
-    """One for each entry: the local data."""
+    """The local data of each entry."""
     parameters: list[Tensor]
-    """One for each slot: the optimizer's own object."""
+    """The optimizer's own objects, by optimizer index."""
     shard_parameters: list[Tensor]
-    """The same, for each of the layout's shards."""
+    """The object that an optimizer would hold for each of the layout's shards."""
     lone_shards: list[Tensor]
-    """The local data of those without a replica."""
+    """The local data of the shards that have no replica."""
 
 
 class LayoutTracker:
@@ -73,7 +73,7 @@ class LayoutTracker:
         return any(wrapper.gather_pending() for wrapper in self.late_gatherers)
 
     def finish_gather(self, group: dist.ProcessGroup | None = None) -> None:
-        """A collective of the group or the world, if one is pending."""
+        """Completes a pending gather, which is a collective of the group or the world."""
         for wrapper in self.late_gatherers:
             wrapper.finish_gather(members_of(group))
 
@@ -108,7 +108,7 @@ class LayoutTracker:
         return LiveTensors(
             plan.layout,
             tensors,
-            [held[position] for position in plan.slots],
+            [held[position] for position in plan.parameter_sources],
             [objects[at] for at in plan.shard_sources],
             [internals.local_tensor(data[at]) for s, at in shards if not s.tensor.replications],
         )
@@ -119,7 +119,7 @@ class LayoutTracker:
         return any(self._overrides.exclusion(bare_name(ref.path)) is None for ref in held)
 
     def parameters(self) -> list[tuple[TensorInfo, TensorRef]]:
-        """The model's own that are compared, as replicas or as they are gathered."""
+        """Returns the model's parameters that are compared, as replicas or as they are gathered."""
         if self.plan is None:
             return []
         refs, plan = self._refs(), self.plan
@@ -129,7 +129,7 @@ class LayoutTracker:
         return [(e, refs[at]) for e, at in pairs if e.kind is Kind.PARAMETER and at < len(refs)]
 
     def hookable(self) -> list[Tensor]:
-        """Compared parameters that can take a gradient hook: the optimizers', if they hold any."""
+        """Returns the compared parameters that can take a hook: the optimizers', if any."""
         trainable = ((e, ref) for e, ref in self.parameters() if e.trainable and e.nbytes)
         found = [(entry, ref.tensor) for entry, ref in trainable if keeps_hooks(ref)]
         return [p for entry, p in found if entry.slot is not None] or [p for _, p in found]
@@ -144,7 +144,10 @@ class LayoutTracker:
 
 
 def keeps_hooks(ref: TensorRef) -> bool:
-    """Once `Module.to` has swapped a hooked parameter, the user's later hooks on it never run."""
+    """Whether a gradient hook on it is safe.
+
+    Once `Module.to` has swapped a hooked parameter, the user's later hooks on it never run.
+    """
     if subclasses.dispatches(ref.tensor):  # fully_shard calls its DTensors' hooks by itself.
         return bool(ref.wrappers) and isinstance(ref.tensor, internals.dtensor_class())
     return not torch.__future__.get_swap_module_params_on_conversion()

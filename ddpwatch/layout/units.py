@@ -20,7 +20,7 @@ class Pass(enum.Enum):
     MANUAL = enum.auto()
     """The script has asked for it, outside a pass."""
     UNREAD = enum.auto()
-    """Such as a full-precision copy for a checkpoint, which the script may also write to."""
+    """The copy is not to be read: the script may write to it, as to one for a checkpoint."""
 
 
 class Origin(enum.Enum):
@@ -30,9 +30,9 @@ class Origin(enum.Enum):
     KEPT = enum.auto()
     """The unit was still gathered."""
     REGATHERED = enum.auto()
-    """From pieces of an earlier copy, as under an integer `reshard_after_forward`."""
+    """It is gathered from an earlier copy, as under an integer `reshard_after_forward`."""
     EARLY = enum.auto()
-    """From the shards, by a gather that began before the last optimizer step."""
+    """It is gathered from the shards, by a gather that began before the last optimizer step."""
 
 
 class GatheredTensor(NamedTuple):
@@ -41,15 +41,17 @@ class GatheredTensor(NamedTuple):
     parts: Sequence[Tensor]
     """The copy without its padding. An all-gather extension may gather several tensors."""
     slot: Tensor | None = None
-    """What this rank contributed to it. None if that is nothing, or not a cast of the shard."""
+    """This rank's slice of the copy. None if that is empty, or not a cast of the shard."""
     shard: Tensor | None = None
     start: tuple[int, ...] = ()
-    """Of the slot within the copy. If the slot is flat, within the flattened copy."""
+    """Where that slice starts in the copy or, if the slice is flat, in the flattened copy."""
     written: bool = False
     """The model itself writes to the copy, as `Embedding(max_norm=...)` does."""
     outdated: bool | None = None
-    """If the copy is older than this call, whatever the origin: whether the shard is known to
-    have been written to since. If not, the script may as well have written to the copy."""
+    """Whether the shard is known to have been written to since the copy was gathered.
+
+    It is None if this call gathered the copy. If False, the script may have written to the copy.
+    """
 
 
 class UnknownUnitError(UnknownStackError):
@@ -60,10 +62,10 @@ class Unit:
     """Parameters that are gathered and freed together. An adapter makes one for each."""
 
     methods: ClassVar[tuple[str, ...]]
-    """Those of `owner` after which the copy is ready for the current stream."""
+    """The methods of `owner` after which the copy is ready for the current stream."""
     reshard: ClassVar[str]
     keeps_after_backward: ClassVar[str]
-    """These two are as in `UnitInfo`."""
+    """This and `reshard` are the words that messages take from `UnitInfo`."""
 
     reduces: ClassVar[str | None] = None
     """The method of `owner` that averages the gradients, if `local_gradient` works before it."""
@@ -74,32 +76,35 @@ class Unit:
     def __init__(self, owner: Any, device: torch.device, subject: Any = None) -> None:
         self.owner = owner
         self.device = device
-        """Of the copy. Offloaded shards are elsewhere."""
+        """The device of the gathered copy. Offloaded shards are elsewhere."""
         self.subject = subject
-        """If the owner serves many units, the first argument of the calls for this one."""
+        """The first argument of the calls for this unit, if the owner serves many units."""
         self.key = id(owner), id(subject)
 
     def info(self, path: str, module_class: str) -> UnitInfo:
-        """The arguments are those of the wrapper's module."""
+        """Describes the unit, given the path and the class of the wrapper's module."""
         return UnitInfo(path, module_class, self.reshard, self.keeps_after_backward)
 
     def shard_group(self) -> dist.ProcessGroup:
         raise NotImplementedError
 
     def keys(self) -> Sequence[Hashable]:
-        """For each parameter, the `TensorRef.key` of its shard."""
+        """Returns the `TensorRef.key` of each parameter's shard."""
         raise NotImplementedError
 
     def copies(self) -> Iterable[tuple[int, Tensor]]:
-        """What `model.parameters()` gives while the unit is gathered, with places in `keys`."""
+        """Yields the parameters that the model has while gathered, with their places in `keys`."""
         return ()
 
     def classify(self) -> tuple[Pass, Origin | None]:
-        """Just before each of `methods`, so it must be quick. None if it gathers nothing."""
+        """Says what the coming call of one of `methods` is for, and where its copy comes from.
+
+        The origin is None if it gathers nothing. This runs before each call, so it must be quick.
+        """
         raise NotImplementedError
 
     def note_update(self) -> None:
-        """After each optimizer step, so it must be quick too."""
+        """Is called after each optimizer step, so it must be quick too."""
 
     def stays_gathered(self) -> bool:
         """Whether the forward pass that is beginning will leave a copy behind."""
@@ -109,19 +114,19 @@ class Unit:
         raise NotImplementedError
 
     def is_training(self) -> bool:
-        """False after `model.eval()`."""
+        """Whether the module is in training mode."""
         raise NotImplementedError
 
     def shard_version(self) -> int:
-        """A number that changes with most writes to all the shards."""
+        """Returns a number that changes with most writes to all the shards."""
         raise NotImplementedError
 
     def gathered(self) -> Sequence[GatheredTensor]:
-        """Just after one of `methods`, in the order of `keys`."""
+        """Returns the gathered parameters in the order of `keys`, just after one of `methods`."""
         raise NotImplementedError
 
     def local_gradient(self, place: int) -> Tensor | None:
-        """This rank's own, of the whole parameter at this place in `keys`."""
+        """Returns this rank's own gradient of the whole parameter at this place in `keys`."""
         raise NotImplementedError
 
     def release(self) -> None:

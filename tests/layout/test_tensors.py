@@ -15,6 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import ddpwatch
 from ddpwatch.layout import tensors
+from ddpwatch.layout.model_tensors import matches
 from ddpwatch.layout.tensors import distinct, tensor_refs
 from tests.jobs.parts import require_fully_shard
 from tests.ranks import run_ranks
@@ -61,27 +62,40 @@ WRAPPERS = {
 }
 
 
-def _shards_are_in_place(rank, wrapper):
-    model = network(width=7)
-    whole = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    elements = {}
-    for tensor in distinct(tensor_refs(WRAPPERS[wrapper](model))):
-        shard, full = tensor.ref.locate(), whole[tensor.names[0]]
-        local = getattr(tensor.ref.data, "_local_tensor", tensor.ref.data)
-        assert torch.equal(shard.cut(full, shard.all_of(full.shape)), local)
-        elements[tensor.names[0]] = shard.size
-    return elements
+def _place_shards(rank, wrappers):
+    """Returns, for each wrapper and tensor, this rank's elements and whether they are in place."""
+    found = {wrapper: {} for wrapper in wrappers}
+    for wrapper in wrappers:
+        model = network(width=7)
+        whole = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+        for ref in distinct(tensor_refs(WRAPPERS[wrapper](model))):
+            shard, full = ref.locate(), whole[ref.names[0]]
+            local = getattr(ref.data, "_local_tensor", ref.data)
+            in_place = torch.equal(shard.cut(full, shard.all_of(full.shape)), local)
+            found[wrapper][ref.names[0]] = shard.size, in_place
+    return found
+
+
+@pytest.fixture(scope="module")
+def placed():
+    wrappers = list(WRAPPERS)
+    try:
+        require_fully_shard()
+    except pytest.skip.Exception:
+        wrappers.remove("fully_shard")
+    return [rank.value for rank in run_ranks(_place_shards, 2, wrappers)]
 
 
 @pytest.mark.parametrize(
     ("wrapper", "copies"), [("ddp", 2), ("fsdp1", 1), ("fully_shard", 1), ("tensor parallel", 1)]
 )
-def test_each_shard_knows_its_place_in_its_tensor(wrapper, copies):
+def test_each_shard_knows_its_place_in_its_tensor(placed, wrapper, copies):
     if wrapper == "fully_shard":
         require_fully_shard()
-    first, second = (rank.value for rank in run_ranks(_shards_are_in_place, 2, wrapper))
+    first, second = (rank[wrapper] for rank in placed)
     assert first.keys() == second.keys() == {"0.weight", "0.bias", "2.weight", "2.bias"}
-    assert first["0.weight"] + second["0.weight"] == copies * 7 * 6
+    assert all(in_place for _, in_place in (*first.values(), *second.values()))
+    assert first["0.weight"][0] + second["0.weight"][0] == copies * 7 * 6
 
 
 def _searches(rank):
@@ -118,7 +132,7 @@ def test_a_wrapper_that_is_garbage_is_not_found():
 def test_a_pattern_that_reaches_a_shared_module_by_a_later_path_does_not_match_it():
     model = nn.ModuleDict({"student": (shared := linear()), "teacher": shared})
     (tensor,) = distinct(tensor_refs(model))
-    assert tensor.matches("student.*") and not tensor.matches("teacher.*")
+    assert matches(tensor.paths, "student.*") and not matches(tensor.paths, "teacher.*")
 
 
 class Expert(nn.Linear):

@@ -1,4 +1,4 @@
-"""One file for each kind of wrapper. Every file here is imported, so none has to be registered."""
+"""The adapters, in one file for each library. Each file here is imported, so none is registered."""
 
 import importlib
 import pkgutil

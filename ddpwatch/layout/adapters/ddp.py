@@ -16,7 +16,7 @@ _REBROADCAST = Excluded("re-broadcast by DDP", final=True)
 
 
 class DDPAdapter(Adapter):
-    """Every tensor is replicated across the wrapper's process group."""
+    """The adapter for DDP, which replicates every tensor across its process group."""
 
     wrapper_class = ("torch.nn.parallel", "DistributedDataParallel")
     encloses = True
@@ -84,7 +84,7 @@ class DDPAdapter(Adapter):
 
 
 def _ignored_ids(ddp: Any) -> set[int]:
-    """The parameters and buffers that DDP was told to leave alone."""
+    """Returns the ids of the parameters and buffers that DDP was told to leave alone."""
     if not (names := getattr(ddp, "parameters_to_ignore", ())):
         return set()
     named = named_tensors(ddp.module)
@@ -95,7 +95,7 @@ def _ignored_ids(ddp: Any) -> set[int]:
 
 @or_none
 def _reduced_ids(ddp: Any) -> set[int]:
-    """The parameters that were trainable when DDP was built."""
+    """Returns the ids of the parameters that were trainable when DDP was built."""
     held = list(ddp._module_parameters)
     hooked = len(ddp.reducer.get_backward_stats())
     if hooked < len(held):
@@ -106,7 +106,7 @@ def _reduced_ids(ddp: Any) -> set[int]:
 
 
 class ReplicateAdapter(DDPAdapter):
-    """It builds a DDP, and so broadcasts the weights, only in its first forward pass."""
+    """The adapter for `replicate()`, which builds its DDP only in the first forward pass."""
 
     wrapper_class = ("torch.distributed._composable.replicate", "DDP")
     encloses = False

@@ -30,11 +30,14 @@ _FORWARD, _BACKWARD, _SHARDS, _KEPT = Pass.FORWARD, Pass.BACKWARD, Origin.SHARDS
 _in_backward = internals.in_backward
 
 _FOLLOWED = 2
-"""Of the persistent modules, and of the others. A model has hundreds, and each reading costs."""
+"""How many persistent modules, and how many others, have each reuse of a copy read.
+
+A model has hundreds of modules, and each reading costs time.
+"""
 
 
 class DeepSpeedAdapter(EngineAdapter):
-    """Below ZeRO-3, each rank has the whole of every tensor, except for other ranks' experts."""
+    """The adapter for the engine. Below ZeRO-3, a rank has all but other ranks' experts."""
 
     wrapper_class = ("deepspeed.runtime.engine", "DeepSpeedEngine")
     stack = DEEPSPEED
@@ -55,7 +58,7 @@ class DeepSpeedAdapter(EngineAdapter):
 
     @property
     def whole_step(self) -> str:
-        """It goes on to clear the gradients, step the scheduler and count micro-batches."""
+        """The method that also clears gradients, steps the scheduler and counts batches."""
         return "train_batch" if hasattr(type(self.wrapper), "train_batch") else "step"
 
     def owned_tensors(self) -> list[OwnedTensor]:
@@ -72,7 +75,7 @@ class DeepSpeedAdapter(EngineAdapter):
         return list(found.values())
 
     def substitutes(self) -> Mapping[tuple[int, str], Tensor | None]:
-        """A partitioned parameter is empty at times, and at others a gathered copy."""
+        """Skips each partitioned parameter, which is either empty or a gathered copy."""
         return {(id(module), name): None for _, module, name, _ in self._partitioned()}
 
     def units(self) -> Iterator[Unit]:
@@ -105,7 +108,7 @@ class DeepSpeedAdapter(EngineAdapter):
                 yield tensor, dense
 
     def _partitioned(self) -> list[tuple[str, Any, str, Any]]:
-        """Each place at which such a parameter is registered: path, module, name, parameter."""
+        """Returns the path, module, name and parameter wherever a partitioned one is registered."""
         if not self.wrapper.zero_optimization_partition_weights():
             return []
         marked: list[tuple[str, Any, str, Any]] = [
@@ -126,12 +129,12 @@ def _locate(parameter: Any, window: range) -> ShardSpec:
 
 
 def _is_on_nvme(parameter: Any) -> bool:
-    """Its partition is then in memory only at times, in a buffer that others use too."""
+    """Whether its partition is in memory only at times, in a buffer that others use too."""
     return bool(parameter.ds_tensor.final_location == "nvme")
 
 
 def _own_shard(parameter: Any) -> tuple[int, Tensor]:
-    """Where this rank's partition starts, and its elements without the padding."""
+    """Returns where this rank's partition starts, and its elements without the padding."""
     partition = parameter.ds_tensor
     start = dist.get_rank(parameter.ds_process_group) * partition.ds_numel
     if _is_on_nvme(parameter):
@@ -140,7 +143,7 @@ def _own_shard(parameter: Any) -> tuple[int, Tensor]:
 
 
 def _zero3_units(engine: Any, shards: Sequence[OwnedTensor]) -> Iterator["ZeRO3Unit"]:
-    """A tied parameter belongs to the first module that has it."""
+    """Yields a unit for each module with parameters. A tied one belongs to its first module."""
     unclaimed, followed = {id(each.parameter): each for each in shards}, {False: 0, True: 0}
     owner = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
     releases = CallCounter(owner, "partition_all_parameters")
@@ -159,9 +162,10 @@ def _zero3_units(engine: Any, shards: Sequence[OwnedTensor]) -> Iterator["ZeRO3U
 
 
 class ZeRO3Unit(Unit):
-    """`owner` is the engine's `DeepSpeedZeRoOffload`, which gathers for every module.
+    """One module under ZeRO-3, whose parameters are gathered just before it runs.
 
-    Small parameters are persistent: each step ends by gathering them for the whole of the next.
+    `owner` is the engine's `DeepSpeedZeRoOffload`, which gathers for every module. Small parameters
+    are persistent: each step ends by gathering them for the whole of the next.
     """
 
     # The fetch within these runs without gradients, so an evaluation would look like training.
@@ -248,13 +252,16 @@ class ZeRO3Unit(Unit):
         dtypes = {whole.dtype, shard.dtype, getattr(parameter, "comm_dtype", whole.dtype)}
         if not self._exact or len(dtypes) > 1 or not shard.numel():
             return GatheredTensor([whole], written=written, outdated=outdated)
-        slot = whole.reshape(-1)[start : start + shard.numel()]
-        return GatheredTensor([whole], slot, shard, (start,), written, outdated)
+        own_slice = whole.reshape(-1)[start : start + shard.numel()]
+        return GatheredTensor([whole], own_slice, shard, (start,), written, outdated)
 
 
 class DeepSpeedOptimizerAdapter(OptimizerAdapter):
-    """The engine calls `step()` only after the last micro-batch. In fp32 without ZeRO, it uses
-    the torch optimizer as it is."""
+    """The adapter for ZeRO 1 to 3, and for the optimizers that keep master weights without ZeRO.
+
+    The engine calls `step()` only after the last micro-batch. In fp32 without ZeRO, it uses the
+    torch optimizer as it is.
+    """
 
     stack = DEEPSPEED
     optimizer_classes = (
@@ -312,12 +319,12 @@ class DeepSpeedOptimizerAdapter(OptimizerAdapter):
 
     @functools.cached_property
     def _kind(self) -> str | None:
-        """Its attributes cannot tell: a renamed one would make it pass for another kind."""
+        """The optimizer's class. If told by its attributes, a renamed one would mislead."""
         return DEEPSPEED.class_of(self.optimizer)
 
 
 def _flat_partitions(outer: Any) -> tuple[Any, Any, Any]:
-    """For each group: this rank's master weights, the parameters, and each rank's part of them."""
+    """Returns, by group, this rank's master weights, the parameters, and each rank's part."""
     if DEEPSPEED.class_of(outer) == "BF16_Optimizer":
         return outer.fp32_groups_flat_partition, outer.bf16_groups, outer.bf16_partitioned_groups
     parts = outer.parallel_partitioned_bit16_groups

@@ -26,7 +26,7 @@ FSDP_REDUCER = Reducer(
 
 
 class FSDP1Adapter(Adapter):
-    """One unit, whose parameters lie in a flat buffer of which each rank holds a slice."""
+    """The adapter for one unit, whose parameters lie in a flat buffer that the ranks divide."""
 
     wrapper_class = ("torch.distributed.fsdp", "FullyShardedDataParallel")
     encloses = True
@@ -71,7 +71,7 @@ class FSDP1Adapter(Adapter):
 
 
 def _slices(fsdp: Any) -> list[OwnedTensor]:
-    """The part of each original parameter that lies in this rank's shard."""
+    """Returns the part of each original parameter that lies in this rank's shard."""
     if fsdp._handle is None:  # The unit has no parameters.
         return []
     flat = fsdp._handle.flat_param
@@ -110,7 +110,7 @@ def _locate(flat: Any, index: int, start: int, numel: int) -> ShardSpec:
 
 
 def _views(fsdp: Any) -> list[tuple[int, str]]:
-    """The places at which views of the flat buffer may be registered as parameters."""
+    """Returns the places at which views of the flat buffer may be registered as parameters."""
     if fsdp._handle is None:
         return []
     flat = fsdp._handle.flat_param
@@ -122,7 +122,10 @@ def _views(fsdp: Any) -> list[tuple[int, str]]:
 
 
 class FSDP1Unit(Unit):
-    """`owner` is a `FlatParamHandle`. It gathers on a stream that the computation waits for."""
+    """One flat parameter, whose all-gather fills one buffer for all its parameters.
+
+    `owner` is a `FlatParamHandle`. It gathers on a stream that the computation waits for.
+    """
 
     methods = ("unshard",)
     reshard = "_handle.reshard(True)"

@@ -1,4 +1,4 @@
-"""`fully_shard`, the second FSDP."""
+"""The adapter for `fully_shard`, the second FSDP."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,14 +15,14 @@ from ddpwatch.layout.units import Unit
 
 
 class FSDP2Adapter(Adapter):
-    """One unit, whose parameters are DTensors. Under HSDP, the mesh's first axis replicates."""
+    """The adapter for one unit of DTensors. Under HSDP, the mesh's first axis replicates."""
 
     wrapper_class = ("torch.distributed.fsdp", "FSDPModule")
     precedence = 2
     reducer = FSDP_REDUCER
 
     def substitutes(self) -> Mapping[tuple[int, str], Tensor | None]:
-        """While the unit is gathered, the modules hold full copies in place of the shards."""
+        """Returns the shards, since the modules hold full copies while the unit is gathered."""
         return _shards(self.wrapper)
 
     def units(self) -> Iterator[Unit]:

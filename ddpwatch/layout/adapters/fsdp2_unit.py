@@ -16,7 +16,7 @@ _FORWARD, _BACKWARD, _SHARDS, _KEPT = Pass.FORWARD, Pass.BACKWARD, Origin.SHARDS
 
 
 class FSDP2Unit(Unit):
-    """`owner` is an `FSDPParamGroup`."""
+    """One `FSDPParamGroup`, the `owner`, whose all-gather fills a buffer for each parameter."""
 
     methods = ("wait_for_unshard",)
     reduces = "post_backward"
@@ -86,7 +86,7 @@ class FSDP2Unit(Unit):
 
 
 def current_shard(group: Any, parameter: Any) -> Tensor:
-    """A loader may replace a module's parameter. FSDP adopts the new one as it first gathers."""
+    """Returns the shard. A loader may have replaced it, which FSDP notices as it first gathers."""
     info = parameter._module_info
     adopted = group._reset_sharded_params
     shard: Tensor = parameter.sharded_param if adopted else getattr(info.module, info.param_name)
@@ -107,12 +107,12 @@ def _gathered(parameter: Any, rank: int) -> GatheredTensor:
         return GatheredTensor([whole], written=written)
     axis, start = parameter.fsdp_placement.dim, [0] * len(shape)
     start[axis] = rank * parameter.padded_sharded_param_size[axis]
-    slot = whole.narrow(axis, start[axis], shard.shape[axis])
-    return GatheredTensor([whole], slot, shard, tuple(start), written)
+    own_slice = whole.narrow(axis, start[axis], shard.shape[axis])
+    return GatheredTensor([whole], own_slice, shard, tuple(start), written)
 
 
 def _is_written(parameter: Any) -> bool:
-    """FSDP keeps the version at 0 as it gathers."""
+    """Whether the model writes to the gathered copy. FSDP keeps its version at 0 as it gathers."""
     copies = parameter._unsharded_param, parameter.all_gather_outputs[0]
     changed = any(not copy.is_inference() and internals.version_of(copy) for copy in copies)
     return changed or internals.renormalises(parameter._module_info.module)

@@ -35,15 +35,18 @@ _HIDING_MASTERS = (
 _PARALLEL_LAYERS = "megatron.core.tensor_parallel.layers"
 _EXPERTS = "megatron.core.transformer.moe.experts"
 _AXES = {"VocabParallelEmbedding": 0, "ColumnParallelLinear": 0, "RowParallelLinear": 1}
-"""These layers mark a matrix only as they give it initial values."""
+"""The axis that each of these layers splits. They mark a matrix only as they initialise it."""
 
 
 _MARKING = ("megatron.core.transformer.module", "megatron.core.extensions.transformer_engine")
-"""With `_PARALLEL_LAYERS`, the homes of the classes that mark each parameter that they split."""
+"""The modules, beside `_PARALLEL_LAYERS`, whose classes mark each parameter that they split."""
 
 
 class MegatronAdapter(EngineAdapter):
-    """Its data-parallel groups lie within one pipeline stage, and span context parallelism."""
+    """The adapter for the `DistributedDataParallel` around one model chunk.
+
+    Its data-parallel groups lie within one pipeline stage, and span context parallelism.
+    """
 
     wrapper_class = ("megatron.core.distributed", "DistributedDataParallel")
     stack = MEGATRON
@@ -109,7 +112,7 @@ class MegatronAdapter(EngineAdapter):
         return LateGathers(self.wrapper)
 
     def _require_marks(self) -> None:
-        """Without them, different parts of the model would be taken for replicas."""
+        """Raises if the marks are missing, since different parts would be taken for replicas."""
         ddp = self.wrapper
         named = [(p, t) for p, t in internals.named_tensors(ddp) if isinstance(t, nn.Parameter)]
         experts = [(path, tensor) for path, tensor in named if ".experts." in path]
@@ -134,7 +137,7 @@ class MegatronAdapter(EngineAdapter):
         return home not in _MARKING or name == "softmax_offset"
 
     def _tied(self) -> Iterator[tuple[int, tuple[OtherReplicas, ...]]]:
-        """The word embeddings, of which the last stage keeps a copy as its output layer."""
+        """Yields the word embeddings, of which the last stage keeps a copy as its output layer."""
         for _, each in internals.named_modules(self.wrapper):
             if group := vars(each).get("embd_group"):
                 model: Any = each
@@ -147,7 +150,10 @@ class MegatronAdapter(EngineAdapter):
 
 
 class LateGathers:
-    """A step updates this rank's part of each bucket. The next forward pass gathers the rest."""
+    """Tells whether a chunk's weights are final under `overlap_param_gather`.
+
+    A step updates this rank's part of each bucket. The next forward pass gathers the rest.
+    """
 
     def __init__(self, ddp: Any) -> None:
         self._ddp = ddp
@@ -155,14 +161,14 @@ class LateGathers:
         self._updated: bool | None = None
         """Whether a step has ended since the last one began. None if no step was seen."""
         self._stuck: list[Any] = []
-        """A CUDA graph replays their gathers, and not the Python code that resets their flags."""
+        """The bucket groups whose flags are never reset, since a CUDA graph replays them."""
 
     def note_step(self, *, ended: bool) -> None:
         self._updated = ended
         self._stuck = [group for group in self._groups if ended and _is_gathered(group)]
 
     def pending(self) -> list[Any]:
-        """The groups of buckets that may have yet to be gathered."""
+        """Returns the groups of buckets that may have yet to be gathered."""
         if self._updated is None:  # Then the flags do not tell a step from a backward pass.
             # Only a reduce-scatter fills this list, and layer-wise buckets may be all-reduced.
             updated = any(g.cached_grad_buffer_shard_list[0] is not None for g in self._groups)
@@ -186,7 +192,7 @@ class LateGathers:
 
 
 def _gather_now(group: Any) -> None:
-    """It leaves the flag and the gradients as they were: a step may yet come before forward."""
+    """Gathers, and restores the flag and the gradients, since a step may come before forward."""
     buckets = group.buckets if _gathers_into_gradients(group) else ()
     saved = [(bucket.grad_data, bucket.grad_data.clone()) for bucket in buckets]
     dispatched = group.param_gather_dispatched
@@ -197,7 +203,7 @@ def _gather_now(group: Any) -> None:
 
 
 def _gathers_into_gradients(group: Any) -> bool:
-    """Layer-wise Muon's compact buckets have no buffer for the weights to be gathered into."""
+    """Whether it lacks a buffer for the weights, as layer-wise Muon's compact buckets do."""
     return any(bucket.param_data is None for bucket in group.buckets)
 
 
@@ -206,7 +212,10 @@ def _is_gathered(group: Any) -> bool:
 
 
 class MegatronOptimizerAdapter(OptimizerAdapter):
-    """A chain has one member for the dense parameters, and one for the experts'."""
+    """The adapter for the plain, mixed-precision and distributed optimizers, and their chains.
+
+    A chain has one member for the dense parameters, and one for the experts'.
+    """
 
     stack = MEGATRON
     optimizer_classes = (
@@ -259,7 +268,7 @@ class MegatronOptimizerAdapter(OptimizerAdapter):
                 yield Partitioning(parameters, each.param_groups, each.data_parallel_group)
 
     def settings(self, group: dict[str, Any]) -> dict[str, Any]:
-        """A fused Adam counts steps in each group, unless this rank has no parameter in it."""
+        """Gives an empty group the others' step count, since a fused Adam does not count there."""
         if group["params"]:
             return group
         stepped = (g for g in self.optimizer.param_groups if g["params"] and "step" in g)
@@ -278,7 +287,7 @@ class MegatronOptimizerAdapter(OptimizerAdapter):
 
 
 def _members(optimizer: Any) -> Iterator[Any]:
-    """Those with a torch optimizer. A rank that trains nothing has a stub."""
+    """Yields the members that have a torch optimizer. A rank that trains nothing has a stub."""
     kind = MEGATRON.class_of(optimizer)
     if kind in (_CHAIN, _BY_LAYER):
         for inner in optimizer.chained_optimizers:
@@ -297,7 +306,7 @@ def _contents(optimizer: Any) -> Iterator[Any]:
 
 
 def _partitions(outer: Any) -> Iterator[Master]:
-    """Of a `DistributedOptimizer`. It cuts buckets, so a rank has parts of only some parameters."""
+    """Yields a `DistributedOptimizer`'s master weights, which cover parts of some parameters."""
     if getattr(outer.ddp_config, "use_megatron_fsdp", False):
         raise UnknownStackError("Megatron-FSDP is not supported")
     for number, group in enumerate(outer.param_groups):
@@ -318,7 +327,7 @@ def _partition(shard: Tensor, parameter: Any, group: dict[str, Any], ranges: Any
 
 
 def _by_layer(outer: Any) -> Iterator[Partitioning]:
-    """Of a `LayerWiseDistributedOptimizer`, which gives each parameter to one rank."""
+    """Yields how a `LayerWiseDistributedOptimizer` gives each parameter to one rank."""
     for experts, name in enumerate(("dp_cp", "expt_dp")):
         if by_rank := getattr(outer, f"{name}_params_list"):
             groups = [g for g in outer.param_groups if g.get("is_expert_parallel", 0) == experts]
@@ -330,7 +339,7 @@ def _by_layer(outer: Any) -> Iterator[Partitioning]:
 
 
 def _is_duplicated(module: Any) -> bool:
-    """Before megatron-core 0.21, such a layer of Transformer Engine is falsely marked as split."""
+    """Whether it is an unsplit `TELinear`, which megatron-core before 0.21 marks as split."""
     kinds = internals.loaded_class("megatron.core.extensions.transformer_engine", "TELinear")
     return type(module) in kinds and getattr(module, "parallel_mode", "") is None
 

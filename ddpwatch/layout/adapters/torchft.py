@@ -1,4 +1,4 @@
-"""torchft's `DistributedDataParallel`, whose replicas are in other worlds."""
+"""The adapter for torchft's `DistributedDataParallel`, whose replicas are in other worlds."""
 
 from torch import Tensor
 
@@ -8,7 +8,7 @@ from ddpwatch.layout.adapters.ddp import DDPAdapter
 
 
 class TorchFTAdapter(DDPAdapter):
-    """It holds a dummy process group. Each replica group has a store and ranks of its own."""
+    """The adapter that compares nothing: each replica group has a store and ranks of its own."""
 
     wrapper_class = ("torchft.ddp", "DistributedDataParallel")
 
