@@ -63,15 +63,15 @@ def _from_named(items: Iterable[Any], present: Container[int]) -> list[ModelTens
     spellings = defaultdict(set)
     for name in (name for tensor in found for name in tensor.names):
         spellings[bare_name(name)].add(name)
-    distinct: dict[Hashable, ModelTensor] = {}
+    merged: dict[Hashable, ModelTensor] = {}
     for tensor in found:
         names = tuple(n if len(spellings[bare_name(n)]) > 1 else bare_name(n) for n in tensor.names)
         key = (memory_of(tensor.data), tensor.shard) if tensor.held_as else tensor
         paths = tensor.paths or tensor.names
-        if first := distinct.get(key):
+        if first := merged.get(key):
             tensor, names, paths = first, first.names + names, first.paths + paths
-        distinct[key] = replace(tensor, names=tuple(dict.fromkeys(names)), paths=paths)
-    return list(distinct.values())
+        merged[key] = replace(tensor, names=tuple(dict.fromkeys(names)), paths=paths)
+    return list(merged.values())
 
 
 def _tensors_in(name: str, value: Any, present: Container[int]) -> Iterator[ModelTensor]:

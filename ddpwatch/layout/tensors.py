@@ -6,7 +6,7 @@ The listing runs at every check, since storage moves, objects are replaced and l
 import math
 from collections import Counter
 from collections.abc import Container, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -38,12 +38,12 @@ class TensorRef:
     """The wrappers around it, innermost first."""
     owned: OwnedTensor | None = None
 
-    # `distinct` sets these three, since a check needs them only if the model has changed.
-    names: tuple[str, ...] = ()
+    # Only `distinct` sets these three, since a check needs them only if the model has changed.
+    names: tuple[str, ...] = field(init=False, repr=False)
     """Every name under which it is tied, as the bare model has them."""
-    paths: tuple[str, ...] = ()
+    paths: tuple[str, ...] = field(init=False, repr=False)
     """The paths that patterns are tried on: one for each place in which it is registered."""
-    persistent: bool = True
+    persistent: bool = field(init=False, repr=False)
 
     @property
     def attribute(self) -> str:
