@@ -1,6 +1,7 @@
 """Train on three CPU ranks, plant a fault, and show what ddpwatch says."""
 
 import argparse
+import importlib
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -8,11 +9,15 @@ import signal
 import sys
 import tempfile
 import time
+from typing import Any
 
 from ddpwatch.cli import hide_numpy_warning
 from ddpwatch.core.options import DEFAULT_PORT, validated
 
 _RANKS = 3
+_FORKS = sys.platform == "linux"
+_SLOW_IMPORTS = ("ddpwatch.monitor", "torch._dynamo")
+"""Where it is safe to fork, the ranks share these, which take longer than the training."""
 _STEPS, _ONSET = 12, 8
 _FAULTS = {
     "bypass": f"From step {_ONSET} on, the script calls model.module(x) instead of model(x).",
@@ -33,7 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
     except ValueError as error:
         print(error, file=sys.stderr)
         return 2
-    context = multiprocessing.get_context("spawn")
+    context: Any = multiprocessing.get_context("fork" if _FORKS else "spawn")
+    _set_environment()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
@@ -41,6 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
             for rank in range(_RANKS)
         ]
         try:
+            for module in _SLOW_IMPORTS if _FORKS else ():
+                importlib.import_module(module)
             for process in ranks:
                 process.start()
             while not any(p.exitcode for p in ranks) and any(p.is_alive() for p in ranks):
@@ -55,8 +63,17 @@ def run(arguments: argparse.Namespace) -> int:
                     process.join()
 
 
+def _set_environment() -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A forked rank cannot use its parent's CUDA state.
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    for name in [name for name in os.environ if name.startswith("DDPWATCH_")]:
+        if name not in ("DDPWATCH_ADDRESS", "DDPWATCH_KERNEL"):  # They are meant for real jobs.
+            del os.environ[name]
+
+
 def _rank(rank: int, store: str, fault: str, port: int | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends it.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     hide_numpy_warning()
     sys.exit(_train(rank, store, fault, port))
 
@@ -70,10 +87,6 @@ def _train(rank: int, store: str, fault: str, port: int | None) -> int:
 
     from ddpwatch.monitor import attach
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    for name in [name for name in os.environ if name.startswith("DDPWATCH_")]:
-        if name not in ("DDPWATCH_ADDRESS", "DDPWATCH_KERNEL"):  # They are meant for real jobs.
-            del os.environ[name]
     torch.set_num_threads(1)
     file_store = dist.FileStore(store, _RANKS)
     dist.init_process_group("gloo", store=file_store, rank=rank, world_size=_RANKS)

@@ -1,5 +1,6 @@
 """`ddpwatch run` finds what a job trains, on two real ranks."""
 
+import functools
 import gc
 import inspect
 import os
@@ -42,6 +43,11 @@ def watched(rank, scenario):
     return [(monitor.reports, monitor.first_divergence) for monitor in running]
 
 
+@functools.cache
+def on_two_ranks(scenario):
+    return run_ranks(watched, 2, scenario)
+
+
 @pytest.mark.parametrize(
     ("scenario", "tensors"),
     [
@@ -64,7 +70,7 @@ def watched(rank, scenario):
     ],
 )
 def test_a_healthy_job_is_compared_and_in_sync(scenario, tensors):
-    for rank in run_ranks(watched, 2, scenario):
+    for rank in on_two_ranks(scenario):
         assert [reports[-1].compared_tensors for reports, _ in rank.value] == tensors
         for reports, _ in rank.value:
             assert {report.status for report in reports} == {"in_sync"}
@@ -92,7 +98,7 @@ def test_models_that_are_left_out_are_named():
     ],
 )
 def test_one_monitor_names_the_cause(scenario, cause, step, name):
-    for rank in run_ranks(watched, 2, scenario):
+    for rank in on_two_ranks(scenario):
         (report,) = [first for _, first in rank.value if first]
         assert report.cause == cause
         assert step in (None, report.step)
@@ -107,7 +113,7 @@ def test_one_monitor_names_the_cause(scenario, cause, step, name):
     ],
 )
 def test_what_the_launcher_leaves_out_is_not_put_down_to_ignore(scenario, reason):
-    for rank in run_ranks(watched, 2, scenario):
+    for rank in on_two_ranks(scenario):
         reasons = [each.reason for reports, _ in rank.value for each in reports[-1].uncompared]
         assert any(each.startswith(reason) for each in reasons)
         assert "ignore=" not in " ".join(reasons) + rank.output

@@ -1,12 +1,17 @@
 """What became of one fit, as plain data."""
 
+import gc
+import importlib
+import multiprocessing
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import torch.distributed as dist
 
 from ddpwatch import DivergenceError, Report
+from tests import ranks
 from tests.ranks import ROOT
 
 
@@ -58,7 +63,25 @@ def as_under_torchrun(rank):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(GROUP_RANK="0", TORCHELASTIC_RUN_ID="test")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=os.environ["RENDEZVOUS"].split(":")[-1])
+
+
+def run_jobs(module):
+    """Calls the module's `all_of_them` in two ranks, which share one import of its library.
+
+    That import takes longer than the jobs, and would also slow pytest's own process.
+    """
+    (parent,) = ranks.run_ranks(_import_and_fork, 1, module, store=None)
+    return parent.value
+
+
+def _import_and_fork(rank, module):
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+    gc.disable()  # It would walk the growing heap again and again.
+    jobs = importlib.import_module(module).all_of_them
+    gc.freeze()
+    gc.enable()
+    with mock.patch.object(ranks, "_context", lambda: multiprocessing.get_context("fork")):
+        return ranks.run_ranks(jobs, 2)
 
 
 class Unhookable:

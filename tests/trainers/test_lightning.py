@@ -4,21 +4,15 @@ import pytest
 
 from tests import network
 from tests.launch.test_script import python
-from tests.ranks import run_ranks
+from tests.trainers.outcomes import run_jobs
 
 # Not imported here, which would cost this process the seconds that the ranks pay anyway.
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="no lightning")
 
 
-def jobs(rank):
-    from tests.trainers import lightning_jobs
-
-    return lightning_jobs.all_of_them(rank)
-
-
 @pytest.fixture(scope="module")
 def ranks():
-    return run_ranks(jobs, 2)
+    return run_jobs("tests.trainers.lightning_jobs")
 
 
 @pytest.fixture(params=[0, 1])

@@ -2,7 +2,7 @@ import importlib.util
 
 import pytest
 
-from tests.ranks import run_ranks
+from tests.trainers.outcomes import run_jobs
 
 # Not imported here, which would cost this process the seconds that the ranks pay anyway.
 pytestmark = pytest.mark.skipif(
@@ -11,15 +11,9 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def jobs(rank):
-    from tests.trainers import transformers_jobs
-
-    return transformers_jobs.all_of_them(rank)
-
-
 @pytest.fixture(scope="module")
 def ranks():
-    return run_ranks(jobs, 2)
+    return run_jobs("tests.trainers.transformers_jobs")
 
 
 @pytest.fixture(params=[0, 1])
