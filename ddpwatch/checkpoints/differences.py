@@ -76,7 +76,7 @@ class Difference:
     words: str = ""
     """What a message says about it, beside the figures."""
     change: Change | None = None
-    """None if the values could not be compared."""
+    """The figures, or None if the values could not be compared."""
     kind: Kind = Kind.PARAMETER
     """What the tensor is to the model. A checkpoint alone does not tell."""
     held: int = 0

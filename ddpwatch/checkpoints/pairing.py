@@ -38,7 +38,7 @@ _EXPERT_PARTS = {
     "down_proj": (("down_proj",), ("w2",)),
     "up_proj": (("up_proj",),),
 }
-"""For each fused tensor of a model, the names that files may give the parts of one expert."""
+"""The names that files may give the parts of one expert, for each fused tensor of a model."""
 _RENAMED_BLOCKS = ((".block_sparse_moe.", ".mlp."), (".block_sparse_moe.gate.", ".mlp.router."))
 
 

@@ -47,7 +47,7 @@ class RankAnswer:
     unreadable: str = ""
     """Why the checkpoint could not be read."""
     failure: str = ""
-    """Any other error."""
+    """The description of any other error."""
     has_manifest: bool = False
     """There is no result yet, since that takes the other ranks' pieces."""
 

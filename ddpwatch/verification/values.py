@@ -10,9 +10,10 @@ from torch import Tensor
 from ddpwatch.checkpoints.containers import in_memory, on_cpu
 from ddpwatch.checkpoints.differences import Difference, DifferenceKind, measure
 from ddpwatch.checkpoints.stored import split_blocks
+from ddpwatch.core.fingerprint import Fingerprint
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import counted, listed
-from ddpwatch.fingerprints import Fingerprint, fingerprint, start
+from ddpwatch.fingerprints import fingerprint, start
 from ddpwatch.layout.model_tensors import ModelTensor
 from ddpwatch.layout.shards import ShardSpec
 from ddpwatch.verification.leftovers import Leftovers
