@@ -30,6 +30,8 @@ EMPTY_BUILD = """cmake_minimum_required(VERSION 3.24)
 project(empty NONE)
 file(TOUCH ${CMAKE_BINARY_DIR}/_native.so)
 """
+# Optimizing the kernels takes a minute. Every other test runs on a build that has done so.
+UNOPTIMIZED = 'set(CMAKE_CXX_FLAGS_RELEASE "-O0" CACHE STRING "")'
 
 PROBE = """
 import json, ddpwatch
@@ -93,6 +95,8 @@ def dist(tmp_path_factory):
     """An sdist, and a wheel built from that sdist on a machine without CUDA."""
     source = copy_source(tmp_path_factory.mktemp("source"))
     switches = {"CUDA_HOME": source / "absent", "DDPWATCH_CUDA": 0, "DDPWATCH_WERROR": 1}
+    switches["CMAKE_TOOLCHAIN_FILE"] = toolchain = source / "unoptimized.cmake"
+    toolchain.write_text(UNOPTIMIZED)
     run(sys.executable, "-m", "build", "--no-isolation", "-x", cwd=source, **switches)
     return source / "dist"
 
