@@ -50,6 +50,19 @@ def private():
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
+def current() -> int | None:
+    """Opens this thread's network for `enter`. Returns None where there are no namespaces."""
+    return os.open("/proc/thread-self/ns/net", os.O_RDONLY) if sys.platform == "linux" else None
+
+
+def enter(descriptor: int) -> None:
+    """Moves this thread into the network that `current` opened, unless it is there already."""
+    if os.path.samestat(os.fstat(descriptor), os.stat("/proc/thread-self/ns/net")):
+        return
+    if ctypes.CDLL(None, use_errno=True).setns(descriptor, _CLONE_NEWNET):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
 def can_bind(port: int) -> bool:
     with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
         return True

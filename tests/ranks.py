@@ -1,21 +1,24 @@
 """Real ranks in real processes: forked from a server that has imported torch, or under torchrun."""
 
 import contextlib
+import ctypes
 import datetime
 import functools
 import gc
 import multiprocessing
+import multiprocessing.connection
 import multiprocessing.forkserver
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
+import types
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 from tests import network
 
@@ -28,16 +31,6 @@ ENVIRONMENT = {
 }
 _RUN_SECONDS = 5 * network.PATIENCE
 """One run of the ranks may train a whole table of jobs, on cores that other tests share."""
-_PRELOADED = [
-    "torch._dynamo",
-    "torch.distributed._composable",
-    "torch.distributed.algorithms.ddp_comm_hooks",
-    "torch.distributed.fsdp",
-    "torch.distributed.optim",
-    "torch.distributed.tensor.parallel",
-    "ddpwatch.monitor",
-    "pytest",
-]
 
 
 @dataclass
@@ -65,24 +58,28 @@ class Rank:
 def _context():
     """The server stays in a private network, and so do all ranks."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
-    with network.private():
+    context.set_forkserver_preload(["tests.preloaded"])
+    with network.private(), mock.patch.dict(os.environ, environment()):
         multiprocessing.forkserver.ensure_running()
     return context
+
+
+def _write_output_to(path):
+    log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
 
 
 def _main(function, arguments, rank, world, rendezvous, folder):
     import torch
     import torch.distributed as dist
 
-    gc.freeze()  # The modules that pytest and torch hold would slow each search of the heap.
+    gc.freeze()  # The test's own imports would slow each search of the heap.
     os.chdir(folder)
     for name in [name for name in os.environ if name.startswith("DDPWATCH_")]:
         del os.environ[name]
     os.environ.update(ENVIRONMENT, RENDEZVOUS=rendezvous or "")
-    log = os.open(f"output-{rank}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
+    _write_output_to(f"output-{rank}")
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:
@@ -146,10 +143,13 @@ def _outcome(folder, rank):
 def _wait(processes, folder):
     """Stops at the first failure, since the other ranks may wait for that one."""
     deadline = time.monotonic() + _RUN_SECONDS
-    while time.monotonic() < deadline and any(p.is_alive() for _, p in processes):
-        if any(not p.is_alive() and (p.exitcode or _outcome(folder, r)[1]) for r, p in processes):
-            return
-        time.sleep(0.02)
+    running = {process.sentinel: (rank, process) for rank, process in processes}
+    while running and (left := deadline - time.monotonic()) > 0:
+        for sentinel in multiprocessing.connection.wait(running, left):
+            rank, process = running.pop(sentinel)
+            process.join()
+            if process.exitcode or _outcome(folder, rank)[1]:
+                return
 
 
 def environment(**more) -> dict[str, str]:
@@ -158,25 +158,67 @@ def environment(**more) -> dict[str, str]:
     return inherited | ENVIRONMENT | {"PYTHONPATH": path} | {k: str(v) for k, v in more.items()}
 
 
+def _python(arguments, folder, variables, log, namespace):
+    os.setsid()
+    if namespace:
+        network.enter(namespace.fileno())
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(variables)
+    _write_output_to(log)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(write_through=True)
+    sys.modules["__main__"] = main = types.ModuleType("__main__")
+    if arguments[0] == "-m":
+        sys.argv = arguments[1:]
+        code = f"import runpy; runpy._run_module_as_main({sys.argv[0]!r})"
+    else:
+        sys.argv, main.__file__ = arguments, arguments[0]
+        code = f"exec(compile({Path(main.__file__).read_text()!r}, __file__, 'exec'))"
+    # multiprocessing would end with os._exit, which skips atexit and the interpreter's shutdown.
+    failed = ctypes.pythonapi.PyRun_SimpleString(code.encode())
+    ctypes.pythonapi.Py_Exit(int(bool(failed)))
+
+
+def start_python(*arguments, folder, log, **variables) -> multiprocessing.Process:
+    """Starts `python -u SCRIPT ...` or `python -u -m MODULE ...`, with torch already imported.
+
+    The process leads a new session, joins the calling thread's network, appends both its streams
+    to the file `log`, and ends with a whole interpreter shutdown.
+    """
+    context, descriptor = _context(), network.current()
+    # Of all objects that hold a descriptor, multiprocessing passes on only its own.
+    namespace = descriptor and multiprocessing.connection.Connection(descriptor)
+    command = list(map(str, arguments)), folder, environment(**variables), log, namespace
+    Path(log).touch()
+    process = context.Process(target=_python, args=command)
+    process.start()
+    return process
+
+
+def torchrun_arguments(world=2) -> list[str]:
+    address = ["--master-addr=127.0.0.1", f"--master-port={network.free_port()}"]
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={world}", *address]
+
+
 def torchrun(*command, folder, world=2, **variables) -> subprocess.CompletedProcess:
-    """Runs a launch to its end, in a private network. `stdout` holds both streams."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world}"]
-    launcher += ["--master-addr=127.0.0.1", f"--master-port={network.free_port()}"]
-    with network.private():
-        process = subprocess.Popen(
-            [*launcher, *map(str, command)],
-            cwd=folder,
-            env=environment(**variables),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-    try:
-        output, _ = process.communicate(timeout=3 * network.PATIENCE)
-    finally:
-        process.send_signal(signal.SIGTERM)  # torchrun passes this on to its ranks.
+    """Runs a launch to its end, in a private network. `stdout` holds both streams.
+
+    Only the launcher is forked. Each rank is a new Python, which takes seconds to import torch.
+    """
+    with tempfile.NamedTemporaryFile("r") as log:
+        with network.private():
+            arguments = *torchrun_arguments(world), *command
+            process = start_python(*arguments, folder=folder, log=log.name, **variables)
+        try:
+            process.join(3 * network.PATIENCE)
+            code = process.exitcode
+        finally:
+            process.terminate()  # torchrun passes this on to its ranks.
+        output = log.read()
     print(output)
-    return subprocess.CompletedProcess(command, process.returncode, output)
+    assert code is not None, "the launch did not end"
+    return subprocess.CompletedProcess(command, code, output)
 
 
 def run_benchmark(script, *arguments):

@@ -4,7 +4,9 @@ import ast
 import subprocess
 import sys
 
-from tests.ranks import ROOT
+import ddpwatch
+from tests.ranks import ROOT, run_ranks
+from tests.training import network, sgd
 
 PACKAGE = ROOT / "ddpwatch"
 
@@ -28,11 +30,11 @@ def test_each_class_says_what_it_is():
     assert [node.name for node in classes if not ast.get_docstring(node)] == []
 
 
+def _modules_after_attach(rank):
+    ddpwatch.attach(model := network(), sgd(model)).detach()
+    return set(sys.modules)
+
+
 def test_no_training_library_is_imported():
-    code = """
-import sys, torch, ddpwatch
-model = torch.nn.Linear(2, 2)
-ddpwatch.attach(model, torch.optim.SGD(model.parameters()), port=None).detach()
-assert not {"deepspeed", "megatron", "torchft", "torchtitan", "trl"} & sys.modules.keys()
-"""
-    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+    (rank,) = run_ranks(_modules_after_attach, 1, store=None)
+    assert not {"deepspeed", "megatron", "torchft", "torchtitan", "trl"} & rank.value

@@ -1,4 +1,4 @@
-"""From a flipped bit in a torchrun job to Prometheus, Alertmanager and a webhook."""
+"""From a flipped bit in a training job to Prometheus, Alertmanager and a webhook."""
 
 import re
 import socket
@@ -64,8 +64,9 @@ def test_a_rank_that_stops_stepping_reaches_the_webhook(stack, launch):
 
 
 def raise_and_page(stack, launch, **options) -> None:
+    """torchrun ends all ranks when the first one fails, so none may raise before the scrape."""
     port = stack.ports.pop()
-    job = launch(port=port, on_divergence="raise", **options)
+    job = launch(torchrun=True, port=port, on_divergence="raise", **options)
     wait_until_seen_healthy(stack, job, "instance", f"127.0.0.1:{port}")
     job.tell("flip")
     assert job.wait() == {1}
@@ -86,7 +87,8 @@ def test_a_job_that_raises_waits_for_a_scrape_that_is_further_off_than_its_timeo
 
 
 def test_a_job_that_cannot_be_scraped_pages_through_the_pushgateway(stack, launch):
-    job = launch(port="off", pushgateway=stack.pushgateway, run="raises", on_divergence="raise")
+    options = {"port": "off", "pushgateway": stack.pushgateway, "run": "raises"}
+    job = launch(torchrun=True, on_divergence="raise", **options)
     job.tell("flip")
     assert job.wait() == {1}
     assert_paged(stack, run="raises", instance=socket.gethostname())
@@ -95,7 +97,7 @@ def test_a_job_that_cannot_be_scraped_pages_through_the_pushgateway(stack, launc
 def test_a_job_that_ends_normally_pages_nobody(stack, launch):
     """test_rules.py follows such jobs for another hour."""
     port, path = stack.ports.pop(), stack.textfiles / "ends.prom"
-    job = launch(port=port, pushgateway=stack.pushgateway, textfile=path, run="ends")
+    job = launch(torchrun=True, port=port, pushgateway=stack.pushgateway, textfile=path, run="ends")
     wait_until_seen_healthy(stack, job, "instance", f"127.0.0.1:{port}")
     job.finishes_unharmed()
     until(lambda: stack.values('ddpwatch_running{run="ends"}') == [0, 0], "its last words")
@@ -112,7 +114,7 @@ def test_ranks_under_join_page_nobody(stack, launch):
     port = stack.ports.pop()
     instance = f"127.0.0.1:{port}"
     of_job = f'{{instance="{instance}"}}'
-    job = launch(UNEVEN, torchrun=False, port=port)
+    job = launch(UNEVEN, port=port)
     wait_until_seen_healthy(stack, job, "instance", instance)
     for rank in (1, 0):
         job.tell(f"join-{rank}")

@@ -28,7 +28,7 @@ def steps_at(port: int) -> float:
 def test_port_in_use(launch, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as other:
         port = other.getsockname()[1]
-        job = launch(torchrun=False, port=port, textfile="job.prom")
+        job = launch(port=port, textfile="job.prom")
         job.finishes_unharmed()
     [line] = complaints(job)
     assert line.startswith(f"cannot serve metrics on 127.0.0.1 port {port}: the port is in use")
@@ -41,7 +41,7 @@ def test_pushgateway_down(launch):
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
         gateway = f"http://127.0.0.1:{refusing.getsockname()[1]}"
-        job = launch(torchrun=False, port=port, pushgateway=gateway)
+        job = launch(port=port, pushgateway=gateway)
         job.until(lambda: faults_at(port), "the fault to be counted")
         job.finishes_unharmed()
     [line] = complaints(job)
@@ -51,7 +51,7 @@ def test_pushgateway_down(launch):
 def test_unwritable_textfile(launch, tmp_path):
     (tmp_path / "file").touch()  # Permissions would not stop root.
     port, path = free_port(), tmp_path / "file" / "job.prom"
-    job = launch(torchrun=False, port=port, textfile=path)
+    job = launch(port=port, textfile=path)
     job.until(lambda: faults_at(port), "the fault to be counted")
     job.finishes_unharmed()
     [line] = complaints(job)
@@ -60,7 +60,7 @@ def test_unwritable_textfile(launch, tmp_path):
 
 def test_stalled_scraper(launch):
     port = free_port()
-    job = launch(torchrun=False, port=port)
+    job = launch(port=port)
     job.until(lambda: steps_at(port), "the first step")
     with contextlib.ExitStack() as stalled:
         for request in [b"", b"GET /met", b"GET /metrics HTTP/1.1\r\n\r\n"] * 10:
@@ -74,7 +74,7 @@ def test_stalled_scraper(launch):
 
 def test_forked_dataloader_workers(launch):
     port = free_port()
-    job = launch(SCRIPT, "--workers=2", torchrun=False, port=port)
+    job = launch(SCRIPT, "--workers=2", port=port)
     job.until(lambda: steps_at(port) > 25, "two sets of workers to come and go")
     job.finishes_unharmed()
     assert complaints(job) == []
@@ -82,7 +82,7 @@ def test_forked_dataloader_workers(launch):
 
 def test_forked_dataloader_workers_do_not_keep_a_killed_jobs_port(launch):
     port = free_port()
-    job = launch(SCRIPT, "--workers=2", torchrun=False, port=port)
+    job = launch(SCRIPT, "--workers=2", port=port)
     job.until(lambda: steps_at(port), "the first step")
     job.tell("hold")
     held = job.until(lambda: re.search(r"rank 0 holds workers (\d+) (\d+)\n", job.output), "pids")

@@ -5,17 +5,20 @@ import os
 import secrets
 import shutil
 import subprocess
-import sys
 
 import pytest
 
 from tests.network import PATIENCE
-from tests.ranks import environment
+from tests.ranks import start_python
 
 JOB = """
-import socket, sys, torch.distributed as dist, ddpwatch
+import ctypes, os, socket, sys, torch.distributed as dist, ddpwatch
+from tests import network
 from tests.training import flip, train, wrapped
-socket.sethostname(sys.argv[1])
+network.enter(os.open(f"/var/run/netns/{sys.argv[1]}", os.O_RDONLY))
+if ctypes.CDLL(None).unshare(0x04000000):  # CLONE_NEWUTS: a host name of its own.
+    sys.exit("cannot make a UTS namespace")
+socket.sethostname(sys.argv[2])
 dist.init_process_group("gloo")
 model, optimizer = wrapped()
 monitor = ddpwatch.attach(model, optimizer, every=2, port=9437, address="0.0.0.0")
@@ -25,8 +28,8 @@ if dist.get_rank():
 train(model, optimizer, 1)
 monitor.flush()
 if dist.get_rank():
-    from tests.network import scrape
-    print(monitor.first_divergence.step, scrape("http://192.0.2.1:9437/metrics").value("diverged"))
+    metrics = network.scrape("http://192.0.2.1:9437/metrics")
+    print(f"seen: {monitor.first_divergence.step} {metrics.value('diverged')}\\n", end="")
 dist.barrier()
 """
 
@@ -59,22 +62,16 @@ def hosts():
 
 def test_report_names_both_hosts_and_metrics_cross_the_wire(hosts, tmp_path):
     job = {"MASTER_ADDR": "192.0.2.1", "MASTER_PORT": 29500, "WORLD_SIZE": 2}
-    ranks = [
-        subprocess.Popen(
-            ["ip", "netns", "exec", host, "unshare", "--uts", sys.executable, "-c", JOB, name],
-            cwd=tmp_path,
-            env=environment(**job, RANK=rank, GLOO_SOCKET_IFNAME="wire"),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for rank, (host, name) in enumerate(zip(hosts, ["east", "west"], strict=True))
-    ]
-    try:
-        (_, log), (seen, errors) = (rank.communicate(timeout=PATIENCE) for rank in ranks)
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks] == [0, 0], log + errors
-    assert "rank 1 (west) against rank 0 (east)" in log
-    assert seen.split() == ["6", "1.0"]
+    script, ranks = tmp_path / "job.py", []
+    script.write_text(JOB)
+    logs = [tmp_path / name for name in ("east", "west")]
+    for rank, (host, log) in enumerate(zip(hosts, logs, strict=True)):
+        variables = job | {"RANK": rank, "GLOO_SOCKET_IFNAME": "wire"}
+        ranks.append(start_python(script, host, log.name, folder=tmp_path, log=log, **variables))
+    for rank in ranks:
+        rank.join(PATIENCE)
+        rank.kill()
+    east, west = (log.read_text() for log in logs)
+    assert [rank.exitcode for rank in ranks] == [0, 0], east + west
+    assert "rank 1 (west) against rank 0 (east)" in east
+    assert "seen: 6 1.0\n" in west
