@@ -40,10 +40,15 @@ def stage(rank):
     return model
 
 
+def eager(graph, _):
+    """Naming torch's own backend would make each rank import all of its backends."""
+    return graph.forward
+
+
 LAYOUTS = {
     "plain": lambda model: model,
     "DDP": DistributedDataParallel,
-    "compiled": lambda model: torch.compile(DistributedDataParallel(model), backend="eager"),
+    "compiled": lambda model: torch.compile(DistributedDataParallel(model), backend=eager),
     "FSDP1": jobs.fsdp1,
     "FSDP1, original parameters": lambda model: jobs.fsdp1(model, use_orig_params=True),
     "FSDP1, no shards": lambda model: jobs.fsdp1(model, "NO_SHARD", use_orig_params=True),
