@@ -33,6 +33,7 @@ from ddpwatch.runtime import hooks
 from ddpwatch.runtime.attach_spec import AttachSpec
 from ddpwatch.transport.barrier import SaveBarrier
 from ddpwatch.transport.collectives import open_transport
+from ddpwatch.transport.together import together
 from ddpwatch.verification import verify
 
 
@@ -76,8 +77,8 @@ class ManifestFiles:
         """Every rank must call it. `path` is None if there is known to be no manifest."""
         with self._diagnostics.guard(Stage.EXCHANGE, "cannot verify the resumed weights"):
             transport = open_transport(current_world(), None, devices_of(self._model))
-            own = self._read(path, checkpoint) if self._is_rank_0 else b""
-            if not (text := transport.broadcast(own, transport.root)):
+            text = together(transport, bytes, lambda _: self._read(path, checkpoint), senders=())
+            if not text:
                 return None
             saved = parse_manifest(json.loads(text), path or checkpoint)
             recorded = any(is_state(name) or saved.hyperparameters(name) for name in saved)

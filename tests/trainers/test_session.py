@@ -4,6 +4,7 @@ import importlib
 import sys
 from collections import OrderedDict
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -103,6 +104,23 @@ def test_only_the_users_own_error_passes_from_a_check():
     for rank in run_ranks(faults, 2):
         assert rank.value == ("diverged",)
         assert sum("cannot check the weights before saving" in line for line in rank.said) == 1
+
+
+def reading_the_manifest_fails(rank):
+    watch, (model, optimizer) = TrainerSession({}, manifests=True), training.wrapped()
+    watch.start(model, [optimizer], 0)
+    with mock.patch.object(ddpwatch.Manifest, "load", side_effect=MemoryError("planted")):
+        watch.verify_resume("manifest.json", "checkpoint")
+    watch.check(0)
+    watch.stop()
+    return watch.monitors[0].reports[-1].status
+
+
+def test_an_error_in_reading_a_manifest_leaves_no_rank_waiting():
+    for rank in run_ranks(reading_the_manifest_fails, 2):
+        assert rank.value == "in_sync"
+        (line,) = [line for line in rank.said if "cannot verify the resumed weights" in line]
+        assert "planted" in line
 
 
 class Lookahead(torch.optim.Optimizer):
