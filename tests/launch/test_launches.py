@@ -3,20 +3,20 @@
 import json
 import os
 import re
-import subprocess
-import sys
 
 import pytest
 
 from tests import network, ranks
-from tests.launch.test_script import assert_alike
+from tests.launch.test_script import assert_alike, python
 
 SCRIPT = """
-import os, sys
+import gc, os, sys
 assert "torch" not in sys.modules
+gc.disable()  # Collections would take a third of the imports' time.
 import torch
 import torch.distributed as dist
 from tests import training
+gc.freeze()
 
 def main(rank, world):
     dist.init_process_group("gloo", rank=rank, world_size=world)
@@ -62,6 +62,21 @@ def test_an_error_in_an_optimizers_constructor_has_its_usual_traceback(tmp_path)
     assert "empty parameter list" in assert_alike("train.py", folder=tmp_path).stderr
 
 
+def new_python(command, variables):
+    launch = python(*command, **variables)
+    return launch.returncode, launch.stderr
+
+
+def preloaded_python(command, variables):
+    log = variables["folder"] / "log"
+    process = ranks.start_python(*command, log=log, **variables)
+    try:
+        process.join(3 * network.PATIENCE)
+        return process.exitcode, log.read_text()
+    finally:
+        process.kill()
+
+
 @pytest.mark.parametrize(
     "method",
     ["spawn", *(pytest.param(m, marks=pytest.mark.extended) for m in ("fork", "forkserver"))],
@@ -69,17 +84,12 @@ def test_an_error_in_an_optimizers_constructor_has_its_usual_traceback(tmp_path)
 def test_processes_that_the_script_starts_are_watched(tmp_path, method):
     (tmp_path / "train.py").write_text(SPAWNING.replace('assert "torch" not in sys.modules', ""))
     variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": network.free_port()}
+    variables |= {"folder": tmp_path, "TMPDIR": tmp_path}
+    command = "-m", "ddpwatch", "run", "--every", "1", "train.py", method
+    # A parent that has imported torch already will do, where its children start afresh.
     with network.private():
-        launch = subprocess.run(
-            [sys.executable, "-m", "ddpwatch", "run", "--every", "1", "train.py", method],
-            cwd=tmp_path,
-            env=ranks.environment(TMPDIR=tmp_path, **variables),
-            capture_output=True,
-            text=True,
-            timeout=3 * network.PATIENCE,
-            check=False,
-        )
-    assert launch.returncode == 0, launch.stderr
+        code, output = (preloaded_python if method == "spawn" else new_python)(command, variables)
+    assert code == 0, output
     assert only_report(tmp_path) == (4, "gradients_not_reduced")
-    assert "never attached" not in launch.stderr
+    assert "never attached" not in output
     assert [name for name in os.listdir(tmp_path) if "ddpwatch" in name] == ["ddpwatch-reports"]

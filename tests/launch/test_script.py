@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from tests import ranks
+from tests import network, ranks
 
 NEVER = "ddpwatch: never attached"
 SELF_PORTRAIT = """
@@ -37,6 +37,7 @@ def python(*command, folder, **variables):
         env=ranks.environment(**variables),
         capture_output=True,
         text=True,
+        timeout=3 * network.PATIENCE,
         check=False,
     )
 
