@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -26,18 +25,19 @@ from ddpwatch.outputs.reporter import Reporter
 from ddpwatch.outputs.state import IDLE
 from ddpwatch.runtime import succession
 from ddpwatch.runtime.attach_spec import AttachSpec
+from ddpwatch.runtime.averagers import ScriptAveragers
 from ddpwatch.runtime.blocking import BlockingCheck
+from ddpwatch.runtime.engines import Engines, count_manual_step
 from ddpwatch.runtime.lifetime import Lifetime
 from ddpwatch.runtime.optimizers import WatchedOptimizers
 from ddpwatch.runtime.outstanding import OutstandingChecks
 from ddpwatch.runtime.stepper import Stepper
-from ddpwatch.sampling.gathers import GatherProbe
-from ddpwatch.sampling.record_builder import CheckRecords, RecordBuilder
+from ddpwatch.sampling.records import CheckRecords, RecordBuilder
 from ddpwatch.sampling.sampler import Sampler
 from ddpwatch.transport.collectives import open_transport
 from ddpwatch.transport.roll_call import roll_call
 from ddpwatch.verdict.analyzer import Analyzer
-from ddpwatch.verdict.results import GroupState, Verdict
+from ddpwatch.verdict.results import GroupState, RankLocal, Verdict
 
 _UNDATED = "cannot compare the step histories"
 
@@ -81,17 +81,14 @@ class Monitor:
         launched, options, world = spec.mid_step is not None, spec.options, current_world()
         for listener in attach_listeners:
             listener(launched)
-        succession.warn_if_freed(None)
-        for optimizer in spec.optimizers:
-            succession.release(optimizer)
+        succession.before_attach(spec.optimizers)
         callback = options.on_divergence if callable(options.on_divergence) else None
         if callback:  # It may hold the whole trainer, which the background threads must not.
             options = dataclasses.replace(options, on_divergence="warn")
         self._context = context = MonitorContext(world, options, Diagnostics(world.rank))
         optimizers = WatchedOptimizers(spec.optimizers)
         tracker = LayoutTracker(spec.model, world, spec.overrides)
-        gathers = GatherProbe(context.diagnostics)
-        sampler = Sampler(tracker, optimizers.named, options, gathers, context.diagnostics)
+        sampler = Sampler(tracker, optimizers.named, options, context.diagnostics)
         kernel, counter = fingerprints.prepare(devices_of(spec.model)), sampler.counter
         self._reporter = reporter = Reporter(context, counter, kernel)
         guard = functools.partial(context.diagnostics.guard, Stage.VERDICT, _UNDATED)
@@ -120,9 +117,11 @@ class Monitor:
         for warning in misspelt_variables() if reporter.exporter else ():
             diagnostics.once(warning, warning)
         self._lifetime = Lifetime(context, exchange, reporter, stepper)
-        stepper.hook()
+        for number, optimizer in optimizers.numbered().items():
+            stepper.hook(number, optimizer)
+        stepper.sources += [Engines(stepper, tracker), ScriptAveragers(stepper)]
         if spec.optimizers and not launched:  # `ddpwatch run` attaches to each new optimizer.
-            stepper.follow_successors(self, self._lifetime.end)
+            stepper.sources.append(succession.Succession(stepper, self, self._lifetime.end))
 
     @property
     def reports(self) -> list[Report]:
@@ -145,7 +144,7 @@ class Monitor:
 
     def step(self) -> None:
         """Counts a step that no hook saw. Call it where the replicas should agree."""
-        self._stepper.step()
+        count_manual_step(self._stepper)
 
     def flush(self) -> None:
         """Waits for the verdicts on this rank's checks, one `timeout` at most. Not a collective."""
@@ -172,26 +171,25 @@ class Monitor:
     def resync(self, source: int = 0) -> Report:
         """Makes the replicas equal to rank `source`, and checks. Every rank must call it."""
         sampler, world = self._sampler(), self._context.world
-        if isinstance(source, bool) or not isinstance(source, numbers.Integral):
-            raise TypeError(f"ddpwatch: source must be a global rank; got {source!r:.80}")
-        if not 0 <= source < world.size:
-            last = world.size - 1
-            raise ValueError(f"ddpwatch: source must be a rank from 0 to {last}; got {source}")
-        with self._roll_call("monitor.resync()"):
-            fingerprints.wait_for_devices(devices_of(sampler.tracker.model))
-            model = sampler.tracker.model
-            optimizers = repair.optimizers_to_repair(world, self._stepper.optimizers.named(), model)
+        tracker, diagnostics = sampler.tracker, self._context.diagnostics
+
+        def prepare() -> repair.TrainingState:
             self._finish_step(sampler)
-            diagnostics, live = self._context.diagnostics, sampler.tracker.live(optimizers)
+            optimizers = repair.optimizers_of(tracker.model, self._stepper.optimizers.named())
+            live = tracker.live(optimizers)
+            return repair.TrainingState(live, optimizers, [each.unit for each in tracker.units])
+
+        def rank_local() -> RankLocal:
             diagnostics.verdict_thread.call(self._analyzer.forget_unraised)
-            rank_local = diagnostics.verdict_thread.call(self._analyzer.rank_local)
-            units = [each.unit for each in sampler.tracker.units]
-            repair.resync(world, int(source), live, optimizers, rank_local, units)
-            if sampler.history:
-                sampler.history.restart()
+            return diagnostics.verdict_thread.call(self._analyzer.rank_local)
+
+        with self._roll_call("monitor.resync()"):
+            layout = repair.copy_from(source, world, tracker.model, prepare, rank_local)
+            for probe in sampler.probes:
+                probe.on_repair()
             report = self._check(raising=False)
         self._stepper.policy.reset()
-        if left := repair.beyond_repair(live.layout):
+        if left := repair.beyond_repair(layout):
             report = dataclasses.replace(report, warnings=(left, *report.warnings))
             if world.rank == 0:
                 diagnostics.once("beyond repair", left)
@@ -239,15 +237,13 @@ class Monitor:
         devices = devices_of(sampler.tracker.model)
         if not self._stepper.optimizers.named():  # Such calls may be all that it is used for.
             sampler.counter.backward.reset()
-        # A GPU that has failed delivers no earlier check either. `read` then raises its error.
-        with contextlib.suppress(fingerprints.DeviceError):
-            fingerprints.wait_for_devices(devices)
-            self._finish_step(sampler)
 
         def read() -> CheckRecords:
+            fingerprints.wait_for_devices(devices)  # A failed GPU delivers no earlier check either.
+            self._finish_step(sampler)
             auto_ignored = self._exchange.loop.worker.auto_ignored
             with fingerprints.blaming(devices):
-                return self._builder.read_check(sampler.on_demand(), auto_ignored)
+                return self._builder.read(sampler.on_demand(), auto_ignored)
 
         def publish(verdict: Verdict) -> Verdict:
             verdict = reporter.publish(verdict, between_steps=True)

@@ -31,21 +31,19 @@ from ddpwatch.core.context import MonitorContext, World
 from ddpwatch.core.detail import Detail
 from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.core.options import Options
-from ddpwatch.core.records import StepLabel
+from ddpwatch.core.records import Channel, StepLabel
 from ddpwatch.core.report import Report
 from ddpwatch.exchange.coordinator_driver import CoordinatorDriver
-from ddpwatch.exchange.coordinator_endpoint import CoordinatorEndpoint
+from ddpwatch.exchange.endpoints import CoordinatorEndpoint, WorkerEndpoint
 from ddpwatch.exchange.queues import NewCheck
 from ddpwatch.exchange.timing import Timing
 from ddpwatch.exchange.worker import Worker
-from ddpwatch.exchange.worker_endpoint import WorkerEndpoint
 from ddpwatch.layout import LayoutOverrides, LayoutTracker
 from ddpwatch.outputs.reporter import Reporter
-from ddpwatch.sampling.gathers import GatherProbe
-from ddpwatch.sampling.record_builder import CheckRecords, RecordBuilder
+from ddpwatch.sampling.probe import Update
+from ddpwatch.sampling.records import CheckRecords, RecordBuilder, Snapshot
 from ddpwatch.sampling.sampler import Sampler
 from ddpwatch.sampling.schedule import StepCounter
-from ddpwatch.sampling.snapshot import Snapshot
 from ddpwatch.transport.store import StoreClient
 from ddpwatch.verdict.analyzer import Analyzer
 from ddpwatch.verdict.results import Verdict
@@ -98,6 +96,14 @@ def connect() -> StoreClient:
     return StoreClient(lambda: dist.TCPStore("127.0.0.1", PORT))
 
 
+def checked_step(sampler: Sampler) -> Snapshot:
+    update = Update("", closure=False, ends_step=True, late=False)
+    sampler.before_update(update, checked=sampler.begin())
+    snapshot = sampler.after_update(update)
+    assert snapshot
+    return snapshot
+
+
 class Model:
     """Real records of a model under Adam, in mid-step, with its weights shifted as asked."""
 
@@ -117,11 +123,8 @@ class Model:
     def read(self, shift: int) -> tuple[Snapshot, CheckRecords]:
         for parameter, values in zip(self._parameters, self._values, strict=True):
             parameter.data = values + shift * 1e-4
-        self._sampler.begin()
-        self._sampler.read_inputs(closure=False)
-        snapshot = self._sampler.end()
-        assert snapshot
-        return snapshot, self._builder.read_check(snapshot, frozenset())
+        snapshot = checked_step(self._sampler)
+        return snapshot, self._builder.read(snapshot, frozenset())
 
 
 class ShardedModel:
@@ -136,17 +139,15 @@ class ShardedModel:
             fully_shard(module, mesh=mesh)
         optimizer = torch.optim.Adam(self._layers.parameters())
         tracker = LayoutTracker(self._layers, World(0, size, ""), LayoutOverrides())
-        probe = GatherProbe(Diagnostics())
-        sampler = Sampler(tracker, lambda: {"": optimizer}, Options(every=1), probe)
+        sampler = Sampler(
+            tracker, lambda: {"": optimizer}, Options(every=1, history=False), Diagnostics()
+        )
         sampler.at_attach()
         self._layers(torch.ones(1, 2)).sum().backward()
-        sampler.begin()
-        sampler.read_inputs(closure=False)
-        snapshot = sampler.end()
+        snapshot = checked_step(sampler)
         dist.destroy_process_group()
-        assert snapshot
         self.snapshot = snapshot
-        self.records = RecordBuilder("", 100).read_check(snapshot, frozenset())
+        self.records = RecordBuilder("", 100).read(snapshot, frozenset())
 
 
 class Rank:
@@ -156,15 +157,16 @@ class Rank:
         self.report: Report | None = None
         self._model, self._shift = model, 0
         info = model.records.info
-        groups = tuple(dataclasses.replace(g, by_collectives=True) for g in info.replica_groups)
-        self.info = dataclasses.replace(info, host=f"node{rank // 8}", replica_groups=groups)
+        groups = tuple(dataclasses.replace(g, by_collectives=True) for g in info.groups)
+        self.info = dataclasses.replace(info, host=f"node{rank // 8}", groups=groups)
         context, me = context_of(rank, size), typing.cast(Any, self)
         self.worker = Worker(context, WorkerEndpoint(context, connect(), 0), StepCounter(100), me)
         self.worker.builder = me
 
     def check(self, step: int, shift: int) -> None:
         summary = self._model.records.summary
-        digests = tuple(d._replace(weights=hash((step, shift)) % 2**64) for d in summary.digests)
+        weights = hash((step, shift)) % 2**64
+        digests = tuple((weights, *digest[Channel.WEIGHTS + 1 :]) for digest in summary.digests)
         label, self._shift = StepLabel(step, 0), shift
         self.summary = dataclasses.replace(summary, step=step, label=label, digests=digests)
         snapshot = dataclasses.replace(self._model.snapshot, step=step)

@@ -25,23 +25,23 @@ _Codec = tuple[_Convert, _Convert]
 _MAX_INFLATED = 1 << 30
 
 
-def dump(value: object, *, runs: bool = False) -> Any:
-    """With `runs`, sets of ranks are written as runs, not in full."""
+def dump(value: object, *, compact: bool = False) -> Any:
+    """With `compact`, sets of ranks become runs, and fields at their default are left out."""
     kind: Any = type(value)
-    return _codec(kind, runs)[0](value)
+    return _codec(kind, compact)[0](value)
 
 
-def load(kind: type[T], data: object, *, runs: bool = False) -> T:
+def load(kind: type[T], data: object, *, compact: bool = False) -> T:
     """Raises ValueError where `data` does not fit. Unknown keys are passed over."""
     annotation: Any = kind
     try:
-        return typing.cast(T, _codec(annotation, runs)[1](data))
+        return typing.cast(T, _codec(annotation, compact)[1](data))
     except (TypeError, OverflowError) as error:
         raise ValueError(str(error)) from error
 
 
 def encode(record: object) -> bytes:
-    return zlib.compress(json.dumps(dump(record, runs=True)).encode(), 1)
+    return zlib.compress(json.dumps(dump(record, compact=True)).encode(), 1)
 
 
 def decode(kind: type[T], data: bytes) -> T:
@@ -50,7 +50,7 @@ def decode(kind: type[T], data: bytes) -> T:
         text = inflater.decompress(data, _MAX_INFLATED)
         if not inflater.eof:
             raise ValueError("the record is cut short")
-        return load(kind, json.loads(text), runs=True)
+        return load(kind, json.loads(text), compact=True)
     except (zlib.error, RecursionError) as error:
         raise ValueError(str(error)) from error
 
@@ -81,9 +81,9 @@ def _ranks(value: Any) -> Ranks:
 
 
 @functools.cache
-def _codec(kind: Any, runs: bool) -> _Codec:
+def _codec(kind: Any, compact: bool) -> _Codec:
     if kind is Ranks:
-        if runs:
+        if compact:
             return to_runs, lambda data: from_runs(tuple(tuple(map(_int, r)) for r in _list(data)))
         return list, _ranks
     if kind in (int, str, bool):
@@ -94,22 +94,26 @@ def _codec(kind: Any, runs: bool) -> _Codec:
         return float, _float
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):  # Only `X | None` occurs.
-        write, read = _codec(arguments[0], runs)
+        write, read = _codec(arguments[0], compact)
         return lambda v: v if v is None else write(v), lambda d: d if d is None else read(d)
     if origin is tuple:  # Only `tuple[X, ...]` occurs.
-        write, read = _codec(arguments[0], runs)
+        write, read = _codec(arguments[0], compact)
         return lambda v: list(map(write, v)), lambda d: tuple(map(read, _list(d)))
     if issubclass(kind, enum.Enum):
         return lambda member: member.value, kind
-    return _record_codec(kind, runs)
+    return _record_codec(kind, compact)
 
 
-def _record_codec(kind: Any, runs: bool) -> _Codec:
+def _record_codec(kind: Any, compact: bool) -> _Codec:
     hints = typing.get_type_hints(kind)
-    fields = [(f.name, *_codec(hints[f.name], runs)) for f in dataclasses.fields(kind)]
+    fields = [(f.name, *_codec(hints[f.name], compact)) for f in dataclasses.fields(kind)]
+    omitted = {
+        f.name: f.default if compact else dataclasses.MISSING for f in dataclasses.fields(kind)
+    }
 
     def write_record(record: Any) -> Any:
-        return {name: write(getattr(record, name)) for name, write, _ in fields}
+        values = ((name, write, getattr(record, name)) for name, write, _ in fields)
+        return {name: write(value) for name, write, value in values if value != omitted[name]}
 
     def read_record(data: Any) -> Any:
         _dict(data)

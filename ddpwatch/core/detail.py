@@ -1,4 +1,4 @@
-"""The per-tensor records behind a digest. They are sent only if digests differ.
+"""The records behind a digest. They are sent only if digests differ.
 
 A model may have tens of thousands of tensors, so the records stay packed until one is looked at.
 """
@@ -8,10 +8,12 @@ import struct
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ddpwatch.core import codec
 from ddpwatch.core.fingerprint import Fingerprint
-from ddpwatch.core.records import Packing, Reducer, SyncMechanism
+from ddpwatch.core.hyperparameters import NamedValue
+from ddpwatch.core.records import Channel, Packing, Reducer, SyncMechanism
 from ddpwatch.core.report import Kind
 from ddpwatch.core.step_history import StepHistory
 from ddpwatch.core.sums import RECORD_BYTES, Sums
@@ -25,15 +27,14 @@ Then come the weight's Sums, the gradient's if the form says so, and a token for
 """
 TOKEN = struct.Struct("<Q")
 
+_MIN_REPRESENTATIVES, _MAX_REPRESENTATIVES = 3, 32
+_TENSOR_BUDGET = 32_000
 
-@dataclass(frozen=True)
-class NamedValue:
-    """A hyperparameter, or an entry of the optimizer's state."""
 
-    name: str
-    token: int
-    """Equal where the values are."""
-    text: str = ""
+def most_representatives(tensors: int) -> int:
+    """Returns how many ranks of a group with so many tensors may send a detail for one check."""
+    affordable = max(_MIN_REPRESENTATIVES, _TENSOR_BUDGET // max(tensors, 1))
+    return min(_MAX_REPRESENTATIVES, affordable)
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class WeightForm:
     persistent: bool = True
     trained: bool = False
     reducer: int | None = None
-    """Its wrapper's position in `DetailHeader.reducers`."""
+    """Its wrapper's position in `TensorTable.reducers`."""
     packing: Packing | None = None
     covered_bytes: int = 0
     """What the coverage loses if this group does not compare it."""
@@ -69,49 +70,68 @@ class WeightForm:
 
 
 @dataclass(frozen=True)
-class ShardSettings:
-    """How one rank updates its shards of these tensors."""
+class ChannelValues:
+    """The named values behind a channel's hash, such as hyperparameters."""
 
-    tensors: tuple[str, ...]
-    hyperparameters: tuple[NamedValue, ...]
+    channel: Channel
+    values: tuple[NamedValue, ...]
+    tensors: tuple[str, ...] = ()
+    """The shards that they apply to, if they do not apply to the whole group."""
     step: NamedValue | None = None
-    """The optimizer's own count for them."""
+    """The optimizer's own step count for those shards."""
     replicated: bool = False
+    """Those shards have replicas too."""
+
+
+@dataclass(frozen=True)
+class TensorTable:
+    """Says what a detail's rows stand for: replicas with their inputs, or gathered copies."""
+
+    keys: tuple[str, ...] = ()
+    """What pairs each tensor with its replicas: its name, unless they were declared."""
+    names: tuple[str, ...] = ()
+    """Empty if they are the keys."""
+    forms: tuple[WeightForm, ...] = ()
+    texts: tuple[NamedValue, ...] = ()
+    """The values of the state's tokens, where a few characters can give them."""
+    reducers: tuple[Reducer, ...] = ()
+    closure: bool = False
+    collectives: int = 0
+    """How many collectives the optimizer started within the step."""
+
+
+class TensorRows(NamedTuple):
+    """A table and its rows, which are made one by one as they are packed."""
+
+    table: TensorTable = TensorTable()
+    rows: Iterable[bytes] = ()
+    nbytes: int = 0
 
 
 @dataclass(frozen=True)
 class DetailHeader:
     """All of a detail but its rows."""
 
-    keys: tuple[str, ...]
-    """What pairs each tensor with its replicas: its name, unless they were declared."""
-    names: tuple[str, ...]
-    """Empty if they are the keys."""
-    forms: tuple[WeightForm, ...]
-    texts: tuple[NamedValue, ...] = ()
-    """For those tokens of the state whose value a few characters can say."""
-    hyperparameters: tuple[NamedValue, ...] = ()
-    reducers: tuple[Reducer, ...] = ()
-    closure: bool = False
-    collectives: int = 0
-    """Those that the optimizer started within the step."""
-    settings: tuple[NamedValue, ...] = ()
-    """Those of the hyperparameters that `Digest.settings` stands for."""
-    shards: tuple[ShardSettings, ...] = ()
-    """In a shard group, whose rows are the gathered copies."""
+    table: TensorTable = TensorTable()
+    values: tuple[ChannelValues, ...] = ()
     history: StepHistory | None = None
-    """If it was asked for."""
+    """None unless the coordinator asked for it."""
 
 
 def pack_row(form: int, hashes: tuple[int, int, int], sums: bytes, state: bytes) -> bytes:
     return _ROW.pack(form, *hashes) + sums + state
 
 
-def pack_detail(header: DetailHeader, rows: Iterable[bytes], size: int) -> bytearray:
-    """`size` is that of all rows. They may take many megabytes, so they are never copied."""
-    encoded = codec.encode(header)
+def pack_detail(
+    tensors: TensorRows, values: Iterable[ChannelValues] = (), history: StepHistory | None = None
+) -> bytearray:
+    """The rows may take many megabytes, so they are never copied."""
+    encoded, size = (
+        codec.encode(DetailHeader(tensors.table, tuple(values), history)),
+        tensors.nbytes,
+    )
     data, end = bytearray(size + len(encoded) + _TRAILER.size), 0
-    for row in rows:
+    for row in tensors.rows:
         start, end = end, end + len(row)
         data[start:end] = row
     data[size:] = encoded + _TRAILER.pack(size, zlib.crc32(memoryview(data)[:size]))
@@ -119,7 +139,7 @@ def pack_detail(header: DetailHeader, rows: Iterable[bytes], size: int) -> bytea
 
 
 class Detail:
-    """One rank's records of one replica group's tensors."""
+    """The tensors, values and step history behind one rank's digest of one group."""
 
     def __init__(self, data: bytes | bytearray) -> None:
         """`data` is as from `pack_detail`. Raises ValueError where it does not fit."""
@@ -128,20 +148,24 @@ class Detail:
             self.rows = memoryview(data)[:size]
             if zlib.crc32(self.rows) != checksum:
                 raise ValueError("a record's checksum is wrong")
-            self.header = codec.decode(DetailHeader, bytes(data[size : -_TRAILER.size]))
+            self._header = codec.decode(DetailHeader, bytes(data[size : -_TRAILER.size]))
+            self.table, self.history = self._header.table, self._header.history
             if sum(weight.form.row_bytes for weight in self) != size:
                 raise ValueError("a detail's rows do not fit its header")
         except (struct.error, IndexError) as error:
             raise ValueError("a record is cut short") from error
-        self._texts = {named.token: named.text for named in self.header.texts}
+        self._texts = {named.token: named.text for named in self.table.texts}
 
     def __iter__(self) -> Iterator["WeightRecord"]:
-        header, start = self.header, 0
-        sizes = [form.row_bytes for form in header.forms]
-        for key, name in zip(header.keys, header.names or header.keys, strict=True):
+        table, start = self.table, 0
+        sizes = [form.row_bytes for form in table.forms]
+        for key, name in zip(table.keys, table.names or table.keys, strict=True):
             number, weight_hash, _, _ = _ROW.unpack_from(self.rows, start)
-            yield WeightRecord(key, name, header.forms[number], weight_hash, self, start)
+            yield WeightRecord(key, name, table.forms[number], weight_hash, self, start)
             start += sizes[number]
+
+    def values(self, channel: Channel) -> list[ChannelValues]:
+        return [each for each in self._header.values if each.channel is channel]
 
     def text_of(self, token: int) -> str:
         return self._texts.get(token, "")
@@ -157,13 +181,13 @@ class WeightRecord:
     hash: int
     detail: Detail
     start: int
-    """Of its row."""
+    """Where its row begins."""
 
     def fingerprint(self) -> Fingerprint:
         return Fingerprint.from_sums(self.hash, self.sums(0))
 
     def checksums(self) -> tuple[int | None, int | None]:
-        """Of the entering weight, and of the gradient. The latter is 0 if it had none."""
+        """Returns those of the weight before the update and of the gradient (0 if it was None)."""
         _, _, entering, gradient = _ROW.unpack_from(self.detail.rows, self.start)
         form = self.form
         return entering if form.has_entering else None, gradient if form.has_gradient else None
@@ -183,5 +207,5 @@ class WeightRecord:
         return dict(zip(names, tokens, strict=True))
 
     def sums(self, index: int = 0) -> Sums:
-        """The weight's, or with 1 the gradient's."""
+        """Returns the weight's sums, or the gradient's if `index` is 1."""
         return Sums.unpack(self.detail.rows[self.start + _ROW.size :], index)

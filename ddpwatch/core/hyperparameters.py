@@ -1,16 +1,24 @@
-"""Tells the settings that change an update from those that ranks may hold differently."""
+"""Says which hyperparameters change an update, and when two values count as equal."""
 
 import array
 import contextlib
 from collections.abc import Iterable
-
-from ddpwatch.core.detail import NamedValue
-from ddpwatch.core.step_history import SETTINGS, HistoryHeader, Setting
+from dataclasses import dataclass
 
 _UPDATE_RULE = frozenset(
     {"lr", "weight_decay", "betas", "beta1", "beta2", "eps", "momentum", "dampening", "alpha"}
     | {"rho", "lr_decay", "nesterov", "amsgrad", "maximize", "centered", "step"}
 )
+
+
+@dataclass(frozen=True)
+class NamedValue:
+    """A hyperparameter, or an entry of the optimizer's state."""
+
+    name: str
+    token: int
+    """A hash of the exact value."""
+    text: str = ""
 
 
 def key_of(name: str) -> str:
@@ -24,7 +32,7 @@ def changes_update(name: str) -> bool:
 
 
 def matters(named: NamedValue) -> bool:
-    """Any other float may enter it too. A rank, a seed or a device is no float."""
+    """Whether it may enter the update. Any float may; a rank, a seed or a device does not."""
     is_float = _number(named.text) is not None and not named.text.lstrip("-").isdigit()
     return is_float or changes_update(named.name)
 
@@ -42,18 +50,18 @@ def equal(first: float, second: float) -> bool:
 
 
 def comparable(named: NamedValue) -> str:
-    """Equal for 0 and 0.0, and for a float and the float32 tensor that holds it."""
+    """Returns a text that is equal for equal values. Numbers are compared as in `rounded`."""
     number = _number(named.text)
-    return str(named.token) if number is None else f"{number:.6g}"
+    if number is None:
+        return str(named.token)
+    is_large_count = abs(number) > 2**24 and named.text.isdigit()  # Too large for a float32.
+    return f"={named.text if is_large_count else rounded([number]).hex()}"
 
 
-def recorded(header: HistoryHeader, group: int) -> dict[tuple[str, str], tuple[int, Setting]]:
-    """A group's settings in the step history and their words, by a key that all ranks share."""
-    found: dict[tuple[str, str], tuple[int, Setting]] = {}
-    for at, setting in enumerate(header.settings):
-        for anchor in (each for each in setting.anchors if each.group == group):
-            found.setdefault((anchor.tensor, key_of(setting.name)), (SETTINGS + at, setting))
-    return found
+def format_value(value: float) -> str:
+    """Returns enough digits to tell the value from any that is not `equal` to it."""
+    texts = (f"{value:.{digits}g}" for digits in (7, 8, 9))
+    return next((text for text in texts if equal(float(text), value)), repr(value))
 
 
 def _number(text: str) -> float | None:

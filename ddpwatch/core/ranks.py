@@ -76,21 +76,26 @@ def spell(ranks: Iterable[int], limit: int = 8) -> str:
 
 @dataclass(frozen=True)
 class ReplicaGroup:
-    """Ranks that must hold the same values. `key` names the group alike in every process."""
+    """Ranks that hold replicas of some tensors, or that each hold another shard of them."""
 
     key: int
+    """A hash of the other two fields, which names the group alike in every process."""
     ranks: Ranks = field(compare=False)
+    sharded: bool = field(default=False, compare=False)
 
 
 def replicas_of(ranks: Iterable[int]) -> ReplicaGroup:
-    ordered = ranks_of(ranks)
-    digest = hashlib.blake2b(repr(to_runs(ordered)).encode(), digest_size=8).digest()
-    return ReplicaGroup(int.from_bytes(digest, "little"), ordered)
+    return _group(ranks_of(ranks), sharded=False)
 
 
-def shard_group_of(ranks: ReplicaGroup) -> ReplicaGroup:
-    """The same ranks as holders of shards. They may also be a replica group, so the key differs."""
-    return ReplicaGroup(ranks.key ^ 1, ranks.ranks)
+def shard_group_of(group: ReplicaGroup) -> ReplicaGroup:
+    """Returns the same ranks as holders of shards."""
+    return _group(group.ranks, sharded=True)
+
+
+def _group(ranks: Ranks, *, sharded: bool) -> ReplicaGroup:
+    digest = hashlib.blake2b(repr((to_runs(ranks), sharded)).encode(), digest_size=8).digest()
+    return ReplicaGroup(int.from_bytes(digest, "little"), ranks, sharded)
 
 
 def includes(ranks: Ranks, rank: int) -> bool:

@@ -1,9 +1,11 @@
-"""What a rank tells about one check: its info, and a digest of each replica group."""
+"""What a rank tells about one check: its info, and a digest of each of its groups."""
 
+import enum
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ddpwatch.core.ranks import Ranks
+from ddpwatch.core.ranks import ReplicaGroup
 from ddpwatch.core.report import Kind, Uncompared
 from ddpwatch.core.shard_faults import ShardFault
 from ddpwatch.core.text import StrEnum
@@ -63,37 +65,52 @@ class StepLabel(NamedTuple):
     """Steps since that count last moved."""
 
 
-class Digest(NamedTuple):
-    """Five hashes that stand for all of a rank's tensors in one replica group.
+class Channel(enum.IntEnum):
+    """One kind of value that the ranks of a group compare. Its number is its place in a digest."""
 
-    In a shard group, the first three are of which gathers were read, of the gathered weights, and
-    of how many gathers there have been. The first is 0 if none was read.
-    """
+    WEIGHTS = 0
+    """The weights that the ranks compute with: replicas, or the gathered copies of shards."""
+    TENSORS = enum.auto()
+    """Which tensors WEIGHTS stands for: their names and shapes, or the gathers that were read."""
+    GRADIENTS = enum.auto()
+    """Left out if all are None or zero, since their agreement would prove nothing."""
+    GATHERS = enum.auto()
+    """How many gathers a shard group has made since attach."""
+    OPTIMIZER = enum.auto()
+    """All hyperparameters, and the optimizer's state. Of shards, only the state's step counts."""
+    SETTINGS = enum.auto()
+    """The hyperparameters that can change the update, in this step and in the steps before it."""
+    SAMPLES = enum.auto()
+    """The step history's last samples of the weights. Only the last check of a job has them."""
+    SAMPLE_POINT = enum.auto()
+    """Where those were taken. It is left out if unequal samples would not prove a divergence."""
 
-    layout: int
-    """The parameters' names, shapes and dtypes."""
-    weights: int
-    gradients: int
-    """0 if there are none, or all are zero: then their agreement proves nothing."""
-    optimizer: int
-    """Optimizer state and hyperparameters."""
-    settings: int = 0
-    """The hyperparameters that may change these tensors' update, in this step and earlier ones."""
+    @property
+    def width(self) -> int:
+        """The bytes of its hash. A collision hides a fault only in WEIGHTS."""
+        return 8 if self is Channel.WEIGHTS else 4
+
+
+WEIGHT_CHANNELS = (Channel.TENSORS, Channel.WEIGHTS)
+
+Digest = tuple[int, ...]
+"""One hash for each channel of one group, or 0 where a rank has read nothing."""
+
+
+def digest_of(hashes: Mapping[Channel, int]) -> Digest:
+    return tuple(hashes.get(channel, 0) % (1 << 8 * channel.width) for channel in Channel)
 
 
 @dataclass(frozen=True)
 class GroupInfo:
-    """One of a rank's replica groups or shard groups."""
+    """One of a rank's groups, and how its checks are matched with those of the other ranks."""
 
-    key: int
-    ranks: Ranks
+    group: ReplicaGroup
     by_collectives: bool
     """Its checks can be matched by their StepLabel."""
     tensors: int
-    sharded: bool = False
-    """Each of these ranks holds another part of the tensors."""
     lockstep: bool = False
-    """Its checks are matched by step, but unequal labels show that they come from unlike passes."""
+    """Its checks are matched by step, but unequal labels show that they follow different passes."""
 
 
 @dataclass(frozen=True)
@@ -147,7 +164,7 @@ class RankInfo:
     every: int
     joined: bool = False
     """The model has been under `Join`, so equal step counts do not mean equal progress."""
-    replica_groups: tuple[GroupInfo, ...] = ()
+    groups: tuple[GroupInfo, ...] = ()
     compared_tensors: int = 0
     compared_bytes: int = 0
     uncompared: tuple[Uncompared, ...] = ()
@@ -168,7 +185,7 @@ class CheckSummary:
     step: int
     label: StepLabel | None
     digests: tuple[Digest, ...]
-    """One for each of the rank's replica groups."""
+    """One for each of the info's groups."""
     offset: int = 0
     """How many steps this rank is known to have skipped."""
     regular: bool = True

@@ -1,7 +1,7 @@
 """What a rank records about every step, so that a divergence can be dated afterwards.
 
 A step is one row of 64-bit words, and a word is 0 where nothing was read. A *token* is the hash of
-a few elements of a tensor, with the flags of csrc/sample.h. docs/history.md explains the design.
+a few elements of a tensor, with the flags of csrc/sample.h. docs/reports.md says how it is used.
 """
 
 import struct
@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ddpwatch.core.hyperparameters import key_of
 from ddpwatch.core.records import Reducer, SyncMechanism
 
 MAX_ROWS = 2047
@@ -16,16 +17,16 @@ MAX_SENTINELS = 8
 MAX_SETTINGS = 16_000
 MAX_OPTIMIZERS = 8
 BASELINE_ROWS = 128
-"""So many steps before the last good check tell what differs between ranks by design."""
+"""How many steps before the last good check are read to learn what differs by design."""
 
-# The words of a row. Counts of collectives are 1 too high.
+# The words of a row. A count of collectives is stored as count + 1; 0 means not recorded.
 STEP = 0
 COLLECTIVES = 1
-"""Since attach, on the group that reduces gradients."""
+"""The collectives since attach, on the group that reduces gradients."""
 BEFORE_UPDATE = 2
-"""Those since the last step's update began."""
+"""The collectives since the last step's update began."""
 IN_BACKWARD = 3
-"""Those that DDP's last backward pass started once it had reached the first layer."""
+"""The collectives that DDP's last backward pass started once it had reached the first layer."""
 STEPPED, RESET = 4, 5
 """A bit for each optimizer that stepped, and for each whose state had been cleared or loaded."""
 LATE = 6
@@ -36,7 +37,7 @@ LAST_LAYERS = range(8, 12)
 CLEARED, HAS_STATE = 12, 13
 """A bit for each optimizer that had lost state since its last step, or else that had any state."""
 ENTERING, GRADIENT, LEAVING, STATE = (16 + n * MAX_SENTINELS for n in range(4))
-"""From each of these, tokens by sentinel."""
+"""Each of these begins a run of tokens, in the order of the sentinels."""
 STATE_ENTRIES = 2
 FIRST_LAYER = range(56, 88)
 """The token of its local gradient in each backward pass. The last word serves all later passes."""
@@ -54,12 +55,12 @@ def state_columns(sentinel: int) -> range:
 
 
 def setting_value(word: int) -> float:
-    """A value of 0 is held as -0."""
+    """A value of 0 is stored as -0, since a word of 0 means not recorded."""
     return float(struct.unpack("<d", word.to_bytes(8, "little"))[0]) + 0.0
 
 
 def is_informative(token: int) -> bool:
-    """Whether ranks prove anything by having it in common, as zeros and NaN do not."""
+    """Returns False for samples that are zero or NaN, whose equality proves nothing."""
     return token & (NON_ZERO | NON_FINITE) == NON_ZERO
 
 
@@ -87,9 +88,9 @@ class Sentinel:
 
     name: str
     links: tuple[SentinelLink, ...]
-    """There are none for a shard, which only shows NaN and Inf."""
+    """Empty for a shard, which is read only to find NaN and Inf."""
     optimizer: int | None = None
-    """The bit of the one that updates it."""
+    """The bit of the optimizer that updates it."""
     has_state: bool = False
 
 
@@ -120,16 +121,24 @@ class HistoryHeader:
     opaque: bool = False
     """The update has inputs that the rows lack, such as master weights."""
     reducers: int = 1
-    """The count within the backward pass shows only the first one's collectives."""
+    """How many reducers the model has. IN_BACKWARD counts only the first one's collectives."""
 
     @property
     def row_words(self) -> int:
         return SETTINGS + len(self.settings)
 
     def sentinels_in(self, group: int) -> Iterator[tuple[int, Sentinel, SentinelLink]]:
-        """Those of one replica group, each with its position and its link to that group."""
+        """Yields one replica group's sentinels, each with its position and its link."""
         for at, sentinel in enumerate(self.sentinels):
             yield from ((at, sentinel, link) for link in sentinel.links if link.group == group)
+
+    def settings_in(self, group: int) -> dict[tuple[str, str], tuple[int, Setting]]:
+        """Returns one group's settings and their words, by a key that all of its ranks share."""
+        found: dict[tuple[str, str], tuple[int, Setting]] = {}
+        for at, setting in enumerate(self.settings):
+            for anchor in (each for each in setting.anchors if each.group == group):
+                found.setdefault((anchor.tensor, key_of(setting.name)), (SETTINGS + at, setting))
+        return found
 
 
 @dataclass(frozen=True)
@@ -162,30 +171,3 @@ class StepHistory:
             raise ValueError("a step history does not fit its format")
         words = memoryview(data).cast("Q")
         return [words[start : start + width] for start in range(0, len(words), width)]
-
-
-@dataclass(frozen=True)
-class GroupEnd:
-    """Stands for a rank's last row, as far as one replica group or shard group goes."""
-
-    group: int
-    form: int
-    """A hash of what was sampled."""
-    token: int
-    exact: bool
-    """Unequal tokens of one form and one step prove a divergence."""
-    updates: int = 0
-    """A hash of the optimizers' settings since the last good check."""
-
-
-@dataclass(frozen=True)
-class LastStep:
-    """Stands for the end of a rank's history."""
-
-    step: int
-    collectives: int
-    groups: tuple[GroupEnd, ...]
-    batch: int = 0
-    """A hash of its own gradients in the last few steps, or 0. Equal batches make it equal."""
-    untouched: bool = False
-    """As the monitor stopped, the samples of the weights were still as this step had left them."""

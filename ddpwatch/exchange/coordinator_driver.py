@@ -8,10 +8,9 @@ from collections import deque
 from dataclasses import replace
 
 from ddpwatch.core.context import MonitorContext
-from ddpwatch.exchange.coordinator.commands import Command, Fault, Publish
 from ddpwatch.exchange.coordinator.coordinator import Coordinator, Input
-from ddpwatch.exchange.coordinator_endpoint import CoordinatorEndpoint
-from ddpwatch.exchange.messages import CoordinatorMessage, ErrorCount
+from ddpwatch.exchange.endpoints import CoordinatorEndpoint
+from ddpwatch.exchange.messages import Command, CoordinatorMessage, ErrorCount, Fault, Publish
 from ddpwatch.exchange.queues import Outputs
 from ddpwatch.exchange.timing import Timing
 from ddpwatch.exchange.worker import Worker
@@ -64,17 +63,17 @@ class CoordinatorDriver:
         self._send_ready(everything=True)
         self._endpoint.send(CoordinatorMessage(closing=True))
         self._endpoint.write_queued()
-        self._worker.send_ending(finished=True)
+        self._worker.send_last_check(finished=True)
         deadline = time.monotonic() + timeout
         self._received += self._endpoint.receive()
         while not self._endpoint.all_exited and time.monotonic() < deadline:
             time.sleep(_EXIT_POLL_SECONDS)
             self._received += self._endpoint.receive()
-        self._compare_endings()
+        self._compare_last_checks()
         if self._endpoint.all_exited:
             self._endpoint.clear()
 
-    def _compare_endings(self) -> None:
+    def _compare_last_checks(self) -> None:
         end = functools.partial(self._coordinator.end, self._received, self._clock())
         for command in self._diagnostics.verdict_thread.call(end):
             if isinstance(command, Publish):

@@ -1,11 +1,27 @@
-"""What ranks say to each other through the store."""
+"""What the workers and the coordinator say to each other, and how that is written as bytes."""
 
+import contextlib
+import functools
+import operator
+import struct
+import typing
+import zlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from ddpwatch.core import codec
 from ddpwatch.core.diagnostics import Stage
-from ddpwatch.core.ending import RankEnding
+from ddpwatch.core.last_check import LastCheck
 from ddpwatch.core.ranks import NOBODY, Ranks
-from ddpwatch.core.records import CheckSummary, RankInfo
+from ddpwatch.core.records import (
+    BATCH_STEPS,
+    BatchSign,
+    Channel,
+    CheckSummary,
+    Digest,
+    RankInfo,
+    StepLabel,
+)
 from ddpwatch.core.report import Report
 from ddpwatch.core.text import StrEnum
 from ddpwatch.core.warnings import JobWarning
@@ -31,7 +47,7 @@ class DigestMessage:
 
     rank: int
     version: int
-    """That of the RankInfo which says what the digests stand for."""
+    """The version of the RankInfo that says what the digests stand for."""
     summary: CheckSummary
     after_gap: bool = False
     """The rank had to drop a check since it last sent digests."""
@@ -48,7 +64,7 @@ class Activity(StrEnum):
     SKIPPING = "skipping"
     """Its backward passes go on, and it has made no step for as long as a check takes to come."""
     STALLED = "stalled"
-    """The same, for so long that nothing seems to step there."""
+    """It has made so many backward passes without a step that nothing seems to step there."""
     EXITED = "exited"
 
 
@@ -61,7 +77,7 @@ class PositionMessage:
     count: int | None = None
     collectives: int | None = None
     since: int = -1
-    """With `collectives`, a StepLabel."""
+    """It makes a StepLabel together with `collectives`."""
     unseen: JobWarning | None = None
     """Why it is stalled, if that is known."""
 
@@ -86,19 +102,24 @@ class ErrorCount:
 
 
 @dataclass(frozen=True)
-class EndingMessage:
-    """A rank's ending. Its records lie in the store, in so many parts."""
+class LastCheckMessage:
+    """A rank's last check. Its details lie in the store, in so many parts."""
 
-    ending: RankEnding
+    check: LastCheck
     parts: int = 0
 
     @property
     def rank(self) -> int:
-        return self.ending.rank
+        return self.check.rank
 
 
 WorkerMessage = (
-    RankInfoMessage | DigestMessage | PositionMessage | DetailMessage | ErrorCount | EndingMessage
+    RankInfoMessage
+    | DigestMessage
+    | PositionMessage
+    | DetailMessage
+    | ErrorCount
+    | LastCheckMessage
 )
 
 # From the coordinator to all workers
@@ -150,3 +171,139 @@ class CoordinatorMessage:
     paused: bool = False
     """Rank 0's training thread is behind. The open checks wait for it, but no step does."""
     closing: bool = False
+
+
+# From the coordinator to its driver, which is in the same process
+
+
+@dataclass(frozen=True)
+class Publish:
+    """Report the verdict on rank 0, then send it to all ranks."""
+
+    verdict: Verdict
+    finished: tuple[FinishedCheck, ...]
+    commit_steps: range | None = None
+    """The ranks wait at these steps. If none has timed out yet, commit them all to raising."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Log and count an exception."""
+
+    stage: Stage
+    error: Exception
+    what: str | None = None
+
+
+Command = CoordinatorMessage | Publish | Fault | ErrorCount
+"""A CoordinatorMessage is to be sent to all ranks, and an ErrorCount added to the metrics."""
+
+
+@contextlib.contextmanager
+def faults_into(commands: list[Command], stage: Stage) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        commands.append(Fault(stage, error))
+
+
+# Messages as bytes. Nothing is unpickled, and whatever does not fit raises ValueError.
+
+_MAGIC = b"\xdd\x06"
+"""The second byte is the protocol's version."""
+_FRAME = struct.Struct("<2sBII")
+_HEAD = struct.Struct(f"<IHB6si6sII{BATCH_STEPS}h")
+"""The counts of steps and of collectives have six bytes each."""
+_MASK_BYTES = (len(Channel) + 7) // 8
+"""A digest is a mask with a bit for each channel, and then the hashes that are not 0."""
+_KINDS: tuple[type[WorkerMessage], ...] = typing.get_args(WorkerMessage)
+_HAS_LABEL, _REGULAR, _AFTER_GAP, _WAITING, _ALARM = 1, 2, 4, 8, 16
+
+VERSIONS = 1 << 16
+
+
+def frame(message: WorkerMessage) -> bytes:
+    """Many ranks append their frames to one key."""
+    body = _pack(message) if isinstance(message, DigestMessage) else codec.encode(message)
+    return _FRAME.pack(_MAGIC, _KINDS.index(type(message)), len(body), zlib.crc32(body)) + body
+
+
+def unframe(data: bytes) -> Iterator[WorkerMessage | ValueError]:
+    """Damage costs the frames that it touches and no others."""
+    start = 0
+    while start < len(data):
+        try:
+            message, start = _read_frame(data, start)
+            yield message
+        except ValueError as error:
+            yield error
+            if (start := data.find(_MAGIC, start + 1)) < 0:
+                return
+
+
+def _read_frame(data: bytes, start: int) -> tuple[WorkerMessage, int]:
+    try:
+        magic, kind, size, checksum = _FRAME.unpack_from(data, start)
+        start += _FRAME.size
+        if magic != _MAGIC or kind >= len(_KINDS) or start + size > len(data):
+            raise ValueError("not a record of this version of ddpwatch")
+        body = data[start : start + size]
+        if zlib.crc32(body) != checksum:
+            raise ValueError("a record's checksum is wrong")
+        packed = _KINDS[kind] is DigestMessage
+        return _unpack(body) if packed else codec.decode(_KINDS[kind], body), start + size
+    except struct.error as error:
+        raise ValueError("a record is cut short") from error
+
+
+def _to_bytes(count: int) -> bytes:
+    return count.to_bytes(6, "little", signed=True)
+
+
+def _from_bytes(data: bytes) -> int:
+    return int.from_bytes(data, "little", signed=True)
+
+
+@functools.lru_cache(maxsize=64)
+def _digest_format(mask: int) -> tuple[struct.Struct, Callable[[tuple[int, ...]], Digest]]:
+    """Returns the format of the hashes, and what turns them, with a 0 appended, into a digest."""
+    present = [channel for channel in Channel if mask >> channel & 1]
+    hashes = struct.Struct("<" + "".join("Q" if channel.width == 8 else "I" for channel in present))
+    places = (present.index(channel) if channel in present else -1 for channel in Channel)
+    return hashes, operator.itemgetter(*places)
+
+
+def _pack_digest(digest: Digest) -> bytes:
+    mask = sum(1 << channel for channel, value in enumerate(digest) if value)
+    return mask.to_bytes(_MASK_BYTES, "little") + _digest_format(mask)[0].pack(
+        *filter(None, digest)
+    )
+
+
+def _unpack_digests(body: bytes, start: int) -> Iterator[Digest]:
+    while start < len(body):
+        hashes, arrange = _digest_format(
+            int.from_bytes(body[start : start + _MASK_BYTES], "little")
+        )
+        yield arrange((*hashes.unpack_from(body, start + _MASK_BYTES), 0))
+        start += _MASK_BYTES + hashes.size
+
+
+def _pack(message: DigestMessage) -> bytes:
+    summary, batch = message.summary, message.summary.batch
+    flags = _HAS_LABEL * (summary.label is not None) | _REGULAR * summary.regular
+    flags |= _AFTER_GAP * message.after_gap | _WAITING * message.waiting | _ALARM * summary.alarm
+    collectives, since = summary.label or (0, 0)
+    counts = _to_bytes(summary.step), summary.offset, _to_bytes(collectives), since
+    head = _HEAD.pack(message.rank, message.version, flags, *counts, batch[0], *batch[1])
+    return head + b"".join(map(_pack_digest, summary.digests))
+
+
+def _unpack(body: bytes) -> DigestMessage:
+    rank, version, flags, step, offset, collectives, since, *signs = _HEAD.unpack_from(body)
+    batch = BatchSign(signs[0], tuple(signs[1:]))
+    digests = tuple(_unpack_digests(body, _HEAD.size))
+    label = StepLabel(_from_bytes(collectives), since) if flags & _HAS_LABEL else None
+    regular, alarm = bool(flags & _REGULAR), bool(flags & _ALARM)
+    summary = CheckSummary(_from_bytes(step), label, digests, offset, regular, alarm, batch)
+    return DigestMessage(rank, version, summary, bool(flags & _AFTER_GAP), bool(flags & _WAITING))

@@ -1,5 +1,6 @@
-"""How the exchange thread talks to the other two. All that passes between them is immutable."""
+"""How checks and events pass between the threads, and where a check waits for its verdict."""
 
+import math
 import queue
 import threading
 from collections import deque
@@ -9,8 +10,7 @@ from typing import Protocol
 
 from ddpwatch.core.report import Report
 from ddpwatch.exchange.messages import ScheduleUpdate
-from ddpwatch.sampling.gathers import Alarm
-from ddpwatch.sampling.snapshot import Snapshot
+from ddpwatch.sampling.records import CheckRecords, Snapshot
 from ddpwatch.verdict.results import Verdict
 
 
@@ -18,7 +18,7 @@ from ddpwatch.verdict.results import Verdict
 class NewCheck:
     """A check that the training thread has started."""
 
-    snapshot: Snapshot | Alarm
+    snapshot: Snapshot
     deadline: float
     after_gap: bool
     """A check before this one was dropped."""
@@ -46,14 +46,15 @@ Event = Verdict | ScheduleUpdate | CheckEnded | DeadlineExtended
 
 
 class Queues:
-    """Between the training thread and the exchange thread."""
+    """The queues between the training thread and the exchange thread."""
 
     def __init__(self) -> None:
         self.checks: deque[NewCheck] = deque()
+        """They go to the exchange thread."""
         self.final: Snapshot | None = None
-        """These two go to the exchange thread. The second has the weights as the monitor stops."""
+        """The weights as the monitor stops, for the job's last check."""
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        """To the training thread."""
+        """They go to the training thread."""
         # Unlike threading.Event, this is safe in a finalizer that interrupts its own thread.
         self.wakeups: queue.SimpleQueue[threading.Event | None] = queue.SimpleQueue()
 
@@ -71,3 +72,57 @@ class Outputs(Protocol):
     def on_missed_divergence(self, report: Report) -> None: ...
     def on_store_lost(self, reason: str) -> None: ...
     def on_timeout(self, step: int, reason: str) -> None: ...
+
+
+_FINGERPRINT_BUDGET = 60_000
+"""The pending checks may hold this many fingerprints, which is about 20 MiB."""
+_FEWEST, _MOST = 4, 512
+
+
+def capacity(snapshot: Snapshot) -> int:
+    """Returns how many checks of this size may be kept."""
+    return min(max(_FINGERPRINT_BUDGET // max(snapshot.size(), 1), _FEWEST), _MOST)
+
+
+@dataclass(eq=False)
+class PendingCheck:
+    """One of this rank's checks, and how far it has come."""
+
+    step: int
+    submitted: NewCheck
+    deadline: float
+    records: CheckRecords | None = None
+    """Set once its digests are sent."""
+    timed_out: bool = False
+    """It is then kept while there is room, in case the coordinator asks for its details."""
+    extended: bool = False
+    released: bool = False
+    """The training thread has been told not to wait for it."""
+    undelivered: bool = False
+    """Its fingerprints were not there when it was first to be sent."""
+
+    @property
+    def waiting(self) -> bool:
+        return self.submitted.waiting and not (self.timed_out or self.released)
+
+
+class PendingChecks(dict[int, PendingCheck]):
+    """The worker's checks by step, oldest first, until the coordinator is done with them."""
+
+    def add(self, new: NewCheck) -> None:
+        if (excess := len(self) + 1 - capacity(new.snapshot)) > 0:
+            for step in [step for step, check in self.items() if check.timed_out][:excess]:
+                del self[step]
+        self[new.snapshot.step] = PendingCheck(new.snapshot.step, new, new.deadline)
+
+    def awaited(self) -> list[PendingCheck]:
+        return [check for check in self.values() if not check.timed_out]
+
+    def unsent(self) -> list[PendingCheck]:
+        return [check for check in self.values() if check.records is None]
+
+    def overdue(self, now: float) -> list[PendingCheck]:
+        return [check for check in self.awaited() if check.deadline <= now]
+
+    def next_deadline(self) -> float:
+        return min((check.deadline for check in self.awaited()), default=math.inf)

@@ -9,7 +9,7 @@ GRACE = 0.5
 """After a check's deadline, the time in which the worker can still ask whether it was committed."""
 
 _POLLS_PER_SECOND = 16_384
-"""What the whole job may ask of the store."""
+"""How often the whole job may poll the store."""
 _SMALL_JOB = 256
 _QUICKEST = 1e-3
 _DETAILS_PER_PAUSE = 6
@@ -19,7 +19,7 @@ _TIMEOUTS_PER_PAUSE = 10
 
 @dataclass(frozen=True)
 class Timing:
-    """In seconds: how long the coordinator waits (`for_*`), and how long between polls."""
+    """The seconds that the coordinator waits (`for_*`), and those between polls (`*pause`)."""
 
     timeout: float
     world_size: int
@@ -88,7 +88,7 @@ class Timing:
         return min(self.longest_quiet_pause, _LONGEST_QUIET_PAUSE) + self.for_flushed + 0.2
 
     def quiet_pause(self, idle: float) -> float:
-        """Between two polls while no check is open. Each is twice as long as the last."""
+        """Returns the pause between polls while no check is open. Each doubles the last."""
         return min(max(idle, self.shortest_pause), self.longest_quiet_pause)
 
     def coordinator_pause(self, idle: float) -> float:
@@ -100,5 +100,5 @@ class Timing:
         return min(self.shortest_pause * requests / _DETAILS_PER_PAUSE, self.timeout / 8)
 
     def pause(self, idle: float) -> float:
-        """Between two polls for an open check, when nothing has happened for `idle` seconds."""
+        """Returns the pause between polls for an open check, after `idle` seconds without news."""
         return min(max(idle / 4, self.shortest_pause), self.longest_pause)

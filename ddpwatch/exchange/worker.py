@@ -8,7 +8,7 @@ from ddpwatch.core.context import MonitorContext
 from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.ranks import includes
 from ddpwatch.core.report import Report, Status
-from ddpwatch.exchange.ending import ending_of
+from ddpwatch.exchange.endpoints import WorkerEndpoint
 from ddpwatch.exchange.messages import (
     Activity,
     CoordinatorMessage,
@@ -16,16 +16,21 @@ from ddpwatch.exchange.messages import (
     ErrorCount,
     PositionMessage,
 )
-from ddpwatch.exchange.pending import PendingCheck, PendingChecks
-from ddpwatch.exchange.queues import CheckEnded, DeadlineExtended, Outputs, Queues
+from ddpwatch.exchange.queues import (
+    CheckEnded,
+    DeadlineExtended,
+    Outputs,
+    PendingCheck,
+    PendingChecks,
+    Queues,
+)
 from ddpwatch.exchange.timing import Timing
-from ddpwatch.exchange.worker_endpoint import WorkerEndpoint
-from ddpwatch.sampling.record_builder import FrozenMasks, RecordBuilder
+from ddpwatch.sampling.records import FrozenMasks, RecordBuilder, last_check
 from ddpwatch.sampling.schedule import StepCounter
 from ddpwatch.verdict.results import Verdict
 
 _MAX_UNANSWERED = 128
-"""Messages without a word from the coordinator, after which a rank stops filling the store."""
+"""A rank stops filling the store after this many messages that get no answer."""
 _CHECKS_PER_SEND = 32
 _EVENTS_WITH_REPEATS = 256
 
@@ -65,7 +70,7 @@ class Worker:
         return not (self.pending.awaited() or (self._timing.steps_wait and info and info.joined))
 
     def pause(self, idle: float) -> float:
-        """Until it should call `receive` again."""
+        """Returns the seconds until it should call `receive` again."""
         if self.quiet:
             return self._timing.quiet_pause(idle)
         return max(self._timing.pause(idle), self._timing.pause_for_details(self._detail_requests))
@@ -134,19 +139,20 @@ class Worker:
         for check in self.pending.awaited():
             self._extend(check, now)
 
-    def send_ending(self, *, finished: bool) -> None:
-        ending, info, final = None, self.endpoint.info, None
+    def send_last_check(self, *, finished: bool) -> None:
+        last, info, final = None, self.endpoint.info, None
         if info and self.endpoint.registered and self._sent_activity is not Activity.EXITED:
             with self._diagnostics.guard(Stage.FINGERPRINT):
                 if (snapshot := self.queues.final) and snapshot.done():
-                    final = self.builder.read_check(snapshot, self.auto_ignored)
-                counter, good = self._counter, self._good_step
-                ending = ending_of(self._rank, info, counter, good, final, finished=finished)
-        if ending:
-            self.endpoint.send_ending(ending)
+                    final = self.builder.read(snapshot, self.auto_ignored)
+                last = last_check(self._rank, info, self._counter, self._good_step, final)
+        if last:
+            self.endpoint.send_last_check(
+                last if finished else replace(last, finished=False, unseen=None)
+            )
 
     def say_exited(self, *, finished: bool) -> None:
-        self.send_ending(finished=finished)
+        self.send_last_check(finished=finished)
         if self.endpoint.registered and self._sent_activity is not Activity.EXITED:
             self._sent_activity = Activity.EXITED
             self.endpoint.send(
@@ -158,7 +164,7 @@ class Worker:
             self.pending.add(self.queues.checks.popleft())
 
     def _send_check(self, check: PendingCheck, now: float) -> bool:
-        """False if its fingerprints have yet to arrive."""
+        """Returns False if its fingerprints have yet to arrive."""
         submitted = check.submitted
         try:
             if not submitted.snapshot.done():

@@ -25,9 +25,9 @@ from ddpwatch.core.text import listed, printable
 from ddpwatch.core.warnings import JobWarning, WarningCode
 from ddpwatch.launch import BY_HAND, models
 from ddpwatch.monitor import Monitor
-from ddpwatch.runtime import drivers, hooks
+from ddpwatch.runtime import hooks
 from ddpwatch.runtime.attach_spec import AttachSpec
-from ddpwatch.sampling.sampler import MidStep
+from ddpwatch.sampling.probe import MidStep
 
 _MAX_AT_ONCE = 16
 """A script with more has one for each parameter, and each monitor costs threads and a socket."""
@@ -90,7 +90,7 @@ class Attacher:
                 self.obstacle = "there was no process group when the optimizer stepped"
             elif fingerprints.capturing():
                 self.obstacle = f"steps that are replayed from a CUDA graph run no hooks; {BY_HAND}"
-            elif not drivers.is_dry_run():
+            elif not hooks.is_dry_run():
                 closure = args[1] if len(args) > 1 else kwargs.get("closure")
                 self._first_step(optimizer, closure=callable(closure))
         except Exception as error:
@@ -103,9 +103,9 @@ class Attacher:
     def _first_step(self, optimizer: Optimizer, *, closure: bool) -> None:
         record = self._records[optimizer]
         record.stepped = True
-        if drivers.is_nested(optimizer) or id(optimizer) in self._inner_optimizer_ids():
+        if hooks.is_nested(optimizer) or id(optimizer) in self._inner_optimizer_ids():
             _detach(record)
-        elif driver := drivers.unhookable_driver(optimizer):
+        elif driver := hooks.unhookable_driver(optimizer):
             _detach(record)
             self._decline(f"{driver} does not run torch.optim's step hooks; {BY_HAND}")
         elif record.monitor is None:

@@ -21,8 +21,8 @@ from ddpwatch.core.text import listed, printable
 from ddpwatch.layout import Layout, LiveTensors
 from ddpwatch.layout.units import Unit
 from ddpwatch.repair.nested_values import Values, broadcast_values, is_copyable
+from ddpwatch.sampling.inputs import NOT_HYPERPARAMETERS
 from ddpwatch.sampling.selection import ComparedTensors, GroupTensors
-from ddpwatch.sampling.snapshot import NOT_HYPERPARAMETERS
 from ddpwatch.transport.collectives import GroupBroadcast, device_for, open_transport
 from ddpwatch.transport.together import Gathered, RankFailedError, together
 from ddpwatch.verdict.results import RankLocal

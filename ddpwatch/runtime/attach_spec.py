@@ -12,7 +12,7 @@ from ddpwatch.core.options import Options, resolve
 from ddpwatch.layout import LayoutOverrides, as_module, checked_group, declarations
 from ddpwatch.layout.overrides import Exclusions
 from ddpwatch.runtime import hooks
-from ddpwatch.sampling.sampler import MidStep
+from ddpwatch.sampling.probe import MidStep
 
 _UNWATCHED_PARTS = (
     "the learning rates are NOT COMPARED, since no optimizer is watched. Each rank updates a part "

@@ -8,24 +8,30 @@ from typing import NoReturn
 from ddpwatch.core import codec
 from ddpwatch.core.detail import Detail
 from ddpwatch.core.diagnostics import Diagnostics, Stage
-from ddpwatch.core.ranks import Ranks, ReplicaGroup, ranks_of, spell
-from ddpwatch.core.records import CheckSummary, Digest, GroupInfo, RankInfo
+from ddpwatch.core.ranks import Ranks, ranks_of, spell
+from ddpwatch.core.records import Channel, CheckSummary, RankInfo
 from ddpwatch.core.report import Report, Status
 from ddpwatch.core.warnings import JobWarning
-from ddpwatch.exchange import wire
 from ddpwatch.exchange.messages import (
     CoordinatorMessage,
     DetailRequest,
     DigestMessage,
     RankInfoMessage,
+    frame,
+    unframe,
 )
 from ddpwatch.fingerprints import DeviceError
-from ddpwatch.sampling.record_builder import CheckRecords
+from ddpwatch.sampling.records import CheckRecords
 from ddpwatch.transport.collectives import CollectiveTransport
-from ddpwatch.transport.together import Gathered, RankFailedError, describe_failures, together
+from ddpwatch.transport.together import (
+    Gathered,
+    RankFailedError,
+    describe_failures,
+    failing,
+    together,
+)
 from ddpwatch.verdict.analyzer import DETAILS_PER_CHECK, Analyzer
-from ddpwatch.verdict.participants import Participants
-from ddpwatch.verdict.results import GroupCheck, Verdict, is_same_batch
+from ddpwatch.verdict.results import GroupCheck, Participants, Verdict, group_checks
 
 _LENGTH = struct.Struct("<Q")
 
@@ -78,12 +84,8 @@ class BlockingCheck:
 
     def abstain(self, error: Exception) -> NoReturn:
         """Takes part only to tell the other ranks of `error`, and then raises it."""
-
-        def read() -> NoReturn:
-            raise error
-
         self._to_raise = error
-        self.run(read)
+        self.run(failing(error))
         raise error
 
     def _compare(self, read: Callable[[], CheckRecords]) -> bytes:
@@ -106,8 +108,8 @@ class BlockingCheck:
     def _own_digests(self, read: Callable[[], CheckRecords]) -> bytes:
         rank, records = self._transport.rank, read()
         self._records = records
-        info = wire.frame(RankInfoMessage(rank, 0, records.info))
-        return info + wire.frame(DigestMessage(rank, 0, records.summary))
+        info = frame(RankInfoMessage(rank, 0, records.info))
+        return info + frame(DigestMessage(rank, 0, records.summary))
 
     def _request_details(self, gathered: Gathered) -> bytes:
         self._digests = digests = _match_digests(gathered, self._transport.ranks, self._trained)
@@ -168,30 +170,14 @@ def _unpack(data: bytes) -> Iterator[bytes]:
 def _match_digests(gathered: Gathered, callers: Ranks, trained: bool) -> _Digests:
     infos: dict[int, RankInfo] = {}
     summaries: dict[int, CheckSummary] = {}
-    replica_groups: dict[int, tuple[GroupInfo, dict[int, Digest]]] = {}
-    for message in wire.unframe(b"".join(gathered.results.values())):
+    for message in unframe(b"".join(gathered.results.values())):
         if isinstance(message, RankInfoMessage):
             infos[message.rank] = message.info
         elif isinstance(message, DigestMessage):
             summaries[message.rank] = message.summary
-            own = infos[message.rank].replica_groups
-            for each, digest in zip(own, message.summary.digests, strict=True):
-                replica_groups.setdefault(each.key, (each, {}))[1][message.rank] = digest
-    checks = [
-        GroupCheck(
-            ReplicaGroup(group_info.key, group_info.ranks),
-            digests,
-            {rank: summaries[rank].step for rank in digests},
-            group_info.tensors,
-            explicit=True,
-            trained=trained,
-            sharded=group_info.sharded,
-            same_batch=is_same_batch([summaries[rank].batch for rank in digests]),
-        )
-        for group_info, digests in replica_groups.values()
-    ]
+    checks = [replace(check, trained=trained) for check in group_checks(infos, summaries)]
     # Groups whose weights differ are the first to be asked for details.
-    checks.sort(key=lambda check: len({d.weights for d in check.digests.values()}) == 1)
+    checks.sort(key=lambda check: not check.differs(Channel.WEIGHTS))
     hosts = {rank: info.host for rank, info in infos.items()}
     step = max((summary.step for summary in summaries.values()), default=0)
     errors = {
@@ -199,7 +185,7 @@ def _match_digests(gathered: Gathered, callers: Ranks, trained: bool) -> _Digest
         for rank in callers
         if rank not in infos
     }
-    participants = Participants(step, infos, hosts, explicit=True, callers=callers)
+    participants = Participants(step, infos, hosts, between_steps=True, callers=callers)
     return _Digests(checks, participants, errors)
 
 
@@ -207,7 +193,7 @@ def _requests(digests: _Digests, analyzer: Analyzer) -> tuple[DetailRequest, ...
     requests: list[DetailRequest] = []
     for check in digests.checks:
         ranks = analyzer.wanted(check, DETAILS_PER_CHECK - len(requests))
-        key, steps = check.replicas.key, analyzer.history_steps(check)
+        key, steps = check.group.key, analyzer.history_steps(check)
         requests += [DetailRequest(rank, check.steps[rank], key, steps) for rank in ranks]
     return tuple(requests)
 
@@ -215,7 +201,7 @@ def _requests(digests: _Digests, analyzer: Analyzer) -> tuple[DetailRequest, ...
 def _verdict(digests: _Digests, details: dict[DetailRequest, bytes], analyzer: Analyzer) -> Verdict:
     results = []
     for check in digests.checks:
-        own = (request for request in details if request.key == check.replicas.key)
+        own = (request for request in details if request.key == check.group.key)
         decoded = {request.rank: Detail(details[request]) for request in own}
         results.append(analyzer.compare_group(check, decoded, digests.participants.hosts))
     return analyzer.conclude(results, digests.participants)
@@ -224,8 +210,8 @@ def _verdict(digests: _Digests, details: dict[DetailRequest, bytes], analyzer: A
 def _require_every_rank(verdict: Verdict, digests: _Digests) -> Verdict:
     """The caller asks about every rank, so agreement among some of them is inconclusive."""
     report, infos = verdict.report, digests.participants.infos
-    expected = {rank for check in digests.checks for rank in check.replicas.ranks}
-    idle = [rank for rank, info in infos.items() if rank in expected and not info.replica_groups]
+    expected = {rank for check in digests.checks for rank in check.group.ranks}
+    idle = [rank for rank, info in infos.items() if rank in expected and not info.groups]
     warnings = []
     if digests.errors:
         warnings.append(

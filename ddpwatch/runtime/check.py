@@ -26,7 +26,7 @@ from ddpwatch.layout.tensors import tensor_refs
 from ddpwatch.outputs.job_log import log_unless_in_sync
 from ddpwatch.outputs.reporter import timestamped
 from ddpwatch.runtime.blocking import BlockingCheck
-from ddpwatch.sampling.record_builder import CheckRecords, RecordBuilder
+from ddpwatch.sampling.records import CheckRecords, RecordBuilder
 from ddpwatch.sampling.sampler import Sampler
 from ddpwatch.transport.collectives import open_transport
 from ddpwatch.transport.roll_call import roll_call
@@ -86,7 +86,7 @@ def _check(
         with fingerprints.blaming(devices):
             tracker.finish_gather(group)
             snapshot = Sampler(tracker, dict, Options()).on_demand()
-            return RecordBuilder(world.host, 1).read_check(snapshot, frozenset())
+            return RecordBuilder(world.host, 1).read(snapshot, frozenset())
 
     is_model = isinstance(subject, nn.Module)
     # The caller wants to hear of every difference, so no tensor is taken to be rank-local.

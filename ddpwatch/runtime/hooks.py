@@ -5,8 +5,9 @@ Module hooks recompile under `torch.compile` and break `torch.save(model)`.
 
 import functools
 import sys
+import traceback
 import weakref
-from collections.abc import Callable, Mapping, ValuesView
+from collections.abc import Callable, Iterator, Mapping, ValuesView
 from types import FrameType
 from typing import Any, Protocol
 
@@ -15,11 +16,11 @@ from torch.optim import Optimizer
 
 from ddpwatch.compat import internals
 from ddpwatch.compat.method_hooks import HookedMethod
-from ddpwatch.compat.optimizers import inner_optimizers, unwrapped
+from ddpwatch.compat.optimizers import held_by, inner_optimizers, unwrapped
 from ddpwatch.compat.stacks import adapter_of, live_adapters
-from ddpwatch.runtime.averagers import averages, follow_averager
 
-_NEAREST_FRAMES = 12
+_NEAREST_FRAMES = 16
+_ENGINES = {"deepspeed": "DeepSpeed's optimizer", "megatron": "Megatron's optimizer"}
 OWN_STEP = "attach with optimizer=None and call monitor.step() after each update"
 COMPILED = "a step that is compiled with fullgraph=True runs no hooks"
 
@@ -33,7 +34,7 @@ class Listener(Protocol):
 
 
 def hookable(optimizer: Any) -> Optimizer:
-    """The object to hook. Raises TypeError, with the way out, if hooks would never run."""
+    """Returns the object to hook. Raises TypeError, with advice, if hooks would never run."""
     found = unwrapped(optimizer)
     if (
         adapter_of(found)
@@ -52,7 +53,7 @@ def hookable(optimizer: Any) -> Optimizer:
 
 
 def all_hookable(given: object) -> tuple[Optimizer, ...]:
-    """Of None, one optimizer, or a list or a dict of them. Each is in the result once."""
+    """Takes None, one optimizer, or a list or a dict of them, and returns each once."""
     several = given.values() if isinstance(given, Mapping) else given
     if not isinstance(several, list | tuple | ValuesView):
         several = [] if given is None else [given]
@@ -84,17 +85,6 @@ def install(optimizer: Any, number: int, listener: Listener) -> Callable[[], Non
     return lambda: alive.remove(handles) if (alive := installed()) else None
 
 
-def around(owner: Any, method: str, listener: Callable[..., None]) -> Callable[[], None]:
-    """Calls `listener(ended=...)`, a bound method, without keeping its object alive."""
-    held = weakref.WeakMethod(listener)
-
-    def tell(ended: bool) -> None:
-        if call := held():
-            call(ended=ended)
-
-    return HookedMethod.of(owner, method).add(lambda: tell(False), lambda: tell(True))
-
-
 class _StepHooks:
     """A subclass that calls `super().step()` fires the hooks twice; only the outer pair counts."""
 
@@ -107,7 +97,7 @@ class _StepHooks:
     def before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # A step that raised never ended, so the count alone cannot tell that this one is nested.
         self._depth = _steps_on_the_stack(optimizer) if self._depth else 1
-        if self._depth == 1 and not optimizer.state and _is_dry_run():
+        if self._depth == 1 and not optimizer.state and is_dry_run():
             self._depth = 0
         elif self._depth == 1 and self._listener:
             closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -137,10 +127,53 @@ class _StepHooks:
                 handle.remove()
 
 
-def _is_dry_run() -> bool:
-    """Distributed checkpointing steps an optimizer that has no state, perhaps on one rank alone."""
+def averages(optimizer: object) -> bool:
+    """Whether it calls an averager of its own at the end of each step."""
+    return isinstance(optimizer, averaging_optimizers())
+
+
+def follow_averager(
+    averager: Any, before: Callable[[], None], after: Callable[..., None]
+) -> Callable[[], None]:
+    """Makes each of its calls a step. Returns the function that undoes that."""
+    held, comparable = weakref.ref(averager), False
+
+    def look() -> None:
+        nonlocal comparable
+        comparable = _averages_everyone(held())
+
+    def tell() -> None:
+        before()
+        after(comparable=comparable)
+
+    hooks = map(torch.compiler.disable, (look, tell))
+    return HookedMethod.of(averager, "average_parameters").add(*hooks)
+
+
+def averaging_optimizers() -> tuple[type, ...]:
+    return internals.loaded_class("torch.distributed.optim", "PostLocalSGDOptimizer")
+
+
+def _averages_everyone(averager: Any) -> bool:
+    """Whether the call that is about to be made does. An unknown averager's are never compared."""
+    step, warmup = getattr(averager, "step", 0), getattr(averager, "warmup_steps", 0)
+    if periods := getattr(averager, "period_process_group_dict", None):
+        return bool(step >= warmup and step % max(periods) == 0)
+    period = getattr(averager, "period", 0)
+    return bool(period and step >= warmup and (step - warmup) % period == 0)
+
+
+# Reading from the call stack who is stepping an optimizer
+
+
+def is_dry_run() -> bool:
+    """Whether this step only makes room for state, into which a checkpoint is yet to be loaded.
+
+    Distributed checkpointing makes such a step on an optimizer that has no state, perhaps on one
+    rank alone. Plain SGD never has state, so this must be quick.
+    """
     frame: FrameType | None = sys._getframe()
-    for _ in range(_NEAREST_FRAMES):  # Plain SGD never has state, so this must be quick.
+    for _ in range(_NEAREST_FRAMES):
         if frame is None or internals.is_state_initialiser(frame):
             return frame is not None
         frame = frame.f_back
@@ -148,9 +181,48 @@ def _is_dry_run() -> bool:
 
 
 def _steps_on_the_stack(optimizer: Optimizer) -> int:
-    count = 0
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        count += internals.is_step_frame(frame, optimizer)
-        frame = frame.f_back
-    return max(count, 1)
+    return max(sum(internals.is_step_frame(frame, optimizer) for frame in _frames()), 1)
+
+
+def is_nested(optimizer: Optimizer) -> bool:
+    """Whether it works for another, as within ZeRO, and so leaves the replicas unequal."""
+    return any(
+        owner is not optimizer and internals.is_step_frame(frame, owner)
+        for frame, owner in _methods("wrapper")
+        if isinstance(owner, Optimizer)
+    )
+
+
+def unhookable_driver(optimizer: Optimizer) -> str | None:
+    """Returns the name of a caller whose update is not over when this optimizer's is."""
+    for _, owner in _methods("step"):
+        if owner is optimizer:
+            continue
+        has_groups = isinstance(getattr(owner, "param_groups", None), list)
+        if has_groups and (engine := _ENGINES.get(type(owner).__module__.partition(".")[0])):
+            return engine
+        if has_groups and held_by(owner) != held_by(optimizer):
+            return type(owner).__name__
+    return None
+
+
+def unwatched_stack_optimizer() -> Any:
+    """Returns the outermost caller that is a training library's optimizer, if none is hooked."""
+    owners = [owner for _, owner in _methods("step") if adapter_of(owner)]
+    hooked = any(HookedMethod.is_hooked(owner, "step") for owner in owners)
+    return owners[-1] if owners and not hooked else None
+
+
+def outermost(optimizer: Optimizer) -> Any:
+    """Under `PostLocalSGDOptimizer`, replicas agree only after it has averaged them."""
+    return next((owner for _, owner in _methods("step") if averages(owner)), optimizer)
+
+
+def _methods(name: str) -> Iterator[tuple[FrameType, object]]:
+    for frame in _frames():
+        if frame.f_code.co_name == name and "self" in frame.f_locals:
+            yield frame, frame.f_locals["self"]
+
+
+def _frames() -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))

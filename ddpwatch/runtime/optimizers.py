@@ -17,7 +17,7 @@ class _Member:
     name: str
     """The prefix of its groups' names. A successor inherits it, so that ranks still agree on it."""
     held: frozenset[int] = frozenset()
-    """Of one of several, the ids of its parameters. They tell its successor once it is freed."""
+    """Its parameters' ids if it is one of several, to identify its successor once it is freed."""
     ordered: bool = False
     """It has stepped, so its place among the others is known."""
     active: bool = True
@@ -42,9 +42,9 @@ class WatchedOptimizers:
 
     def __init__(self, optimizers: Sequence[Any]) -> None:
         self._members: dict[int, _Member] = {}
-        """By number, in the order of their steps. Those that have yet to make one come last."""
+        """The optimizers by number, in the order in which they step, or else last."""
         self._stepped: set[int] = set()
-        """In the present training step."""
+        """The optimizers that have stepped in the present training step."""
         self._returned: int | None = None
         """The last to step, if it had not been expected to."""
         self._numbers = itertools.count()
@@ -55,7 +55,7 @@ class WatchedOptimizers:
             self._members[next(self._numbers)] = member
 
     def numbered(self) -> dict[int, Any]:
-        """Those that are alive and were not replaced, in an order that never changes."""
+        """Returns the optimizers that are alive and were not replaced, in a fixed order."""
         members = sorted(self._members.items())
         alive = ((number, member.optimizer()) for number, member in members if not member.replaced)
         return {number: optimizer for number, optimizer in alive if optimizer is not None}
@@ -70,7 +70,7 @@ class WatchedOptimizers:
         return any(member.optimizer() is optimizer for member in self._members.values())
 
     def sharing(self, held: Collection[int]) -> list[int]:
-        """The numbers of those that hold any of these parameters, or did until they were freed."""
+        """Returns the numbers of those that hold any of these parameters, or did until freed."""
         alive = self.numbered()
         members = ((n, member) for n, member in self._members.items() if not member.replaced)
         own = ((n, held_by(alive[n]).keys() if n in alive else each.held) for n, each in members)
@@ -101,7 +101,7 @@ class WatchedOptimizers:
         """Call as this optimizer begins its step."""
         members, member = self._members, self._members[number]
         if len(members) == 1:
-            return _ENDS_STEP
+            return ENDS_STEP
         if member.replaced and member.name in self.named():
             member.name = self._free_name()
         if member.replaced or not member.ordered:
@@ -121,7 +121,7 @@ class WatchedOptimizers:
         return Turn(last, missed)
 
     def _free_name(self) -> str:
-        """That of one that was replaced or freed, or else a new one."""
+        """Returns the name of an optimizer that was replaced or freed, or else a new name."""
         earlier = (member.name for _, member in sorted(self._members.items()))
         fresh, taken = (f"optimizers[{place}]." for place in itertools.count(1)), self.named()
         return next(name for name in itertools.chain(earlier, fresh) if name not in taken)
@@ -136,4 +136,4 @@ class WatchedOptimizers:
         self._members.update({number: member} | later)
 
 
-_ENDS_STEP = Turn(ends_step=True)
+ENDS_STEP = Turn(ends_step=True)

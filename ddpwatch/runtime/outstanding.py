@@ -8,13 +8,11 @@ from collections.abc import Callable
 
 from ddpwatch.core.context import MonitorContext
 from ddpwatch.exchange.messages import ScheduleUpdate
-from ddpwatch.exchange.pending import capacity
-from ddpwatch.exchange.queues import CheckEnded, DeadlineExtended, Event, NewCheck, Queues
+from ddpwatch.exchange.queues import CheckEnded, DeadlineExtended, Event, NewCheck, Queues, capacity
 from ddpwatch.exchange.timing import GRACE
 from ddpwatch.runtime.policy import Policy
-from ddpwatch.sampling.gathers import Alarm
+from ddpwatch.sampling.records import Snapshot
 from ddpwatch.sampling.schedule import StepCounter
-from ddpwatch.sampling.snapshot import Snapshot
 from ddpwatch.verdict.results import Verdict
 
 _LONGEST_WAIT = 0.25
@@ -43,7 +41,7 @@ class OutstandingChecks:
         self._after_gap = False
         self._waited_step: int | None = None
 
-    def submit(self, snapshot: Snapshot | Alarm, *, waiting: bool = False) -> None:
+    def submit(self, snapshot: Snapshot, *, waiting: bool = False) -> None:
         self.expire(self._clock() - GRACE)
         room, unread = capacity(snapshot), self._queues.checks
         # Checks that were given up stay in the queue while the exchange thread is stuck.

@@ -8,6 +8,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ddpwatch import fingerprints
 from ddpwatch.compat import internals
+from ddpwatch.compat.method_hooks import HookedMethod
 from ddpwatch.fingerprints import Pending
 
 STALLED_PASSES = 200
@@ -17,20 +18,51 @@ _ACCUMULATED = 1 / 20
 """What a pass counts for if it adds to the last one's gradient, as a micro-batch does."""
 
 
+class GradientHooks:
+    """A set of hooks that run during backward passes. It keeps no parameter alive."""
+
+    def __init__(self) -> None:
+        self._key: object = None
+        self._handles: list[RemovableHandle] = []
+        self._undo: list[Callable[[], object]] = []
+
+    def renew(self, key: object) -> bool:
+        """Removes the hooks and returns True, unless they were made for this `key` and still work.
+
+        Hooking the same parameters anew would make compiled autograd compile again.
+        """
+        if key == self._key and all(handle.hooks_dict_ref() for handle in self._handles):
+            return False
+        self.close()
+        self._key = key
+        return True
+
+    def hook_parameter(self, parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
+        self._handles.append(handle := parameter.register_post_accumulate_grad_hook(hook))
+        self._undo.append(handle.remove)
+
+    def hook_method(self, owner: object, name: str, hook: Callable[[], None]) -> None:
+        self._undo.append(HookedMethod.of(owner, name).add(hook, None))
+
+    def close(self) -> None:
+        undo, self._undo, self._handles, self._key = self._undo, [], [], None
+        for call in undo:
+            call()
+
+
 class BackwardCounter:
     """Hooks a few parameters, since any one may be unused. Other threads read its flags."""
 
     def __init__(self, every: int) -> None:
         self.skipping = False
-        """So many passes have gone without a step that a check was missed."""
+        """True once the passes without a step are enough to have missed a check."""
         self.stalled = False
-        """So many that nothing seems to step at all, and yet the weights change."""
+        """True after STALLED_PASSES backward passes without a step, if the weights change."""
         self.on_change: Callable[[], None] = lambda: None
         self.on_fault: Callable[[Exception], None] = lambda error: None
         self._every = every
-        self._hooks: list[_GradientHook] = []
-        self._handles: list[RemovableHandle] = []
-        self._ids: list[int] = []
+        self._hooks: list[_PassCounter] = []
+        self._installed = GradientHooks()
         self._passes = self._longest = 0.0
         self._usual = 1.0
         self._blind = False
@@ -45,19 +77,14 @@ class BackwardCounter:
         """`accumulating` says that gradients add up elsewhere than in `.grad`."""
         usable = [p for p in parameters if p.is_leaf and not _is_offloaded(p)]
         chosen = {id(p): p for p in usable[:1] + usable[len(usable) // 2 :][:1] + usable[-1:]}
-        # Hooking anew would make compiled autograd compile again.
-        if list(chosen) == self._ids and all(each.hooks_dict_ref() for each in self._handles):
-            return
-        self.unwatch()
-        self._ids = list(chosen)
-        for parameter in chosen.values():
-            self._hooks.append(hook := _GradientHook(self._count, self.on_fault, accumulating))
-            self._handles.append(parameter.register_post_accumulate_grad_hook(hook.run))
+        if self._installed.renew(list(chosen)):
+            self._hooks = [_PassCounter(self._count, self.on_fault, accumulating) for _ in chosen]
+            for parameter, hook in zip(chosen.values(), self._hooks, strict=True):
+                self._installed.hook_parameter(parameter, hook.run)
 
     def unwatch(self) -> None:
-        handles, self._handles, self._hooks, self._ids = self._handles, [], [], []
-        for handle in handles:
-            handle.remove()
+        self._hooks = []
+        self._installed.close()
 
     def reset(self) -> None:
         """Call as each step ends."""
@@ -81,8 +108,8 @@ class BackwardCounter:
                 self.on_change()
 
 
-class _GradientHook:
-    """The passes that have reached one parameter."""
+class _PassCounter:
+    """Counts the passes that have reached one parameter."""
 
     def __init__(
         self,
@@ -94,7 +121,7 @@ class _GradientHook:
         self._count, self._on_fault = count, on_fault
         self._version = self._weight_version = -1
         self._readings: list[Pending] = []
-        """The first and the latest, of the weight and its gradient, since the last step."""
+        """The first and the latest fingerprints of the weight and its gradient since a step."""
         self._next_reading = _PASSES_PER_READING
 
     def reset(self) -> None:
@@ -119,9 +146,9 @@ class _GradientHook:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _trains(self, parameter: Tensor) -> bool:
-        """An adversarial evaluation or a Fisher estimate leaves the weights as they are.
+        """Whether the passes train the model, which those of an adversarial evaluation do not.
 
-        So does a GradScaler that skips every step, but there the gradients are not finite.
+        A GradScaler that skips every step changes no weight either, but its gradients overflow.
         """
         if self.passes >= self._next_reading and not fingerprints.capturing():
             self._next_reading += _PASSES_PER_READING

@@ -1,12 +1,14 @@
 """Fingerprints a gathered unit. Nothing here waits for a device, or keeps a tensor."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
 
 from ddpwatch import fingerprints
+from ddpwatch.core.boxes import Box
 from ddpwatch.core.fingerprint import relative_distance, unravel
 from ddpwatch.core.ranks import ReplicaGroup
 from ddpwatch.core.report import Cause
@@ -14,6 +16,7 @@ from ddpwatch.core.shard_faults import BEFORE_STEP, FaultyTensor, Reuse, ShardFa
 from ddpwatch.fingerprints import Pending
 from ddpwatch.fingerprints.plain import PLAIN_TYPES
 from ddpwatch.layout import ShardInfo
+from ddpwatch.layout.shards import ShardSpec
 from ddpwatch.layout.units import GatheredTensor
 
 MAX_FAULTY_TENSORS = 8
@@ -63,9 +66,12 @@ class _SlotRow(NamedTuple):
     cast: bool
     outdated: bool | None
 
-    def in_whole(self, flat: int) -> tuple[int, ...]:
-        index = tuple(map(sum, zip(self.start, unravel(flat, self.shape), strict=True)))
-        return index if len(index) == len(self.whole) else unravel(index[0], self.whole)
+    def in_whole(self, flat: int) -> tuple[int, ...] | None:
+        if len(self.start) == len(self.whole):
+            spec = ShardSpec.of_box(Box(self.start, self.shape), self.whole)
+        else:
+            spec = ShardSpec.all_of(self.whole).part(self.start[0], self.shape[0])
+        return spec.in_whole(unravel(flat, self.shape))
 
 
 @dataclass(frozen=True)
@@ -82,7 +88,7 @@ class SlotReading:
     """None if the copy has just been gathered."""
     baseline: "SlotReading | None"
     """An earlier reading of the same copy."""
-    on_trial: bool
+    unproven: bool
     """The library's version is untested, and no reading of this unit has been consistent yet."""
 
     def done(self) -> bool:
@@ -99,10 +105,10 @@ class SlotReading:
 
     def is_misread(self) -> bool:
         """Whether it shows a fault, for which a change in the library is the likelier cause."""
-        return self.on_trial and bool(self._faulty_places())
+        return self.unproven and bool(self._faulty_places())
 
     def fault(self) -> ShardFault | None:
-        if self.on_trial or not (places := self._faulty_places()):
+        if self.unproven or not (places := self._faulty_places()):
             return None
         tensors = tuple(map(self._measured, places[:MAX_FAULTY_TENSORS]))
         cause = Cause.STALE_GATHERED_WEIGHTS if self.reuse else Cause.GATHER_CORRUPTED
@@ -161,3 +167,27 @@ def read_slots(gathered: Gathered) -> tuple[list[_SlotRow], Pending]:
             # An offloaded shard is read on the host: the fingerprint is the same on any device.
             tensors += (slot, own.to(slot.dtype))
     return rows, fingerprints.start(tensors)
+
+
+def faults_of(readings: Iterable[SlotReading]) -> Iterator[ShardFault]:
+    """Returns the faults that the readings show, counting each cause once for each unit."""
+    firsts: dict[object, ShardFault] = {}
+    for reading in readings:
+        if fault := reading.fault():
+            firsts.setdefault((fault.cause, fault.group, fault.unit), fault)
+    return merged_faults(firsts.values())
+
+
+def merged_faults(faults: Iterable[ShardFault]) -> Iterator[ShardFault]:
+    """Leaves one fault for each cause and group, so that a rank's message stays small."""
+    alike: dict[object, list[ShardFault]] = defaultdict(list)
+    for fault in faults:
+        alike[fault.cause, fault.group].append(fault)
+    return map(_as_one, alike.values())
+
+
+def _as_one(faults: Sequence[ShardFault]) -> ShardFault:
+    first = min(faults, key=lambda fault: fault.step or 0)
+    tensors = [tensor for fault in faults for tensor in fault.tensors][:MAX_FAULTY_TENSORS]
+    count = sum(fault.count for fault in faults)
+    return replace(first, tensors=tuple(tensors), count=count, other_units=len(faults) - 1)

@@ -33,7 +33,7 @@ class CollectiveCounter:
         return None if count is None else count - self._origin
 
     def steps_since(self, count: int | None) -> int:
-        """As in the label of the last step, if no collective has run since it. Else -1."""
+        """Returns the last label's `since` if no collective has run after it, or else -1."""
         last = self._last
         return last.since if count == last.collectives and self._ticked else -1
 
@@ -59,13 +59,13 @@ class Schedule:
         self._stride = 1
         self._extras = 0
         self.first_steps = 1
-        """So many are checked at the start, whatever the interval."""
+        """How many steps are checked at the start, whatever the interval."""
 
     def regular(self, step: int) -> bool:
         return step <= self.first_steps or (step + self.offset) % self.every == 0
 
     def steps_to_check(self, step: int) -> int:
-        """From this step to the next multiple of `every`."""
+        """Returns the distance from this step to the next multiple of `every`."""
         return -(step + self.offset) % self.every
 
     def due(self, step: int, label: StepLabel | None) -> bool:
@@ -104,9 +104,9 @@ class StepCounter:
     def __init__(self, every: int) -> None:
         self.steps = 0
         self.stepping = False
-        """From the start of a step until its check, if it has one, is handed over."""
+        """True from the start of a step until its check, if it has one, is handed over."""
         self.flushed = False
-        """From a call of `flush` until the next step."""
+        """True from a call of `flush` until the next step."""
         self.collectives_counter = CollectiveCounter()
         self.backward = BackwardCounter(every)
         self.schedule = Schedule(every)
@@ -116,11 +116,11 @@ class StepCounter:
         """Says why training has gone on since the last step, in steps that are not counted."""
 
     def announced(self) -> JobWarning | None:
-        """That warning, unless it is given only if the job ends."""
+        """Returns `unseen`, unless that is to be said only if the job ends."""
         return unseen if (unseen := self.unseen) and unseen.coded else None
 
     def position(self) -> tuple[int, int | None, int] | None:
-        """A count of steps and a label's two counts, up to which no check is still to be made."""
+        """Returns the step and the label's two counts up to which all checks have been made."""
         steps, count = self.steps + self.schedule.offset, self.collectives_counter.collectives()
         position = steps, count, self.collectives_counter.steps_since(count)
         return None if self.stepping else position

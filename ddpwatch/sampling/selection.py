@@ -19,20 +19,22 @@ _MAX_REASONS = 12
 _MAX_NAME = 300
 
 
-def token(data: bytes | str, size: int = 8) -> int:
+def token(data: bytes | str) -> int:
+    """Returns a 64-bit hash that is the same in every process."""
     data = data.encode(errors="backslashreplace") if isinstance(data, str) else data
-    return int.from_bytes(hashlib.blake2b(data, digest_size=size).digest(), "little")
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
 
 
-def fold(hashes: Iterable[int], size: int = 8) -> int:
-    return token(array.array("Q", hashes).tobytes(), size)
+def fold(hashes: Iterable[int]) -> int:
+    """Returns one hash of a sequence of hashes."""
+    return token(array.array("Q", hashes).tobytes())
 
 
 @dataclass(frozen=True)
 class GroupTensors:
     """The entries of one replica group, in an order on which its ranks agree."""
 
-    group_info: GroupInfo
+    info: GroupInfo
     positions: list[int]
     links: list[Replication]
     keys: list[str]
@@ -60,7 +62,7 @@ class ComparedTensors:
         left_out = set(range(len(layout.entries)) if auto_ignored else ())
         left_out.difference_update(*(part.positions for part in self.parts))
         self.rank_local = dict.fromkeys(left_out, FOUND_LOCAL)
-        """By the positions of the entries that no group compares."""
+        """The reason, by position, for each entry that no group compares."""
         self._totals: tuple[Set[str] | None, Totals] | None = None
 
     def totals(self, unreadable: Mapping[int, str], gathered: Set[str] | None) -> Totals:
@@ -96,9 +98,7 @@ class ComparedTensors:
         by_collectives = replicas in self.layout.by_collectives
         lockstep = self.layout.lockstep.issuperset(replicas.ranks)
         return GroupTensors(
-            GroupInfo(
-                replicas.key, replicas.ranks, by_collectives, len(positions), lockstep=lockstep
-            ),
+            GroupInfo(replicas, by_collectives, len(positions), lockstep),
             positions,
             [links[position] for position in positions],
             [keys[position] for position in positions],
@@ -139,7 +139,7 @@ def totals_of(layout: Layout, reasons: Mapping[int, str], gathered: Set[str] | N
 
 
 def _form(entries: Iterable[tuple[str, TensorInfo]], kind: Kind) -> int:
-    return token("".join(f"{key!r}{e.shape}{e.dtype}" for key, e in entries if e.kind is kind), 4)
+    return token("".join(f"{key!r}{e.shape}{e.dtype}" for key, e in entries if e.kind is kind))
 
 
 def by_reason(skipped_tensors: Iterable[SkippedTensor]) -> tuple[Uncompared, ...]:

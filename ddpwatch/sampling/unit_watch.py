@@ -1,19 +1,28 @@
-"""Decides which of one unit's gathers are read. On most steps, none is."""
+"""Decides which of one unit's gathers are read. On most steps, none is.
+
+It wraps the method by which the unit gathers, since no public hook will do. `set_custom_all_gather`
+never sees a copy that is reused, late module hooks are not called inside compiled blocks, and a
+dispatch mode leaves those blocks uncompiled.
+"""
 
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from ddpwatch import fingerprints
 from ddpwatch.compat import internals
+from ddpwatch.compat.method_hooks import MethodWrapper
 from ddpwatch.core.diagnostics import Diagnostics, Stage
 from ddpwatch.core.shard_faults import LeftBy, Reuse
 from ddpwatch.layout.entries import ShardInfo
 from ddpwatch.layout.shard_planner import PlannedUnit
-from ddpwatch.layout.units import GatheredTensor, Origin, Pass
+from ddpwatch.layout.units import GatheredTensor, Origin, Pass, Unit
 from ddpwatch.sampling.gather_readings import (
     CopyReading,
     Gathered,
@@ -21,7 +30,45 @@ from ddpwatch.sampling.gather_readings import (
     read_copy,
     read_slots,
 )
-from ddpwatch.sampling.interception import Interception
+
+
+class _GatherWrapper(MethodWrapper):
+    """Calls `listener` after each call that gathers. No error of ours reaches the caller.
+
+    The listener must keep the compiler from whatever it calls.
+    """
+
+    def __init__(
+        self,
+        unit: Unit,
+        method: str,
+        listener: Callable[[Pass, Origin], None],
+        on_fault: Callable[[Exception], None],
+    ) -> None:
+        self._classify, self._listener = unit.classify, listener
+        self._on_fault = torch.compiler.disable(on_fault)
+        # FSDP1 gathers while the compiler is looking for frames to compile.
+        for function in (unit.classify, listener):
+            internals.never_compile(function)
+        super().__init__(unit.owner, method, unit.subject)
+        self._gather = self.original()  # It runs twice in each step for each unit.
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not self.active:
+            return self.original()(*args, **kwargs)
+        try:
+            kind, origin = self._classify()
+        except Exception as error:
+            origin = None
+            self._on_fault(error)
+        result = self._gather(*args, **kwargs)
+        if origin is not None:
+            try:
+                self._listener(kind, origin)
+            except Exception as error:
+                self._on_fault(error)
+        return result
+
 
 # An enum's member is slow to look up.
 _FORWARD, _BACKWARD, _SHARDS, _KEPT = Pass.FORWARD, Pass.BACKWARD, Origin.SHARDS, Origin.KEPT
@@ -34,59 +81,59 @@ _MAX_FAULTS = 8
 
 
 @dataclass(slots=True)
-class Progress:
-    """What all the units of one monitor go by."""
+class WatchState:
+    """The state that all units of one monitor share."""
 
     diagnostics: Diagnostics
     step: int = 1
-    """The one in progress."""
+    """The step in progress."""
     updates: int = 0
-    """The steps of all watched optimizers."""
+    """How many updates all watched optimizers have made."""
     armed: bool = False
     """This step will be checked."""
     round: int = 0
     """In a checked step, each unit is read once for each value of this."""
-    witness: "UnitWatch | None" = None
+    representative: "UnitWatch | None" = None
     """The first trainable unit whose copy was used again in this step."""
     copies: list[CopyReading] = field(default_factory=list)
     unjudged: set["UnitWatch"] = field(default_factory=set)
-    """Those that hold readings of their slots."""
+    """The units that hold readings which have not been looked at."""
 
 
 class UnitWatch:
     """Follows one unit's copy from its gather until the next."""
 
-    def __init__(self, planned: PlannedUnit, progress: Progress) -> None:
-        self.planned, self._unit, self._progress = planned, planned.unit, progress
+    def __init__(self, planned: PlannedUnit, shared: WatchState) -> None:
+        self.planned, self._unit, self._shared = planned, planned.unit, shared
         self.gathers = 0
-        """Equal on all ranks of the group, since a gather is a collective."""
+        """The count is equal on all ranks of the group, since a gather is a collective."""
         self.readings: list[SlotReading] = []
         self.faulty: SlotReading | None = None
-        """One that no message has carried yet. Until then, no reuse is read."""
+        """A reading with a fault that no message has carried yet. Until then, no reuse is read."""
         self._obstacle: str | None = None
-        self._on_trial, self._trial = not planned.stack.is_tested, list[SlotReading]()
+        self._unproven, self._first_readings = not planned.stack.is_tested, list[SlotReading]()
         self._left_by = LeftBy.UNKNOWN
         self._was_no_grad = False
         self._was_reused = False
-        """Since the last evaluation's gather."""
-        self._gathered_at = progress.updates
+        """The copy has been used again since the last evaluation gathered it."""
+        self._gathered_at = shared.updates
         self._kept: _KeptCopy | None = None
         self._read_in: dict[str, int] = {}
         """By pass, the last round that has read it."""
         self._last_extra = self._extra_before = -1
         self._faults = 0
         self._on_unusual_gather = torch.compiler.disable(self._note)
-        self._interceptions = [
-            Interception(self._unit, method, self._on_gather, self._on_fault)
+        self._wrappers = [
+            _GatherWrapper(self._unit, method, self._on_gather, self._on_fault)
             for method in self._unit.methods
         ]
 
     def close(self) -> None:
-        for interception in self._interceptions:
-            interception.remove()
+        for wrapper in self._wrappers:
+            wrapper.remove()
 
     def take_obstacle(self) -> str | None:
-        """For a check. It is reported again only if the unit has been given up."""
+        """Returns why the unit was not read. It does so again only if the unit was given up."""
         obstacle = self._obstacle
         self._obstacle = obstacle if self._faults >= _MAX_FAULTS else None
         return obstacle
@@ -99,26 +146,26 @@ class UnitWatch:
 
     def is_misread(self) -> bool:
         """Whether its first readings on an untested version have turned out inconsistent."""
-        while self._trial and self._trial[0].done():
-            if self._trial[0].is_misread():
+        while self._first_readings and self._first_readings[0].done():
+            if self._first_readings[0].is_misread():
                 return True
-            if self._trial.pop(0).is_consistent():
-                self._on_trial, self._trial = False, []
+            if self._first_readings.pop(0).is_consistent():
+                self._unproven, self._first_readings = False, []
         return False
 
     def _on_gather(self, kind: Pass, origin: Origin) -> None:
         """It runs twice in each step for each unit, so the usual cases come first."""
-        progress = self._progress
+        shared = self._shared
         if origin is not _KEPT:
             self.gathers += self._unit.counts_gathers
             if origin is _SHARDS:
-                self._gathered_at, self._kept = progress.updates, None
+                self._gathered_at, self._kept = shared.updates, None
         if kind is _BACKWARD:
             self._left_by = _BY_BACKWARD
-            if origin is _KEPT or not progress.armed:
+            if origin is _KEPT or not shared.armed:
                 return
-        elif kind is _FORWARD and not progress.armed and _is_grad_enabled():
-            accumulates = self._left_by is _BY_BACKWARD and self._gathered_at == progress.updates
+        elif kind is _FORWARD and not shared.armed and _is_grad_enabled():
+            accumulates = self._left_by is _BY_BACKWARD and self._gathered_at == shared.updates
             if origin is _SHARDS or (accumulates and origin is _KEPT):
                 self._left_by = _BY_FORWARD
                 return
@@ -131,7 +178,7 @@ class UnitWatch:
                 self._kept = _KeptCopy(trusted=False)
         elif not (fingerprints.capturing() or internals.in_transform()):
             self._examine(kind, origin)
-        self._progress.diagnostics.training_seconds += time.perf_counter() - started
+        self._shared.diagnostics.training_seconds += time.perf_counter() - started
 
     def _examine(self, kind: Pass, origin: Origin) -> None:
         evaluating = no_grad = kind is _FORWARD and internals.no_backward_follows()
@@ -159,17 +206,17 @@ class UnitWatch:
             if label:
                 self._read_copy(gathered, label, fresh=origin is _SHARDS)
             if not whole:
-                gathered = sorted(gathered, key=_cheapest_telling)[:1]
+                gathered = sorted(gathered, key=_best_to_sample)[:1]
             if reuse or origin is _SHARDS:
                 self._read_slots(gathered, reuse, is_baseline=is_baseline or reuse is not None)
 
     def _label(self, kind: Pass, origin: Origin) -> str:
-        """Of the first forward and the first backward gather of a checked step. Else empty."""
-        now = self._progress.round
+        """Names the first forward or backward gather of a checked step. Returns "" for others."""
+        now = self._shared.round
         label = "backward" if kind is _BACKWARD else "kept" if origin is _KEPT else "forward"
         seen = (self._read_in.get(label), self._read_in.get("forward") if label == "kept" else -1)
         trusted = self._kept is None or self._kept.trusted
-        if not (self._progress.armed and trusted) or now in seen:
+        if not (self._shared.armed and trusted) or now in seen:
             return ""
         self._read_in[label] = now
         return label
@@ -177,7 +224,7 @@ class UnitWatch:
     def _needs_baseline(self, kind: Pass, evaluating: bool) -> bool:
         """Whether the shards may change while this new copy is kept."""
         if kind is Pass.MANUAL:
-            return not self._is_routine() or self._progress.armed
+            return not self._is_routine() or self._shared.armed
         if not (evaluating and self._unit.stays_gathered()):
             return False
         # A teacher that is resharded after each forward pass should not pay in each step.
@@ -185,17 +232,17 @@ class UnitWatch:
         return not self._is_routine() or reused
 
     def _reuse(self, origin: Origin, evaluating: bool, *, due: bool) -> tuple[Reuse | None, bool]:
-        """None if this use of an old copy is not to be compared with the shards.
+        """Returns None if this use of an old copy is not to be compared with the shards.
 
         The second value says whether all of the unit is to be, or only one tensor.
         """
         if origin is Origin.EARLY:
-            self._gathered_at, self._kept = self._progress.updates, None
+            self._gathered_at, self._kept = self._shared.updates, None
             return Reuse(LeftBy.PREFETCH, stepped=True), True
         kept = self._kept = self._kept or _KeptCopy()
         if not kept.trusted or self.faulty or len(self.readings) >= _MAX_UNDELIVERED:
             return None, True
-        updates, version = self._progress.updates, self._unit.shard_version()
+        updates, version = self._shared.updates, self._unit.shard_version()
         stepped = updates != self._gathered_at
         if kept.handed_over and not stepped:
             return None, True
@@ -212,15 +259,17 @@ class UnitWatch:
             return reuse, True
         # A write through `.data` changes no version counter, and may come before any use.
         return (
-            (reuse, False) if evaluating and kept.baseline and self._is_witness() else (None, True)
+            (reuse, False)
+            if evaluating and kept.baseline and self._is_representative()
+            else (None, True)
         )
 
-    def _is_witness(self) -> bool:
+    def _is_representative(self) -> bool:
         """A swap of the weights changes all that are trained, so one unit stands for the others."""
-        progress = self._progress
-        if progress.witness is None and self._is_trained():
-            progress.witness = self
-        return progress.witness is self or self._unit.is_root()
+        shared = self._shared
+        if shared.representative is None and self._is_trained():
+            shared.representative = self
+        return shared.representative is self or self._unit.is_root()
 
     def _is_sampled(self, uses: int) -> bool:
         """Generation uses one copy thousands of times. The root stands for the other units."""
@@ -229,7 +278,7 @@ class UnitWatch:
 
     def _is_routine(self) -> bool:
         """Whether the last step did the same, as with two forward passes for each backward one."""
-        step = self._progress.step
+        step = self._shared.step
         if step != self._last_extra:
             self._extra_before, self._last_extra = self._last_extra, step
         return self._extra_before == step - 1
@@ -241,23 +290,23 @@ class UnitWatch:
         """What a rank has written to its copy since the gather may differ by design."""
         unwritten = [pair for pair in gathered if fresh or not pair[1].written]
         reading = read_copy(unwritten, self.planned.group, f"{label}:{self.gathers}")
-        self._progress.copies.append(reading)
+        self._shared.copies.append(reading)
 
     def _read_slots(self, gathered: Gathered, reuse: Reuse | None, *, is_baseline: bool) -> None:
-        planned, step, kept = self.planned, self._progress.step, self._kept
+        planned, step, kept = self.planned, self._shared.step, self._kept
         rows, read = read_slots(gathered)
         baseline = kept.baseline if kept else None
-        on_trial = self.is_misread() or self._on_trial  # That call may end the trial.
+        unproven = self.is_misread() or self._unproven  # That call may prove it.
         reading = SlotReading(
-            planned.info, planned.group.key, step, rows, read, reuse, baseline, on_trial
+            planned.info, planned.group.key, step, rows, read, reuse, baseline, unproven
         )
-        if on_trial and len(self._trial) < _MAX_UNDELIVERED:
-            self._trial.append(reading)
+        if unproven and len(self._first_readings) < _MAX_UNDELIVERED:
+            self._first_readings.append(reading)
         if is_baseline:
             kept = self._kept = kept or _KeptCopy(place="" if reuse else _caller())
             kept.baseline, kept.version = baseline or reading, self._unit.shard_version()
         self.readings.append(reading)
-        self._progress.unjudged.add(self)
+        self._shared.unjudged.add(self)
         if len(self.readings) > 2:  # As in a long evaluation, when no step comes to judge them.
             self.judge()
 
@@ -270,7 +319,7 @@ class UnitWatch:
 
     def _on_fault(self, error: Exception) -> None:
         what = "cannot read the gathered weights"
-        self._progress.diagnostics.fault(Stage.FINGERPRINT, error, what)
+        self._shared.diagnostics.fault(Stage.FINGERPRINT, error, what)
         self._faults, self._obstacle = self._faults + 1, self.planned.stack.explain(error)
         if self._faults >= _MAX_FAULTS:  # The reports then count the unit as not compared.
             self.close()
@@ -292,15 +341,15 @@ class _KeptCopy:
     uses: int = 0
 
 
-def _cheapest_telling(pair: tuple[ShardInfo, GatheredTensor]) -> tuple[bool, bool, bool, int]:
-    """A trainable matrix comes first. A norm's weights may stand still once they are cast."""
+def _best_to_sample(pair: tuple[ShardInfo, GatheredTensor]) -> tuple[bool, bool, bool, int]:
+    """Sorts a small trainable matrix first. A norm's weights may not change once they are cast."""
     shard, gathered = pair
     whole = gathered.parts[0]
     return gathered.slot is None, not shard.tensor.trainable, whole.dim() < 2, whole.numel()
 
 
 def _caller() -> str:
-    """The line of the script that called the model, or else `unshard()`."""
+    """Returns the line of the script that called the model, or that called `unshard()`."""
     place, in_torch = "", True
     for frame, line in traceback.walk_stack(sys._getframe()):
         package = frame.f_globals.get("__name__", "").partition(".")[0]

@@ -1,4 +1,4 @@
-"""The state around the pure functions that make a verdict."""
+"""Keeps the state around the pure functions that make a verdict."""
 
 import contextlib
 from collections import Counter
@@ -6,27 +6,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ddpwatch.core.detail import Detail
-from ddpwatch.core.ending import RankEnding
+from ddpwatch.core.last_check import LastCheck
 from ddpwatch.core.options import Options
 from ddpwatch.core.ranks import Ranks, ReplicaGroup, ranks_of
-from ddpwatch.core.records import BatchSign
+from ddpwatch.core.records import WEIGHT_CHANNELS, Channel
 from ddpwatch.core.report import Kind, Report, Status, saw_no_gather, saw_non_finite
 from ddpwatch.core.warnings import AT_THE_END, SET_UP, JobWarning, WarningCode
-from ddpwatch.verdict import cohorts, groups, settings, shard_faults, shard_groups, warnings
-from ddpwatch.verdict.ending import EndComparison, members_of
-from ddpwatch.verdict.history import dating
-from ddpwatch.verdict.incidents import Incidents
-from ddpwatch.verdict.participants import Participants
+from ddpwatch.verdict import warnings
+from ddpwatch.verdict.cohorts import representatives
+from ddpwatch.verdict.comparison import compare_group, known_other_models
+from ddpwatch.verdict.dating import scope_of
+from ddpwatch.verdict.incidents import Incidents, SafeSteps
+from ddpwatch.verdict.last_check import LastComparison
 from ddpwatch.verdict.report_builder import merge, total_coverage, with_warnings, without_set_aside
 from ddpwatch.verdict.results import (
     GroupCheck,
     GroupResult,
     GroupState,
+    Guard,
+    Participants,
     RankLocal,
+    Shown,
     Verdict,
-    is_same_batch,
+    VerdictContext,
 )
-from ddpwatch.verdict.safe_steps import SafeSteps
+from ddpwatch.verdict.shard_faults import with_faults
 
 DETAILS_PER_CHECK = 64
 _EVIDENCE_REPRESENTATIVES = 8
@@ -39,13 +43,13 @@ class Analyzer:
         self,
         options: Options,
         prior: GroupState | None = None,
-        shown: dating.Shown = int,
-        guard: groups.Guard = contextlib.nullcontext,
+        shown: Shown = int,
+        guard: Guard = contextlib.nullcontext,
     ) -> None:
         self.auto_ignored: frozenset[str] = frozenset()
-        self._settings, self._shown, self._guard = options, shown, guard
+        self._options, self._shown, self._guard = options, shown, guard
         self._same_batch: dict[int, Ranks] = {}
-        """By the key of their group."""
+        """The ranks that read the same batches, by the key of their group."""
         self._prior = prior or GroupState()
         self._states: dict[ReplicaGroup, GroupState] = {}
         self._evidence_mismatches: Counter[ReplicaGroup] = Counter()
@@ -55,60 +59,61 @@ class Analyzer:
         self._last = Report(Status.INCONCLUSIVE, -1)
         self._about_steps: list[JobWarning] = []
         self._unraised: list[GroupResult] = []
-        """Under "raise", faults in shards. Unlike unequal replicas, no later check finds them."""
+        """Faults in shards for which the ranks have yet to raise. No later check finds them."""
 
     def wanted(self, check: GroupCheck, allowance: int) -> list[int]:
-        """The ranks whose details the verdict needs; no more than `allowance`."""
-        state = self._states.get(check.replicas, self._prior)
-        if check.sharded:
-            needed = allowance > 1 and shard_groups.needs_details(check, state)
-            return cohorts.representatives(check, allowance) if needed else []
-        if allowance < 2 or not check.aligned or len(set(check.digests.values())) < 2:
+        """Returns the ranks whose details the verdict needs, at most `allowance` of them."""
+        state = self._states.get(check.group, self._prior)
+        if check.group.sharded:
+            needed = (
+                allowance > 1 and check.aligned and (check.differs() or state.uneven_counts(check))
+            )
+            return representatives(check, allowance) if needed else []
+        if allowance < 2 or not check.aligned or not check.differs():
             return []
-        if groups.known_other_models(check, state):
+        if known_other_models(check, state):
             return []
-        if check.explicit or groups.weights_differ(check):
-            return cohorts.representatives(check, allowance)
+        if check.between_steps or check.differs(*WEIGHT_CHANNELS):
+            return representatives(check, allowance)
         # Only the inputs differ. Find out which on the 1st, 2nd, 4th... such check, and leave
         # half of the allowance to groups that have diverged.
         if allowance <= DETAILS_PER_CHECK // 2:
             return []
-        self._evidence_mismatches[check.replicas] += 1
-        news = settings.differ(check) and not (state.unequal_settings or check.joined)
-        if self._evidence_mismatches[check.replicas].bit_count() > 1 and not news:
+        self._evidence_mismatches[check.group] += 1
+        news = check.differs(Channel.SETTINGS) and not (state.unequal_settings or check.joined)
+        if self._evidence_mismatches[check.group].bit_count() > 1 and not news:
             return []
-        return cohorts.representatives(check, _EVIDENCE_REPRESENTATIVES)
+        return representatives(check, _EVIDENCE_REPRESENTATIVES)
 
     def history_steps(self, check: GroupCheck) -> int:
-        """How many steps of history the `wanted` ranks are to add to their details.
+        """Returns how many steps of history the `wanted` ranks are to add to their details.
 
         Call it for each check, in order. Earlier ones may still await their results, and one of
         those may be the first that is in sync, or the one that ends an incident.
         """
-        state = self._states.get(check.replicas, self._prior)
-        if check.sharded:
-            optimizers = {digest.optimizer for digest in check.digests.values()}
-            differ = settings.differ(check) or len(optimizers) > 1
+        state = self._states.get(check.group, self._prior)
+        if check.group.sharded:
+            differ = check.differs(Channel.OPTIMIZER, Channel.SETTINGS)
             needed = differ or len(set(check.steps.values())) > 1
         else:
-            known = self._differed.get(check.replicas) and self._incidents.covers(check.replicas)
-            self._differed[check.replicas] = differ = groups.weights_differ(check)
-            needed = not known if differ else settings.differ(check)
-        scope = dating.scope_of(check, state, self._settings.every)
+            known = self._differed.get(check.group) and self._incidents.covers(check.group)
+            self._differed[check.group] = differ = check.differs(*WEIGHT_CHANNELS)
+            needed = not known if differ else check.differs(Channel.SETTINGS)
+        scope = scope_of(check, state, self._options.every)
         first = scope.start - scope.baseline if scope else 0
         return check.step - first + 1 if needed else 0
 
     def compare_group(
         self, check: GroupCheck, details: Mapping[int, Detail], hosts: Mapping[int, str]
     ) -> GroupResult:
-        options = self._compare_options(hosts)
         if check.same_batch:
-            self._same_batch[check.replicas.key] = ranks_of(check.digests)
+            self._same_batch[check.group.key] = ranks_of(check.digests)
         elif len(check.digests) > 1:
-            self._same_batch.pop(check.replicas.key, None)
-        state = self._states.get(check.replicas, self._prior)
-        compare = shard_groups.compare_group if check.sharded else groups.compare_group
-        result, self._states[check.replicas] = compare(check, details, state, options)
+            self._same_batch.pop(check.group.key, None)
+        state = self._states.get(check.group, self._prior)
+        result, self._states[check.group] = compare_group(
+            check, details, state, self._context(hosts)
+        )
         if result.auto_ignored:
             self.auto_ignored |= result.auto_ignored
         return result
@@ -119,7 +124,7 @@ class Analyzer:
         """Unless the ranks have all read their `whole` models, agreement proves nothing."""
         results = self._with_shard_faults(results, participants)
         participants = without_set_aside(participants, results)
-        report = replace(merge(results, participants), every=self._settings.every)
+        report = replace(merge(results, participants), every=self._options.every)
         if not whole and report.status is not Status.DIVERGED:
             report = replace(report, status=Status.INCONCLUSIVE, coverage=0.0)
         found = self._warnings(report, results, participants)
@@ -128,17 +133,17 @@ class Analyzer:
         return replace(verdict, report=report, warnings=found, late_ranks=participants.late)
 
     def conclude_job(
-        self, endings: Sequence[RankEnding], participants: Participants
+        self, lasts: Mapping[int, LastCheck], participants: Participants
     ) -> Verdict | None:
-        """On the job's end. None if that adds nothing to the last check."""
-        options, results = self._compare_options(participants.hosts), []
-        comparison = EndComparison(options, joined=participants.joined)
-        for group, own in members_of(endings, participants):
-            if is_same_batch([BatchSign(each.last.batch if each.last else 0) for each in own]):
-                self._same_batch[group.key] = ranks_of(each.rank for each in own)
-            state = self._states.get(ReplicaGroup(group.key, group.ranks), self._prior)
-            results.append(comparison.compare(group, own, state))
-        whole = sum(bool(e.final and not e.unseen) for e in endings) == len(participants.hosts)
+        """Returns the verdict on the job's last check, or None if it adds nothing to the others."""
+        comparison = LastComparison(lasts, participants.infos, self._context(participants.hosts))
+        results = []
+        for check in comparison.checks():
+            if check.same_batch:
+                self._same_batch[check.group.key] = ranks_of(check.digests)
+            results.append(comparison.compare(check, self._states.get(check.group, self._prior)))
+        read = sum(bool(each.info and not each.unseen) for each in lasts.values())
+        whole = read == len(participants.hosts)
         last, verdict = self._last, self.conclude(results, participants, whole=whole)
         report = verdict.report
         if report.status is Status.DIVERGED:
@@ -151,7 +156,7 @@ class Analyzer:
         return verdict if later or news or saw_non_finite(report) > saw_non_finite(last) else None
 
     def forget_unraised(self) -> None:
-        """The ranks are about to raise for the last verdict, or to repair what they can."""
+        """Call when the ranks are about to raise for the last verdict, or to repair."""
         self._unraised = []
 
     def rank_local(self) -> RankLocal:
@@ -160,56 +165,57 @@ class Analyzer:
         undecided = (state.undecided for state in self._states.values())
         return RankLocal(tuple(self.auto_ignored.union(*undecided)), tuple(settings))
 
-    def _compare_options(self, hosts: Mapping[int, str]) -> groups.CompareOptions:
-        settings, ignored = self._settings, self.auto_ignored
-        return groups.CompareOptions(settings, ignored, hosts, self._shown, self._guard)
+    def _context(self, hosts: Mapping[int, str]) -> VerdictContext:
+        return VerdictContext(self._options, self.auto_ignored, hosts, self._shown, self._guard)
 
     def _with_shard_faults(
         self, results: Sequence[GroupResult], participants: Participants
     ) -> list[GroupResult]:
-        found = shard_faults.with_faults(results, participants, self._settings.tolerance)
-        by_group = {result.check.replicas: result for result in found}
+        found = with_faults(results, participants, self._context(participants.hosts))
+        by_group = {result.check.group: result for result in found}
         for old in self._unraised:
-            new = by_group.get(old.check.replicas)
+            new = by_group.get(old.check.group)
             if new is None or new.status is not Status.DIVERGED:
-                by_group[old.check.replicas] = replace(old, check=new.check) if new else old
+                by_group[old.check.group] = replace(old, check=new.check) if new else old
         # Only now is it known whether a shard group was in sync.
         for group, result in by_group.items():
-            if result.check.sharded:
+            if result.check.group.sharded:
                 state = self._states.get(group, self._prior)
                 if good := result.check.complete and _is_good(result, state):
                     gathers = state.compared or result.status is Status.IN_SYNC
                     state = replace(state, last_good=result.check.step, compared=gathers)
                     self._states[group] = state
                 by_group[group] = replace(result, last_good=state.last_good, cleared=good)
-        faulty = (r for r in by_group.values() if r.check.sharded and r.status is Status.DIVERGED)
-        if self._settings.raises and not participants.explicit:  # That caller has the result.
+        faulty = (
+            r for r in by_group.values() if r.check.group.sharded and r.status is Status.DIVERGED
+        )
+        if self._options.raises and not participants.between_steps:  # That caller has the result.
             self._unraised = list(faulty)
         return list(by_group.values())
 
     def _warnings(
         self, report: Report, results: Sequence[GroupResult], participants: Participants
     ) -> tuple[JobWarning, ...]:
-        found = [*warnings.of_ranks(participants), *warnings.of_absent_ranks(participants)]
-        if not participants.explicit:
+        found = [*warnings.about_ranks(participants), *warnings.about_absent_ranks(participants)]
+        if not participants.between_steps:
             self._about_steps = [warning for warning in found if warning.coded]
         found += self._about_steps  # A check between two steps does not see them.
         found += (warning for result in results for warning in result.warnings)
         # At attach, lazy modules are still empty. One rank alone has no replicas to miss.
-        if (report.step or participants.explicit) and len(participants.hosts) > 1:
+        if (report.step or participants.between_steps) and len(participants.hosts) > 1:
             coverage = total_coverage(participants.infos.values())
             unread = any(each.topic == WarningCode.NOT_FULLY_CHECKED for each in found)
-            found += warnings.of_coverage(coverage, report.uncompared, unread=unread)
+            found += warnings.about_coverage(coverage, report.uncompared, unread=unread)
         if report.status is not Status.DIVERGED:
-            found += warnings.of_noise([s.noise for s in self._states.values() if s.noise])
-        found += warnings.of_settings(state.unequal_settings for state in self._states.values())
-        found += warnings.of_same_batch(set(self._same_batch.values()))
-        return warnings.combined([*found, *warnings.of_non_finite(participants, self._shown)])
+            found += warnings.about_noise([s.noise for s in self._states.values() if s.noise])
+        found += warnings.about_settings(state.unequal_settings for state in self._states.values())
+        found += warnings.about_same_batch(set(self._same_batch.values()))
+        return warnings.combined([*found, *warnings.about_non_finite(participants, self._shown)])
 
 
 def _is_good(result: GroupResult, state: GroupState) -> bool:
-    """Of a shard group. Where nothing is ever gathered, equal settings are all that can be seen."""
+    """Whether a shard group has passed. If it never gathers, equal settings are enough."""
     if result.status is not Status.NOTHING_TO_COMPARE:
         return result.status is Status.IN_SYNC
-    gathered = state.compared or any(each.gradients for each in result.check.digests.values())
+    gathered = state.compared or any(result.check.hashes(Channel.GATHERS).values())
     return result.check.step > 0 and not gathered

@@ -7,45 +7,33 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from ddpwatch.core.detail import Detail, WeightRecord
+from ddpwatch.core.detail import Detail, WeightRecord, most_representatives
 from ddpwatch.core.ranks import Ranks, group_ranks, ranks_of
-from ddpwatch.core.records import Digest
+from ddpwatch.core.records import WEIGHT_CHANNELS, Channel
 from ddpwatch.core.report import Finding
 from ddpwatch.verdict.results import GroupCheck
-
-MAX_REPRESENTATIVES = 32
-_MIN_REPRESENTATIVES = 3
-_TENSOR_BUDGET = 32_000
 
 T = TypeVar("T")
 
 
-def weights_of(digest: Digest) -> Hashable:
-    return digest.layout, digest.weights
+def grouped(hashes: Mapping[int, Hashable]) -> list[Ranks]:
+    """Returns the sets of ranks with equal hashes, by falling size and then by lowest rank."""
+    return sorted(group_ranks(hashes.items()).values(), key=lambda ranks: (-len(ranks), ranks[0]))
 
 
-def grouped(digests: Mapping[int, Digest], key: Callable[[Digest], Hashable]) -> list[Ranks]:
-    """The largest first; of equals, the one with the lowest rank."""
-    groups = group_ranks((rank, key(digest)) for rank, digest in digests.items())
-    return sorted(groups.values(), key=lambda ranks: (-len(ranks), ranks[0]))
-
-
-def most_representatives(tensors: int) -> int:
-    affordable = max(_MIN_REPRESENTATIVES, _TENSOR_BUDGET // max(tensors, 1))
-    return min(MAX_REPRESENTATIVES, affordable)
-
-
-def representatives(check: GroupCheck, limit: int = MAX_REPRESENTATIVES) -> list[int]:
-    """One rank for each distinct set of weights, then for each distinct evidence, up to a cap."""
+def representatives(check: GroupCheck, limit: int) -> list[int]:
+    """Returns a rank for each version of the weights, then of the inputs, up to `limit`."""
     limit = min(limit, most_representatives(check.tensors))
-    first, *others = (ranks[0] for ranks in grouped(check.digests, weights_of))
+    first, *others = (ranks[0] for ranks in grouped(check.hashes(*WEIGHT_CHANNELS)))
     if len(others) >= limit:  # Each check starts at another rank.
         turn = random.Random(check.step).randrange(len(others))
         others = others[turn:] + others[:turn]
-    keys: tuple[Callable[[Digest], Hashable], ...] = (lambda digest: digest.settings, tuple)
-    finer = (ranks[0] for key in keys for ranks in grouped(check.digests, key))
+    by_inputs = (grouped(check.hashes(Channel.SETTINGS)), grouped(check.digests))
+    finer = (ranks[0] for cohorts in by_inputs for ranks in cohorts)
     # A skipped step leaves no mark in the digest of shards that have no optimizer state.
-    by_steps = [ranks[0] for ranks in group_ranks(check.steps.items()).values() if check.sharded]
+    by_steps = [
+        ranks[0] for ranks in group_ranks(check.steps.items()).values() if check.group.sharded
+    ]
     if check.joined:  # Steps are numbered by the rank that has made the most.
         by_steps.append(max(check.steps, key=check.steps.__getitem__))
     return list(dict.fromkeys(itertools.chain([first], others, finer, by_steps)))[:limit]
@@ -58,7 +46,7 @@ def majority(cohorts: Sequence[Ranks]) -> Ranks | None:
 
 
 def outliers_of(findings: Iterable[Finding]) -> dict[int, int]:
-    """By rank, the number of findings in which it is outside the majority."""
+    """Returns, by rank, the number of findings in which it is outside the majority."""
     counts: Counter[int] = Counter()
     for cohorts, tensors in Counter(finding.cohorts for finding in findings).items():
         trusted = majority(cohorts)
@@ -71,23 +59,21 @@ class Split(Generic[T]):
     """Ranks that disagree on one thing."""
 
     cohorts: tuple[Ranks, ...]
-    """By their lowest rank."""
+    """In the order of their lowest ranks."""
     held: tuple[T, ...]
     largest: int
 
 
 class Cohorts:
-    """The groups of ranks with equal digests for which a detail is at hand."""
+    """The sets of ranks that agree on some channels, each with the detail of one of its ranks."""
 
-    def __init__(
-        self, check: GroupCheck, details: Mapping[int, Detail], key: Callable[[Digest], Hashable]
-    ) -> None:
-        by_key = {key(check.digests[rank]): details[rank] for rank in sorted(details, reverse=True)}
+    def __init__(self, hashes: Mapping[int, Hashable], details: Mapping[int, Detail]) -> None:
+        by_hash = {hashes[r]: details[r] for r in sorted(details, reverse=True) if r in hashes}
         self.groups: list[Ranks] = []
         self.details: list[Detail] = []
         unexamined: list[int] = []
-        for ranks in grouped(check.digests, key):
-            if detail := by_key.get(key(check.digests[ranks[0]])):
+        for ranks in grouped(hashes):
+            if detail := by_hash.get(hashes[ranks[0]]):
                 self.groups.append(ranks)
                 self.details.append(detail)
             else:
@@ -97,8 +83,8 @@ class Cohorts:
         self._partitions: dict[tuple[int, ...], Split[int]] = {}
 
     def tensors(self) -> Iterator[Sequence[WeightRecord | None]]:
-        """For each tensor, what each group holds."""
-        if len({detail.header.keys for detail in self.details}) == 1:
+        """Yields, for each tensor, what each cohort holds."""
+        if len({detail.table.keys for detail in self.details}) == 1:
             return zip(*self.details, strict=True)
         return iter(column([{w.key: w for w in detail} for detail in self.details]).values())
 
@@ -125,6 +111,6 @@ class Cohorts:
 
 
 def column(tables: Sequence[Mapping[str, T]]) -> dict[str, list[T | None]]:
-    """By name, what each table has under it."""
+    """Returns, by name, what each table has under that name."""
     names = dict.fromkeys(itertools.chain(*tables))
     return {name: [table.get(name) for table in tables] for name in names}

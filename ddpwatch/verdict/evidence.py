@@ -1,175 +1,124 @@
-"""Where the inputs of a step differ. This explains a divergence, and never is one."""
+"""What is known about one step in which ranks differed. The rules go by nothing else."""
 
-import math
-from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-from ddpwatch.core.detail import NamedValue, WeightRecord
-from ddpwatch.core.fingerprint import relative_distance
-from ddpwatch.core.records import Reducer, SyncMechanism
+from ddpwatch.core.detail import WeightForm
+from ddpwatch.core.ranks import NOBODY, Ranks
+from ddpwatch.core.records import Channel, SyncMechanism
 from ddpwatch.core.report import Finding, Kind
-from ddpwatch.verdict.cohorts import Cohorts, column
-
-_ABSENT = NamedValue("", -1, "absent")
-_MAX_FINDINGS = 512
-
-ByDesign = frozenset[tuple[Kind, str]]
+from ddpwatch.core.shard_faults import ShardFault
+from ddpwatch.verdict.inputs import InputDiffs, Values
+from ddpwatch.verdict.results import Noise, VerdictContext
 
 
-class InputDiffs(NamedTuple):
-    """Whether each input of one weight's last update differed. False only if it was seen equal."""
+@dataclass(frozen=True, slots=True)
+class TensorEvidence:
+    """A parameter or buffer that differs, or one that the step history samples."""
 
-    entering: bool | None = None
-    gradient: bool | None = None
-    state: bool | None = None
-    reduced: bool | None = None
-    """Whether the reducer ran on every rank."""
-    reducer: Reducer | None = None
-    state_entries: tuple[str, ...] = ()
-    """Those that differ."""
-    has_state: bool = False
-    gradient_distance: float | None = None
-    """Relative, where each replica computes the gradient for itself. None if any is all zeros."""
+    name: str
+    form: WeightForm
+    inputs: InputDiffs
+    drift: float | None = None
+    index: tuple[int, ...] | None = None
+    """The element, where exactly one differs."""
+    differs: bool = True
+    """False for a sampled parameter that the step left equal."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    """What only the step history knows about the first bad step. Steps are the trainer's."""
+
+    step: int
+    parted: Ranks
+    """The ranks that began to differ from the largest cohort in this step."""
+    rest: Ranks
+    settings_until: int
+    """The last step for which the first differing hyperparameter went on differing."""
+    skipped_on: Ranks = NOBODY
+    optimizer_skipped_on: Ranks = NOBODY
+    """The ranks that left out one of several optimizers."""
+    written_on: Ranks = NOBODY
+    """The ranks whose weights entered this step other than the last step left them."""
+    reset_on: Ranks = NOBODY
+    """The ranks that alone cleared or loaded the optimizer's state just before it."""
+    gradients_certain: bool = True
+    """The gradients are known to be from one iteration, and read before the update began."""
+    follows_unequal_gradients: bool = False
+    """A step at a learning rate of 0 leaves such gradients' mark only in the state."""
+    other_inputs_equal: bool = False
+    """The update has no inputs that the samples lack, and a check has found the state equal."""
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """Which inputs of a step differed between the ranks."""
+    """What a check, the step history, or a rank's look at its own shards has found."""
 
-    inputs: dict[str, InputDiffs]
-    """By key."""
-    hyperparameters: tuple[Finding, ...]
-    findings: tuple[Finding, ...]
-    """The first few on gradients and state."""
-    omitted_findings: int
-    closure: bool
-    optimized: bool
+    context: VerdictContext
+    tensors: tuple[TensorEvidence, ...] = ()
+    values: Values = field(default_factory=dict)
+    samples: Samples | None = None
+    """None if whole tensors were read. Equal samples prove less than equal tensors."""
+    sharded: bool = False
+    joined: bool = False
+    between_steps: bool = False
+    """The check ran between two steps, so it has no gradients, and its state is a step's result."""
+    initial: bool = False
+    """The replicas differed before any step that was seen."""
+    after_forward: bool = False
+    """A forward pass ran before the first check."""
+    just_equal: bool = False
+    """The weights were seen to be equal as the step before this one ended."""
+    counts: tuple[tuple[int, Ranks], ...] = ()
+    """The ranks by their step counts, if those have moved apart since they were last in sync."""
+    one_sided: tuple[str, ...] = ()
+    """The optimizers that only some ranks stepped."""
+    out_of_step: bool = False
+    identical_hyperparameters: bool = False
+    closure: bool = False
+    optimized: bool = True
     """Whether an optimizer is watched at all."""
-    collectives: int
-    """The most that the optimizer started on a rank."""
-    one_sided: tuple[str, ...]
-    """Of several optimizers, those that only some ranks stepped."""
-    equal_hyperparameters: bool
-    """All were seen, and not even those that differ by design do."""
+    collectives: int = 0
+    """How many collectives the optimizer started within the step."""
+    seeded_apart: frozenset[str] = frozenset()
+    """Inferred replicas that differed from the start."""
+    noise: Noise | None = None
+    """What earlier checks took for rounding noise."""
+    suspect_ranks: Ranks = NOBODY
+    """The ranks outside the majority, or all if there is none."""
+    copies: tuple[Finding, ...] = ()
+    """The gathered copies that differ between ranks."""
+    copies_before_step: bool = False
+    """All of those were read before the step's own all-gather made them equal again."""
+    fault: ShardFault | None = None
+    """The first of the faults with one cause that `suspect_ranks` found in their own shards."""
 
+    @property
+    def hyperparameters(self) -> list[Finding]:
+        return self._of_optimizer(Kind.HYPERPARAMETER)
 
-def gather(cohorts: Cohorts, by_design: ByDesign, keys: Container[str] | None = None) -> Evidence:
-    """`cohorts` groups the ranks by their whole digests. `keys` are the tensors to look at."""
-    inputs, findings, count = {}, list[Finding](), 0
-    shared: dict[InputDiffs, InputDiffs] = {}
-    for held in cohorts.tensors():
-        weights = [weight for weight in held if weight]
-        if keys is None or weights[0].key in keys:
-            found = _inputs(weights, by_design)
-            inputs[weights[0].key] = shared.setdefault(found, found)
-            count += bool(found.gradient) + len(found.state_entries)
-            if len(findings) < min(count, _MAX_FINDINGS):
-                findings += _findings(cohorts, held, weights[0].name, found)
-    headers = [detail.header for detail in cohorts.details]
-    settings = [{named.name: named for named in h.hyperparameters} or None for h in headers]
-    stepped = [set(map(_optimizer_of, table)) for table in settings if table]
-    one_sided = set[str]().union(*stepped) - set.intersection(*stepped or [set()])
-    differing = _differing(cohorts, Kind.HYPERPARAMETER, "", settings)
-    unequal = [finding for finding in differing if _optimizer_of(finding.name) not in one_sided]
-    return Evidence(
-        inputs,
-        tuple(finding for finding in unequal if (finding.kind, finding.name) not in by_design),
-        tuple(findings),
-        count - len(findings),
-        any(header.closure for header in headers),
-        any(settings),
-        max(header.collectives for header in headers),
-        tuple(sorted(one_sided)),
-        equal_hyperparameters=all(settings) and not (unequal or one_sided),
-    )
+    @property
+    def state_counts(self) -> list[Finding]:
+        """The step counts in the state of shards, where they differ."""
+        return self._of_optimizer(Kind.OPTIMIZER_STATE)
 
+    @property
+    def step_name(self) -> str:
+        return f"step {self.samples.step}" if self.samples else "this step"
 
-def differing_inputs(
-    cohorts: Cohorts, found: Evidence, skipped: Container[str]
-) -> Iterator[tuple[Kind, str]]:
-    """By the names that their findings have, except those of the `skipped` tensors."""
-    yield from ((finding.kind, finding.name) for finding in found.hyperparameters)
-    for weight in (each for each in cohorts.details[0] if each.name not in skipped):
-        if (inputs := found.inputs[weight.key]).gradient:
-            yield Kind.GRADIENT, weight.name
-        yield from ((Kind.OPTIMIZER_STATE, f"{weight.name}.{e}") for e in inputs.state_entries)
+    @property
+    def gradients_certain(self) -> bool:
+        return self.samples is None or self.samples.gradients_certain
 
+    def names(self, test: Callable[[TensorEvidence], object]) -> list[str]:
+        return [tensor.name for tensor in self.tensors if test(tensor)]
 
-def _optimizer_of(hyperparameter: str) -> str:
-    return hyperparameter.partition("param_groups[")[0].removesuffix(".")
+    def trained(self, sync: SyncMechanism) -> list[str]:
+        return self.names(lambda tensor: tensor.form.sync is sync and tensor.form.trained)
 
+    def with_bad_gradient(self, *mechanisms: SyncMechanism) -> list[TensorEvidence]:
+        return [t for t in self.tensors if t.inputs.gradient and t.form.sync in mechanisms]
 
-def _inputs(weights: Sequence[WeightRecord], by_design: ByDesign) -> InputDiffs:
-    name, form = weights[0].name, weights[0].form
-    # Adam's first update is the gradient's sign, so replicas can stay equal by luck for a step.
-    if form.sync is SyncMechanism.UNMANAGED:
-        by_design = frozenset()
-    entering, gradients = map(set, zip(*map(WeightRecord.checksums, weights), strict=True))
-    gradient = None
-    if None not in gradients and gradients != {0}:
-        gradient = len(gradients) > 1
-        gradient = None if gradient and (Kind.GRADIENT, name) in by_design else gradient
-    states = [state for weight in weights if (state := weight.state) is not None]
-    entries = _differing_entries(states)
-    suspect = [e for e in entries if (Kind.OPTIMIZER_STATE, f"{name}.{e}") not in by_design]
-    seen = len(states) == len(weights) and not any(w.form.hidden_state for w in weights)
-    reducers = [
-        w.detail.header.reducers[w.form.reducer] for w in weights if w.form.reducer is not None
-    ]
-    reduced = {reducer.ran for reducer in reducers} - {None}
-    return InputDiffs(
-        None if None in entering else len(entering) > 1,
-        gradient,
-        True if suspect else False if seen and not entries else None,
-        all(reduced) if reduced else None,
-        reducers[0] if reducers else None,
-        tuple(suspect),
-        any(states),
-        _gradient_distance(weights) if form.measured_gradient else None,
-    )
-
-
-def _differing_entries(states: Sequence[Mapping[str, int]]) -> list[str]:
-    unequal = {name for state in states[1:] for name, _ in state.items() ^ states[0].items()}
-    return sorted(unequal)
-
-
-def _gradient_distance(weights: Sequence[WeightRecord]) -> float | None:
-    prints = [found for weight in weights if (found := weight.gradient_fingerprint())]
-    if len(prints) < max(len(weights), 2) or not all(0 < p.norm() < math.inf for p in prints):
-        return None
-    # Tensors that differ can have equal sketches, and 0 is to mean equal bytes.
-    unequal = any(found != prints[0] for found in prints)
-    return max(relative_distance(prints[0], prints[1:]), math.ulp(0.0) * unequal)
-
-
-def _findings(
-    cohorts: Cohorts, held: Sequence[WeightRecord | None], name: str, inputs: InputDiffs
-) -> Iterator[Finding]:
-    if inputs.gradient and (
-        split := cohorts.split([w.checksums()[1] if w else None for w in held], int)
-    ):
-        values = tuple("present" if value else "absent" for value in split.held)
-        yield Finding(Kind.GRADIENT, name, split.cohorts, values=values if 0 in split.held else ())
-    states = [_named_state(weight, inputs.state_entries) if weight else None for weight in held]
-    yield from _differing(cohorts, Kind.OPTIMIZER_STATE, f"{name}.", states)
-
-
-def _named_state(weight: WeightRecord, entries: Container[str]) -> dict[str, NamedValue] | None:
-    if (state := weight.state) is None:
-        return None
-    text_of = weight.detail.text_of
-    return {n: NamedValue(n, token, text_of(token)) for n, token in state.items() if n in entries}
-
-
-def _differing(
-    cohorts: Cohorts, kind: Kind, prefix: str, tables: Sequence[Mapping[str, NamedValue] | None]
-) -> Iterator[Finding]:
-    for name, held in column([table or {} for table in tables]).items():
-        pairs = zip(held, tables, strict=True)
-        known = [None if table is None else value or _ABSENT for value, table in pairs]
-        if split := cohorts.split(known, lambda named: named.token):
-            texts = [named.text for named in split.held]
-            values = tuple(text or "present" for text in texts) if any(texts) else ()
-            yield Finding(kind, prefix + name, split.cohorts, values=values)
+    def _of_optimizer(self, kind: Kind) -> list[Finding]:
+        return [each for each in self.values.get(Channel.OPTIMIZER, ()) if each.kind is kind]

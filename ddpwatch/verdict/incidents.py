@@ -1,10 +1,22 @@
-"""Follows each divergence from check to check, until its ranks are in sync again."""
+"""Follows each divergence from check to check, and finds the step to restart from."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ddpwatch.core.ranks import ReplicaGroup
-from ddpwatch.core.report import RESOLUTION, Cause, Drift, Kind, Report, Status, Suspect, Trend
+from ddpwatch.core.report import (
+    RESOLUTION,
+    Cause,
+    Drift,
+    Kind,
+    Report,
+    Status,
+    Suspect,
+    Trend,
+    saw_no_gather,
+    saw_non_finite,
+)
 from ddpwatch.verdict.report_builder import likeliest
 from ddpwatch.verdict.results import GroupResult, Verdict
 
@@ -12,7 +24,7 @@ _HISTORY = 32
 _SIGNIFICANT = 1.5
 """The drift estimate is good to about this factor."""
 _EFFECTS = (Cause.GRADIENTS_NOT_REDUCED, Cause.OPTIMIZER_UPDATE, Cause.UNKNOWN)
-"""What a group shows whose ranks only took in the gradients or updates of another."""
+"""The causes that a group shows if its ranks only took in another group's wrong gradients."""
 
 
 @dataclass(eq=False)
@@ -27,7 +39,7 @@ class _Incident:
 
 
 class Incidents:
-    """The open incident of each replica group."""
+    """Holds the open incident of each group."""
 
     def __init__(self) -> None:
         self._open: dict[ReplicaGroup, _Incident] = {}
@@ -38,8 +50,8 @@ class Incidents:
     def conclude(self, report: Report, results: Sequence[GroupResult]) -> Verdict:
         for result in results:
             if result.cleared:
-                self._open.pop(result.check.replicas, None)
-                self._in_parameters.discard(result.check.replicas)
+                self._open.pop(result.check.group, None)
+                self._in_parameters.discard(result.check.group)
         if report.status is not Status.DIVERGED:
             began = min((incident.step for incident in self._open.values()), default=None)
             report = replace(report, incident_step=began, damaged_shards=self._damaged)
@@ -47,13 +59,13 @@ class Incidents:
 
         diverged = [result for result in results if result.status is Status.DIVERGED]
         for result in diverged:
-            if result.check.sharded and (same := self._with_causes_of(result)):
-                self._open[result.check.replicas] = same
-        spread = {result.check.replicas: self._spread_to(result) for result in diverged}
-        for replicas, source in spread.items():
+            if result.check.group.sharded and (same := self._with_causes_of(result)):
+                self._open[result.check.group] = same
+        spread = {result.check.group: self._spread_to(result) for result in diverged}
+        for group, source in spread.items():
             if source:
-                self._open[replicas] = source
-                self._in_parameters.add(replicas)
+                self._open[group] = source
+                self._in_parameters.add(group)
         new = [result for result in diverged if self._is_new(result)]
         if new_incident := bool(new):
             first_bad = min(filter(None, (result.first_bad for result in new)), default=None)
@@ -62,16 +74,16 @@ class Incidents:
             if Cause.OPTIMIZER_STATE in incident.causes:  # The state's step count now differs too.
                 incident.causes.add(Cause.SKIPPED_STEP)
         else:
-            incident = max((self._open[o.check.replicas] for o in diverged), key=lambda i: i.step)
+            incident = max((self._open[o.check.group] for o in diverged), key=lambda i: i.step)
         for result in new:
-            self._open[result.check.replicas] = incident
+            self._open[result.check.group] = incident
         for result in results:
             # Too many groups differed to examine each. They open no new incident later.
             unexamined = result.unexamined and result.status is Status.INCONCLUSIVE
             if unexamined:
-                self._open.setdefault(result.check.replicas, incident)
+                self._open.setdefault(result.check.group, incident)
             if unexamined or (result.status is Status.DIVERGED and _has_parameters(result)):
-                self._in_parameters.add(result.check.replicas)
+                self._in_parameters.add(result.check.group)
 
         self._damaged |= new_incident and _is_beyond_repair(diverged)
         incident.drifts.append(Drift(report.step, report.max_drift))
@@ -89,33 +101,33 @@ class Incidents:
         )
         return Verdict(report, new_incident, incident_open=True)
 
-    def covers(self, replicas: ReplicaGroup) -> bool:
-        """Whether an open incident accounts for any difference in these replicas' parameters."""
-        return replicas in self._in_parameters
+    def covers(self, group: ReplicaGroup) -> bool:
+        """Whether an open incident accounts for any difference in this group's parameters."""
+        return group in self._in_parameters
 
     def _with_causes_of(self, result: GroupResult) -> _Incident | None:
         """One bug shows in each shard group, and not always at the same step."""
         causes = {suspect.cause for suspect in result.suspects}
-        own = self._open.get(result.check.replicas)
+        own = self._open.get(result.check.group)
         incidents = filter(None, (own, *self._open.values()))
         return next((incident for incident in incidents if causes <= incident.causes), None)
 
     def _spread_to(self, result: GroupResult) -> _Incident | None:
         """Ranks with wrong weights give wrong gradients to each other group that they are in."""
-        if result.check.replicas in self._open or result.suspects[0].cause not in _EFFECTS:
+        if result.check.group in self._open or result.suspects[0].cause not in _EFFECTS:
             return None
-        own = set(result.check.replicas.ranks)
+        own = set(result.check.group.ranks)
         sources = (group for group in self._open if group in self._in_parameters)
         return next((self._open[g] for g in sources if not own.isdisjoint(g.ranks)), None)
 
     def _is_new(self, result: GroupResult) -> bool:
         """A drifting buffer that the user puts up with must not hide a fault in the parameters."""
-        replicas = result.check.replicas
-        if replicas not in self._open:
+        group = result.check.group
+        if group not in self._open:
             return True
-        if result.check.sharded:
+        if result.check.group.sharded:
             return self._with_causes_of(result) is None
-        return replicas not in self._in_parameters and _has_parameters(result)
+        return group not in self._in_parameters and _has_parameters(result)
 
 
 def _is_beyond_repair(diverged: Sequence[GroupResult]) -> bool:
@@ -126,8 +138,8 @@ def _is_beyond_repair(diverged: Sequence[GroupResult]) -> bool:
 
 def _has_damaged_shards(result: GroupResult) -> bool:
     """A check between two steps may find a setting that no step has used yet."""
-    unused = result.check.explicit and result.suspects[0].cause is Cause.HYPERPARAMETERS
-    return result.check.sharded and not (unused and result.first_bad is None)
+    unused = result.check.between_steps and result.suspects[0].cause is Cause.HYPERPARAMETERS
+    return result.check.group.sharded and not (unused and result.first_bad is None)
 
 
 def _has_parameters(result: GroupResult) -> bool:
@@ -146,3 +158,52 @@ def _trend(drifts: Sequence[Drift]) -> Trend | None:
     if last > first * _SIGNIFICANT:
         return Trend.GROWING
     return Trend.SHRINKING if first > last * _SIGNIFICANT else Trend.STEADY
+
+
+_REMEMBERED = 64
+
+
+class SafeSteps:
+    """The recent steps at which every rank's weights were compared, equal and finite."""
+
+    def __init__(self) -> None:
+        self._steps: deque[int] = deque(maxlen=_REMEMBERED)
+        self._partial: dict[int, set[int]] = {}
+        """By step, the ranks found healthy so far. Replica groups need not keep pace."""
+        self._faulty = False
+        self._ended_faults = 0
+
+    def advise(self, report: Report, ranks: int) -> Report:
+        """Call with each report, in order, and with the number of ranks that have a monitor."""
+        if report.status is Status.DIVERGED or saw_non_finite(report):
+            self._discard_from(_earliest_in_doubt(report))
+            self._faulty = True
+        elif report.healthy and not (report.missing_ranks or saw_no_gather(report)):
+            self._add(report, ranks)
+        safe = self._steps[-1] if self._steps else None
+        return replace(report, safe_step=safe, earlier_faults=self._ended_faults)
+
+    def _add(self, report: Report, ranks: int) -> None:
+        found = self._partial.setdefault(report.step, set())
+        found.update(report.ranks)
+        if len(found) >= ranks:
+            self._steps.append(report.step)
+            self._partial = {s: each for s, each in self._partial.items() if s > report.step}
+            self._ended_faults += self._faulty
+            self._faulty = False
+        elif len(self._partial) > _REMEMBERED:
+            del self._partial[max(self._partial)]
+
+    def _discard_from(self, step: int) -> None:
+        self._partial.clear()
+        while self._steps and self._steps[-1] >= step:
+            self._steps.pop()
+
+
+def _earliest_in_doubt(report: Report) -> int:
+    """A check between two steps can find a fault at a step that was good when it ended."""
+    if report.status is not Status.DIVERGED:
+        return report.step
+    if report.last_good_step is None:
+        return 0
+    return min(report.step, report.first_bad_step or report.step)

@@ -1,32 +1,24 @@
 """Sets aside what is likelier to differ between ranks on purpose than by a fault."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ddpwatch.core.detail import WeightRecord
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import listed
 from ddpwatch.core.warnings import JobWarning
-from ddpwatch.verdict.evidence import Evidence
+from ddpwatch.verdict.inputs import InputComparison
 from ddpwatch.verdict.results import GroupResult, GroupState, SetAside
 from ddpwatch.verdict.weights import WeightComparison, WeightDifference
 
 _MAX_UNDECIDED_CHECKS = 16
-"""Each of them fetches details. Gradients that stay zero for so long will tell nothing."""
-
-
-@dataclass(frozen=True)
-class Sorted:
-    """The differences that remain, and the result and state that say what was set aside."""
-
-    differences: list[WeightDifference]
-    result: GroupResult
-    state: GroupState
+"""Each such check fetches details, and gradients that stay zero for this long tell nothing."""
 
 
 def set_aside(
-    comparison: WeightComparison, found: Evidence, result: GroupResult, state: GroupState
-) -> Sorted:
+    comparison: WeightComparison, found: InputComparison, result: GroupResult, state: GroupState
+) -> tuple[list[WeightDifference], GroupResult, GroupState]:
+    """Returns the remaining differences, and a result and state that say what was set aside."""
     kept, caches = [], list(comparison.one_sided_buffers)
     local, undecided, seeded_apart = list[WeightRecord](), list[WeightRecord](), set[str]()
     patient = state.undecided_checks < _MAX_UNDECIDED_CHECKS
@@ -35,7 +27,7 @@ def set_aside(
         from_start = not state.compared or weight.name in state.undecided
         if form.kind is Kind.PARAMETER and form.inferred and from_start:
             # A rank's own expert gets its own gradient. One that is the same everywhere was summed.
-            distance = found.inputs[weight.key].gradient_distance
+            distance = found.tensors[weight.key].gradient_distance
             if distance == 0 and result.check.step > 0:
                 seeded_apart.add(weight.name)
                 kept.append(difference)
@@ -60,12 +52,13 @@ def set_aside(
         state,
         compared=True,
         undecided=frozenset(weight.name for weight in undecided),
-        undecided_checks=state.undecided_checks + bool(undecided and not result.check.explicit),
+        undecided_checks=state.undecided_checks
+        + bool(undecided and not result.check.between_steps),
     )
     if seeded_apart:  # The replicas were never in sync.
         result = replace(result, last_good=None)
         state = replace(state, last_good=None, seeded_apart=state.seeded_apart | seeded_apart)
-    return Sorted(kept, result, state)
+    return kept, result, state
 
 
 def _warnings(undeclared: list[WeightRecord], caches: list[WeightRecord]) -> Iterator[JobWarning]:

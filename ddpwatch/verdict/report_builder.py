@@ -23,8 +23,7 @@ from ddpwatch.core.report import (
     Uncompared,
 )
 from ddpwatch.core.warnings import JobWarning
-from ddpwatch.verdict.participants import Participants
-from ddpwatch.verdict.results import GroupResult, Result, SetAside
+from ddpwatch.verdict.results import GroupResult, Participants, Result, SetAside
 
 _MAX_FINDINGS = 512
 _MIN_FINDINGS = 16
@@ -39,7 +38,7 @@ _MAX_NON_FINITE = 16
 
 
 def merge(results: Sequence[GroupResult], participants: Participants) -> Report:
-    """The report on all replica groups at one step, still without its warnings."""
+    """Returns the report on all groups at one step, still without its warnings."""
     infos = participants.infos
     absent = {rank for result in results for rank in _absent(result) if rank not in infos}
     report = build_report(_status(results, participants, absent), results, participants, absent)
@@ -54,7 +53,7 @@ def with_warnings(report: Report, warnings: Sequence[JobWarning]) -> Report:
 
 
 def without_set_aside(participants: Participants, results: Sequence[GroupResult]) -> Participants:
-    """The ranks counted as compared what the check then took to be rank-local."""
+    """Takes out of the ranks' coverage what the check has found to be rank-local."""
     infos = dict(participants.infos)
     for result in results:
         if aside := [tensor for tensor in result.set_aside if tensor.covered_bytes]:
@@ -122,7 +121,7 @@ def build_report(
 
 
 def _non_finite_ranks(participants: Participants) -> list[int]:
-    """The fewest that are known to have had NaN or Inf first."""
+    """Returns the smallest set of ranks that is known to have had NaN or Inf first."""
     infos = participants.infos.items()
     in_shards = [rank for rank, info in infos if info.non_finite_early]
     in_weights = [rank for rank, info in infos if info.non_finite]
@@ -134,7 +133,7 @@ def _absent(result: GroupResult) -> Iterable[int]:
     check = result.check
     if check.complete or not check.digests:  # An alarm expects no rank.
         return ()
-    return (rank for rank in check.replicas.ranks if rank not in check.digests)
+    return (rank for rank in check.group.ranks if rank not in check.digests)
 
 
 def _less(aside: Sequence[SetAside], info: RankInfo) -> RankInfo:
@@ -209,7 +208,7 @@ def _mean(values: Sequence[int]) -> int:
 
 
 def _uncompared(infos: Sequence[RankInfo]) -> tuple[Uncompared, ...]:
-    """Per rank, on average."""
+    """Returns the average over the ranks."""
     groups: dict[str, list[Uncompared]] = {}
     for info in infos:
         for group in info.uncompared:

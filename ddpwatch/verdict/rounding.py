@@ -7,7 +7,7 @@ import math
 
 from ddpwatch.core.records import SyncMechanism
 from ddpwatch.core.report import RESOLUTION, Kind
-from ddpwatch.verdict.evidence import InputDiffs
+from ddpwatch.verdict.inputs import InputDiffs
 from ddpwatch.verdict.weights import WeightDifference
 
 CURE = (
@@ -18,9 +18,9 @@ CURE = (
 
 _LARGEST_NOISE = 1e-3
 _UNITS = 2
-"""Of a value just above a power of two. For one just below the next, these are four."""
+"""Units in the last place, of a value just above a power of two."""
 _LARGEST_ELEMENT = 8
-"""As a multiple of the tensor's root mean square."""
+"""The largest element that is expected, as a multiple of the tensor's root mean square."""
 _LAST_PLACE = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 

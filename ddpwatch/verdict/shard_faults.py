@@ -1,54 +1,54 @@
 """Adds the faults that ranks have found by themselves to their shard groups' results."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ddpwatch.core.ranks import ReplicaGroup, ranks_of
 from ddpwatch.core.report import Cause, Finding, Kind, Status
 from ddpwatch.core.shard_faults import FaultyTensor, ShardFault
-from ddpwatch.verdict import shard_causes
-from ddpwatch.verdict.participants import Participants
-from ddpwatch.verdict.results import GroupCheck, GroupResult
+from ddpwatch.verdict.comparison import with_findings
+from ddpwatch.verdict.evidence import Evidence
+from ddpwatch.verdict.results import GroupCheck, GroupResult, Participants, VerdictContext
+from ddpwatch.verdict.rules import suspects_of
+from ddpwatch.verdict.weights import exceeds
 
 _ByRank = dict[int, ShardFault]
 
 
 def with_faults(
-    results: Sequence[GroupResult], participants: Participants, tolerance: float
+    results: Sequence[GroupResult], participants: Participants, context: VerdictContext
 ) -> list[GroupResult]:
     found: dict[tuple[int, Cause], _ByRank] = defaultdict(dict)
     for rank, info in participants.infos.items():
         for fault in info.faults:
-            if fault.tensors and not _is_tolerated(fault, tolerance):
+            if fault.tensors and not _is_tolerated(fault, context.options.tolerance):
                 found[fault.group, fault.cause][rank] = fault
-    by_key = {result.check.replicas.key: result for result in results}
+    by_key = {result.check.group.key: result for result in results}
     for (key, _), faults in found.items():
         result = by_key.get(key) or _without_digests(key, min(faults), participants)
-        by_key[key] = _with(result, dict(sorted(faults.items())), participants.hosts)
+        by_key[key] = _with(result, dict(sorted(faults.items())), context)
     return list(by_key.values())
 
 
 def _is_tolerated(fault: ShardFault, tolerance: float) -> bool:
-    drifts = (tensor.drift for tensor in fault.tensors)
-    small = all(drift is not None and drift < tolerance for drift in drifts)
+    small = not any(exceeds(tensor.drift, tolerance) for tensor in fault.tensors)
     return small and fault.cause is not Cause.STALE_GATHERED_WEIGHTS
 
 
 def _without_digests(key: int, rank: int, participants: Participants) -> GroupResult:
-    """For an alarm, which only the ranks with a fault send."""
-    groups = participants.infos[rank].replica_groups
-    ranks = next((group.ranks for group in groups if group.key == key), ranks_of([rank]))
-    check = GroupCheck(ReplicaGroup(key, ranks), {}, {rank: participants.step}, sharded=True)
-    return GroupResult(Status.INCONCLUSIVE, check=check)
+    """Returns an empty result for an alarm, which only the ranks with a fault send."""
+    groups = (info.group for info in participants.infos[rank].groups if info.group.key == key)
+    group = next(groups, ReplicaGroup(key, ranks_of([rank]), sharded=True))
+    return GroupResult(Status.INCONCLUSIVE, check=GroupCheck(group, {}, {rank: participants.step}))
 
 
-def _with(result: GroupResult, faults: _ByRank, hosts: Mapping[int, str]) -> GroupResult:
+def _with(result: GroupResult, faults: _ByRank, context: VerdictContext) -> GroupResult:
     first = min(faults.values(), key=lambda fault: fault.step or 0)
-    suspect = shard_causes.of_fault(first, ranks_of(faults), hosts)
+    case = Evidence(context, sharded=True, fault=first, suspect_ranks=ranks_of(faults))
+    suspect = suspects_of(case)[0]
     if result.status is not Status.DIVERGED:
         result = replace(result, findings=())
-    known = {finding.name for finding in result.findings}
     suspects = {each.cause: each for each in result.suspects}
     outliers = {rank: fault.count for rank, fault in faults.items()}
     if earlier := suspects.get(suspect.cause):  # The copies differ between ranks too.
@@ -57,9 +57,8 @@ def _with(result: GroupResult, faults: _ByRank, hosts: Mapping[int, str]) -> Gro
     # Of two ranks with unequal copies, the one whose copy is not its own shard is at fault.
     decided = earlier and len(result.check.digests) == 2
     return replace(
-        result,
+        with_findings(result, _findings(faults)),
         status=Status.DIVERGED,
-        findings=(*result.findings, *(f for f in _findings(faults) if f.name not in known)),
         omitted_findings=result.omitted_findings + first.count - len(first.tensors),
         suspects=tuple(suspects[cause] for cause in Cause if cause in suspects),
         outliers=outliers if decided else {**result.outliers, **outliers},
@@ -68,7 +67,7 @@ def _with(result: GroupResult, faults: _ByRank, hosts: Mapping[int, str]) -> Gro
 
 
 def _findings(faults: _ByRank) -> Iterator[Finding]:
-    """Each has one cohort: the ranks on which the tensor is wrong."""
+    """Each finding has one cohort: the ranks on which the tensor is wrong."""
     by_name: dict[str, dict[int, FaultyTensor]] = defaultdict(dict)
     for rank, fault in faults.items():
         for tensor in fault.tensors:

@@ -10,14 +10,13 @@ from ddpwatch.core.report import Uncompared
 from ddpwatch.core.text import counted, listed, printable, spell_share
 from ddpwatch.core.warnings import JobWarning, WarningCode
 from ddpwatch.verdict import rounding
-from ddpwatch.verdict.participants import Participants
-from ddpwatch.verdict.results import Noise
+from ddpwatch.verdict.results import Noise, Participants
 
 _MAX_WARNINGS = 16
 
 
 def combined(warnings: Iterable[JobWarning]) -> tuple[JobWarning, ...]:
-    """Without repeats, and so few that a report has room. No code is lost."""
+    """Drops repeats, and as many warnings without a code as a report has no room for."""
     distinct: dict[object, JobWarning] = {}
     for warning in warnings:
         distinct.setdefault(warning.subject if warning.coded else warning, warning)
@@ -26,7 +25,7 @@ def combined(warnings: Iterable[JobWarning]) -> tuple[JobWarning, ...]:
     return tuple(warning for warning in distinct.values() if warning.coded or next(room) > 0)
 
 
-def of_ranks(participants: Participants) -> Iterator[JobWarning]:
+def about_ranks(participants: Participants) -> Iterator[JobWarning]:
     infos = participants.infos
     intervals = group_ranks(sorted((rank, info.every) for rank, info in infos.items()))
     if len(intervals) > 1:
@@ -38,7 +37,7 @@ def of_ranks(participants: Participants) -> Iterator[JobWarning]:
         yield warning if len(where) == len(infos) else replace(warning, where=spell(where))
 
 
-def of_absent_ranks(participants: Participants) -> Iterator[JobWarning]:
+def about_absent_ranks(participants: Participants) -> Iterator[JobWarning]:
     reasons = group_ranks(participants.stalled.items())
     for warning, ranks in reasons.items():
         if warning:
@@ -69,7 +68,7 @@ def of_absent_ranks(participants: Participants) -> Iterator[JobWarning]:
         )
 
 
-def of_coverage(
+def about_coverage(
     coverage: Coverage, uncompared: Sequence[Uncompared], *, unread: bool = False
 ) -> Iterator[JobWarning]:
     """With `unread`, another warning says what ddpwatch cannot read."""
@@ -92,7 +91,7 @@ def of_coverage(
         )
 
 
-def of_settings(unequal: Iterable[str]) -> Iterator[JobWarning]:
+def about_settings(unequal: Iterable[str]) -> Iterator[JobWarning]:
     if first := next(filter(None, unequal), None):
         yield JobWarning(
             WarningCode.HYPERPARAMETERS_DIFFER,
@@ -103,7 +102,7 @@ def of_settings(unequal: Iterable[str]) -> Iterator[JobWarning]:
         )
 
 
-def of_same_batch(groups: Collection[Ranks]) -> Iterator[JobWarning]:
+def about_same_batch(groups: Collection[Ranks]) -> Iterator[JobWarning]:
     if groups:
         first = min(groups)
         more = f" (and those of {counted(len(groups) - 1, 'more group')})" * (len(groups) > 1)
@@ -116,7 +115,9 @@ def of_same_batch(groups: Collection[Ranks]) -> Iterator[JobWarning]:
         )
 
 
-def of_non_finite(participants: Participants, shown: Callable[[int], int]) -> Iterator[JobWarning]:
+def about_non_finite(
+    participants: Participants, shown: Callable[[int], int]
+) -> Iterator[JobWarning]:
     if not (sources := participants.first_non_finite()):
         return
     step = shown(max(source.step for source in sources.values()))
@@ -141,7 +142,7 @@ def of_non_finite(participants: Participants, shown: Callable[[int], int]) -> It
     )
 
 
-def of_noise(noises: Sequence[Noise]) -> Iterator[JobWarning]:
+def about_noise(noises: Sequence[Noise]) -> Iterator[JobWarning]:
     if noises:
         names = list(dict.fromkeys(name for noise in noises for name in noise.names))
         yield JobWarning(

@@ -1,4 +1,4 @@
-"""Which parameters and buffers differ, by how much and where."""
+"""Finds which parameters and buffers differ, by how much and where."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ddpwatch.core.detail import WeightForm, WeightRecord
 from ddpwatch.core.fingerprint import Fingerprint, relative_distance, unravel
-from ddpwatch.core.ranks import spell
+from ddpwatch.core.ranks import Ranks, spell
 from ddpwatch.core.records import is_auto_ignored
 from ddpwatch.core.report import Finding, Kind
 from ddpwatch.core.text import printable
@@ -20,7 +20,7 @@ class WeightDifference:
     """One parameter or buffer on which the cohorts disagree."""
 
     weight: WeightRecord
-    """As the largest cohort holds it."""
+    """The record of the largest cohort."""
     finding: Finding
 
 
@@ -29,28 +29,34 @@ class WeightComparison:
     """The result of comparing the cohorts tensor by tensor."""
 
     differences: list[WeightDifference] = field(default_factory=list)
-    """In value, between tensors of one shape and dtype, or between any two buffers."""
+    """Tensors whose values differ, and buffers whose shape or dtype does."""
     other_shape: list[WeightDifference] = field(default_factory=list)
     """Parameters whose shape or dtype differs."""
     one_sided_buffers: list[WeightRecord] = field(default_factory=list)
-    """Those that only some ranks have."""
+    """Buffers that only some ranks have."""
     ignored: list[WeightRecord] = field(default_factory=list)
-    """Found to be rank-local, which the ranks had yet to hear."""
+    """Tensors that were found to be rank-local before the ranks heard of that."""
     mismatches: list[str] = field(default_factory=list)
-    """In words, each parameter that is misshapen or that only some ranks have."""
+    """A description of each parameter that has another shape, or is only on some ranks."""
+    common: int = 0
+    """How many tensors every cohort has."""
     equal: int = 0
 
 
-def compare(cohorts: Cohorts, auto_ignored: frozenset[str]) -> WeightComparison:
+def compare_weights(
+    cohorts: Cohorts, auto_ignored: frozenset[str] = frozenset(), *, gathered: bool = False
+) -> WeightComparison:
+    """Of `gathered` copies, ranks need not have read the same ones."""
     result = WeightComparison()
     for held in cohorts.tensors():
         present = [weight for weight in held if weight]
-        first, form = present[0], present[0].form
+        first, form, lacking = present[0], present[0].form, len(present) < len(held)
+        result.common += not lacking
         if auto_ignored and is_auto_ignored(first.name, form.kind, form.inferred, auto_ignored):
             result.ignored.append(first)
-        elif len(present) < len(held) and form.kind is Kind.BUFFER:
+        elif lacking and form.kind is Kind.BUFFER:
             result.one_sided_buffers.append(first)
-        elif len(present) < len(held):
+        elif lacking and not gathered:
             have, lack = (cohorts.groups[held.index(value)] for value in (first, None))
             name = printable(first.name)
             result.mismatches.append(f"{name} is on {spell(have)} but not on {spell(lack)}")
@@ -62,12 +68,29 @@ def compare(cohorts: Cohorts, auto_ignored: frozenset[str]) -> WeightComparison:
             else:
                 result.other_shape.append(difference)
                 result.mismatches.append(f"{printable(first.name)} is {by_rank(finding)}")
-        elif values := cohorts.split([w if w.form.readable else None for w in present], _hash):
+        elif values := cohorts.split([w if w and w.form.readable else None for w in held], _hash):
             weight = values.held[values.largest]
-            result.differences.append(WeightDifference(weight, measured(values)))
+            result.differences.append(WeightDifference(weight, _measured(values)))
         else:
             result.equal += 1
     return result
+
+
+def exceeds(drift: float | None, tolerance: float) -> bool:
+    """A difference that cannot be measured, as with NaN, is never within the tolerance."""
+    return drift is None or drift >= tolerance
+
+
+def describe_values(findings: Sequence[Finding]) -> str:
+    """Writes "lr is 0.1 on rank 0; 0.05 on rank 1 (2 more differ)"."""
+    first, more = findings[0], len(findings) - 1
+    values = f"is {by_rank(first)}" if first.values else "differs between ranks"
+    return f"{printable(first.name)} {values}" + f" ({more} more differ)" * bool(more)
+
+
+def describe_counts(counts: Sequence[tuple[int, Ranks]]) -> str:
+    """Writes "12 on rank 0; 11 on ranks 1-3"."""
+    return "; ".join(f"{steps} on {spell(ranks)}" for steps, ranks in counts[:4])
 
 
 def by_rank(finding: Finding, limit: int = 4) -> str:
@@ -95,7 +118,7 @@ def _finding(
     return Finding(form.kind, name, split.cohorts, drift, index, values, form.inferred)
 
 
-def measured(split: Split[WeightRecord]) -> Finding:
+def _measured(split: Split[WeightRecord]) -> Finding:
     if (drift := _plain_drift(split)) is not None:
         return _finding(split, drift)
     prints = [weight.fingerprint() for weight in split.held]
@@ -112,7 +135,7 @@ def measured(split: Split[WeightRecord]) -> Finding:
 
 
 def _plain_drift(split: Split[WeightRecord]) -> float | None:
-    """For finite tensors that differ in many elements, as most do: it makes no Fingerprint."""
+    """A quick path for finite tensors that differ in many elements. Returns None for others."""
     sums = [weight.sums() for weight in split.held]
     reference = sums.pop(split.largest)
     if (

@@ -19,9 +19,8 @@ from ddpwatch.core.report import (
 from ddpwatch.core.state_names import is_state
 from ddpwatch.core.text import counted, listed, printable
 from ddpwatch.verdict import warnings
-from ddpwatch.verdict.participants import Participants
 from ddpwatch.verdict.report_builder import build_report, total_coverage, with_warnings
-from ddpwatch.verdict.results import Result
+from ddpwatch.verdict.results import Participants, Result
 from ddpwatch.verification.records import (
     NOT_IN_CHECKPOINT,
     NOT_IN_MODEL,
@@ -79,7 +78,7 @@ def _report(rank_answers: Sequence[RankAnswer]) -> Report:
     failed = (each.rank for each in rank_answers if each.failure)
     participants = Participants(0, infos, hosts)
     report = build_report(status, [found], participants, failed)
-    report = with_warnings(report, list(warnings.combined(warnings.of_ranks(participants))))
+    report = with_warnings(report, list(warnings.combined(warnings.about_ranks(participants))))
     labels = list(dict.fromkeys(result.label for result in results.values())) or ["the checkpoint"]
     return dataclasses.replace(
         report,

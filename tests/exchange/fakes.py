@@ -3,37 +3,38 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ddpwatch.core.detail import DetailHeader, WeightForm, pack_detail, pack_row
+from ddpwatch.core.detail import TensorRows, TensorTable, WeightForm, pack_detail, pack_row
 from ddpwatch.core.ranks import replicas_of
 from ddpwatch.core.records import (
+    Channel,
     CheckSummary,
     Coverage,
-    Digest,
     GroupInfo,
     RankInfo,
     StepLabel,
     SyncMechanism,
+    digest_of,
 )
 from ddpwatch.core.report import Kind
 from ddpwatch.core.sums import Sums
 
 
 def info_of(rank, group, every=1, joined=False):
-    replicas = replicas_of(group)
-    groups = (GroupInfo(replicas.key, replicas.ranks, True, 1),)
+    groups = (GroupInfo(replicas_of(group), True, 1),)
     return RankInfo(f"node{rank}", every, joined, groups, 1, 4, coverage=Coverage(4, 4, 4, 4))
 
 
 def summary_of(step, weights, collectives=None, gradients=0, offset=0, regular=True):
     label = StepLabel(step if collectives is None else collectives, 0) if step else None
-    return CheckSummary(step, label, (Digest(0, weights, gradients, 0),), offset, regular)
+    digest = digest_of({Channel.WEIGHTS: weights, Channel.GRADIENTS: gradients})
+    return CheckSummary(step, label, (digest,), offset, regular)
 
 
 def detail_of(weights):
     sums = Sums(nbytes=4, sketch=(float(weights % 1000),) * 32).pack()
     form = WeightForm(Kind.PARAMETER, (1,), "float32", SyncMechanism.WRAPPER)
     row = pack_row(0, (weights, 0, 0), sums, b"")
-    return pack_detail(DetailHeader(("w",), (), (form,)), [row], len(row))
+    return pack_detail(TensorRows(TensorTable(("w",), (), (form,)), [row], len(row)))
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class FakeCheck:
         return self.delivered()
 
     def detail(self, key, steps=0):
-        return detail_of(self.summary.digests[0].weights)
+        return detail_of(self.summary.digests[0][Channel.WEIGHTS])
 
 
 class FakeBuilder:

@@ -18,7 +18,7 @@ from ddpwatch.core.context import MonitorContext, World
 from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.core.options import Options
 from ddpwatch.core.records import StepLabel
-from ddpwatch.exchange.loop import ExchangeLoop
+from ddpwatch.exchange.thread import ExchangeLoop
 from ddpwatch.exchange.timing import GRACE
 from ddpwatch.outputs.reporter import Reporter
 from ddpwatch.runtime.outstanding import OutstandingChecks

@@ -5,22 +5,22 @@ from dataclasses import replace
 import pytest
 
 from ddpwatch.core.options import Options
-from ddpwatch.core.ranks import replicas_of
-from ddpwatch.core.records import CheckSummary
+from ddpwatch.core.ranks import replicas_of, shard_group_of
+from ddpwatch.core.records import Channel, CheckSummary, GroupInfo, digest_of
 from ddpwatch.core.report import Cause
 from ddpwatch.core.shard_faults import FaultyTensor, LeftBy, Reuse, ShardFault, UnitInfo
-from ddpwatch.exchange import wire
 from ddpwatch.exchange.coordinator.coordinator import Coordinator
-from ddpwatch.exchange.messages import Activity, DigestMessage, RankInfoMessage
+from ddpwatch.exchange.messages import Activity, DigestMessage, RankInfoMessage, frame, unframe
 from ddpwatch.exchange.timing import Timing
 from ddpwatch.verdict.analyzer import Analyzer
 from tests.exchange.fakes import info_of, summary_of
 from tests.exchange.test_coordinator import EVERYONE, TIMEOUT, position, words
 
+SHARDS = shard_group_of(replicas_of(EVERYONE))
 UNIT = UnitInfo('odd\n"name"', "Net", "reshard()", "a setting")
 STALE = ShardFault(
     Cause.STALE_GATHERED_WEIGHTS,
-    replicas_of(EVERYONE).key,
+    SHARDS.key,
     (FaultyTensor("w", 0.1),),
     1,
     UNIT,
@@ -31,10 +31,10 @@ STALE = ShardFault(
 
 def message(rank, summary, faults=(), waiting=False):
     info = info_of(rank, EVERYONE, 100)
-    groups = tuple(replace(group, sharded=True) for group in info.replica_groups)
-    info = RankInfoMessage(rank, 1, replace(info, replica_groups=groups, faults=faults))
-    frames = wire.frame(info) + wire.frame(DigestMessage(rank, 1, summary, waiting=waiting))
-    return list(wire.unframe(frames))
+    groups = (GroupInfo(SHARDS, True, 1),)
+    info = RankInfoMessage(rank, 1, replace(info, groups=groups, faults=faults))
+    frames = frame(info) + frame(DigestMessage(rank, 1, summary, waiting=waiting))
+    return list(unframe(frames))
 
 
 def alarms(*ranks, step=7, waiting=False):
@@ -43,8 +43,8 @@ def alarms(*ranks, step=7, waiting=False):
 
 
 def checks(step, *, gathered=True, waiting=False):
-    summary = summary_of(step, step, gradients=step)
-    summary = replace(summary, digests=(summary.digests[0]._replace(layout=int(gathered)),))
+    hashes = {Channel.TENSORS: int(gathered), Channel.WEIGHTS: step, Channel.GATHERS: step}
+    summary = replace(summary_of(step, step), digests=(digest_of(hashes),))
     return [each for rank in EVERYONE for each in message(rank, summary, waiting=waiting)]
 
 

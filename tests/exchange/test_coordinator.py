@@ -6,7 +6,6 @@ from ddpwatch.core.detail import Detail
 from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.options import Options
 from ddpwatch.core.ranks import replicas_of
-from ddpwatch.exchange.coordinator.commands import Fault, Publish
 from ddpwatch.exchange.coordinator.coordinator import Coordinator
 from ddpwatch.exchange.coordinator.details import ReceivedDetail
 from ddpwatch.exchange.messages import (
@@ -15,7 +14,9 @@ from ddpwatch.exchange.messages import (
     DetailRequest,
     DigestMessage,
     ErrorCount,
+    Fault,
     PositionMessage,
+    Publish,
     RankInfoMessage,
 )
 from ddpwatch.exchange.timing import Timing

@@ -7,10 +7,14 @@ import torch.distributed as dist
 from ddpwatch.core.context import MonitorContext, World
 from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.core.options import Options
-from ddpwatch.exchange import commit, keys
-from ddpwatch.exchange.coordinator_endpoint import CoordinatorEndpoint
+from ddpwatch.exchange.endpoints import (
+    KEPT_MESSAGES,
+    CoordinatorEndpoint,
+    WorkerEndpoint,
+    abort,
+    commit,
+)
 from ddpwatch.exchange.messages import CoordinatorMessage
-from ddpwatch.exchange.worker_endpoint import WorkerEndpoint
 from ddpwatch.transport.rendezvous import RendezvousGuest, RendezvousHost
 from ddpwatch.transport.store import StoreClient
 from tests import network
@@ -66,11 +70,11 @@ def test_values_beyond_the_stores_limit_go_in_parts(connect):
 
 def test_the_first_of_a_commit_and_a_timeout_decides(connect):
     coordinator, rank = connect(), connect()
-    assert commit.abort(rank, "key", 10) and commit.abort(rank, "key", 10)
-    assert not commit.commit(coordinator, "key", 10, 10)
-    assert commit.commit(coordinator, "key", 20, 20)
-    assert not commit.abort(rank, "key", 20)
-    assert commit.abort(rank, "key", 30)
+    assert abort(rank, "key", 10) and abort(rank, "key", 10)
+    assert not commit(coordinator, "key", 10, 10)
+    assert commit(coordinator, "key", 20, 20)
+    assert not abort(rank, "key", 20)
+    assert abort(rank, "key", 30)
 
 
 def test_a_rank_that_missed_messages_reads_the_recap(connect):
@@ -79,11 +83,11 @@ def test_a_rank_that_missed_messages_reads_the_recap(connect):
     while not worker.register(0):
         coordinator.register_workers()
     coordinator.send(CoordinatorMessage(auto_ignored=("cache",)))
-    for _ in range(keys.KEPT_MESSAGES + 9):
+    for _ in range(KEPT_MESSAGES + 9):
         coordinator.send(CoordinatorMessage())
     coordinator.write_queued()
     heard = network.until(lambda: list(worker.receive()), "the store to take them")
-    assert [m.number for m in heard if m.number] == list(range(11, keys.KEPT_MESSAGES + 11))
+    assert [m.number for m in heard if m.number] == list(range(11, KEPT_MESSAGES + 11))
     assert [m.auto_ignored for m in heard if not m.number] == [("cache",)]
     assert list(worker.receive()) == []
 

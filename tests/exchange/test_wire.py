@@ -4,10 +4,9 @@ import zlib
 import pytest
 
 from ddpwatch.core import codec
-from ddpwatch.core.detail import Detail, pack_detail
-from ddpwatch.core.ranks import from_runs, ranks_of, spell, to_runs
-from ddpwatch.core.records import CheckSummary, Digest, GroupInfo, RankInfo, StepLabel
-from ddpwatch.exchange import wire
+from ddpwatch.core.detail import Detail, TensorRows, pack_detail
+from ddpwatch.core.ranks import from_runs, ranks_of, replicas_of, spell, to_runs
+from ddpwatch.core.records import Channel, CheckSummary, GroupInfo, RankInfo, StepLabel, digest_of
 from ddpwatch.exchange.messages import (
     Activity,
     CoordinatorMessage,
@@ -15,19 +14,21 @@ from ddpwatch.exchange.messages import (
     DigestMessage,
     PositionMessage,
     RankInfoMessage,
+    frame,
+    unframe,
 )
 from tests.exchange.fakes import detail_of
 
+REPLICAS = {Channel.WEIGHTS: -1, Channel.TENSORS: -1, Channel.GRADIENTS: 3, Channel.OPTIMIZER: 4}
+REPLICAS[Channel.SETTINGS] = 5
 POST = DigestMessage(
     16_383,
     9,
-    CheckSummary(2**40, StepLabel(2**41, 3), (Digest(1, 2**64 - 1, 3, 4),), 5),
+    CheckSummary(2**40, StepLabel(2**41, 3), (digest_of(REPLICAS),), 5),
     True,
     True,
 )
-PROFILE = RankInfo(
-    "høst\n\udc80", 100, replica_groups=(GroupInfo(7, ranks_of(range(16_384)), True, 1000),)
-)
+PROFILE = RankInfo("høst\n\udc80", 100, groups=(GroupInfo(replicas_of(range(16_384)), True, 1000),))
 MESSAGES = [
     POST,
     DetailMessage(1, 2, 2**63, 1),
@@ -38,23 +39,34 @@ MESSAGES = [
 
 
 def test_notices_survive_the_round_trip():
-    assert list(wire.unframe(b"".join(map(wire.frame, MESSAGES)))) == MESSAGES
+    assert list(unframe(b"".join(map(frame, MESSAGES)))) == MESSAGES
+
+
+def test_any_channels_survive_in_any_number_of_groups():
+    chance = random.Random(0)
+    for _ in range(100):
+        subsets = (
+            chance.sample(list(Channel), chance.randrange(len(Channel) + 1)) for _ in range(3)
+        )
+        digests = tuple(digest_of({c: chance.getrandbits(64) for c in each}) for each in subsets)
+        message = DigestMessage(0, 0, CheckSummary(1, None, digests))
+        assert list(unframe(frame(message))) == [message]
 
 
 def test_sizes_do_not_grow_with_the_job():
-    assert len(wire.frame(POST)) < 80
-    assert len(wire.frame(MESSAGES[2])) < 320
+    assert len(frame(POST)) < 80
+    assert len(frame(MESSAGES[2])) < 320
 
 
 def test_damage_costs_only_the_frame_that_it_touches():
-    chance, frames = random.Random(0), list(map(wire.frame, MESSAGES))
+    chance, frames = random.Random(0), list(map(frame, MESSAGES))
     for _ in range(500):
         victim = chance.randrange(len(frames))
         damaged = bytearray(frames[victim])
         place = chance.randrange(len(damaged))
         damaged[place : place + chance.randrange(1, 9)] = chance.randbytes(chance.randrange(9))
         data = b"".join([*frames[:victim], damaged, *frames[victim + 1 :]])
-        found = [message for message in wire.unframe(data) if not isinstance(message, ValueError)]
+        found = [message for message in unframe(data) if not isinstance(message, ValueError)]
         assert found in (MESSAGES, MESSAGES[:victim] + MESSAGES[victim + 1 :])
 
 
@@ -86,10 +98,11 @@ def test_a_damaged_detail_is_refused():
     chance, data = random.Random(0), detail_of(7)
     assert [weight.hash for weight in Detail(data)] == [7]
     rows = bytes(Detail(data).rows)
-    header = Detail(data).header
+    table = Detail(data).table
     damaged = [data[:end] for end in range(len(data))]
     damaged += [
-        pack_detail(header, [each], len(each)) for each in (rows[:-1], rows * 2, b"\1" + rows[1:])
+        pack_detail(TensorRows(table, [each], len(each)))
+        for each in (rows[:-1], rows * 2, b"\1" + rows[1:])
     ]
     for place in chance.sample(range(len(rows)), 50):
         damaged.append(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :])

@@ -11,6 +11,8 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+from ddpwatch.sampling.probes.history import HistoryProbe
+from ddpwatch.verdict.dating import HistoryComparison
 from tests.fsdp import jobs as sharded
 from tests.training import adam, inputs, loss_of, network, sgd, train, wrapped
 
@@ -260,12 +262,12 @@ def hooks_left(own):
 
 def broken_history(own):
     if own.step == 12:
-        probe = own.monitor._stepper.sampler.history._probes[""]
-        probe.before = mock.Mock(side_effect=ValueError("planted"))
+        (probe,) = (p for p in own.monitor._stepper.sampler.probes if isinstance(p, HistoryProbe))
+        probe._samplers[""].before = mock.Mock(side_effect=ValueError("planted"))
 
 
 def broken_comparison(rank, watch):
-    with mock.patch("ddpwatch.verdict.history.dating.date", side_effect=ValueError("planted")):
+    with mock.patch.object(HistoryComparison, "first_bad_step", side_effect=ValueError("planted")):
         job(before=once(clip), steps=20, end=lambda own: own.monitor.flush())(rank, watch)
 
 

@@ -9,8 +9,8 @@ import pytest
 from ddpwatch.core import codec
 from ddpwatch.core import step_history as row
 from ddpwatch.core.options import Options
-from ddpwatch.core.ranks import ranks_of, replicas_of
-from ddpwatch.core.records import GroupInfo, RankInfo, SyncMechanism
+from ddpwatch.core.ranks import ReplicaGroup, ranks_of, replicas_of
+from ddpwatch.core.records import GroupInfo, RankInfo, SyncMechanism, digest_of
 from ddpwatch.core.step_history import (
     Anchor,
     HistoryHeader,
@@ -19,17 +19,18 @@ from ddpwatch.core.step_history import (
     Setting,
     StepHistory,
 )
-from ddpwatch.exchange.ending import ending_of, sends_history
 from ddpwatch.fingerprints.samples import RowMemory
 from ddpwatch.sampling.history.ring import StepRing
+from ddpwatch.sampling.records import last_check, sends_details
 from ddpwatch.sampling.schedule import StepCounter
-from ddpwatch.verdict.history import dating
-from ddpwatch.verdict.history.ending import SampleComparison
-from ddpwatch.verdict.history.onset import Scope
-from ddpwatch.verdict.results import GroupState
+from ddpwatch.verdict.dating import HistoryComparison
+from ddpwatch.verdict.last_check import LastComparison
+from ddpwatch.verdict.onset import Scope
+from ddpwatch.verdict.results import GroupState, VerdictContext
 
 KEY, GOOD = 7, 100
 STATE = GroupState(last_good=GOOD, exact=True)
+CONTEXT = VerdictContext(Options())
 
 
 def token(*values):
@@ -66,15 +67,18 @@ def counter_after(iterations, *, skips=(), sends=(), clips=(), rates=(), noise=(
 def dated(*counters):
     histories = {r: each.ring.history(each.steps, 10**9) for r, each in enumerate(counters)}
     scope, cohorts = Scope(KEY, GOOD, 50), [ranks_of([rank]) for rank in histories]
-    found = dating.date(dating.compare_cohorts(cohorts, histories, scope, STATE), scope, int)
-    return found and (found.onset.step, [str(each.cause) for each in found.explanation.proven])
+    found = HistoryComparison(cohorts, histories, scope, STATE, CONTEXT).first_bad_step()
+    return found and (found.onset.step, [str(each.cause) for each in found.diagnosis.proven])
 
 
 def at_the_end(counters, state=STATE):
-    ranks = replicas_of(range(len(counters))).ranks
-    info = RankInfo("", 100, replica_groups=(group := GroupInfo(KEY, ranks, True, 1),))
-    endings = [ending_of(rank, info, counter, GOOD) for rank, counter in enumerate(counters)]
-    return SampleComparison(Options(), int, joined=False).compare(group, endings, state)
+    """Returns the result if it is a divergence."""
+    group = ReplicaGroup(KEY, ranks_of(range(len(counters))))
+    info = RankInfo("", 100, groups=(GroupInfo(group, True, 1),))
+    lasts = {rank: last_check(rank, info, each, GOOD, None) for rank, each in enumerate(counters)}
+    comparison = LastComparison(lasts, dict.fromkeys(lasts, info), CONTEXT)
+    result = comparison.compare(*comparison.checks(), state)
+    return result if result.status == "diverged" else None
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -164,15 +168,16 @@ def test_a_gpu_that_is_still_in_the_last_update_raises_no_alarm():
 def test_few_ranks_of_a_large_job_send_their_histories():
     def info(rank):
         groups = range(rank - rank % 64, rank - rank % 64 + 64), range(rank % 64, 4096, 64)
-        return RankInfo("", 100, replica_groups=[GroupInfo(0, each, True, 1) for each in groups])
+        return RankInfo("", 100, groups=[GroupInfo(replicas_of(each), True, 1) for each in groups])
 
-    senders = [rank for rank in range(4096) if sends_history(rank, info(rank))]
+    senders = [rank for rank in range(4096) if sends_details(rank, info(rank))]
     assert senders == [*range(16), 64, 128, 192]
 
 
 def test_no_history_is_sent_if_a_check_has_covered_the_last_step():
-    ending = ending_of(0, RankInfo("", 100), counter_after(GOOD), GOOD)
-    assert (ending.step, ending.last, ending.records) == (GOOD, None, None)
+    info = RankInfo("", 100, groups=(GroupInfo(ReplicaGroup(KEY, (0, 1)), True, 1),))
+    last = last_check(0, info, counter_after(GOOD), GOOD, None)
+    assert (last.step, last.digests, last.details) == (GOOD, (digest_of({}),), None)
 
 
 def test_a_damaged_history_is_refused():

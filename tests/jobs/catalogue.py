@@ -14,7 +14,7 @@ class Job:
     function: Callable
     world: int
     status: str
-    causes: tuple[str, ...] = ()
+    cause: str | None = None
     step: int | None = None
     tensor: str | None = None
     cohorts: list[list[int]] | None = None
@@ -24,6 +24,20 @@ class Job:
     codes: tuple[str, ...] = ()
     """The coded warnings of a healthy job."""
     never_says: str | None = None
+    between_checks: str | None = None
+    """The cause at every=3, if it is not `cause`."""
+
+    def check_divergence(self, report, every):
+        """Asserts that this is the report of the job's fault."""
+        found = report.to_dict()
+        assert found["cause"] == ((every > 1 and self.between_checks) or self.cause)
+        if self.step is not None:
+            assert self.step <= found["step"] < self.step + every
+        named = [
+            f for f in found["findings"] if f["name"] == self.tensor and f["kind"] != "gradient"
+        ]
+        assert self.cohorts in [finding["cohorts"] for finding in named]
+        assert self.index in (None, named[0]["index"])
 
 
 JOBS: dict[str, Job] = {}
@@ -42,13 +56,13 @@ def healthy(world=2, status="in_sync", says=None, codes=()):
     return _register(world=world, status=status, says=says, codes=codes)
 
 
-def faulty(*causes, step, tensor="0.weight", cohorts=None, world=2, index=None, **words):
+def faulty(cause, *, step, tensor="0.weight", cohorts=None, world=2, index=None, **words):
     """`step` is None where the ranks count differently."""
     cohorts = cohorts or [[rank] for rank in range(world)]
     return _register(
         world=world,
         status="diverged",
-        causes=causes,
+        cause=cause,
         step=step,
         tensor=tensor,
         cohorts=cohorts,

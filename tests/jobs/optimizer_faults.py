@@ -72,7 +72,8 @@ def one_optimizer_left_out_on_one_rank(rank, watch):
     _in_reverse(model, optimizers[::-1][: 2 - rank], range(4, STEPS))
 
 
-@faulty("optimizer_state", step=5, never_says="optimizers[")
+# The step history lacks the inputs of a new optimizer's first step.
+@faulty("optimizer_state", step=5, never_says="optimizers[", between_checks="unknown")
 def optimizer_rebuilt_on_one_rank(rank, watch):
     model, optimizer = wrapped(adam)
     watch(model, optimizer)
@@ -119,7 +120,9 @@ def optimizer_gathers_wrongly(rank, watch):
     _custom(watch, gather)
 
 
-@faulty("optimizer_update", step=1, says="The gradients could not be compared", **NO_TOLERANCE)
+@faulty(
+    "optimizer_update", step=1, says="The gradients could not be shown to be equal", **NO_TOLERANCE
+)
 def gradients_kept_elsewhere(rank, watch):
     model = DDP(network())
     watch(model, optimizer := Custom(model.parameters(), id, "main_grad"))
@@ -135,7 +138,7 @@ class ForgetsToBroadcast(ZeroRedundancyOptimizer):
         pass
 
 
-@faulty("optimizer_update", step=1, says="The state could not be compared", **NO_TOLERANCE)
+@faulty("optimizer_update", step=1, says="The state could not be shown to be equal", **NO_TOLERANCE)
 def partitions_never_gathered(rank, watch):
     model, optimizer = wrapped(lambda m: ForgetsToBroadcast(m.parameters(), torch.optim.Adam))
     watch(model, optimizer)

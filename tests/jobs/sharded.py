@@ -147,7 +147,7 @@ def tensor_parallel_with_ddp(rank, watch):
     _plainly(watch, DDP(model, process_group=mesh["outer"].get_group()), rank // 2)
 
 
-@faulty("gradients_not_reduced", "gradients_modified", step=1, says="inferred")
+@faulty("gradients_not_reduced", step=1, says="inferred")
 def norm_clipped_on_one_tensor_rank(rank, watch):
     model = tensor_parallel(line())
     watch(model, optimizer := sgd(model))
@@ -226,7 +226,7 @@ def gradient_differs_by_a_percent(rank, watch):
     _noisy(rank, watch, 1e-2)
 
 
-@faulty("unknown", "written_outside_step", step=7, never_says="has built up")
+@faulty("unknown", step=7, never_says="has built up")
 def weight_overwritten_amid_noise(rank, watch):
     def overwrite(model, step):
         model[0].weight.data += rank * (step == 5)

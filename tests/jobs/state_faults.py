@@ -177,7 +177,7 @@ def skip_where_the_step_overwrites_gradients(rank, watch):
     _skip(rank, watch, lambda model: sgd(model, momentum=0.8, nesterov=True, foreach=True))
 
 
-@faulty("skipped_step", "optimizer_state", step=None, **SECOND_APART)
+@faulty("skipped_step", step=None, **SECOND_APART)
 def join_leaves_moments_behind(rank, watch):
     model, optimizer = wrapped(adam)
     monitor = watch(model, optimizer)

@@ -1,7 +1,12 @@
+"""The catalogue on real ranks. tests/verdict/test_recorded.py replays it at both intervals."""
+
+import functools
+import gc
+
 import pytest
 import torch
 
-import ddpwatch
+from tests.fsdp.jobs import watched
 from tests.jobs import gradient_faults, healthy_replicas, optimizer_faults, sharded, state_faults  # noqa: F401
 from tests.jobs.catalogue import JOBS, STEPS
 from tests.jobs.parts import require_fully_shard
@@ -9,72 +14,83 @@ from tests.ranks import run_ranks
 from tests.training import weights
 
 
-def _run(rank, function, every):
-    """Runs the job without ddpwatch, then with it."""
+def _without_and_with(rank, function, every):
+    """Returns the outcome with ddpwatch, and whether the result is the same as without it."""
     ends, held = [], {}
 
-    def watch(model, optimizer, **options):
-        held["model"], held["optimizer"] = model, optimizer
-        if ends:
-            held["monitor"] = ddpwatch.attach(model, optimizer, every=every, **options)
-        return held.get("monitor")
+    def job(rank, attach):
+        def watch(model, optimizer, **options):
+            held["model"], held["optimizer"] = model, optimizer
+            return attach(model, optimizer, every=every, **options) if attach else None
 
-    for _ in range(2):
         torch.manual_seed(0)
         function(rank, watch)
         ends.append(repr((weights(held["model"]), torch.get_rng_state().tolist())))
-    assert ends[0] == ends[1], "watching changed the result"
-    monitor = held["monitor"]
-    monitor.flush()
-    torch.distributed.barrier()
-    monitor.flush()
-    assert not any(value for name, value in monitor.metrics().items() if "errors" in name)
-    return monitor.first_divergence, monitor.reports
+
+    gc.collect()  # An earlier job's wrappers and averagers must be gone.
+    job(rank, None)
+    return watched(job), ends[0] == ends[1]
 
 
-def _check_healthy(job, ranks):
-    for rank in ranks:
-        first, reports = rank.value
-        assert first is None
-        assert any(r.status == job.status and r.step >= STEPS / 2 for r in reports)
-        assert not any(report.unresponsive_ranks for report in reports)
-    assert ranks[0].value[1][-1].warning_codes == job.codes
-    said = 1 + len(job.codes) + bool(job.says and job.status == "in_sync")
-    assert len(ranks[0].said) == said
+def _run(rank, names, every):
+    return {name: _without_and_with(rank, JOBS[name].function, every) for name in names}
 
 
-def _check_faulty(job, ranks, every):
-    firsts = [rank.value[0] for rank in ranks]
-    assert firsts[0] and all(first == firsts[0] for first in firsts)
-    report = firsts[0].to_dict()
-    assert report["cause"] in job.causes + ("unknown",) * (every > 1 and job.step is not None)
-    if job.step is not None:
-        assert job.step <= report["step"] < job.step + every
-    named = [f for f in report["findings"] if f["name"] == job.tensor and f["kind"] != "gradient"]
-    assert job.cohorts in [finding["cohorts"] for finding in named]
-    assert job.index in (None, named[0]["index"])
-    assert sum("DIVERGED" in line for line in ranks[0].said) == 1 or job.world > 3
+def _in_this_run(every, extended):
+    """At the longer interval, every fourth job runs with each commit."""
+    return [name for n, name in enumerate(JOBS) if (every > 1 and n % 4 > 0) == extended]
+
+
+@functools.cache
+def _outcomes(world, every, extended):
+    """All jobs of one size share a launch of the ranks."""
+    require_fully_shard()
+    names = [name for name in _in_this_run(every, extended) if JOBS[name].world == world]
+    ranks = run_ranks(_run, world, names, every, store="tcp" if every == 1 else "file")
+    return {name: [rank.value[name] for rank in ranks] for name in names}
 
 
 def _cases():
-    """At a longer interval, every fourth job runs with each commit."""
-    for number, name in enumerate(JOBS):
-        yield name, 1, "tcp"
-        yield pytest.param(name, 3, "file", marks=[pytest.mark.extended] * bool(number % 4))
+    for every, extended in ((1, False), (3, False), (3, True)):
+        for name in _in_this_run(every, extended):
+            yield pytest.param(name, every, extended, marks=[pytest.mark.extended] * extended)
 
 
-@pytest.mark.parametrize(("name", "every", "store"), list(_cases()))
-def test_job_is_judged_correctly(name, every, store):
+@pytest.mark.parametrize(("name", "every", "extended"), list(_cases()))
+def test_job_is_judged_correctly(name, every, extended):
     job = JOBS[name]
-    if "fully_shard" in job.function.__code__.co_names:
-        require_fully_shard()
-    ranks = run_ranks(_run, job.world, job.function, every, store=store)
+    ranks, unharmed = zip(*_outcomes(job.world, every, extended)[name], strict=True)
+    assert all(unharmed), "watching changed the result"
+    assert not any(rank.errors for rank in ranks)
+    said, text = [line for line in ranks[0].log if " went unchecked" not in line], ranks[0].text
     if job.status == "diverged":
-        _check_faulty(job, ranks, every)
+        assert ranks[0].first and all(rank.first == ranks[0].first for rank in ranks), text
+        job.check_divergence(ranks[0].first, every)
+        assert sum("DIVERGED" in line.partition("\n")[0] for line in said) == 1 or job.world > 3
     else:
-        _check_healthy(job, ranks)
-    if job.says and every == 1:
-        assert job.says in " ".join(ranks[0].output.split())
-    assert not job.never_says or job.never_says not in " ".join(ranks[0].output.split())
-    assert every > 1 or "with every=1" not in " ".join(ranks[0].output.split())
-    assert not any(rank.said for rank in ranks[1:])
+        for rank in ranks:
+            assert rank.first is None
+            assert any(r.status == job.status and r.step >= STEPS / 2 for r in rank.reports)
+            assert not any(report.unresponsive_ranks for report in rank.reports)
+        assert ranks[0].reports[-1].warning_codes == job.codes
+        assert len(said) == 1 + len(job.codes) + bool(job.says and job.status == "in_sync"), text
+    assert not job.says or every > 1 or job.says in text
+    assert not job.never_says or job.never_says not in text
+    assert every > 1 or "with every=1" not in text
+    assert not any(rank.log for rank in ranks[1:])
+
+
+def _at_interval(function, every):
+    return lambda rank, watch: function(rank, functools.partial(watch, every=every)) and None
+
+
+# The tables that tests/verdict/recording.py records.
+ON_TWO, ON_THREE, ON_FOUR = (
+    {
+        (name, every): _at_interval(job.function, every)
+        for name, job in JOBS.items()
+        for every in (1, 3)
+        if job.world == world
+    }
+    for world in (2, 3, 4)
+)

@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 import ddpwatch
 from ddpwatch.core.records import CheckSummary
-from ddpwatch.exchange import keys, wire
-from ddpwatch.exchange.messages import DetailMessage, DigestMessage
+from ddpwatch.exchange.endpoints import lobby
+from ddpwatch.exchange.messages import DetailMessage, DigestMessage, frame
 from tests.network import until
 from tests.ranks import run_ranks
 from tests.training import flip, network, sgd, train, weights, wrapped
@@ -214,13 +214,9 @@ def _littered(rank):
     ]
     for step in range(1, 6):
         dist.barrier()
-        for key in (run.inbox(0), keys.lobby(0, 0)):
-            store.append(
-                key, chance.randbytes(50) + wire.frame(DetailMessage(1, 2, 3, 10**12))[:-1]
-            )
-            store.append(
-                key, b"".join(map(wire.frame, [*nonsense, DetailMessage(1, 2, 3, 10**12)]))
-            )
+        for key in (run.inbox(0), lobby(0, 0)):
+            store.append(key, chance.randbytes(50) + frame(DetailMessage(1, 2, 3, 10**12))[:-1])
+            store.append(key, b"".join(map(frame, [*nonsense, DetailMessage(1, 2, 3, 10**12)])))
         for key in (run.latest, run.commit, run.recap):
             store.set(key, chance.randbytes(40))
         dist.barrier()
@@ -244,10 +240,10 @@ _STAGES = {
     "layout.tensors.TensorEnumerator.refs": "layout",
     "compat.internals.version_of": "layout",
     "fingerprints.reading.start": "fingerprint",
-    "sampling.record_builder.CheckRecords": "fingerprint",
-    "exchange.wire.frame": "exchange",
+    "sampling.records.CheckRecords": "fingerprint",
+    "exchange.endpoints.frame": "exchange",
     "exchange.coordinator.matcher.StepMatcher.pop_ready": "exchange",
-    "verdict.groups.compare_group": "verdict",
+    "verdict.analyzer.compare_group": "verdict",
     "verdict.analyzer.merge": "verdict",
     "outputs.job_log.JobLog.announce": "output",
 }

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import ddpwatch
 from ddpwatch.core.task_thread import TaskThread
 from ddpwatch.exchange.coordinator.coordinator import Coordinator
-from ddpwatch.exchange.pending import PendingCheck
+from ddpwatch.exchange.queues import PendingCheck
 from ddpwatch.exchange.worker import Worker
 from ddpwatch.outputs.job_log import JobLog
 from ddpwatch.outputs.reporter import Reporter

@@ -7,7 +7,7 @@ import pytest
 from ddpwatch.core.message import restart_advice
 from ddpwatch.core.ranks import ranks_of
 from ddpwatch.core.report import AWAITS_GATHER, Report, Status, Uncompared
-from ddpwatch.verdict.safe_steps import SafeSteps
+from ddpwatch.verdict.incidents import SafeSteps
 
 
 def good(step, ranks=(0, 1), **fields):

@@ -9,13 +9,12 @@ from ddpwatch.core.context import World
 from ddpwatch.core.detail import Detail
 from ddpwatch.core.options import Options
 from ddpwatch.core.ranks import replicas_of
-from ddpwatch.core.records import Digest
+from ddpwatch.core.records import Channel, digest_of
 from ddpwatch.layout import LayoutOverrides, LayoutTracker
-from ddpwatch.sampling.record_builder import RecordBuilder
+from ddpwatch.sampling.records import RecordBuilder
 from ddpwatch.sampling.sampler import Sampler
 from ddpwatch.verdict.analyzer import DETAILS_PER_CHECK, Analyzer
-from ddpwatch.verdict.participants import Participants
-from ddpwatch.verdict.results import GroupCheck
+from ddpwatch.verdict.results import GroupCheck, Participants
 from tests.training import flip, network
 
 
@@ -87,7 +86,7 @@ def test_when_all_differ_a_bounded_number_is_examined_and_the_rest_is_listed():
 
 
 def test_later_checks_examine_the_ranks_that_earlier_ones_left_out():
-    digests = {rank: Digest(0, rank, 0, 0) for rank in range(51)}
+    digests = {rank: digest_of({Channel.WEIGHTS: rank}) for rank in range(51)}
     asked = set()
     for step in range(100, 1100, 100):
         check = GroupCheck(replicas_of(digests), digests, dict.fromkeys(digests, step))
@@ -112,7 +111,7 @@ def test_an_incident_keeps_its_first_cause_and_follows_the_drift():
 
 def history_asked_for(analyzer, step, *, differ):
     """Details are requested before the results of the earlier checks are known."""
-    digests = {rank: Digest(0, rank * differ, 0, 0) for rank in range(2)}
+    digests = {rank: digest_of({Channel.WEIGHTS: rank * differ}) for rank in range(2)}
     return analyzer.history_steps(
         GroupCheck(replicas_of(digests), digests, dict.fromkeys(digests, step))
     )

@@ -37,6 +37,8 @@ VERIFY_FAULTS = {
 }
 RESYNC_FAULTS = {
     "preparing": (f"{COPYING}._route", 1),
+    "listing the tensors": ("ddpwatch.layout.LayoutTracker.live", 0),
+    "a failed GPU": ("ddpwatch.fingerprints.wait_for_devices", 2),
     "collecting on the source": (f"{COPYING}._weights", 2),
     "allocating on a receiver": (f"{VALUES}._tensor", 0),
     "storing on a receiver": (f"{COPYING}._update_groups", 1),
@@ -126,6 +128,7 @@ def resyncs(rank):
         with broken(*fault):
             yield f"resync, {scene}", resync()
     yield "resync, other sources", resync(0 if rank else 1)
+    yield "resync, bad source", resync("2" if rank == 1 else 2)
     yield "resync afterwards", resync()[0].status
     monitor.detach()
 
@@ -218,6 +221,12 @@ def test_resync_needs_the_same_source_on_every_rank(ranks):
     for seen in ranks:
         raised, _ = seen["resync, other sources"]
         assert "the same source; got 1 on rank 0, 0 on ranks 1, 2" in raised.text
+
+
+def test_a_bad_source_on_one_rank_leaves_no_other_waiting(ranks):
+    raised = [seen["resync, bad source"][0] for seen in ranks]
+    assert [each.kind for each in raised] == [RuntimeError, TypeError, RuntimeError]
+    assert "source must be a global rank; got '2' (on rank 1)" in raised[0].text
 
 
 def test_each_call_works_after_its_faults(ranks):

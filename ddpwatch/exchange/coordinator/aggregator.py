@@ -8,8 +8,7 @@ from ddpwatch.core.ranks import ranks_of
 from ddpwatch.exchange.coordinator.matcher import MatchedCheck
 from ddpwatch.exchange.coordinator.membership import Membership, ReceivedCheck
 from ddpwatch.exchange.timing import Timing
-from ddpwatch.verdict.participants import Participants
-from ddpwatch.verdict.results import GroupResult
+from ddpwatch.verdict.results import GroupResult, Participants
 
 
 @dataclass(eq=False)
@@ -55,10 +54,10 @@ class StepAggregator:
             return self._enter(pending, [check])
         if step > self._highest:
             self._membership.states[check.rank].lagging = False
-        if not check.info.replica_groups:
+        if not check.info.groups:
             self._enter(self._results_at(step, None, check.arrived), [check])
-        for group_info in check.info.replica_groups:
-            self._undecided.setdefault(step, Counter())[group_info.key] += 1
+        for group_info in check.info.groups:
+            self._undecided.setdefault(step, Counter())[group_info.group.key] += 1
 
     def awaited(self, now: float, longer_than: float) -> Iterator[int]:
         """The ranks that may yet join an alarm which has been open for so long."""
@@ -81,7 +80,7 @@ class StepAggregator:
         opened = min(check.arrived for check in matched.checks)
         pending = self._results_at(result.check.step, matched.key, opened)
         pending.by_group[matched.key] = result
-        pending.covered.update(result.check.replicas.ranks)
+        pending.covered.update(result.check.group.ranks)
         pending.unresponsive.update(matched.unresponsive)
         self._enter(pending, matched.checks)
 

@@ -10,13 +10,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ddpwatch.core.ranks import Ranks, group_ranks
-from ddpwatch.core.records import MAX_EXTRA_CHECKS, Digest
+from ddpwatch.core.records import MAX_EXTRA_CHECKS, Channel, Digest
 from ddpwatch.exchange.coordinator.membership import ReceivedCheck
 from ddpwatch.exchange.messages import ScheduleUpdate
 
 _MAX_UNCONFIRMED = 3
 _TRIES = MAX_EXTRA_CHECKS // 2
-"""So many of a rank's checks may fail to meet all others, before that is no longer expected."""
+"""After this many of a rank's checks have met only some others, labels are given up."""
 _EXTRAS_PER_INTERVAL = 8
 _REMEMBERED_CONTENTS = 4 * MAX_EXTRA_CHECKS
 _IN_FLIGHT = 3.0
@@ -31,6 +31,11 @@ class ReceivedDigest:
     digest: Digest
     moved: bool
     """Its weights have changed since its last check."""
+
+    @property
+    def step_mark(self) -> int:
+        """A value that only ranks in the same step share, or 0 if there is none."""
+        return self.digest[Channel.GRADIENTS] or self.digest[Channel.GATHERS]
 
 
 DigestsByRank = Mapping[int, ReceivedDigest]
@@ -55,7 +60,7 @@ class Alignment:
 
     def confirms(self, by_rank: DigestsByRank) -> bool:
         """Whether something besides the label says that the ranks were in the same step."""
-        if _gradients_agree(by_rank):
+        if _marks_agree(by_rank):
             return True
         joined = not self.by_collectives and any(e.check.info.joined for e in by_rank.values())
         return _counts_agree(by_rank) and not joined
@@ -69,14 +74,14 @@ class Alignment:
             return True
         if any(map(self._on_schedule, by_rank.values())):
             return False
-        if len({received.digest.weights for received in by_rank.values()}) > 1:
+        if len({received.digest[Channel.WEIGHTS] for received in by_rank.values()}) > 1:
             return not self.confirms(by_rank)
         return len(by_rank) < len(self._ranks) or _counts_agree(by_rank)
 
     def disproved_by(self, received: ReceivedDigest, others: Iterable[ReceivedDigest]) -> bool:
         """Whether one of `others`, which have other labels, is plainly from the same step."""
         count = received.check.summary.count
-        any_count = received.check.info.joined and received.digest.gradients
+        any_count = received.check.info.joined and received.step_mark
         return received.moved and any(
             other.digest == received.digest and (any_count or other.check.summary.count == count)
             for other in others
@@ -91,7 +96,7 @@ class Alignment:
 
     def match_by_content(self, received: ReceivedDigest) -> None:
         """Ranks with the same gradients, or else the same new weights, were in the same step."""
-        if not (content := received.digest.gradients or received.digest.weights * received.moved):
+        if not (content := received.step_mark or received.digest[Channel.WEIGHTS] * received.moved):
             return
         by_rank = self._by_content.setdefault(content, {})
         by_rank[received.check.rank] = received
@@ -109,7 +114,7 @@ class Alignment:
             self._partly_matched(by_rank)
         elif self.confirms(by_rank) or _same_new_weights(by_rank):
             self._all_matched(by_rank)
-        elif len({received.digest.weights for received in by_rank.values()}) > 1:
+        elif len({received.digest[Channel.WEIGHTS] for received in by_rank.values()}) > 1:
             self._unconfirmed += 1
             if self._unconfirmed >= _MAX_UNCONFIRMED:
                 self._match_by_step()
@@ -166,11 +171,11 @@ def _counts_agree(by_rank: DigestsByRank) -> bool:
     return len({received.check.summary.count for received in by_rank.values()}) == 1
 
 
-def _gradients_agree(by_rank: DigestsByRank) -> bool:
-    gradients = {received.digest.gradients for received in by_rank.values()}
-    return len(gradients) == 1 and 0 not in gradients
+def _marks_agree(by_rank: DigestsByRank) -> bool:
+    marks = {received.step_mark for received in by_rank.values()}
+    return len(marks) == 1 and 0 not in marks
 
 
 def _same_new_weights(by_rank: DigestsByRank) -> bool:
     moved = all(received.moved for received in by_rank.values())
-    return moved and len({received.digest.weights for received in by_rank.values()}) == 1
+    return moved and len({received.digest[Channel.WEIGHTS] for received in by_rank.values()}) == 1

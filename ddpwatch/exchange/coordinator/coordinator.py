@@ -2,34 +2,38 @@
 
 import itertools
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ddpwatch.core.diagnostics import Stage
-from ddpwatch.core.ending import RankEnding
+from ddpwatch.core.last_check import LastCheck
 from ddpwatch.core.ranks import NOBODY, Ranks, group_ranks, ranks_of
+from ddpwatch.core.records import RankInfo
 from ddpwatch.core.report import Status
 from ddpwatch.exchange.coordinator.aggregator import StepAggregator, StepResults
-from ddpwatch.exchange.coordinator.commands import Command, Fault, Publish, faults_into
 from ddpwatch.exchange.coordinator.details import DetailFetcher, ReceivedDetail
-from ddpwatch.exchange.coordinator.endings import Endings
 from ddpwatch.exchange.coordinator.matcher import StepMatcher
 from ddpwatch.exchange.coordinator.membership import Membership, ReceivedCheck
 from ddpwatch.exchange.messages import (
     MALFORMED,
     Activity,
+    Command,
     CoordinatorMessage,
     DetailRequest,
     DigestMessage,
     ErrorCount,
+    Fault,
     FinishedCheck,
     PositionMessage,
+    Publish,
     RankInfoMessage,
     ScheduleUpdate,
+    faults_into,
 )
 from ddpwatch.exchange.timing import Timing
 from ddpwatch.verdict.analyzer import Analyzer
-from ddpwatch.verdict.participants import Participants
+from ddpwatch.verdict.results import Participants
 
-Input = RankInfoMessage | DigestMessage | PositionMessage | ReceivedDetail | ErrorCount | RankEnding
+Input = RankInfoMessage | DigestMessage | PositionMessage | ReceivedDetail | ErrorCount | LastCheck
 
 _FIRST_POSITION_REQUEST = 0.1
 _MAX_POSTPONEMENTS = 3
@@ -46,7 +50,7 @@ class Coordinator:
         self._busy_matchers: dict[int, StepMatcher] = {}
         self._details = DetailFetcher(analyzer, self._membership, self._commands)
         self._aggregator = StepAggregator(self._membership, timing)
-        self._endings = Endings(analyzer, self._membership)
+        self._last_checks: dict[int, LastCheck] = {}
         self._finished: list[tuple[int, int]] = []
         """The rank and step of checks that end without a verdict."""
         self._without_info: set[int] = set()
@@ -88,14 +92,37 @@ class Coordinator:
         return commands
 
     def end(self, inputs: Iterable[Input], now: float) -> list[Command]:
-        """Call last, with what has arrived since `process`."""
+        """Judges the ranks' last checks. Call it last, with what has arrived since `process`.
+
+        No rank waits for that verdict, so only rank 0 learns it.
+        """
+        self._last_checks |= {each.rank: each for each in inputs if isinstance(each, LastCheck)}
         commands: list[Command] = []
-        for message in inputs:
-            if isinstance(message, RankEnding):
-                self._endings.add(message)
         with faults_into(commands, Stage.VERDICT):
-            commands += self._endings.conclude(now)
+            infos = {
+                r: info
+                for r, e in sorted(self._last_checks.items())
+                if (info := self._last_info(e))
+            }
+            lasts, self._last_checks = {rank: self._last_checks[rank] for rank in infos}, {}
+            if lasts:
+                step = max(each.step for each in lasts.values())
+                present = replace(
+                    self._membership.participants(step, infos, NOBODY, now), between_steps=True
+                )
+                if verdict := self._analyzer.conclude_job(lasts, present):
+                    commands.append(Publish(verdict, ()))
         return commands
+
+    def _last_info(self, last: LastCheck) -> RankInfo | None:
+        earlier = self._membership.state(last.rank).info
+        # The faults in an earlier check's info have been reported.
+        info = last.info or (earlier and replace(earlier, faults=()))
+        if info is None or len(info.groups) != len(last.digests):
+            return None
+        source = info.non_finite_source or last.non_finite_source
+        warnings = (*info.warnings, *filter(None, [last.unseen]))
+        return replace(info, non_finite_source=source, warnings=warnings)
 
     def _receive(self, message: Input, now: float, sent: float) -> None:
         match message:
@@ -107,8 +134,8 @@ class Coordinator:
                 self._membership.on_position(message, now)
             case ReceivedDetail():
                 self._details.receive(message)
-            case RankEnding():
-                self._endings.add(message)
+            case LastCheck():
+                self._last_checks[message.rank] = message
             case ErrorCount() if message.errors > 0:
                 self._commands.append(message)
 
@@ -116,15 +143,15 @@ class Coordinator:
         check = self._membership.on_digest(message, now, sent)
         if check is None:
             self._without_info.add(message.rank)
-        if check is None or not (check.info.replica_groups or check.summary.regular):
+        if check is None or not (check.info.groups or check.summary.regular):
             self._finished.append((message.rank, message.summary.step))
             return
         self._aggregator.expect(check)
-        for group, digest in zip(check.info.replica_groups, check.summary.digests, strict=False):
-            if group.key not in self._matchers:
-                self._matchers[group.key] = StepMatcher(group, self._membership, self._timing)
-            matcher = self._busy_matchers[group.key] = self._matchers[group.key]
-            matcher.add(check, group, digest)
+        for info, digest in zip(check.info.groups, check.summary.digests, strict=False):
+            if (key := info.group.key) not in self._matchers:
+                self._matchers[key] = StepMatcher(info, self._membership, self._timing)
+            matcher = self._busy_matchers[key] = self._matchers[key]
+            matcher.add(check, info, digest)
 
     def _wait_out_pause(self, now: float) -> None:
         """Rank 0 is alive, since this runs there, and it often pauses to evaluate or to save."""

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from ddpwatch.core.detail import Detail
 from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.report import Status
-from ddpwatch.exchange.coordinator.commands import Command, faults_into
 from ddpwatch.exchange.coordinator.matcher import MatchedCheck
 from ddpwatch.exchange.coordinator.membership import Membership
-from ddpwatch.exchange.messages import Activity, DetailRequest
+from ddpwatch.exchange.messages import Activity, Command, DetailRequest, faults_into
 from ddpwatch.verdict.analyzer import DETAILS_PER_CHECK, Analyzer
 from ddpwatch.verdict.results import GroupCheck, GroupResult
 
@@ -63,7 +62,7 @@ class DetailFetcher:
             fetch.asked, check = now, fetch.check
             steps = self._analyzer.history_steps(check)
             fetch.awaited = {
-                DetailRequest(rank, check.steps[rank], check.replicas.key, steps)
+                DetailRequest(rank, check.steps[rank], check.group.key, steps)
                 for rank in self._wanted(check)
             }
             self._awaited.update(dict.fromkeys(fetch.awaited, fetch))

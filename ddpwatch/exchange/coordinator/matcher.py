@@ -4,11 +4,15 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ddpwatch.core.ranks import NOBODY, Ranks, ReplicaGroup, ranks_of
-from ddpwatch.core.records import CheckSummary, Digest, GroupInfo
+from ddpwatch.core.ranks import NOBODY, Ranks, ranks_of
+from ddpwatch.core.records import Channel, CheckSummary, Digest, GroupInfo
 from ddpwatch.exchange.coordinator.alignment import Alignment, ReceivedDigest
-from ddpwatch.exchange.coordinator.attendance import Attendance
-from ddpwatch.exchange.coordinator.membership import Membership, RankState, ReceivedCheck
+from ddpwatch.exchange.coordinator.membership import (
+    Attendance,
+    Membership,
+    RankState,
+    ReceivedCheck,
+)
 from ddpwatch.exchange.timing import Timing
 from ddpwatch.verdict.results import GroupCheck, is_same_batch
 
@@ -41,11 +45,10 @@ class StepMatcher:
     """Collects one group's digests by label, and decides when to stop waiting for more."""
 
     def __init__(self, group_info: GroupInfo, membership: Membership, timing: Timing) -> None:
-        self.alignment = Alignment(group_info.ranks, lockstep=group_info.lockstep)
-        self._replicas = ReplicaGroup(group_info.key, group_info.ranks)
+        self.alignment = Alignment(group_info.group.ranks, lockstep=group_info.lockstep)
+        self._group = group_info.group
         self._membership, self._timing = membership, timing
         self._attendance = Attendance(membership)
-        self._sharded = group_info.sharded
         self._tensors = 0
         self._joined = False
         self._slow: set[int] = set()
@@ -62,8 +65,8 @@ class StepMatcher:
         return not (self._open or self._late)
 
     def add(self, check: ReceivedCheck, group_info: GroupInfo, digest: Digest) -> None:
-        moved = self._weights.get(check.rank, digest.weights) != digest.weights
-        self._weights[check.rank] = digest.weights
+        moved = self._weights.get(check.rank, digest[Channel.WEIGHTS]) != digest[Channel.WEIGHTS]
+        self._weights[check.rank] = digest[Channel.WEIGHTS]
         self._tensors = max(self._tensors, group_info.tensors)
         self._intervals.add(check.info.every)
         self._joined |= check.info.joined
@@ -97,7 +100,7 @@ class StepMatcher:
             yield self._matched(label, open_check, unresponsive)
         if self._late:
             late, self._late = self._late, []
-            yield MatchedCheck(self._replicas.key, late)
+            yield MatchedCheck(self._group.key, late)
 
     def awaited(self, now: float, longer_than: float) -> Iterator[int]:
         """The ranks that have kept the oldest check waiting for so long."""
@@ -133,7 +136,7 @@ class StepMatcher:
         check = received.check
         label = self._label(check.summary)
         if label > self._closed and label not in self._open:
-            self._open[label] = _OpenCheck(check.arrived, check.sent, set(self._replicas.ranks))
+            self._open[label] = _OpenCheck(check.arrived, check.sent, set(self._group.ranks))
         open_check = self._open.get(label)
         if open_check is None or check.rank in open_check.by_rank:
             self._late.append(check)
@@ -153,7 +156,7 @@ class StepMatcher:
         if check.arrived - first.arrived < self._timing.for_flushed:
             return False
         by_label = self.alignment.by_collectives and check.summary.count == first.summary.count
-        return by_label or late.digest.gradients == closed.digest.gradients
+        return by_label or late.step_mark == closed.step_mark
 
     def _relabel(self) -> None:
         open_checks, self._open = self._open.values(), {}
@@ -194,14 +197,13 @@ class StepMatcher:
         by_rank = open_check.by_rank
         alignment, checks = self.alignment, [received.check for received in by_rank.values()]
         group_check = GroupCheck(
-            self._replicas,
+            self._group,
             {rank: received.digest for rank, received in by_rank.items()},
             {check.rank: check.summary.step for check in checks},
             self._tensors,
             aligned=label == _AT_ATTACH or alignment.confirms(by_rank),
             out_of_step=alignment.out_of_step(by_rank),
             joined=any(check.info.joined for check in checks),
-            sharded=self._sharded,
             same_batch=is_same_batch([check.summary.batch for check in checks]),
         )
         incidental = alignment.is_incidental(by_rank)
@@ -222,4 +224,4 @@ class StepMatcher:
             alignment.learn(by_rank)
             if not alignment.by_collectives:
                 self._relabel()
-        return MatchedCheck(self._replicas.key, checks, None if incidental else group_check, silent)
+        return MatchedCheck(self._group.key, checks, None if incidental else group_check, silent)

@@ -1,6 +1,6 @@
 """What the coordinator knows about each rank."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ddpwatch.core.ranks import Ranks, includes, ranks_of
@@ -8,7 +8,7 @@ from ddpwatch.core.records import CheckSummary, RankInfo, StepLabel
 from ddpwatch.core.warnings import JobWarning
 from ddpwatch.exchange.messages import Activity, DigestMessage, PositionMessage, RankInfoMessage
 from ddpwatch.exchange.timing import Timing
-from ddpwatch.verdict.participants import Participants
+from ddpwatch.verdict.results import Participants
 
 SKIPPING = (Activity.SKIPPING, Activity.STALLED)
 
@@ -43,7 +43,7 @@ class RankState:
     version: int = -1
     activity: Activity = Activity.ACTIVE
     step: int = -1
-    """Of its last digests."""
+    """The step of its last digests."""
     count: int = -1
     label: StepLabel | None = None
     """It will send no more checks from at or before this count and this label."""
@@ -67,7 +67,7 @@ class Membership:
         self.not_stepping: set[int] = set()
         """The ranks that have missed two checks in a row without a step, until their next one."""
         self.detached: set[int] = set()
-        """Those that have missed two because their monitor has stopped."""
+        """The ranks that have missed two checks because their monitor has stopped."""
         self.skipping: set[int] = set()
         self.stalled: dict[int, JobWarning | None] = {}
         """The ranks that train without a step that is seen, each with the reason if it knows."""
@@ -79,23 +79,23 @@ class Membership:
         return self.states[rank]
 
     def on_info(self, message: RankInfoMessage, now: float) -> None:
-        for group_info in message.info.replica_groups:
-            if not includes(group_info.ranks, message.rank):
+        for group_info in message.info.groups:
+            if not includes(group_info.group.ranks, message.rank):
                 raise ValueError("a rank is not in its own replica group")
-            self.state(group_info.ranks[-1])
+            self.state(group_info.group.ranks[-1])
         state = self._touch(message.rank, now)
         state.info, state.version = message.info, message.version
         self.hosts[message.rank] = message.info.host
 
     def on_digest(self, message: DigestMessage, now: float, sent: float) -> ReceivedCheck | None:
-        """None if the RankInfo that explains these digests was lost."""
+        """Returns None if the RankInfo that explains these digests was lost."""
         state, summary = self._touch(message.rank, now), message.summary
         if not summary.alarm:
             self._advance(message.rank, summary, now)
         state.activity, info, groups = Activity.ACTIVE, state.info, len(summary.digests)
         if not info or state.version != message.version:
             return None
-        if groups != (0 if summary.alarm else len(info.replica_groups)):
+        if groups != (0 if summary.alarm else len(info.groups)):
             return None
         return ReceivedCheck(
             message.rank, summary, info, now, sent, message.after_gap, message.waiting, groups
@@ -128,7 +128,7 @@ class Membership:
     def participants(
         self, step: int, infos: Mapping[int, RankInfo], silent: Ranks, since: float
     ) -> Participants:
-        """Of a check that began at `since`."""
+        """Returns who took part in a check that began at `since`."""
         return Participants(
             step,
             infos,
@@ -162,3 +162,32 @@ class Membership:
         state = self.state(rank)
         state.last_message, state.present = now, True
         return state
+
+
+class Attendance:
+    """Finds the ranks of one group that miss check after check because they do not step.
+
+    A rank under `Join` misses checks too, but runs no backward pass of its own.
+    """
+
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+        self._absent: set[int] = set()
+        self._count = 0
+        """The step of the last check, which the absent ranks missed."""
+
+    def note(
+        self, absent: Iterable[int], count: int, label: StepLabel | None, *, joined: bool
+    ) -> None:
+        """Call for each check on the schedule, with the steps and collectives of those present."""
+        missed, self._absent = self._absent, set(absent)
+        for rank in missed & self._absent:
+            state = self._membership.states[rank]
+            if state.last_position is None or state.count >= self._count:
+                continue
+            takes_part = label is not None and state.label is not None and state.label >= label
+            if state.activity in SKIPPING or (takes_part and not joined):
+                self._membership.not_stepping.add(rank)
+            elif state.activity is Activity.EXITED and not joined:
+                self._membership.detached.add(rank)
+        self._count = count

@@ -1,1 +1,1 @@
-"""Records a little about every step. docs/history.md says what, and why."""
+"""Records a little about every step. docs/reports.md says what, and why."""

@@ -2,7 +2,8 @@
 
 A NaN from anywhere in a pass reaches the first layer's. The last layers' are made before any
 non-deterministic backward kernel has run, so they are equal on ranks that read the same batch.
-So are those of a head on all-gathered features. But there, the first layer's are not even close.
+So are those of a head on all-gathered features. But there, the first layer's are not even close,
+so its norms must agree too. They need do so only within 1%, since a GPU may not repeat their bits.
 """
 
 import functools
@@ -13,11 +14,9 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from ddpwatch import fingerprints
 from ddpwatch.compat import internals
-from ddpwatch.compat.method_hooks import HookedMethod
 from ddpwatch.core import step_history as row
 from ddpwatch.core.records import BATCH_STEPS
 from ddpwatch.fingerprints import Pending
@@ -27,6 +26,7 @@ from ddpwatch.layout.shard_planner import PlannedUnit
 from ddpwatch.layout.tensors import TensorRef, shape_of
 from ddpwatch.layout.tracker import keeps_hooks
 from ddpwatch.layout.units import Unit
+from ddpwatch.sampling.backward import GradientHooks
 from ddpwatch.sampling.history.plan import Parameters, is_embedding
 
 _RUNS = 32
@@ -42,7 +42,7 @@ class GradientSource:
     ranks: int
     """The key of the group whose ranks should each have read another batch."""
     group: Callable[[], dist.ProcessGroup | None] = lambda: None
-    """Under DDP, the one on which its reducer's collectives are counted."""
+    """Under DDP, the process group on which the reducer's collectives are counted."""
     unit: Unit | None = None
     place: int = 0
 
@@ -51,7 +51,7 @@ class GradientSource:
 
 
 def gradient_sources(parameters: Parameters, units: Sequence[PlannedUnit]) -> list[GradientSource]:
-    """The first and the last weight matrix, and the parameter before the last.
+    """Returns the first and the last weight matrix, and the parameter before the last.
 
     A bias's gradient may not depend on the batch. Nor may the last matrix's, if only a regulariser
     reaches it or it is applied to gathered features.
@@ -104,10 +104,10 @@ class BackwardPasses:
         self._first = [memory.reader([Request(column, _RUNS)]) for column in row.FIRST_LAYER]
         self._last = [memory.reader([Request(column, _RUNS)]) for column in row.LAST_LAYERS]
         self.step = self.start = self.done = 0
-        """The step, where its row begins, and its passes so far. The recorder sets them."""
+        """The step, where its row begins, and its passes so far. The probe sets them."""
         self.reads_last_layers = False
         self.first_layers: deque[Pending] = deque(maxlen=BATCH_STEPS)
-        """The fingerprints of its gradient, in the first pass of the steps just before a check."""
+        """The first layer's gradient, in the first pass of each step just before a check."""
         self._measure = torch.compiler.disable(functools.partial(_measure, self.first_layers))
         self._last_read = [0] * 3
         """By source, the step in which it was last read."""
@@ -149,32 +149,18 @@ def _measure(into: deque[Pending], gradient: Tensor) -> None:
         into.append(fingerprints.start([internals.local_tensor(gradient)]))
 
 
-class GradientHooks:
-    """Keeps the hooks on the present sources."""
-
-    def __init__(self) -> None:
-        self._target: list[BackwardPasses] = []
-        self._hooked: list[tuple[int, int]] = []
-        self._undo: list[Callable[[], object]] = []
-
-    def follow(self, sources: Sequence[GradientSource], passes: BackwardPasses) -> None:
-        # Hooking anew would make compiled autograd compile again.
-        if (hooked := [(id(s.parameter), id(s.group())) for s in sources]) != self._hooked:
-            self.close()
-            self._hooked = hooked
-            self._undo = [_install(each, n, self._target) for n, each in enumerate(sources)]
-        self._target[:] = [passes]
-
-    def close(self) -> None:
-        undo, self._undo, self._hooked, self._target[:] = self._undo, [], [], []
-        for call in undo:
-            call()
+def follow_sources(
+    hooks: GradientHooks, sources: Sequence[GradientSource], target: list[BackwardPasses]
+) -> None:
+    """Hooks these sources. The hooks write to whatever `target` holds when they run."""
+    if hooks.renew([(id(each.parameter), id(each.group())) for each in sources]):
+        for number, source in enumerate(sources):
+            _install(hooks, source, number, target)
 
 
 def _install(
-    source: GradientSource, number: int, target: list[BackwardPasses]
-) -> Callable[[], object]:
-    """Returns the function that removes the hook."""
+    hooks: GradientHooks, source: GradientSource, number: int, target: list[BackwardPasses]
+) -> None:
     unit, place, group = source.unit, source.place, source.group
     is_compiling = torch.compiler.is_dynamo_compiling
 
@@ -198,6 +184,6 @@ def _install(
         internals.never_compile(function)
     if unit and unit.reduces:
         internals.never_compile(unit.local_gradient)
-        return HookedMethod.of(unit.owner, unit.reduces).add(on_unit, None)
-    handle: RemovableHandle = source.parameter.register_post_accumulate_grad_hook(on_parameter)
-    return handle.remove
+        hooks.hook_method(unit.owner, unit.reduces, on_unit)
+    else:
+        hooks.hook_parameter(source.parameter, on_parameter)

@@ -62,7 +62,7 @@ class OptimizerPlan:
     sentinels: list[int] = field(default_factory=list)
     with_gradient: list[int] = field(default_factory=list)
     holders: dict[int, Holder] = field(default_factory=dict)
-    """By id: the optimizer itself, or those inside it."""
+    """The optimizer itself or those inside it, by their ids."""
     partitions: list["weakref.ref[Any]"] = field(default_factory=list)
     """Inner optimizers that hold the state of this rank's part, as in ZeroRedundancyOptimizer."""
 
@@ -75,7 +75,7 @@ class HistoryPlan:
     tensors: list[Tensor]
     """By sentinel, the parameter. A view of it would keep `swap_tensors` from working."""
     optimizers: dict[str, OptimizerPlan]
-    """By their names."""
+    """The plan of each optimizer, by its name."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class HistoryPlanner:
         self._optimizers: dict[str, OptimizerPlan] = {}
         self._groups: dict[str, _Group] = {}
         self._group_of: dict[int, _Group] = {}
-        """By the id of a parameter."""
+        """The group that updates each parameter, by the parameter's id."""
         self._shared: set[int] = set()
         self._partitioned: set[int] = set()
         self._opaque = len(optimizers) > MAX_OPTIMIZERS
@@ -138,7 +138,7 @@ class HistoryPlanner:
                     self._shared.add(key)
 
     def _choose(self, parameters: Parameters) -> Parameters:
-        """Some of each parameter group and each kind of replica, from all depths of the model."""
+        """Picks sentinels from each parameter group, kind of replica and depth of the model."""
         classes: dict[Hashable, dict[int, tuple[TensorInfo, TensorRef]]] = {}
         shards = []
         # FSDP1's flat parameter may also hold tensors that are not compared.
@@ -200,7 +200,7 @@ class HistoryPlanner:
         return tuple(settings)
 
     def _anchors(self) -> dict[str, dict[int, str]]:
-        """By parameter group and by group of ranks, the first name among their tensors."""
+        """Returns the first tensor's name for each parameter group and group of ranks."""
         anchors: dict[str, dict[int, str]] = {}
         for group, key, name in self._updated():
             if group:
@@ -228,7 +228,7 @@ def is_embedding(ref: TensorRef) -> bool:
 
 
 def _keys(settings: Mapping[str, Any]) -> Iterable[tuple[str, int | None]]:
-    """By the same rule as `hyperparameters.matters`, but without the count of steps."""
+    """Yields the keys that `hyperparameters.matters` would accept, except the step count."""
     for key, value in settings.items():
         known = isinstance(key, str) and key != "step" and changes_update(key)
         if known and isinstance(value, tuple | list):
@@ -238,7 +238,7 @@ def _keys(settings: Mapping[str, Any]) -> Iterable[tuple[str, int | None]]:
 
 
 def _spread(items: Sequence[T], count: int) -> list[T]:
-    """At even distances, from the first to the last."""
+    """Picks `count` items at even distances, from the first to the last."""
     if len(items) <= count:
         return list(items)
     return [items[place * (len(items) - 1) // max(count - 1, 1)] for place in range(count)]

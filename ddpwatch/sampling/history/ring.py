@@ -3,25 +3,37 @@
 import array
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from ddpwatch.core import hyperparameters
 from ddpwatch.core import step_history as row
-from ddpwatch.core.hyperparameters import changes_update, key_of, recorded
+from ddpwatch.core.hyperparameters import changes_update, key_of
 from ddpwatch.core.records import (
     BATCH_STEPS,
     IN_ENTERING_WEIGHTS,
     IN_UPDATED_WEIGHTS,
+    Channel,
     NonFiniteSource,
 )
-from ddpwatch.core.step_history import GroupEnd, HistoryHeader, LastStep, Row, Setting, StepHistory
+from ddpwatch.core.step_history import HistoryHeader, Row, Setting, StepHistory
 from ddpwatch.fingerprints.samples import RowMemory
 from ddpwatch.sampling.selection import fold, token
 
 _RECENT = 64
 _LASTING = row.MAX_ROWS - 256
-"""So many rows before a check are still there on every rank, although training has gone on."""
+"""How many rows before a check are sure to be left on every rank as training goes on."""
 _MAX_PARTS = 64
+
+
+class LastSamples(NamedTuple):
+    """What the step history adds to the job's last check."""
+
+    hashes: Mapping[int, Mapping[Channel, int]]
+    """By the key of each group."""
+    batch: int
+    untouched: bool
 
 
 @dataclass(frozen=True)
@@ -30,8 +42,8 @@ class StepRing:
 
     memory: RowMemory
     header: HistoryHeader
-    salt: int
-    """The key of the ranks whose batches should differ."""
+    data_parallel_group_key: int
+    """The key of the data-parallel group, whose ranks should read different batches."""
     first: int
     accumulates: bool = True
     """A local gradient holds those of the step's earlier passes too, as it does not under FSDP."""
@@ -43,19 +55,19 @@ class StepRing:
         return replace(self, first=step, earlier=())
 
     def parts(self, since: int) -> tuple["StepRing", ...]:
-        """Oldest first, those that hold the steps from `since` on."""
+        """Returns the rings that hold the steps from `since` on, oldest first."""
         rings = (*self.earlier, replace(self, earlier=()) if self.earlier else self)
         ends = (*(ring.first for ring in rings[1:]), math.inf)
         held = (ring for ring, end in zip(rings, ends, strict=True) if end > max(since, ring.first))
         return tuple(held)[-_MAX_PARTS:]
 
     def history(self, last: int, count: int) -> StepHistory:
-        """Of `count` steps up to `last`."""
+        """Returns the history of `count` steps up to `last`."""
         header, rows = self._rows(last, count)
         return StepHistory.of(header, (each.tobytes() for each in reversed(list(rows))))
 
     def batch(self, last: int, *, exact: bool = False) -> int:
-        """A hash of the last layers' own gradients. The first layer's, if `exact` or not read."""
+        """Hashes the last layers' own gradients, or the first layer's if `exact` or need be."""
         last_layers, first_layer = row.LAST_LAYERS, row.FIRST_LAYER
         by_step = [
             [each[at] for at in (first_layer if exact or not each[last_layers[0]] else last_layers)]
@@ -63,24 +75,23 @@ class StepRing:
         ]
         if sum(row.is_informative(tokens[0]) for tokens in by_step) < BATCH_STEPS - 1:
             return 0
-        return fold(itertools.chain([self.salt], *by_step), 4) | 1
+        return fold(itertools.chain([self.data_parallel_group_key], *by_step)) % 2**32 | 1
 
     def updates_token(self, group: int, last: int, count: int) -> int:
-        """Stands for the settings and the lost state of the group's tensors, in `count` steps.
+        """Hashes the settings and the lost state of the group's tensors, in `count` steps.
 
         No sample shows that a shard's step was skipped, so there the counts of collectives do.
         """
         header, rows = self._rows(last, min(count, _LASTING))
-        settings = [each for _, each in sorted(recorded(header, group).items())]
+        settings = [each for _, each in sorted(header.settings_in(group).items())]
         ordered = [word for word, setting in settings if changes_update(setting.name)]
         bits = sum({1 << setting.optimizer for _, setting in settings})
         unsampled = not any(header.sentinels_in(group))
-        # At float32's precision, so that a float equals the tensor that holds it.
-        values = array.array("f")
+        values: list[float] = []
         for each in rows if ordered else ():
             values.extend(map(each.cast("B").cast("d").__getitem__, ordered))
             values.extend((each[row.CLEARED] & bits, each[row.BEFORE_UPDATE] * unsampled))
-        return token(values.tobytes(), 4) if values else 0
+        return token(hyperparameters.rounded(values)) if values else 0
 
     def non_finite_source(self, last: int, *, in_weights: bool = True) -> NonFiniteSource | None:
         """Where the present run of non-finite samples began, if that is still known.
@@ -93,24 +104,25 @@ class StepRing:
         found = filter(None, (self._in_gradients(rows), sampled))
         return min(found, key=lambda source: (source.step, source.backward), default=None)
 
-    def last_step(self, last: int, count: int) -> LastStep | None:
-        """`count` steps have passed since the last good check."""
+    def last_samples(self, last: int, count: int) -> "LastSamples | None":
+        """`count` steps have passed since the last good check. Returns None if no row is left."""
         header, found = self._rows(last, min(max(count, 1), _RECENT))
         if not (rows := list(found)):
             return None
         groups = {link.group for each in header.sentinels for link in each.links}
         groups.update(anchor.group for each in header.settings for anchor in each.anchors)
-        ends = []
-        for group in sorted(groups):
+        hashes = {}
+        for group in groups:
             own = [(link, at) for at, _, link in header.sentinels_in(group)]
             read = sorted((link.key, *_latest(rows, at)) for link, at in own)
-            form = token(repr([each[:-1] for each in read]), 4)
-            tokens = [each[-1] for each in read]
+            where, tokens = token(repr([each[:-1] for each in read])), [each[-1] for each in read]
             exact = any(tokens) and all(link.exact for link, _ in own)
-            updates = self.updates_token(group, last, count)
-            ends.append(GroupEnd(group, form, fold(tokens), exact, updates))
-        batch, untouched = self.batch(last, exact=True), self._is_untouched(rows, last)
-        return LastStep(last, rows[0][row.COLLECTIVES], tuple(ends), batch, untouched)
+            hashes[group] = {
+                Channel.SAMPLES: fold([where, *tokens]) | 1,
+                Channel.SAMPLE_POINT: (fold([where, rows[0][row.COLLECTIVES]]) | 1) * exact,
+                Channel.SETTINGS: self.updates_token(group, last, count),
+            }
+        return LastSamples(hashes, self.batch(last, exact=True), self._is_untouched(rows, last))
 
     def _is_untouched(self, rows: Sequence[Row], last: int) -> bool:
         start, sentinels = self.memory.start_of(last + 1) + row.LEAVING, self.header.sentinels
@@ -156,7 +168,7 @@ class StepRing:
         return header, rows()
 
     def _copy(self, step: int) -> memoryview | None:
-        """None if the row is gone. One copy holds the GIL, so no step can come between."""
+        """Returns None if the row is gone. One copy holds the GIL, so no step can interrupt."""
         start = self.memory.start_of(step)
         data = self.memory.words[start : start + self.header.row_words].tobytes()
         words = memoryview(data).cast("Q")

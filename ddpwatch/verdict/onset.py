@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 from ddpwatch.core import step_history as row
 from ddpwatch.core.records import SyncMechanism
 from ddpwatch.core.step_history import Row
-from ddpwatch.verdict.history.columns import (
-    WEIGHT_READINGS,
-    Reading,
+from ddpwatch.verdict.row_pairs import (
+    WEIGHT_SAMPLES,
+    Pairing,
     RowColumn,
+    RowPair,
+    Sample,
+    Timeline,
     common_columns,
     compare_rows,
 )
-from ddpwatch.verdict.history.pairing import Pairing, RowPair, Timeline
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,11 @@ class Scope:
 
     group: int
     start: int
-    """The step of the last check that leaves nothing to be found."""
+    """The step of the last check up to which all is known."""
     baseline: int = 0
-    """For so many steps up to that one, the ranks were healthy."""
+    """For how many steps up to `start` the ranks were healthy."""
     exact: bool = True
-    """Their weights were then equal bit for bit."""
+    """The weights were equal bit for bit at `start`."""
     joined: bool = False
     keys: Container[str] | None = None
     """The tensors that a check has found to differ."""
@@ -48,7 +50,7 @@ class Onset:
     follows_equal: bool
     """The weights were seen to be equal just before it."""
     follows_unequal_gradients: bool
-    """As after a step at a learning rate of 0, which leaves its mark only in the state."""
+    """The gradients differed in the step before."""
     has_beginning: bool
     """The histories hold the step before."""
     absence: RowPair | None = None
@@ -58,9 +60,9 @@ class Onset:
     one_sided_clear: bool = False
     """One rank's optimizer had lost its state, and the other's had not."""
     last_steps: dict[RowColumn, int] = field(default_factory=dict)
-    """By setting that differs, the last step for which it went on doing so."""
+    """For each setting that differs, the last step up to which it went on differing."""
     lasting: set[RowColumn] = field(default_factory=set)
-    """Those that have not been seen equal since."""
+    """The settings that have not been seen equal since."""
 
     @property
     def rows(self) -> tuple[Row, Row]:
@@ -73,10 +75,10 @@ class Onset:
     @property
     def has_unequal_updates(self) -> bool:
         """Whether the two ranks' optimizers did not do the same, whatever their gradients."""
-        return bool(self.differing(Reading.SETTING) or self.one_sided or self.one_sided_clear)
+        return bool(self.differing(Sample.SETTING) or self.one_sided or self.one_sided_clear)
 
-    def differing(self, *readings: Reading) -> list[RowColumn]:
-        return [c for c, differs in self.compared.items() if differs and c.reading in readings]
+    def differing(self, *samples: Sample) -> list[RowColumn]:
+        return [c for c, differs in self.compared.items() if differs and c.sample in samples]
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class PairResult:
     fact: Onset | None = None
     """The first unequal setting or skipped step whose effect the samples did not show."""
     weights: tuple[RowColumn, ...] = ()
-    """Those that differed when they were last read."""
+    """The weights that differed when they were last read."""
     last: RowPair | None = None
     by_design: bool = False
     """Weights differed between earlier checks too, as under local SGD."""
@@ -107,11 +109,11 @@ def compare_pair(sides: tuple[Timeline, Timeline], scope: Scope) -> PairResult:
         search.note(compared)
     for pair in pairing.later():
         search.add(pair)
-    return search.result(by_design=any(c.reading in WEIGHT_READINGS for c in by_design))
+    return search.result(by_design=any(c.sample in WEIGHT_SAMPLES for c in by_design))
 
 
 def _moved(words: Row) -> bool:
-    """True if that is not known."""
+    """Whether the step changed the sampled weights. True if they were not read."""
     entering, leaving = (
         list(words[at : at + row.MAX_SENTINELS]) for at in (row.ENTERING, row.LEAVING)
     )
@@ -119,19 +121,19 @@ def _moved(words: Row) -> bool:
 
 
 def _bits(columns: Iterable[RowColumn]) -> int:
-    """Of their optimizers."""
+    """Returns the bits of the columns' optimizers."""
     return sum({1 << column.optimizer for column in columns if column.optimizer is not None})
 
 
 def _must_be_equal(column: RowColumn) -> bool:
     """Any other input counts only once it has been seen equal."""
     averaged = column.link is not None and column.link.sync is SyncMechanism.WRAPPER
-    always = (*WEIGHT_READINGS, Reading.SETTING)
-    return column.reading in always or (column.reading is Reading.GRADIENT and averaged)
+    always = (*WEIGHT_SAMPLES, Sample.SETTING)
+    return column.sample in always or (column.sample is Sample.GRADIENT and averaged)
 
 
 class _Search:
-    """Takes the pairs of rows in order."""
+    """Goes through the pairs of rows in order, and keeps the onsets that it finds."""
 
     def __init__(
         self, sides: tuple[Timeline, Timeline], scope: Scope, columns: list[RowColumn]
@@ -156,7 +158,7 @@ class _Search:
     def note(self, compared: Mapping[RowColumn, bool]) -> None:
         """Learns from a pair of rows, for the next."""
         self._trusted.update(column for column, differs in compared.items() if not differs)
-        gradients = (each for c, each in compared.items() if c.reading is Reading.GRADIENT)
+        gradients = (each for c, each in compared.items() if c.sample is Sample.GRADIENT)
         self._unequal_gradients = any(gradients)
 
     def add(self, pair: RowPair) -> None:
@@ -166,9 +168,9 @@ class _Search:
         if self._scope.joined and not pair.sure:  # Equal counts of steps mean nothing here.
             return
         here = self._onset_at(pair)
-        read = [column for column in here.compared if column.reading in WEIGHT_READINGS]
-        weights = here.differing(*WEIGHT_READINGS)
-        inputs = here.differing(Reading.GRADIENT, Reading.STATE, Reading.SETTING)
+        read = [column for column in here.compared if column.sample in WEIGHT_SAMPLES]
+        weights = here.differing(*WEIGHT_SAMPLES)
+        inputs = here.differing(Sample.GRADIENT, Sample.STATE, Sample.SETTING)
         were_unequal = bool(self._unequal)
         for column in read:  # What a step leaves comes last.
             self._unequal.pop(column.name, None)
@@ -181,7 +183,7 @@ class _Search:
             if were_unequal:  # They were made equal again, as by a broadcast.
                 self._fact = None
         skipped = here.absence and not self._scope.joined
-        unequal = here.differing(Reading.SETTING) or here.one_sided_clear
+        unequal = here.differing(Sample.SETTING) or here.one_sided_clear
         unequal = unequal or (self._scope.sharded and bool(here.one_sided))
         if unequal or (skipped and not read):
             self._fact = self._fact or here
@@ -196,7 +198,7 @@ class _Search:
         # To load the state that a rank has already is harmless. Of several, any may be the fault.
         facts = [*self._resets, *filter(None, [self._fact])]
         fact = facts[0] if len(facts) == 1 else None
-        if self._fact and self._fact.differing(Reading.SETTING):
+        if self._fact and self._fact.differing(Sample.SETTING):
             fact = self._fact
         return PairResult(self._sides, run, fact, weights, self._last, by_design)
 
@@ -216,7 +218,7 @@ class _Search:
         # Under Join, ranks with fewer batches skip steps by design, and get the weights later.
         first = absence if absence and not scope.joined else pair
         at_start = self._last is None and (absence or pair).elapsed == 1
-        entering = {differs for c, differs in compared.items() if c.reading is Reading.ENTERING}
+        entering = {differs for c, differs in compared.items() if c.sample is Sample.ENTERING}
         follows_equal = (at_start and scope.exact) or self._seen_equal
         follows_equal |= entering == {False} and not absence
         has_beginning = at_start
@@ -246,7 +248,7 @@ class _Search:
     def _extend_settings(self, here: Onset) -> None:
         for onset in filter(None, (self._run, self._fact)):
             if onset is here:
-                onset.lasting.update(here.differing(Reading.SETTING, Reading.OTHER_SETTING))
+                onset.lasting.update(here.differing(Sample.SETTING, Sample.OTHER_SETTING))
             for column in onset.lasting & here.compared.keys():
                 if here.compared[column]:
                     onset.last_steps[column] = here.step

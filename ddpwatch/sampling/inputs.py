@@ -1,30 +1,31 @@
-"""Fingerprints what goes into a step and what comes out. Nothing here waits for a device."""
+"""Starts checksums of what goes into an optimizer's update. Nothing here waits for a device."""
 
 import array
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ddpwatch import fingerprints
 from ddpwatch.compat import internals
-from ddpwatch.compat.optimizers import OptimizerView
-from ddpwatch.core.records import StepLabel
+from ddpwatch.compat.optimizers import SCALARS, Named, OptimizerView, state_leaves
+from ddpwatch.compat.stacks import adapter_of
+from ddpwatch.core import hyperparameters
+from ddpwatch.core.options import Options
 from ddpwatch.core.shard_faults import BEFORE_STEP
 from ddpwatch.fingerprints import Pending
-from ddpwatch.fingerprints.tables import PendingChecksums, PendingFingerprints, start_checksums
+from ddpwatch.fingerprints.tables import PendingChecksums, start_checksums
 from ddpwatch.layout import Layout, LiveTensors
-from ddpwatch.sampling.frozen import FrozenHistory
+from ddpwatch.layout.tracker import LayoutTracker
 from ddpwatch.sampling.gather_readings import CopyReading, CopyRow
-from ddpwatch.sampling.gathers import GatherReadings
-from ddpwatch.sampling.history.ring import StepRing
+from ddpwatch.sampling.selection import token
 
 _FEW_GRADIENTS = 4
-_MAX_DEPTH = 4
 NOT_HYPERPARAMETERS = ("params", "param_names")
-_SCALARS = (bool, int, float, str, type(None))
+_SCALAR_NAMES = ("lr", "step")
+_MAX_TEXT = 80
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,11 @@ class Gradients:
     """The checksums of a step's gradients."""
 
     slots: Sequence[int]
-    """Those that were looked at."""
+    """The parameters that were looked at."""
     present: list[int]
     tensors: PendingChecksums
     measured: list[int]
-    """Those that are present too, and got a fingerprint in place of a checksum."""
+    """The parameters whose gradient got a fingerprint in place of a checksum."""
     fingerprints: Pending
     reduced: tuple[bool | None, ...]
     """Whether each of the layout's reducers ran since the last step."""
@@ -68,10 +69,10 @@ class ShardInputs:
     """How one optimizer updates the shards that it holds, by their positions in the layout."""
 
     groups: Mapping[int, int]
-    """Each one's position in `Inputs.groups`."""
+    """Each shard's position in `Inputs.groups`."""
     steps: Values
     group_steps: Values
-    """Of the groups that are partitioned, by their positions in `Inputs.groups`."""
+    """The step counts of the partitioned groups, by their positions in `Inputs.groups`."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Inputs:
     """What went into one optimizer's step. It explains a divergence."""
 
     slots: Sequence[int]
-    """Those that the optimizer holds."""
+    """The parameters that the optimizer holds."""
     groups: list[str]
     """The names of its parameter groups."""
     updating_groups: list[str]
@@ -90,7 +91,7 @@ class Inputs:
     gradients: Gradients | None = None
     closure: bool = False
     collectives: int = 0
-    """Those that the optimizer started."""
+    """How many collectives the optimizer started."""
     may_skip: bool = False
     """Its `step` does nothing after an overflow, as a fused optimizer's under GradScaler."""
     shards: ShardInputs | None = None
@@ -111,56 +112,118 @@ class Inputs:
             yield self.shards.group_steps.tensors
 
 
-@dataclass(frozen=True)
-class ShardReadings:
-    """What a check reads of the tensors of which this rank holds a shard."""
-
-    weights: Pending
-    """Of the layout's lone shards."""
-    frozen: FrozenHistory
-    gathers: GatherReadings | None
-    """None without a monitor."""
-
-    def done(self) -> bool:
-        earlier = {each.read for each in self.frozen.baselines.values()}
-        reads = all(read.done() for read in (self.weights, *earlier))
-        return reads and (self.gathers is None or self.gathers.done())
+def named_values(values: Values) -> Iterator[tuple[int, str, int, str]]:
+    """Yields the owner, name, token and text of each value. Call it once they are delivered."""
+    found = values.tensors.result()
+    for owner, name, value in zip(values.owners, values.names, found.values, strict=True):
+        size = found.sizes.get(value) if name in _SCALAR_NAMES else None
+        yield owner, str(name), value, "" if size is None else hyperparameters.format_value(size)
+    for owner, name, text in values.scalars:
+        yield owner, name, token(text), text[:_MAX_TEXT]
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    """The fingerprints of one check, which a GPU may still be computing."""
+class _Stepping:
+    """An optimizer whose inputs were read, until its `step` returns."""
 
-    step: int
-    label: StepLabel | None
-    layout: Layout
-    weights: PendingFingerprints
-    inputs: tuple[Inputs, ...]
-    """One for each optimizer that was seen to step."""
-    joined: bool = False
-    offset: int = 0
-    regular: bool = True
-    shards: ShardReadings | None = None
-    between_steps: bool = False
-    ring: StepRing | None = None
-    first_layer_gradients: tuple[Pending, ...] = ()
-    """This rank's own, in the last few steps that measured one."""
+    name: str
+    live: LiveTensors
+    inputs: Inputs
+    collectives: int | None
 
-    def done(self) -> bool:
-        """Whether the device has delivered all of its fingerprints."""
-        reads = (read.done() for part in self.inputs for read in part.reads())
-        inputs = itertools.chain(reads, (read.done() for read in self.first_layer_gradients))
-        return self.weights.done() and all(inputs) and (self.shards is None or self.shards.done())
 
-    def size(self) -> int:
-        """The number of fingerprints that it holds, roughly."""
-        states = (part.state for part in self.inputs if part.state)
-        weights = 3 * len(self.layout.entries) + 7 * len(self.layout.shards)
-        return weights + sum(len(state.names) for state in states)
+class InputReader:
+    """Collects the inputs of each optimizer that steps in a checked step."""
+
+    def __init__(
+        self, tracker: LayoutTracker, optimizers: Callable[[], Named], options: Options
+    ) -> None:
+        self.reducers_after_step: list[object] | None = None
+        """The reducers' states as the last step ended, if they were read then."""
+        self._tracker, self._optimizers, self._few = tracker, optimizers, options.parameters_only
+        self._stepping: _Stepping | None = None
+        self._inputs: dict[str, Inputs] = {}
+        self._layout: Layout | None = None
+
+    def reducer_states(self) -> list[object]:
+        plan = self._tracker.plan
+        return [wrapper.reducer_state() for wrapper in plan.reducers] if plan else []
+
+    def begin(self, name: str, live: LiveTensors, *, closure: bool, just_checked: bool) -> None:
+        """Call before the optimizer of this name runs, which may overwrite the gradients."""
+        optimizer = self._optimizers()[name]
+        if live.layout is not self._layout:
+            self._inputs, self._layout = {}, live.layout
+        view, entering = OptimizerView({name: optimizer}), None
+        inputs = read_settings(live, view, with_state=not self._few)
+        # The entering weights tell something only if they were compared after the last step.
+        if just_checked and not self._few:
+            entering = _read_entering(
+                live, {s for each in self._inputs.values() for s in each.slots}
+            )
+        may_skip = hasattr(optimizer, "found_inf") or adapter_of(optimizer) is not None
+        inputs = replace(inputs, entering=entering, closure=closure, may_skip=may_skip)
+        if not (self._few or self._tracker.late_gatherers or self._inputs):
+            inputs = replace(inputs, copies=_read_before_gather(live))
+        if closure:  # Backward has yet to run, with collectives that are not the optimizer's.
+            self._stepping = _Stepping(name, live, inputs, None)
+        else:
+            inputs = self._with_gradients(live, view, inputs)
+            self._stepping = _Stepping(name, live, inputs, internals.collectives_on_all_groups())
+
+    def finish(self, list_tensors: Callable[[], LiveTensors]) -> LiveTensors | None:
+        """Call as that optimizer's `step` returns. Returns the tensors, if it has listed them."""
+        stepping, self._stepping = self._stepping, None
+        if stepping is None:
+            return None
+        live, inputs = stepping.live, stepping.inputs
+        if inputs.closure:
+            live = list_tensors()  # A forward pass has run, and may have replaced tensors.
+            view = OptimizerView({stepping.name: self._optimizers()[stepping.name]})
+            if live.layout.entries != stepping.live.layout.entries:
+                inputs = read_settings(live, view, with_state=False)
+                inputs, self._inputs = replace(inputs, closure=True), {}
+            inputs, self._layout = self._with_gradients(live, view, inputs), live.layout
+        elif stepping.collectives is not None:
+            started = (internals.collectives_on_all_groups() or 0) - stepping.collectives
+            inputs = replace(inputs, collectives=max(started, 0))
+        self._inputs[stepping.name] = inputs
+        return live
+
+    def abandon(self) -> None:
+        """Forgets an update that never returned, as when the optimizer raised."""
+        self._stepping = None
+
+    def collected(self) -> "StepInputs":
+        return StepInputs(tuple(self._inputs.values()), self._layout)
+
+    def clear(self) -> None:
+        self._stepping, self._inputs = None, {}
+
+    def _with_gradients(self, live: LiveTensors, view: OptimizerView, inputs: Inputs) -> Inputs:
+        before, now = self.reducers_after_step, self.reducer_states()
+        if before is None or len(before) != len(now):
+            before = [None] * len(now)
+        reduced = tuple(
+            None if None in (a, b) else a != b for a, b in zip(before, now, strict=True)
+        )
+        gradients = _read_gradients(live, view, inputs.slots, reduced, few=self._few)
+        return replace(inputs, gradients=gradients)
+
+
+class StepInputs(NamedTuple):
+    """The inputs of one step's optimizers, and the layout by which they are numbered."""
+
+    inputs: tuple[Inputs, ...] = ()
+    layout: Layout | None = None
+
+    def for_layout(self, layout: Layout) -> tuple[Inputs, ...]:
+        """Returns none if the model has changed since they were read."""
+        return self.inputs if layout is self.layout else ()
 
 
 def read_settings(live: LiveTensors, optimizers: OptimizerView, *, with_state: bool) -> Inputs:
-    """The hyperparameters and the state."""
+    """Reads the hyperparameters, and the state if asked to."""
     held = {id(parameter) for *_, parameter in optimizers.parameters()}
     group_of = optimizers.updating_group_of()
     slots: Sequence[int] = range(len(live.parameters))
@@ -211,7 +274,7 @@ def _group_steps(
             yield from ((number, {"step": each["step"]}) for each in itertools.islice(counted, 1))
 
 
-def read_entering(live: LiveTensors, stepped: Collection[int | None]) -> Entering:
+def _read_entering(live: LiveTensors, stepped: Collection[int | None]) -> Entering:
     """Leaves out the weights of the slots that another optimizer has `stepped` already."""
     if not stepped:
         return Entering(range(len(live.tensors)), start_checksums(live.tensors))
@@ -219,7 +282,7 @@ def read_entering(live: LiveTensors, stepped: Collection[int | None]) -> Enterin
     return Entering(positions, start_checksums([live.tensors[p] for p in positions]))
 
 
-def read_before_gather(live: LiveTensors) -> list[CopyReading]:
+def _read_before_gather(live: LiveTensors) -> list[CopyReading]:
     readings = []
     for owners, positions in live.layout.regathered.items():
         entries = [live.layout.entries[position] for position in positions]
@@ -229,7 +292,7 @@ def read_before_gather(live: LiveTensors) -> list[CopyReading]:
     return readings
 
 
-def read_gradients(
+def _read_gradients(
     live: LiveTensors,
     optimizers: OptimizerView,
     slots: Sequence[int],
@@ -263,7 +326,7 @@ def _read(owners: Iterable[tuple[int, object]], skipped: tuple[str, ...]) -> Val
                 names.append(key)
                 tensors.append(value)
             elif key not in skipped:
-                for name, leaf in _leaves(str(key), value, 0):
+                for name, leaf in _leaves(str(key), value):
                     if isinstance(leaf, Tensor):
                         numbers.append(number)
                         names.append(name)
@@ -273,21 +336,20 @@ def _read(owners: Iterable[tuple[int, object]], skipped: tuple[str, ...]) -> Val
     return Values(numbers, names, start_checksums(_local(tensors)), scalars, frozenset(paged))
 
 
-def _leaves(name: str, value: Any, depth: int) -> Iterator[tuple[str, Tensor | str]]:
+def _leaves(name: str, value: object) -> Iterator[tuple[str, Tensor | str]]:
     """Other objects are passed over: their text may hold an address, which differs by rank."""
-    if isinstance(value, Tensor):
-        if not _is_paged(value):
-            yield name, value
-    elif isinstance(value, float):  # Also NumPy's, which a scheduler may leave on some ranks.
-        yield name, repr(float(value))
-    elif isinstance(value, _SCALARS):
-        yield name, repr(value)
-    elif isinstance(value, list | tuple) and all(type(item) in _SCALARS for item in value):
-        yield name, repr(tuple(value))
-    elif isinstance(value, list | tuple | dict) and depth < _MAX_DEPTH:
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(key, int | str):
-                yield from _leaves(f"{name}.{key}", item, depth + 1)
+    for keys, leaf in state_leaves(value):
+        if not all(isinstance(key, int | str) for key in keys) or _is_paged(leaf):
+            continue
+        path = ".".join(map(str, (name, *keys))) if keys else name
+        if isinstance(leaf, Tensor):
+            yield path, leaf
+        elif isinstance(leaf, float):  # Also NumPy's, which a scheduler may leave on some ranks.
+            yield path, repr(float(leaf))
+        elif isinstance(leaf, SCALARS):
+            yield path, repr(leaf)
+        elif isinstance(leaf, list | tuple):
+            yield path, repr(tuple(leaf))
 
 
 def _is_paged(value: object) -> bool:

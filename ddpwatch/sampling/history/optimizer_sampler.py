@@ -14,8 +14,8 @@ _NO_STATE = [None] * row.STATE_ENTRIES
 _gradient_of = operator.attrgetter("grad")
 
 
-class OptimizerProbe:
-    """Its cost grows with the number of parameter groups, but not with the size of the model."""
+class OptimizerSampler:
+    """Samples one optimizer's update. Its cost grows only with the number of parameter groups."""
 
     def __init__(self, plan: OptimizerPlan, tensors: Sequence[Tensor], memory: RowMemory) -> None:
         self._plan, self._memory, self.bit = plan, memory, 1 << plan.bit
@@ -57,7 +57,7 @@ class OptimizerProbe:
         self._after_closure.read(self._with_late_inputs(self.weights.copy()), start)
 
     def _with_late_inputs(self, values: list[object]) -> list[object]:
-        """Those that a closure may still change: the gradients and the hyperparameters."""
+        """Adds the inputs that a closure may still change: gradients and hyperparameters."""
         adapter = self._plan.adapter
         gradient_of = adapter(self._plan.optimizer()).gradient if adapter else _gradient_of
         values += map(gradient_of, self._trained)

@@ -1,14 +1,94 @@
-"""Pairs the rows that two ranks wrote in the same iteration, although either may skip steps."""
+"""Pairs two ranks' step histories: word by word, and row by row although either may skip steps."""
 
 import bisect
+import enum
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ddpwatch.core import hyperparameters
 from ddpwatch.core import step_history as row
+from ddpwatch.core.hyperparameters import changes_update
 from ddpwatch.core.ranks import Ranks
-from ddpwatch.core.step_history import HistoryHeader, Row
-from ddpwatch.verdict.history.columns import Reading, RowColumn
+from ddpwatch.core.step_history import HistoryHeader, Row, SentinelLink
+
+
+class Sample(enum.Enum):
+    """What a column holds."""
+
+    ENTERING = enum.auto()
+    GRADIENT = enum.auto()
+    STATE = enum.auto()
+    LEAVING = enum.auto()
+    SETTING = enum.auto()
+    """A hyperparameter that is known to enter the update."""
+    OTHER_SETTING = enum.auto()
+
+
+WEIGHT_SAMPLES = (Sample.ENTERING, Sample.LEAVING)
+_SETTINGS = (Sample.SETTING, Sample.OTHER_SETTING)
+
+
+@dataclass(frozen=True, eq=False)
+class RowColumn:
+    """One value, and its word in each rank's rows."""
+
+    sample: Sample
+    name: str
+    words: tuple[int, int]
+    link: SentinelLink | None = None
+    optimizer: int | None = None
+
+
+def common_columns(
+    first: HistoryHeader, second: HistoryHeader, group: int, keys: Container[str] | None = None
+) -> list[RowColumn]:
+    """Returns the columns of one group that both ranks record.
+
+    A sentinel that may differ by design counts only if it is among `keys`. Without `keys`, it
+    counts unless its replicas are inferred.
+    """
+    columns: list[RowColumn] = []
+    others = {link.key: (at, each) for at, each, link in second.sentinels_in(group)}
+    for at, sentinel, link in first.sentinels_in(group):
+        counts = link.exact or (not link.inferred if keys is None else sentinel.name in keys)
+        if not counts or link.key not in others:
+            continue
+        other_at, other = others[link.key]
+        starts = {Sample.ENTERING: row.ENTERING, Sample.LEAVING: row.LEAVING}
+        starts[Sample.GRADIENT] = row.GRADIENT
+        places = [(sample, (start + at, start + other_at)) for sample, start in starts.items()]
+        if sentinel.has_state and other.has_state:
+            words = zip(row.state_columns(at), row.state_columns(other_at), strict=True)
+            places += ((Sample.STATE, pair) for pair in words)
+        columns += (
+            RowColumn(r, sentinel.name, pair, link, sentinel.optimizer) for r, pair in places
+        )
+    theirs = second.settings_in(group)
+    for key, (word, setting) in first.settings_in(group).items():
+        if key in theirs:
+            sample = Sample.SETTING if changes_update(setting.name) else Sample.OTHER_SETTING
+            columns.append(
+                RowColumn(sample, setting.name, (word, theirs[key][0]), None, setting.optimizer)
+            )
+    return columns
+
+
+def compare_rows(columns: Iterable[RowColumn], first: Row, second: Row) -> dict[RowColumn, bool]:
+    """For each column that both ranks have read, whether it differs."""
+    found = {}
+    for column in columns:
+        one, other = first[column.words[0]], second[column.words[1]]
+        if not (one and other):
+            continue
+        if one == other:
+            found[column] = False
+        elif column.sample in _SETTINGS:
+            values = row.setting_value(one), row.setting_value(other)
+            found[column] = not hyperparameters.equal(*values)
+        else:
+            found[column] = one >> row.FLAG_BITS != other >> row.FLAG_BITS
+    return found
 
 
 @dataclass(frozen=True)
@@ -19,10 +99,10 @@ class Timeline:
     header: HistoryHeader
     rows: Sequence[Row]
     start: int
-    """By its own count, the step up to which nothing is to be found."""
+    """The last step that is known to be good, by this rank's own count."""
 
     def index_of(self, step: int) -> int:
-        """Of the first row from that step on."""
+        """Returns the index of the first row from that step on."""
         return bisect.bisect_left(self.rows, step, key=lambda each: each[row.STEP])
 
 
@@ -40,22 +120,22 @@ class RowPair:
 
 
 class Pairing:
-    """Goes by the counts of collectives, where the rows' content does not contradict them.
+    """Pairs rows by their counts of collectives, unless their content contradicts those.
 
     Gloo counts `send` and `recv` too, so those counts may part without a skipped step.
     """
 
     def __init__(self, sides: tuple[Timeline, Timeline], columns: Sequence[RowColumn]) -> None:
         self._sides = sides
-        self._gradients = [each for each in columns if each.reading is Reading.GRADIENT]
-        self._leaving = [each for each in columns if each.reading is Reading.LEAVING]
+        self._gradients = [each for each in columns if each.sample is Sample.GRADIENT]
+        self._leaving = [each for each in columns if each.sample is Sample.LEAVING]
         self._shift = 0
         """By how much the first rank's count of collectives is known to be ahead."""
         if (last := self._start()) is not None:
             self._shift = self._gap(last)
 
     def earlier(self, count: int) -> Iterator[tuple[Row, Row]]:
-        """Back from the start, for as long as the ranks made the same steps."""
+        """Yields the pairs back from the start, for as long as the ranks made the same steps."""
         if (last := self._start()) is None:
             return
         for back in range(min(count, min(last) + 1)):
@@ -89,7 +169,7 @@ class Pairing:
         return at if min(at) >= 0 and not any(self._elapsed(at)) else None
 
     def _skip(self, at: Sequence[int]) -> tuple[int, int] | None:
-        """If one rank has skipped steps here: the other, and its row that catches up with it."""
+        """If one side skipped steps here, returns the other side and its row that catches up."""
         for behind, sign in ((1, 1), (0, -1)):
             for index in range(at[behind] + 1, len(self._sides[behind].rows)):
                 tried = (at[0], index) if behind else (index, at[1])

@@ -1,0 +1,209 @@
+"""What a probe is: it follows the training thread's steps, and gives readings at each check."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ddpwatch.compat.optimizers import Named
+from ddpwatch.core import hyperparameters
+from ddpwatch.core.detail import ChannelValues, TensorRows
+from ddpwatch.core.diagnostics import Diagnostics
+from ddpwatch.core.hyperparameters import NamedValue
+from ddpwatch.core.options import Options
+from ddpwatch.core.ranks import ReplicaGroup
+from ddpwatch.core.records import NO_BATCH, BatchSign, Channel, NonFiniteSource, StepLabel
+from ddpwatch.core.shard_faults import ShardFault
+from ddpwatch.core.step_history import StepHistory
+from ddpwatch.core.warnings import JobWarning
+from ddpwatch.layout.entries import TensorInfo
+from ddpwatch.layout.tracker import LayoutTracker, LiveTensors
+from ddpwatch.sampling.inputs import Inputs
+from ddpwatch.sampling.schedule import StepCounter
+from ddpwatch.sampling.selection import ComparedTensors, token
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One channel of one group at one check: a hash for the digest, and what stands behind it.
+
+    Readings of the same channel and group are combined. The last two fields are called only if
+    the coordinator asks for details.
+    """
+
+    group: ReplicaGroup
+    channel: Channel
+    hash: int
+    values: Sequence[ChannelValues] = ()
+    tensors: Callable[[], TensorRows] | None = None
+    history: Callable[[int], StepHistory] | None = None
+    """It takes the number of steps that are wanted."""
+
+    @classmethod
+    def of(cls, group: ReplicaGroup, channel: Channel, values: Mapping[str, object]) -> "Reading":
+        """Returns a reading of a few named numbers or texts."""
+        named = [NamedValue(name, token(repr(each)), repr(each)) for name, each in values.items()]
+        return cls(group, channel, values_hash(named), [ChannelValues(channel, tuple(named))])
+
+
+def values_hash(values: Iterable[NamedValue]) -> int:
+    """Returns a hash that is equal for equal values, in whichever order they come."""
+    return sum(token(each.name + hyperparameters.comparable(each)) for each in values)
+
+
+@dataclass
+class CheckReadings:
+    """What all probes have read for one check. The exchange thread fills it, without torch."""
+
+    step: int
+    compared: ComparedTensors
+    readings: list[Reading] = field(default_factory=list)
+    warnings: list[JobWarning] = field(default_factory=list)
+    faults: list[ShardFault] = field(default_factory=list)
+    """The faults that this rank has found without comparing itself with another."""
+    replica_hashes: Sequence[int] = ()
+    """The hash of each of the layout's entries."""
+    unreadable: Mapping[int, str] = field(default_factory=dict)
+    """Why some of those, by position, could not be read."""
+    shard_hashes: Sequence[int] = ()
+    """The hash of each of the layout's lone shards."""
+    gathered: Mapping[str, int] | None = field(default_factory=dict)
+    """The hashes of the gathered copies, by name. None if the check follows no watched pass."""
+    non_finite: list[tuple[TensorInfo, int]] = field(default_factory=list)
+    """The tensors that hold NaN or Inf, each with its hash."""
+    non_finite_early: bool = False
+    find_non_finite_source: Callable[[], NonFiniteSource | None] = lambda: None
+    batch: BatchSign = NO_BATCH
+
+
+class ProbeResult:
+    """What a probe has read for a check. It must hold no tensor: a check may wait for long.
+
+    A probe that starts fingerprints returns a subclass, since a GPU delivers those later.
+    """
+
+    def __init__(self, readings: Sequence[Reading] = ()) -> None:
+        self._readings = readings
+
+    def done(self) -> bool:
+        """Whether the device has delivered everything. `add_to` is called only after that."""
+        return True
+
+    def add_to(self, check: CheckReadings) -> None:
+        check.readings += self._readings
+
+
+@dataclass(frozen=True)
+class ProbeContext:
+    """What all probes of one sampler share."""
+
+    tracker: LayoutTracker
+    counter: StepCounter
+    options: Options
+    optimizers: Callable[[], Named]
+    diagnostics: Diagnostics | None
+    """None without a monitor, when there is one check and no step."""
+
+
+@dataclass(slots=True)
+class Update:
+    """One call of an optimizer's `step`. A training step has one for each of its optimizers."""
+
+    optimizer: str | None
+    """Its name. None for a step that no hook saw, such as one of `monitor.step()`."""
+    closure: bool
+    ends_step: bool
+    late: bool
+    """It belongs to a training step that has been counted already."""
+
+
+@dataclass(frozen=True)
+class CheckRequest:
+    """What a probe is given to make its readings from."""
+
+    live: LiveTensors
+    inputs: tuple[Inputs, ...]
+    """What went into the update of each optimizer that was seen to step."""
+    between_steps: bool
+    last: bool
+    """The monitor is stopping."""
+
+
+@dataclass(frozen=True)
+class MidStep:
+    """What has already happened when a monitor is attached from inside an optimizer's step."""
+
+    collectives: int | None
+    """How many had run on the default group when the optimizer was made."""
+    after_backward: bool
+    first: bool
+    """This is the first step of the job."""
+
+
+class Probe:
+    """Reads one kind of thing on the training thread. Only `take` must be overridden.
+
+    No method may call the store or start a collective, and only the two that are given `seconds`
+    may wait for a device.
+    """
+
+    def __init__(self, context: ProbeContext) -> None:
+        self.context = context
+
+    @classmethod
+    def applies(cls, context: ProbeContext) -> bool:
+        return True
+
+    def take(self, request: CheckRequest) -> ProbeResult | None:
+        """Starts this probe's readings for a check."""
+        raise NotImplementedError
+
+    def take_alarm(self, seconds: float = 0.0) -> tuple[int, ProbeResult] | None:
+        """Returns faults that must not wait for the next check, and the step at which they are."""
+        return None
+
+    # In every step, so these must be quick
+
+    def before_update(
+        self, update: Update, label: StepLabel | None, live: Callable[[], LiveTensors]
+    ) -> None:
+        """`label` is this step's, if it is known yet. Calling `live` is slow."""
+
+    def after_update(self, update: Update, *, final: bool) -> None:
+        """The weights are `final` if the replicas should now agree."""
+
+    def end_step(self) -> None:
+        """It is called just before the step is counted."""
+
+    def begin_step(self, *, checked: bool) -> None:
+        """It is called before the step's forward pass, and so as the step before it ends."""
+
+    # Now and then
+
+    def on_layout(self) -> None:
+        """The tracker has listed the model's tensors again, and its plan may be new."""
+
+    def on_attach(self, live: LiveTensors) -> None:
+        """The monitor has been attached, and its first check is taken or deferred."""
+
+    def on_mid_step_attach(self, mid_step: MidStep) -> None:
+        """It follows `on_attach` if a step was already under way."""
+
+    def on_missed_step(self) -> None:
+        """A step has been counted only after the passes of the next."""
+
+    def on_new_optimizer(self, name: str, live: LiveTensors) -> None:
+        """A new optimizer has taken this name, and is about to make its first watched update."""
+
+    def on_stand_in(self, name: str) -> None:
+        """An optimizer that is not followed yet is updating the parameters of this one."""
+
+    def on_raise(self) -> None:
+        """DivergenceError is being raised. The script may catch it and go on."""
+
+    def on_repair(self) -> None:
+        """`resync` has made the replicas equal."""
+
+    def finish(self, seconds: float) -> None:
+        """The monitor is stopping. Waits for what the device has yet to write."""
+
+    def close(self) -> None:
+        """Removes all hooks."""

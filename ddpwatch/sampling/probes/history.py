@@ -1,0 +1,286 @@
+"""Writes one row of the step history for each step. docs/reports.md says what a row holds."""
+
+import array
+import functools
+import math
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ddpwatch._native import SampleReader
+from ddpwatch.compat import internals
+from ddpwatch.core import step_history as row
+from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.records import BATCH_STEPS, BatchSign, Channel, StepLabel
+from ddpwatch.fingerprints import Pending
+from ddpwatch.fingerprints.samples import Request, RowMemory, works_on
+from ddpwatch.layout import Layout, LayoutTracker, LiveTensors
+from ddpwatch.sampling.backward import GradientHooks
+from ddpwatch.sampling.history.local_gradients import (
+    BackwardPasses,
+    GradientSource,
+    follow_sources,
+    gradient_sources,
+)
+from ddpwatch.sampling.history.optimizer_sampler import OptimizerSampler
+from ddpwatch.sampling.history.plan import HistoryPlanner
+from ddpwatch.sampling.history.ring import StepRing
+from ddpwatch.sampling.probe import (
+    CheckReadings,
+    CheckRequest,
+    Probe,
+    ProbeContext,
+    ProbeResult,
+    Reading,
+    Update,
+)
+
+_TO_LEAVING = row.LEAVING - row.ENTERING
+_FAILED = "cannot record the step history, so a divergence may not be dated"
+
+
+@dataclass(frozen=True)
+class _HistoryResult(ProbeResult):
+    """Gives each group's settings of the last steps, the rows for details, and the batch's sign."""
+
+    ring: StepRing
+    steps: int
+    """How many steps the settings cover."""
+    first_layers: Sequence[Pending]
+    """This rank's own gradient of the first layer, in the last few steps that measured one."""
+
+    def done(self) -> bool:
+        return all(read.done() for read in self.first_layers)
+
+    def add_to(self, check: CheckReadings) -> None:
+        ring, step, layout = self.ring, check.step, check.compared.layout
+        rows = functools.partial(ring.history, step)
+        # Where each rank updates a part, no replica shows what a setting did between two checks.
+        for group in (*layout.replica_groups, *layout.shard_groups):
+            settings = ring.updates_token(group.key, step, self.steps)
+            check.readings.append(Reading(group, Channel.SETTINGS, settings, history=rows))
+        check.find_non_finite_source = functools.partial(ring.non_finite_source, step)
+        found = (read.result()[0] for read in self.first_layers)
+        norms = [each.norm() if each else 0.0 for each in found]
+        norms += [0.0] * (BATCH_STEPS - len(norms))
+        scaled = (round(256 * math.log2(min(max(norm, 2.0**-127), 2.0**127))) for norm in norms)
+        check.batch = BatchSign(ring.batch(step), tuple(scaled))
+
+
+class HistoryProbe(Probe):
+    """Puts its ring into the counter. After a fault, it records nothing until the next check."""
+
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
+        assert context.diagnostics
+        self._counter, self._diagnostics = (counter := context.counter), context.diagnostics
+        self._count = counter.collectives_counter.collectives
+        self._hooks = GradientHooks()
+        self._target: list[BackwardPasses] = []
+        """What the hooks write to. It changes without hooking anew."""
+        self._passes: BackwardPasses | None = None
+        self._sources: list[GradientSource] = []
+        """Held so that no other parameter takes the id of a hooked one."""
+        weakref.finalize(self, self._hooks.close).atexit = False
+        self._memory: RowMemory | None = None
+        self._layout: Layout | None = None
+        self._optimizers: list[weakref.ref[Any]] = []
+        self._samplers: dict[str, OptimizerSampler] = {}
+        self._sentinels: list[object] = []
+        self._weight_reader: SampleReader | None = None
+        self._stepping: OptimizerSampler | None = None
+        self._name = ""
+        self._state_sizes: dict[str, int] = {}
+        """How many parameters had a state after each optimizer's last step, by its name."""
+        self._even = True
+        """Every rank has a state for a shard of the same parameters."""
+        self._empty_row = memoryview(b"").cast("Q")
+        self._start = self._at_last_update = 0
+        self._at_update: int | None = None
+        """The count of collectives at this step's update, and above at the last step's."""
+
+    @classmethod
+    def applies(cls, context: ProbeContext) -> bool:
+        return context.diagnostics is not None and context.options.history
+
+    def take(self, request: CheckRequest) -> ProbeResult | None:
+        ring = self._counter.ring  # A rank whose model has changed may be the one at fault.
+        if not request.last:
+            self._follow(request.live)
+        elif self._memory and self._weight_reader:
+            # The row of a step that will never begin shows whether the weights have changed since.
+            self._weight_reader.read(self._sentinels, self._start)
+        first_layers = tuple(self._passes.first_layers) if self._passes else ()
+        # Two intervals are covered, since the last check may have been late or inconclusive.
+        steps = 2 * self.context.options.every
+        return _HistoryResult(ring, steps, first_layers) if ring else None
+
+    def on_attach(self, live: LiveTensors) -> None:
+        self._follow(live)
+
+    def on_new_optimizer(self, name: str, live: LiveTensors) -> None:
+        self._follow(live)
+        self._mark(row.RESET, name)
+
+    def on_stand_in(self, name: str) -> None:
+        self._mark(row.STEPPED, name)
+
+    def on_repair(self) -> None:
+        if ring := self._counter.ring:  # The earlier steps' differences are gone.
+            self._counter.ring = ring.starting_at(self._counter.steps + 1)
+
+    def finish(self, seconds: float) -> None:
+        if ring := self._counter.ring:
+            ring.memory.wait(seconds)
+
+    def close(self) -> None:
+        """The ring stays, for the job's last check."""
+        self._hooks.close()
+        self._memory, self._samplers, self._sentinels, self._sources = None, {}, [], []
+        self._target.clear()
+
+    def before_update(
+        self, update: Update, label: StepLabel | None, live: Callable[[], LiveTensors]
+    ) -> None:
+        name = update.optimizer
+        if name is not None and self._has_other_groups(name):
+            self._layout = None
+            self._follow(live())
+        self._stepping = None
+        if (memory := self._memory) is None:
+            return
+        try:
+            words, start = memory.words, self._start
+            count = self._at_update = label.collectives if label else self._count()
+            if count is not None and not words[start + row.COLLECTIVES]:
+                words[start + row.COLLECTIVES] = 1 + count
+            if name is None or (sampler := self._samplers.get(name)) is None:
+                return
+            with internals.without_overrides():
+                sampler.before(start, update.closure)
+            size = sampler.state_size()
+            if size < self._state_sizes.get(name, 0):
+                words[start + row.RESET] |= sampler.bit
+                words[start + row.CLEARED] |= sampler.bit * (self._even or not size)
+            elif size:
+                words[start + row.HAS_STATE] |= sampler.bit
+            if update.late:  # It belongs to the last step, although it goes into this row.
+                words[start + row.LATE] |= sampler.bit
+            self._stepping, self._name = sampler, name
+        except Exception as error:
+            self._fault(error)
+
+    def after_update(self, update: Update, *, final: bool) -> None:
+        sampler, self._stepping = self._stepping, None
+        if (memory := self._memory) is None or not final:
+            return
+        try:
+            if sampler:
+                self._state_sizes[self._name] = sampler.state_size()
+            with internals.without_overrides():
+                if sampler and not update.closure:
+                    sampler.reader.read_again(sampler.weights, self._start + _TO_LEAVING)
+                elif sampler:
+                    sampler.after_closure(self._start)
+                    memory.words[self._start + row.CLOSURE], self._at_update = 1, self._count()
+                elif self._weight_reader and update.optimizer is None:
+                    self._weight_reader.read(self._sentinels, self._start)
+        except Exception as error:
+            self._fault(error)
+
+    def end_step(self) -> None:
+        """Other threads expect a row for each step that has been counted."""
+        if (memory := self._memory) is None:
+            return
+        words, start, step = memory.words, self._start, self._counter.steps + 1
+        if (count := self._at_update) is not None and count >= self._at_last_update:
+            words[start + row.BEFORE_UPDATE] = 1 + count - self._at_last_update
+            self._at_last_update = count
+        words[start + row.STEP] = step
+        self._begin_row(memory, step + 1)
+
+    def _has_other_groups(self, name: str) -> bool:
+        try:
+            return (sampler := self._samplers.get(name)) is not None and sampler.has_other_groups()
+        except Exception as error:
+            self._fault(error)
+            return False
+
+    def _mark(self, word: int, name: str) -> None:
+        """Sets the bit of the optimizer of this name, for what another does in its place."""
+        if self._memory and (sampler := self._samplers.get(name)):
+            self._memory.words[self._start + word] |= sampler.bit
+
+    def _follow(self, live: LiveTensors) -> None:
+        """Plans anew if the model or an optimizer has changed. Call it between two updates."""
+        optimizers = self.context.optimizers()
+        identities = list(map(weakref.ref, optimizers.values()))
+        if live.layout is self._layout and identities == self._optimizers:
+            return
+        self._layout, self._optimizers = live.layout, identities
+        try:
+            self._plan(self.context.tracker, live, optimizers)
+        except Exception as error:
+            self._fault(error)
+
+    def _begin_row(self, memory: RowMemory, step: int) -> None:
+        self._start = start = memory.start_of(step)
+        memory.words[start : start + memory.row_words] = self._empty_row
+        if passes := self._passes:
+            passes.step, passes.start, passes.done = step, start, 0
+            passes.reads_last_layers = self._counter.schedule.steps_to_check(step) < BATCH_STEPS
+
+    def _move_row(self, memory: RowMemory, step: int) -> None:
+        """Begins the row anew, but keeps the counts of an optimizer that has stepped in it."""
+        old, start = self._memory, self._start
+        counts = array.array("Q", old.words[start : start + row.ENTERING] if old else ())
+        self._begin_row(memory, step)
+        memory.words[self._start : self._start + len(counts)] = memoryview(counts)
+
+    def _plan(
+        self, tracker: LayoutTracker, live: LiveTensors, optimizers: Mapping[str, Any]
+    ) -> None:
+        if not (tracker.plan and (live.layout.replica_groups or live.layout.shard_groups)):
+            self._counter.ring = None
+            return self.close()
+        parameters = tracker.parameters()
+        plan = HistoryPlanner(tracker.plan, live, optimizers).plan(parameters)
+        sources = gradient_sources(parameters, tracker.units)
+        devices = [*(each.device for each in plan.tensors), *(each.device() for each in sources)]
+        gpu = next(filter(works_on, dict.fromkeys(devices)), None)
+        ring, data_parallel_group_key = self._counter.ring, sources[0].ranks if sources else 0
+        memory = self._memory
+        if not memory or memory.gpu != gpu or memory.row_words < plan.header.row_words:
+            memory = RowMemory(gpu, plan.header.row_words)
+            self._empty_row = memoryview(bytes(8 * memory.row_words)).cast("Q")
+        if not self._passes or self._passes.memory is not memory:
+            on_fault = functools.partial(self._diagnostics.fault, Stage.FINGERPRINT, what=_FAILED)
+            self._passes = BackwardPasses(memory, torch.compiler.disable(on_fault))
+        if not ring or (ring.memory, ring.header, ring.data_parallel_group_key) != (
+            memory,
+            plan.header,
+            data_parallel_group_key,
+        ):
+            step, accumulates = self._counter.steps + 1, not any(each.unit for each in sources)
+            earlier = ring.parts(since=step - row.MAX_ROWS) if ring else ()
+            self._counter.ring = StepRing(
+                memory, plan.header, data_parallel_group_key, step, accumulates, earlier
+            )
+            self._move_row(memory, step)
+        self._even = {shard.stepped_everywhere for shard in live.layout.shards} == {True}
+        self._memory, self._sentinels = memory, list(plan.tensors)
+        self._samplers = {
+            n: OptimizerSampler(p, plan.tensors, memory) for n, p in plan.optimizers.items()
+        }
+        leaving = range(row.LEAVING, row.LEAVING + len(plan.tensors))
+        self._weight_reader = memory.reader(list(map(Request, leaving)))
+        self._target[:] = [self._passes]
+        follow_sources(self._hooks, sources, self._target)
+        self._sources = sources
+
+    def _fault(self, error: Exception) -> None:
+        self._diagnostics.fault(Stage.FINGERPRINT, error, _FAILED)
+        self._memory, self._layout, self._samplers = None, None, {}

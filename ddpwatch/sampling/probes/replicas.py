@@ -1,0 +1,257 @@
+"""Reads the tensors that have replicas, with what went into their last update."""
+
+import array
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ddpwatch.core import hyperparameters
+from ddpwatch.core.detail import TOKEN, ChannelValues, TensorRows, TensorTable, WeightForm, pack_row
+from ddpwatch.core.hyperparameters import NamedValue
+from ddpwatch.core.records import Channel, Reducer
+from ddpwatch.core.report import Kind
+from ddpwatch.core.sums import RECORD_BYTES
+from ddpwatch.core.text import listed, printable
+from ddpwatch.core.warnings import JobWarning
+from ddpwatch.fingerprints.plain import LAZY
+from ddpwatch.fingerprints.tables import PendingFingerprints, start_fingerprints
+from ddpwatch.layout.entries import Layout
+from ddpwatch.sampling.inputs import Inputs, named_values
+from ddpwatch.sampling.probe import (
+    CheckReadings,
+    CheckRequest,
+    Probe,
+    ProbeResult,
+    Reading,
+    values_hash,
+)
+from ddpwatch.sampling.selection import GroupTensors, fold, token
+
+
+class ReplicaProbe(Probe):
+    """Fingerprints every parameter and buffer that another rank holds too."""
+
+    def take(self, request: CheckRequest) -> ProbeResult:
+        live = request.live
+        return _ReplicaResult(live.layout, start_fingerprints(live.tensors), request.inputs)
+
+
+class _ReplicaResult(ProbeResult):
+    """Gives five readings for each replica group, and the rows of its details."""
+
+    def __init__(
+        self, layout: Layout, weights: PendingFingerprints, inputs: Sequence[Inputs]
+    ) -> None:
+        self._layout, self._weights, self._inputs = layout, weights, inputs
+        self._tables = _InputTables(inputs, len(layout.entries))
+
+    def done(self) -> bool:
+        return self._weights.done()
+
+    def add_to(self, check: CheckReadings) -> None:
+        weights, tables = self._weights.result(), self._tables
+        check.replica_hashes, check.unreadable = weights.hashes, weights.unreadable
+        check.non_finite += (
+            (self._layout.entries[p], weights.hashes[p]) for p in weights.non_finite
+        )
+        check.warnings += self._warn_of_unreadable(check)
+        gradients, state, settings = tables.gradients(), tables.state_sums(), tables.all_settings
+        exact_settings = sum(token(f"{each.name}{each.token}") for each in settings) % 2**64
+        for part in check.compared.parts:
+            reading = functools.partial(Reading, part.info.group)
+            hashes = [part.buffers_token, *map(weights.hashes.__getitem__, part.positions)]
+            optimizer = fold([exact_settings, *map(state.__getitem__, part.slots)])
+            own = tables.settings_of(part.slots)
+            check.readings += [
+                reading(Channel.TENSORS, part.parameters_token),
+                reading(Channel.WEIGHTS, fold(hashes), tensors=functools.partial(self._rows, part)),
+                reading(Channel.OPTIMIZER, optimizer, [ChannelValues(Channel.OPTIMIZER, settings)]),
+                reading(Channel.SETTINGS, values_hash(own), [ChannelValues(Channel.SETTINGS, own)]),
+            ]
+            if any(map(gradients.non_zero.__getitem__, part.slots)):
+                checksums = map(gradients.values.__getitem__, part.slots)
+                check.readings.append(reading(Channel.GRADIENTS, fold(checksums)))
+
+    def _warn_of_unreadable(self, check: CheckReadings) -> Iterator[JobWarning]:
+        """Yields a warning for each reason why parameters that should be compared were not read."""
+        names = defaultdict(list)
+        for position, reason in check.unreadable.items():
+            entry = self._layout.entries[position]
+            wanted = entry.kind is Kind.PARAMETER and position not in check.compared.rank_local
+            if wanted and (check.step or reason != LAZY):  # The first step fills those.
+                names[reason].append(entry.name)
+        for reason, unread in names.items():
+            yield JobWarning(
+                "unreadable",
+                f"cannot read {listed(unread)}: {printable(reason)}. These parameters are NOT "
+                "COMPARED; if that is fine, name them in ignore=",
+            )
+
+    def _rows(self, part: GroupTensors) -> TensorRows:
+        entries, weights, tables = self._layout.entries, self._weights.result(), self._tables
+        entering, gradients, state = tables.entering(), tables.gradients(), tables.state()
+        slots = [-1 if (slot := entries[at].slot) is None else slot for at in part.positions]
+        forms: dict[tuple[Any, ...], int] = {}
+        numbers = []
+        for position, slot, link in zip(part.positions, slots, part.links, strict=True):
+            entry = entries[position]
+            form = (  # The fields of a WeightForm, which takes ten times as long to make.
+                entry.kind,
+                entry.shape,
+                entry.dtype,
+                link.sync,
+                link.inferred,
+                entry.persistent,
+                slot >= 0,
+                link.reducer,
+                entry.packing,
+                entry.whole_bytes if len(entry.replications) == 1 else 0,
+                position not in weights.unreadable,
+                entering.seen[position] == 1,
+                gradients.seen[slot] == 1,
+                slot in gradients.sums,
+                state.names[slot],
+                slot in state.hidden,
+            )
+            numbers.append(forms.setdefault(form, len(forms)))
+        names = [entries[position].name for position in part.positions]
+        table = TensorTable(
+            tuple(part.keys),
+            () if names == part.keys else tuple(names),
+            tuple(WeightForm(*form) for form in forms),
+            tuple(NamedValue("", *pair) for pair in state.texts.items()),
+            self._reducers(),
+            any(each.closure for each in self._inputs),
+            sum(each.collectives for each in self._inputs),
+        )
+        rows = (
+            pack_row(
+                number,
+                (weights.hashes[position], entering.values[position], gradients.values[slot]),
+                weights.record(position) + gradients.sums.get(slot, b""),
+                state.tokens[slot],
+            )
+            for position, slot, number in zip(part.positions, slots, numbers, strict=True)
+        )
+        return TensorRows(table, rows, sum(table.forms[number].row_bytes for number in numbers))
+
+    def _reducers(self) -> tuple[Reducer, ...]:
+        reducers = self._layout.reducers
+        read = [each.gradients.reduced for each in self._inputs if each.gradients]
+        ran = read[-1] if read else [None] * len(reducers)
+        return tuple(replace(r, ran=each) for r, each in zip(reducers, ran, strict=True))
+
+
+class _Column:
+    """A checksum for each slot or position. Dicts would take ten times the memory."""
+
+    def __init__(self, size: int) -> None:
+        self.values = array.array("Q", bytes(8 * size))
+        self.seen = bytearray(size)
+
+    def fill(self, places: Iterable[int], values: Iterable[int]) -> None:
+        for place, value in zip(places, values, strict=False):
+            self.values[place], self.seen[place] = value, 1
+
+
+class _GradientColumn(_Column):
+    """The checksum is 0 where a slot was looked at and had no gradient."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.non_zero = bytearray(size)
+        self.sums: dict[int, bytes] = {}
+        """The fingerprints' sums, for the gradients that were measured."""
+
+
+class _StateTable:
+    """The optimizers' state, by slot."""
+
+    def __init__(self, size: int) -> None:
+        self.names: list[tuple[str, ...] | None] = [None] * size
+        """None where it was not read."""
+        self.tokens = [b""] * size
+        """Packed, as a detail's row holds them."""
+        self.hidden: set[int] = set()
+        self.texts: dict[int, str] = {}
+        """The values of tokens, where a few characters can give them."""
+
+
+class _InputTables:
+    """Arranges a step's inputs by tensor. It keeps no table, since a check may wait for long."""
+
+    def __init__(self, parts: Sequence[Inputs], entries: int) -> None:
+        self._parts = parts
+        self._size = entries + 1  # The last place stays empty, for entries without a slot.
+
+    @functools.cached_property
+    def all_settings(self) -> tuple[NamedValue, ...]:
+        return tuple(
+            NamedValue(f"{part.groups[group]}.{name}", value, text)
+            for part in self._parts
+            for group, name, value, text in named_values(part.hyperparameters)
+        )
+
+    def settings_of(self, slots: Iterable[int]) -> tuple[NamedValue, ...]:
+        """Returns the hyperparameters that may change the update of these parameters."""
+        wanted, prefixes = set(slots), list[str]()
+        for part in self._parts:
+            pairs = zip(part.slots, part.slot_groups, strict=True)
+            groups = {group for slot, group in pairs if slot in wanted and group >= 0}
+            prefixes += (f"{part.groups[group]}." for group in groups)
+        own = tuple(prefixes)
+        return tuple(
+            n for n in self.all_settings if n.name.startswith(own) and hyperparameters.matters(n)
+        )
+
+    def entering(self) -> _Column:
+        """Returns a column by position. Where two optimizers read a weight, the later counts."""
+        column = _Column(self._size)
+        for read in (part.entering for part in self._parts if part.entering):
+            column.fill(read.positions, read.tensors.result().values)
+        return column
+
+    def gradients(self) -> _GradientColumn:
+        column = _GradientColumn(self._size)
+        for read in (part.gradients for part in self._parts if part.gradients):
+            found, batch = read.tensors.result(), read.fingerprints.result()
+            column.fill(read.slots, itertools.repeat(0))
+            column.fill(read.present, found.values)
+            column.fill(read.measured, batch.hashes)
+            for slot in itertools.compress(read.present, found.non_zero):
+                column.non_zero[slot] = 1
+            for index, slot in enumerate(read.measured):
+                if fingerprint := batch[index]:
+                    start = index * RECORD_BYTES
+                    column.sums[slot] = batch.records[start : start + RECORD_BYTES]
+                    column.non_zero[slot] = fingerprint.norm() > 0
+        return column
+
+    def state_sums(self) -> Sequence[int]:
+        """Returns, for each parameter, the sum of its state's tokens."""
+        sums = _Column(self._size).values
+        for state in (part.state for part in self._parts if part.state):
+            tensors = zip(state.owners, state.tensors.result().values, strict=True)
+            scalars = ((slot, token(name + text)) for slot, name, text in state.scalars)
+            for slot, value in itertools.chain(tensors, scalars):
+                sums[slot] = (sums[slot] + value) % 2**64
+        return sums
+
+    def state(self) -> _StateTable:
+        table, shared = _StateTable(self._size), dict[tuple[str, ...], tuple[str, ...]]()
+        for part in self._parts:
+            if part.state is None:
+                continue
+            for slot in part.slots:
+                table.names[slot], table.tokens[slot] = (), b""
+            table.hidden.update(part.slots if part.hides_state else part.state.paged)
+            for slot, name, value, text in named_values(part.state):
+                names = (*(table.names[slot] or ()), name)
+                table.names[slot] = shared.setdefault(names, names)
+                table.tokens[slot] += TOKEN.pack(value)
+                if text:
+                    table.texts[value] = text
+        return table

@@ -1,1 +1,0 @@
-"""Compares the ranks' step histories, to tell in which step they parted, and why."""
