@@ -5,7 +5,9 @@ import gc
 import importlib
 
 MODULES = [
-    "torch._dynamo",
+    "torch._dynamo.testing",
+    "torch._functorch.aot_autograd",
+    "torch._inductor.lowering",
     "torch._subclasses.schema_check_mode",
     "torch.distributed._composable",
     "torch.distributed.algorithms.ddp_comm_hooks",
@@ -13,7 +15,9 @@ MODULES = [
     "torch.distributed.fsdp",
     "torch.distributed.optim",
     "torch.distributed.run",
+    "torch.distributed.tensor.experimental",
     "torch.distributed.tensor.parallel",
+    "torch.export._trace",
     "torch.profiler._cupti_monitor",
     "pytest",
     "tests.ranks",
