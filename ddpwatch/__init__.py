@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ddpwatch.fingerprints import Fingerprint, fingerprint
     from ddpwatch.manifests import LocalShard, manifest
     from ddpwatch.monitor import Monitor, attach
-    from ddpwatch.runtime.check import check
+    from ddpwatch.runtime.blocking import check
     from ddpwatch.verification import verify
 
     __version__: str
@@ -52,7 +52,7 @@ _HOMES = {
     "Manifest": "checkpoints",
     "Monitor": "monitor",
     "attach": "monitor",
-    "check": "runtime.check",
+    "check": "runtime.blocking",
     "fingerprint": "fingerprints",
     "manifest": "manifests",
     "verify": "verification",

@@ -12,14 +12,14 @@ from torch import nn
 
 from ddpwatch import fingerprints, repair
 from ddpwatch.compat.world import current_world, devices_of, under_torchft
-from ddpwatch.core import environment, kill_switch
-from ddpwatch.core.context import MonitorContext, attach_listeners
-from ddpwatch.core.diagnostics import Diagnostics, Stage
+from ddpwatch.core import environment
+from ddpwatch.core.context import Diagnostics, MonitorContext, Stage, attach_listeners
+from ddpwatch.core.environment import DISABLED_NOTICE, announce_disabled
 from ddpwatch.core.options import UNSET, misspelt_variables
 from ddpwatch.core.report import DivergenceError, Report, Status
 from ddpwatch.exchange.thread import ExchangeThread
 from ddpwatch.layout import Declared, LayoutTracker
-from ddpwatch.outputs.attach_line import attach_line
+from ddpwatch.outputs.job_log import attach_line
 from ddpwatch.outputs.metrics import flat
 from ddpwatch.outputs.reporter import Reporter
 from ddpwatch.outputs.state import IDLE
@@ -242,7 +242,7 @@ class Monitor:
             fingerprints.wait_for_devices(devices)  # A failed GPU delivers no earlier check either.
             self._finish_step(sampler)
             auto_ignored = self._exchange.loop.worker.auto_ignored
-            with fingerprints.blaming(devices):
+            with fingerprints.raise_if_gpu_failed(devices):
                 return self._builder.read(sampler.on_demand(), auto_ignored)
 
         def publish(verdict: Verdict) -> Verdict:
@@ -266,7 +266,7 @@ class DisabledMonitor(Monitor):
     def __init__(self) -> None:
         world = current_world()
         if world.rank == 0 and (world.initialized or environment.is_first_rank()):
-            kill_switch.announce()
+            announce_disabled()
 
     @property
     def reports(self) -> list[Report]:
@@ -289,7 +289,7 @@ class DisabledMonitor(Monitor):
     flush = detach = step
 
     def check(self) -> Report:
-        return Report(Status.NOTHING_TO_COMPARE, 0, warnings=(kill_switch.DISABLED,), coverage=0.0)
+        return Report(Status.NOTHING_TO_COMPARE, 0, warnings=(DISABLED_NOTICE,), coverage=0.0)
 
     assert_synced = check
 

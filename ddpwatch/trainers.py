@@ -17,13 +17,10 @@ from ddpwatch.checkpoints.manifest import as_text, parse_manifest
 from ddpwatch.compat.optimizers import held_by, trainers_of, unwrapped
 from ddpwatch.compat.world import current_world, devices_of
 from ddpwatch.core import environment
-from ddpwatch.core.context import World
-from ddpwatch.core.diagnostics import Diagnostics, Stage
-from ddpwatch.core.message import headline
+from ddpwatch.core.context import Diagnostics, Stage, World
 from ddpwatch.core.options import Options, resolve
-from ddpwatch.core.report import DivergenceError, Report, Status
-from ddpwatch.core.state_names import is_state
-from ddpwatch.core.text import listed, printable
+from ddpwatch.core.report import DivergenceError, Report, Status, headline
+from ddpwatch.core.text import is_state, listed, printable
 from ddpwatch.layout import checked_group, declarations
 from ddpwatch.layout.overrides import OF_ANOTHER_OPTIMIZER, Exclusions
 from ddpwatch.layout.tensors import names_of, tensor_refs
@@ -31,8 +28,8 @@ from ddpwatch.manifests.collective import as_manifest, fingerprint_wholes, probl
 from ddpwatch.monitor import DisabledMonitor, Monitor, attach
 from ddpwatch.runtime import hooks
 from ddpwatch.runtime.attach_spec import AttachSpec
-from ddpwatch.transport.barrier import SaveBarrier
 from ddpwatch.transport.collectives import open_transport
+from ddpwatch.transport.roll_call import SaveBarrier
 from ddpwatch.transport.together import together
 from ddpwatch.verification import verify
 

@@ -27,9 +27,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ddpwatch.core import codec
-from ddpwatch.core.context import MonitorContext, World
+from ddpwatch.core.context import Diagnostics, MonitorContext, World
 from ddpwatch.core.detail import Detail
-from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.core.options import Options
 from ddpwatch.core.records import Channel, StepLabel
 from ddpwatch.core.report import Report

@@ -17,7 +17,7 @@ from ddpwatch.checkpoints.files import Region
 from ddpwatch.checkpoints.inert_pickle import InertObject, sizes
 from ddpwatch.checkpoints.stored import KeyedTensor, StoredTensor, Strided, end_to_end
 from ddpwatch.checkpoints.torch_save import parse_zip, pickled_tensor, read_zip
-from ddpwatch.core.state_names import MASTER_SLOT
+from ddpwatch.core.text import MASTER_ENTRY
 
 _MODEL_FILE = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.pt")
 _OPTIMIZER_FILE = re.compile(r"(?:\w+_)?zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt")
@@ -78,13 +78,13 @@ def read_deepspeed(folder: Path) -> list[KeyedTensor]:
     if "zero_pp_rank" in next(iter(models.values())).name:
         weights |= _partitioned_weights(state, model, list(models.values()))
     for name in plain:
-        del state[name][MASTER_SLOT]
+        del state[name][MASTER_ENTRY]
     return [
         *(KeyedTensor(("module", name), tensor) for name, tensor in weights.items()),
         *(
-            KeyedTensor(("optimizer", "state", name, slot), tensor)
-            for name, slots in state.items()
-            for slot, tensor in slots.items()
+            KeyedTensor(("optimizer", "state", name, entry), tensor)
+            for name, entries in state.items()
+            for entry, tensor in entries.items()
         ),
     ]
 
@@ -125,11 +125,11 @@ def _optimizer_state(folder: Path, model: _SavedDict) -> dict[str, _Tensors]:
             if "fp32_flat_groups" not in saved:
                 return {}  # The weights are in the model's file, and can still be compared.
             raise Unusable(f"{ranks} ranks saved it, but it has {len(files)} optim_states.pt files")
-        for name, slot, part in _parts_of_rank(file, saved, groups, rank, begins):
-            parts[name][slot].append(part)
+        for name, entry, part in _parts_of_rank(file, saved, groups, rank, begins):
+            parts[name][entry].append(part)
     return {
-        name: {slot: _joined(shapes[name], each) for slot, each in slots.items()}
-        for name, slots in parts.items()
+        name: {entry: _joined(shapes[name], each) for entry, each in entries.items()}
+        for name, entries in parts.items()
     }
 
 
@@ -160,11 +160,11 @@ def _parts_of_rank(
         )
         inner = saved.get("base_optimizer_state")
     states = _items(inner.get("state")) if isinstance(inner, dict) else {}
-    slots = [{MASTER_SLOT: m} | file.tensors(states.get(n)) for n, m in enumerate(masters)]
+    entries = [{MASTER_ENTRY: m} | file.tensors(states.get(n)) for n, m in enumerate(masters)]
     for name, group, start, numel in fragments:
-        for slot, flat in slots[group].items():
+        for entry, flat in entries[group].items():
             if isinstance(flat, Strided) and len(flat.shape) < 2:
-                yield name, slot, flat.narrow(0, start, numel) if flat.shape else flat
+                yield name, entry, flat.narrow(0, start, numel) if flat.shape else flat
 
 
 def _fragments_below_stage_3(
@@ -212,7 +212,7 @@ def _partitioned_weights(
         raise Unusable(
             "a ZeRO-3 checkpoint without the optim_states.pt files that hold its weights"
         )
-    weights = {name: slots[MASTER_SLOT] for name, slots in state.items()}
+    weights = {name: entries[MASTER_ENTRY] for name, entries in state.items()}
     frozen = _shapes(model.values.get("frozen_param_shapes"))
     ranks = (_SavedDict(path) for path in files if frozen)
     fragments: list[Any] = [rank.tensors(rank.values["frozen_param_fragments"]) for rank in ranks]

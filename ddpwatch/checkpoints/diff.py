@@ -34,8 +34,7 @@ from ddpwatch.checkpoints.selection import (
     without,
 )
 from ddpwatch.checkpoints.stored import Spec, StoredTensor
-from ddpwatch.core.state_names import is_state
-from ddpwatch.core.text import printable
+from ddpwatch.core.text import is_state, printable
 
 _NOT_COMPARED = {BASE_MODEL: "the adapter's base model", LEFT_OUT: "what a manifest ignores"}
 

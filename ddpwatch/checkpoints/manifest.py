@@ -20,8 +20,7 @@ from ddpwatch.checkpoints.stored import KeyedTensor, Spec, StoredTensor
 from ddpwatch.core import codec
 from ddpwatch.core.drafts import drafted
 from ddpwatch.core.fingerprint import Fingerprint
-from ddpwatch.core.state_names import PREFIX, is_state
-from ddpwatch.core.text import counted, printable
+from ddpwatch.core.text import STATE_PREFIX, counted, is_state, printable
 
 FORMAT = 1
 KIND = "ddpwatch manifest"
@@ -178,9 +177,9 @@ def label_of(manifest: Manifest) -> str:
 
 def entries_of(manifest: Manifest) -> list[KeyedTensor]:
     """Lists the tensors, with the optimizer's state nested as in a checkpoint."""
-    nest = tuple(PREFIX.split(".")[:-1])
+    nest = tuple(STATE_PREFIX.split(".")[:-1])
     return [
-        KeyedTensor((*nest, name.removeprefix(PREFIX)) if is_state(name) else (name,), tensor)
+        KeyedTensor((*nest, name.removeprefix(STATE_PREFIX)) if is_state(name) else (name,), tensor)
         for name, tensor in manifest._tensors.items()
     ]
 

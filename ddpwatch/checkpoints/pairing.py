@@ -17,7 +17,7 @@ from ddpwatch.checkpoints.errors import prefix_errors
 from ddpwatch.checkpoints.selection import with_models_among
 from ddpwatch.checkpoints.stored import Chunk, Spec, StoredTensor, from_chunks
 from ddpwatch.core.boxes import Box
-from ddpwatch.core.state_names import owner_of, with_owner
+from ddpwatch.core.text import owner_of, with_owner
 
 # Why a checkpoint lacks a tensor of the other side. Only the first is a difference in `diff`.
 ABSENT = "not in the checkpoint"

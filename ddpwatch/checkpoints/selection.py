@@ -6,8 +6,7 @@ from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
 
 from ddpwatch.checkpoints.stored import KeyedTensor, StoredTensor
-from ddpwatch.core.state_names import state_name
-from ddpwatch.core.text import bare_name
+from ddpwatch.core.text import bare_name, state_name
 
 # Where a file has several of these keys, the first is the model.
 _MODEL_KEYS = (
@@ -226,7 +225,7 @@ def state_beside(
     real = (
         state
         for key, state in optimizers.items()
-        if _OPTIMIZER.search(key) or any(slot in _OPTIMIZER_STATE_KEYS for _, slot in state)
+        if _OPTIMIZER.search(key) or any(entry in _OPTIMIZER_STATE_KEYS for _, entry in state)
     )
     named = {}
     for number, state in enumerate(real):
@@ -234,9 +233,9 @@ def state_beside(
         numbered = {p for p, _ in state if p.isdecimal() and p not in selection.tensors}
         if any(int(parameter) not in order for parameter in numbered):
             order = {}  # It is the state of another optimizer.
-        for (parameter, slot), tensor in state.items():
+        for (parameter, entry), tensor in state.items():
             if name := order.get(int(parameter)) if parameter in numbered else parameter:
-                named[state_name(name, slot)] = tensor
+                named[state_name(name, entry)] = tensor
     return named
 
 

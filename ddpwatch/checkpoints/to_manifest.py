@@ -8,7 +8,7 @@ from ddpwatch.checkpoints.errors import CheckpointError
 from ddpwatch.checkpoints.manifest import Fingerprinted, Manifest
 from ddpwatch.checkpoints.progress import ProgressBar
 from ddpwatch.checkpoints.selection import further_models, with_saved_state
-from ddpwatch.core.state_names import is_state
+from ddpwatch.core.text import is_state
 
 
 def manifest_of_file(

@@ -5,7 +5,8 @@ import contextlib
 import os
 
 from ddpwatch.cli import fail
-from ddpwatch.core import environment, kill_switch, options
+from ddpwatch.core import environment, options
+from ddpwatch.core.environment import announce_disabled
 
 _FLAGS = {
     "every": ("STEPS", "steps between checks"),
@@ -53,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     except (TypeError, ValueError, OSError) as error:
         return fail("run", str(error).removeprefix("ddpwatch: "))
     if disabled and environment.is_first_rank():
-        kill_switch.announce()
+        announce_disabled()
     with contextlib.nullcontext() if disabled else watcher.watching():
         script.run_as_main(start, rest)
     return 0

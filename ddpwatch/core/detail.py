@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ddpwatch.core import codec
-from ddpwatch.core.fingerprint import Fingerprint
+from ddpwatch.core.fingerprint import RECORD_BYTES, Fingerprint, Sums
 from ddpwatch.core.hyperparameters import NamedValue
 from ddpwatch.core.records import Channel, Packing, Reducer, SyncMechanism
 from ddpwatch.core.report import Kind
 from ddpwatch.core.step_history import StepHistory
-from ddpwatch.core.sums import RECORD_BYTES, Sums
 
 _TRAILER = struct.Struct("<QI")
 """The length and the checksum of the rows. The header stands between the two."""

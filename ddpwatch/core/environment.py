@@ -1,10 +1,12 @@
 """Reads the DDPWATCH_* variables as people type them, and as Kubernetes injects them."""
 
 import difflib
+import functools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
+from ddpwatch.core.log import log
 from ddpwatch.core.text import printable
 
 PREFIX = "DDPWATCH_"
@@ -57,3 +59,12 @@ def _describes_service(name: str, value: str) -> bool:
     return bool(
         _SERVICE_NAME.search(name) or (name.endswith("_PORT") and _SERVICE_VALUE.match(value))
     )
+
+
+DISABLED_NOTICE = "disabled by DDPWATCH_DISABLE, so nothing is checked"
+
+
+@functools.cache
+def announce_disabled() -> None:
+    """Logs one line in the life of the process."""
+    log.warning("ddpwatch: %s", DISABLED_NOTICE)

@@ -58,7 +58,7 @@ def from_runs(runs: Runs) -> Ranks:
     return Ranks(tuple(ranks))
 
 
-def spell(ranks: Iterable[int], limit: int = 8) -> str:
+def format_ranks(ranks: Iterable[int], limit: int = 8) -> str:
     """Writes "rank 3" or "ranks 0-5, 8", cut short after `limit` runs."""
     ordered = ranks_of(ranks)
     parts = []
@@ -75,7 +75,7 @@ def spell(ranks: Iterable[int], limit: int = 8) -> str:
 
 
 @dataclass(frozen=True)
-class ReplicaGroup:
+class Group:
     """Ranks that hold replicas of some tensors, or that each hold another shard of them."""
 
     key: int
@@ -84,18 +84,18 @@ class ReplicaGroup:
     sharded: bool = field(default=False, compare=False)
 
 
-def replicas_of(ranks: Iterable[int]) -> ReplicaGroup:
+def replicas_of(ranks: Iterable[int]) -> Group:
     return _group(ranks_of(ranks), sharded=False)
 
 
-def shard_group_of(group: ReplicaGroup) -> ReplicaGroup:
+def shard_group_of(group: Group) -> Group:
     """Returns the same ranks as holders of shards."""
     return _group(group.ranks, sharded=True)
 
 
-def _group(ranks: Ranks, *, sharded: bool) -> ReplicaGroup:
+def _group(ranks: Ranks, *, sharded: bool) -> Group:
     digest = hashlib.blake2b(repr((to_runs(ranks), sharded)).encode(), digest_size=8).digest()
-    return ReplicaGroup(int.from_bytes(digest, "little"), ranks, sharded)
+    return Group(int.from_bytes(digest, "little"), ranks, sharded)
 
 
 def includes(ranks: Ranks, rank: int) -> bool:

@@ -1,4 +1,4 @@
-"""Tensor names as the bare model has them, and users' text made safe to print."""
+"""The names of tensors and of their optimizer state, and users' text made safe to print."""
 
 import enum
 import math
@@ -48,7 +48,7 @@ def listed(names: Sequence[str], limit: int = 3) -> str:
     return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
 
 
-def spell_bytes(nbytes: float) -> str:
+def format_bytes(nbytes: float) -> str:
     for unit in ("bytes", "KiB", "MiB", "GiB"):
         if nbytes < 1024:
             return f"{nbytes:.{int(nbytes < 10 and unit != 'bytes')}f} {unit}"
@@ -60,8 +60,31 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def spell_share(share: float) -> str:
+def format_share(share: float) -> str:
     """Only all of it reads as 100%, and only none of it as 0%."""
     if 0 < share < 0.001:
         return "under 0.1%"
     return f"{math.floor(share * 1000) / 10:g}%"
+
+
+STATE_PREFIX = "optimizer.state."
+"""Optimizer state is named after its parameter, since positions change with the layout."""
+MASTER_ENTRY = "master"
+
+
+def state_name(parameter: str, entry: str) -> str:
+    return f"{STATE_PREFIX}{parameter}.{entry}"
+
+
+def is_state(name: str) -> bool:
+    return name.startswith(STATE_PREFIX)
+
+
+def owner_of(name: str) -> str:
+    """The parameter that the state belongs to. A weight's name is returned as it is."""
+    return name.removeprefix(STATE_PREFIX).rpartition(".")[0] if is_state(name) else name
+
+
+def with_owner(name: str, parameter: str) -> str:
+    """The name of the same entry of another parameter, or that parameter's own for a weight."""
+    return state_name(parameter, name.rpartition(".")[2]) if is_state(name) else parameter

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ddpwatch.core import codec
-from ddpwatch.core.context import MonitorContext
+from ddpwatch.core.context import MonitorContext, Stage
 from ddpwatch.core.detail import Detail
-from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.last_check import LastCheck, LastDetails
 from ddpwatch.core.records import CheckSummary, RankInfo
 from ddpwatch.core.report import Status
@@ -29,8 +28,7 @@ from ddpwatch.exchange.messages import (
     frame,
     unframe,
 )
-from ddpwatch.transport.rendezvous import RendezvousGuest, RendezvousHost
-from ddpwatch.transport.store import StoreClient
+from ddpwatch.transport.store import RendezvousGuest, RendezvousHost, StoreClient
 
 RANKS_PER_INBOX = 256
 """Keeps each value far below the size at which a TCPStore drops the connection."""

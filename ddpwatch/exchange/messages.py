@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ddpwatch.core import codec
-from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.context import Stage
 from ddpwatch.core.last_check import LastCheck
 from ddpwatch.core.ranks import NOBODY, Ranks
 from ddpwatch.core.records import (

@@ -7,8 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from ddpwatch.core.context import MonitorContext
-from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.context import MonitorContext, Stage
 from ddpwatch.core.text import first_line, printable
 from ddpwatch.exchange.coordinator_driver import CoordinatorDriver
 from ddpwatch.exchange.endpoints import CoordinatorEndpoint, WorkerEndpoint
@@ -16,8 +15,7 @@ from ddpwatch.exchange.queues import Outputs
 from ddpwatch.exchange.timing import GRACE, Timing
 from ddpwatch.exchange.worker import Worker
 from ddpwatch.sampling.schedule import StepCounter
-from ddpwatch.transport.connection import StoreConnector, next_ordinal
-from ddpwatch.transport.store import StoreClient, StoreUnreachable
+from ddpwatch.transport.store import StoreClient, StoreConnector, StoreUnreachable, next_ordinal
 from ddpwatch.verdict.analyzer import Analyzer
 
 # Seconds after `stop` at which rank 0 waits for no more digests, and every rank for no verdict.

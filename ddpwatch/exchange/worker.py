@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from ddpwatch.core.context import MonitorContext
-from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.context import MonitorContext, Stage
 from ddpwatch.core.ranks import includes
 from ddpwatch.core.report import Report, Status
 from ddpwatch.exchange.endpoints import WorkerEndpoint

@@ -7,7 +7,13 @@ import sys
 
 from ddpwatch.core.fingerprint import Fingerprint
 from ddpwatch.fingerprints.backends import KernelStatus, prepare, self_test
-from ddpwatch.fingerprints.faults import DeviceError, are_idle, blaming, capturing, wait_for_devices
+from ddpwatch.fingerprints.faults import (
+    DeviceError,
+    are_idle,
+    capturing,
+    raise_if_gpu_failed,
+    wait_for_devices,
+)
 from ddpwatch.fingerprints.reading import fingerprint, start
 from ddpwatch.fingerprints.spans import Batch, Pending
 
@@ -21,10 +27,10 @@ __all__ = [
     "KernelStatus",
     "Pending",
     "are_idle",
-    "blaming",
     "capturing",
     "fingerprint",
     "prepare",
+    "raise_if_gpu_failed",
     "self_test",
     "start",
     "wait_for_devices",

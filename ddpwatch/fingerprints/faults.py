@@ -47,7 +47,7 @@ def wait_for_devices(devices: Iterable[torch.device]) -> None:
 
 
 @contextlib.contextmanager
-def blaming(devices: Iterable[torch.device]) -> Iterator[None]:
+def raise_if_gpu_failed(devices: Iterable[torch.device]) -> Iterator[None]:
     """Raises DeviceError, in place of any other outcome, if one of the devices has failed.
 
     After a fault every CUDA call fails, which could pass for an unreadable tensor or a bug.

@@ -18,8 +18,7 @@ from torch import Tensor
 
 from ddpwatch import _native
 from ddpwatch.core.boxes import Box, cut_axes
-from ddpwatch.core.fingerprint import Fingerprint
-from ddpwatch.core.sums import EXACT_BYTES, RECORD_BYTES, UNIT_BYTES, Sums
+from ddpwatch.core.fingerprint import EXACT_BYTES, RECORD_BYTES, UNIT_BYTES, Fingerprint, Sums
 from ddpwatch.fingerprints import backends, cuda, plain, reading, reference
 from ddpwatch.fingerprints.plain import UnreadableError
 from ddpwatch.fingerprints.spans import FORMAT_OF_DTYPE, Pending, Poll, Spans, bytes_of

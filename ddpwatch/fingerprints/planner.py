@@ -8,7 +8,7 @@ import torch
 
 from ddpwatch import _native
 from ddpwatch.compat import internals, subclasses
-from ddpwatch.core.sums import SPARSE, Sums
+from ddpwatch.core.fingerprint import SPARSE, Sums
 from ddpwatch.core.text import first_line
 from ddpwatch.fingerprints import plain, reference
 from ddpwatch.fingerprints.plain import PLAIN_TYPES, UnreadableError, plain_tensors

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 
 from ddpwatch import _native
-from ddpwatch.core.sums import BUCKETS, CHECKSUM_ONLY, NON_FINITE, NON_ZERO, UNIT_BYTES, Sums
+from ddpwatch.core.fingerprint import BUCKETS, CHECKSUM_ONLY, NON_FINITE, NON_ZERO, UNIT_BYTES, Sums
 from ddpwatch.fingerprints.spans import DTYPE_OF_FORMAT, OPAQUE, Kernel, Poll, Spans, bytes_of
 
 MULTIPLIER = 0xD256D193

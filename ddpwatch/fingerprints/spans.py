@@ -10,8 +10,7 @@ from typing import overload
 import torch
 
 from ddpwatch import _native
-from ddpwatch.core.fingerprint import Fingerprint
-from ddpwatch.core.sums import CHECKSUM_ONLY, Sums
+from ddpwatch.core.fingerprint import CHECKSUM_ONLY, Fingerprint, Sums
 
 # In the order of `Format` in csrc/formats.h. Older versions of torch lack some of them.
 _FORMAT_NAMES = (

@@ -19,7 +19,7 @@ from ddpwatch.compat import internals, stacks
 from ddpwatch.compat.method_hooks import HookedMethod, before_init
 from ddpwatch.compat.optimizers import OptimizerView, held_by
 from ddpwatch.compat.world import current_world, has_process_group
-from ddpwatch.core.diagnostics import Diagnostics, Stage
+from ddpwatch.core.context import Diagnostics, Stage
 from ddpwatch.core.log import log
 from ddpwatch.core.text import listed, printable
 from ddpwatch.core.warnings import JobWarning, WarningCode

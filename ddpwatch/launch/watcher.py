@@ -1,18 +1,75 @@
-"""Waits for the script's first optimizer, and says at the end if nothing was watched."""
+"""Waits for the first optimizer of the script or its children, and warns if none was watched."""
 
 import contextlib
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ddpwatch.compat.method_hooks import before_init
+from ddpwatch.compat.method_hooks import before_init, wrap_on_import
 from ddpwatch.core import environment
-from ddpwatch.core.context import attach_listeners
-from ddpwatch.core.diagnostics import Diagnostics, Stage
+from ddpwatch.core.context import Diagnostics, Stage, attach_listeners
 from ddpwatch.core.log import log
 from ddpwatch.launch import BY_HAND
-from ddpwatch.launch.children import AttachMarker, pass_to_children
+
+# An error while a child unpickles its preparation would kill it.
+_ARM = """
+try:
+    from ddpwatch.launch import watcher
+except ImportError:
+    pass
+else:
+    watcher.arm(watcher.AttachMarker(path, pid))
+"""
+
+
+@dataclass(frozen=True)
+class AttachMarker:
+    """An empty file, by which a child tells the first process that it has attached."""
+
+    path: str
+    pid: int
+    """The id of the first process."""
+
+    @classmethod
+    def fresh(cls) -> "AttachMarker":
+        # `tempfile` would remember its folder before the script can choose one.
+        folder = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
+        return cls(os.path.join(folder, f"ddpwatch-{os.urandom(12).hex()}"), os.getpid())
+
+    def create(self) -> None:
+        if os.getpid() != self.pid:
+            with contextlib.suppress(OSError), open(self.path, "x"):
+                pass
+
+    def remove(self) -> bool:
+        """Returns whether the file existed."""
+        try:
+            os.unlink(self.path)
+        except OSError:
+            return False
+        return True
+
+
+def pass_to_children(marker: AttachMarker) -> None:
+    """Arms the children that "spawn" and "forkserver" start. A forked one is armed already."""
+
+    def prepare(original: Any, name: str) -> dict[str, Any]:
+        return {**original(name), "ddpwatch": _Arming(marker)}
+
+    wrap_on_import("multiprocessing.spawn", "get_preparation_data", prepare)
+
+
+@dataclass(frozen=True)
+class _Arming:
+    """Arms the process that unpickles it, before that imports the script."""
+
+    marker: AttachMarker
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return exec, (_ARM, {"path": self.marker.path, "pid": self.marker.pid})
+
 
 if TYPE_CHECKING:
     from ddpwatch.launch.attacher import Attacher

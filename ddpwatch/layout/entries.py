@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ddpwatch.core.ranks import ReplicaGroup
+from ddpwatch.core.ranks import Group
 from ddpwatch.core.records import Packing, Reducer, SyncMechanism
 from ddpwatch.core.report import Kind
 from ddpwatch.core.warnings import JobWarning
@@ -15,7 +15,7 @@ from ddpwatch.layout.shards import ShardSpec
 class Replication:
     """A tensor's place in one replica group. Under two kinds of parallelism it has two."""
 
-    replicas: ReplicaGroup
+    replicas: Group
     sync: SyncMechanism
     inferred: bool = False
     reducer: int | None = None
@@ -35,7 +35,7 @@ class TensorInfo:
     nbytes: int
     replications: tuple[Replication, ...]
     persistent: bool
-    slot: int | None
+    optimizer_index: int | None
     """The position of its parameter among the watched ones that the optimizer holds."""
     packing: Packing | None
     whole_bytes: int
@@ -76,9 +76,9 @@ class ShardInfo:
     """This rank's shard of a parameter. If it has replicas, it is among the entries too."""
 
     tensor: TensorInfo
-    holders: ReplicaGroup
+    holders: Group
     """The ranks that hold its shards, and so must update them alike."""
-    gatherers: ReplicaGroup | None
+    gatherers: Group | None
     """The ranks that gather one copy, if that can be watched: fewer under tensor parallelism."""
     unit: str
     stepped_everywhere: bool
@@ -95,14 +95,14 @@ class Layout:
 
     entries: tuple[TensorInfo, ...]
     skipped_tensors: tuple[SkippedTensor, ...]
-    by_collectives: frozenset[ReplicaGroup]
+    by_collectives: frozenset[Group]
     """The groups whose checks can be matched by the gradient group's count of collectives."""
     reducers: tuple[Reducer, ...]
     warnings: tuple[JobWarning, ...]
     shards: tuple[ShardInfo, ...] = ()
-    partitioned_groups: Mapping[str, ReplicaGroup] = field(default_factory=dict)
+    partitioned_groups: Mapping[str, Group] = field(default_factory=dict)
     """The ranks that each update a part of a parameter group, by the group's name."""
-    regathered: Mapping[ReplicaGroup, Sequence[int]] = field(default_factory=dict)
+    regathered: Mapping[Group, Sequence[int]] = field(default_factory=dict)
     """Maps such ranks to the positions of the entries that each step makes equal across them."""
     lockstep: frozenset[int] = frozenset()
     """Tensor-parallel ranks whose counts of collectives are equal in each pass."""
@@ -118,12 +118,12 @@ class Layout:
         return [shard for shard in self.shards if not shard.tensor.replications]
 
     @functools.cached_property
-    def shard_groups(self) -> list[ReplicaGroup]:
+    def shard_groups(self) -> list[Group]:
         groups = (group for shard in self.shards for group in (shard.gatherers, shard.holders))
         return list(dict.fromkeys([*filter(None, groups), *self.partitioned_groups.values()]))
 
     @functools.cached_property
-    def replica_groups(self) -> list[ReplicaGroup]:
+    def replica_groups(self) -> list[Group]:
         return list(dict.fromkeys(each.replicas for e in self.entries for each in e.replications))
 
     @functools.cached_property
@@ -133,17 +133,22 @@ class Layout:
         return any(each.sync in by_hand for entry in self.entries for each in entry.replications)
 
     @functools.cached_property
-    def measured_slots(self) -> frozenset[int]:
+    def measured_indices(self) -> frozenset[int]:
         """The optimizer indices whose gradient each replica computes, so that drift matters."""
         return frozenset(
-            entry.slot
+            entry.optimizer_index
             for entry in self.entries
             for each in entry.replications
-            if entry.slot is not None and (each.inferred or each.sync is SyncMechanism.MESH)
+            if entry.optimizer_index is not None
+            and (each.inferred or each.sync is SyncMechanism.MESH)
         )
 
     @functools.cached_property
-    def slots_by_size(self) -> list[int]:
+    def indices_by_size(self) -> list[int]:
         """The optimizer indices, smallest tensor first, in the same order on every replica."""
         ordered = sorted(self.entries, key=lambda entry: (entry.nbytes, entry.name))
-        return list(dict.fromkeys(e.slot for e in ordered if e.slot is not None and e.nbytes))
+        return list(
+            dict.fromkeys(
+                e.optimizer_index for e in ordered if e.optimizer_index is not None and e.nbytes
+            )
+        )

@@ -20,7 +20,7 @@ from ddpwatch.compat.optimizers import (
 from ddpwatch.compat.stacks import UNEXPECTED, Master, UnknownStackError, adapter_of
 from ddpwatch.core.hyperparameters import changes_update
 from ddpwatch.core.report import Kind
-from ddpwatch.core.state_names import MASTER_SLOT, state_name
+from ddpwatch.core.text import MASTER_ENTRY, state_name
 from ddpwatch.layout.model_tensors import ModelTensor, memory_of, shard_of
 from ddpwatch.layout.shards import ShardSpec, UnknownShardError
 from ddpwatch.layout.tensors import TensorRef
@@ -104,7 +104,7 @@ class _StateReader:
             state, master = _state_tensors(states.get(key)), masters.get(key)
             segments = list(self._of_master(master) if master else self._of_parameter(tensor))
             if master and tensor.dtype != master.parameters[0].dtype:
-                state[MASTER_SLOT] = tensor
+                state[MASTER_ENTRY] = tensor
             if not segments and internals.local_tensor(tensor).numel():
                 self.state += (
                     ModelTensor((state_name(str(position), s),), Kind.OPTIMIZER_STATE, t, _OUTSIDE)

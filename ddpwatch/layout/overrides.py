@@ -1,5 +1,6 @@
 """Validates what the user says about the layout: the model, `group=` and `replicas=`."""
 
+import fnmatch
 import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +10,8 @@ from torch import nn
 
 from ddpwatch.compat import internals
 from ddpwatch.core.context import World
-from ddpwatch.core.ranks import ReplicaGroup, replicas_of, spell
+from ddpwatch.core.ranks import Group, format_ranks, replicas_of
+from ddpwatch.core.text import bare_name, owner_of
 from ddpwatch.layout.adapter import Excluded
 
 Declared = Mapping[str, "dist.ProcessGroup | Iterable[int]"]
@@ -25,7 +27,7 @@ class LayoutOverrides:
     """The user's `group=`, `replicas=` and `ignore=`."""
 
     group: dist.ProcessGroup | None = None
-    replicas: tuple[tuple[str, ReplicaGroup], ...] = ()
+    replicas: tuple[tuple[str, Group], ...] = ()
     ignore: tuple[str, ...] = ()
     excluded: Exclusions = field(default_factory=dict)
     only_persistent: bool = False
@@ -46,7 +48,7 @@ class LayoutOverrides:
         return _CACHE if self.only_persistent and not persistent else None
 
 
-def replicas_of_group(group: dist.ProcessGroup) -> ReplicaGroup:
+def replicas_of_group(group: dist.ProcessGroup) -> Group:
     return replicas_of(dist.get_process_group_ranks(group))
 
 
@@ -93,7 +95,7 @@ def _registered(group: dist.ProcessGroup, what: str) -> dist.ProcessGroup:
     return group
 
 
-def declarations(replicas: object, world: World) -> tuple[tuple[str, ReplicaGroup], ...]:
+def declarations(replicas: object, world: World) -> tuple[tuple[str, Group], ...]:
     """Validates `replicas=`. The first pattern that matches a name decides."""
     if replicas is None:
         return ()
@@ -105,7 +107,7 @@ def declarations(replicas: object, world: World) -> tuple[tuple[str, ReplicaGrou
     return tuple((key, _members(key, value, world)) for key, value in replicas.items())
 
 
-def _members(pattern: str, value: object, world: World) -> ReplicaGroup:
+def _members(pattern: str, value: object, world: World) -> Group:
     what = f"ddpwatch: replicas[{pattern!r}]"
     if isinstance(value, dist.ProcessGroup):
         return replicas_of_group(_registered(value, what))
@@ -118,5 +120,18 @@ def _members(pattern: str, value: object, world: World) -> ReplicaGroup:
     if world.rank not in found.ranks:
         raise ValueError(f"{what} must include this rank, {world.rank}; got {list(found.ranks)}")
     if found.ranks[0] < 0 or found.ranks[-1] >= world.size:
-        raise ValueError(f"{what} names {spell(found.ranks)}, but the job has {world.size} ranks")
+        raise ValueError(
+            f"{what} names {format_ranks(found.ranks)}, but the job has {world.size} ranks"
+        )
     return found
+
+
+def matches(names: Iterable[str], pattern: str) -> bool:
+    """Whether a pattern of `ignore=` or `replicas=` matches one of a tensor's names.
+
+    Either may have or lack the components that wrappers add, such as `module.`. A pattern for a
+    parameter also matches its optimizer state.
+    """
+    patterns = {pattern, bare_name(pattern)}
+    forms = {form for name in names for form in (name, bare_name(name), owner_of(name))}
+    return any(form == p or fnmatch.fnmatchcase(form, p) for form in forms for p in patterns)

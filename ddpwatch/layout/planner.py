@@ -15,15 +15,14 @@ from ddpwatch.compat import internals, subclasses
 from ddpwatch.compat.optimizers import OptimizerView
 from ddpwatch.compat.stacks import Master
 from ddpwatch.core.context import World
-from ddpwatch.core.ranks import ReplicaGroup, shard_group_of
+from ddpwatch.core.ranks import Group, shard_group_of
 from ddpwatch.core.records import Packing, SyncMechanism
 from ddpwatch.core.report import MASTER, Kind
 from ddpwatch.core.text import bare_name, listed, printable
 from ddpwatch.core.warnings import JobWarning, WarningCode
 from ddpwatch.layout.adapter import Adapter, Excluded
 from ddpwatch.layout.entries import Layout, Replication, ShardInfo, TensorInfo
-from ddpwatch.layout.model_tensors import matches
-from ddpwatch.layout.overrides import LayoutOverrides, replicas_of_group
+from ddpwatch.layout.overrides import LayoutOverrides, matches, replicas_of_group
 from ddpwatch.layout.resolver import NO_REPLICA, GroupResolver, Resolution
 from ddpwatch.layout.shard_planner import PlannedUnit, ShardPlanner
 from ddpwatch.layout.tensors import TensorRef, distinct, shape_of
@@ -109,7 +108,9 @@ class LayoutPlanner:
                 unmanaged.append(ref.names[0])
         for info, position, owners in masters.plan():
             if info.replications:
-                entries.append(replace(info, slot=indices.setdefault(position, len(indices))))
+                entries.append(
+                    replace(info, optimizer_index=indices.setdefault(position, len(indices)))
+                )
                 sources.append(len(refs) + position)
             elif owners:
                 shards.shards.append(ShardInfo(info, owners, None, "", stepped_everywhere=False))
@@ -326,7 +327,7 @@ class MasterPlanner:
         whole = filter(optimizers.is_whole_copy, optimizers.masters.values())
         self._copy_of = {id(master.parameters[0]): id(master.tensor) for master in whole}
         self._found: dict[int, tuple[str, Resolution]] = {}
-        self.regathered: dict[ReplicaGroup, list[int]] = {}
+        self.regathered: dict[Group, list[int]] = {}
         """This becomes `Layout.regathered`."""
         self._shard_group = functools.cache(_shard_group)
 
@@ -345,7 +346,7 @@ class MasterPlanner:
         if owners is not None and owners.size() > 1 and not rescaled:
             self.regathered.setdefault(self._shard_group(owners), []).append(position)
 
-    def plan(self) -> Iterator[tuple[TensorInfo, int, ReplicaGroup | None]]:
+    def plan(self) -> Iterator[tuple[TensorInfo, int, Group | None]]:
         """Yields each master weight to read, its position, and the owners of its partitions."""
         names = {id(group): name for name, group in self._optimizers.groups.items()}
         for key, master in self._optimizers.masters.items():
@@ -367,7 +368,7 @@ class MasterPlanner:
             divided = owners if owners and len(owners.ranks) > 1 else None
             yield _master_info(name, master.tensor, replications), self._position_of[key], divided
 
-    def partitioned_groups(self) -> dict[str, ReplicaGroup]:
+    def partitioned_groups(self) -> dict[str, Group]:
         named = self._optimizers.partitioned_groups.items()
         return {name: self._shard_group(owners) for name, owners in named}
 
@@ -388,7 +389,7 @@ class MasterPlanner:
 
 
 def _master_replications(
-    master: Master, resolutions: list[Resolution], owners: ReplicaGroup | None
+    master: Master, resolutions: list[Resolution], owners: Group | None
 ) -> tuple[Replication, ...]:
     """Returns the replica groups that all its parameters have, and that hold the same part."""
     if owners and master.gradient is None:
@@ -409,7 +410,7 @@ def _master_info(name: str, tensor: Tensor, replications: tuple[Replication, ...
         tensor.numel() * tensor.element_size(),
         replications,
         persistent=True,
-        slot=None,
+        optimizer_index=None,
         packing=None,
         whole_bytes=0,
         trainable=True,
@@ -417,5 +418,5 @@ def _master_info(name: str, tensor: Tensor, replications: tuple[Replication, ...
     )
 
 
-def _shard_group(owners: dist.ProcessGroup) -> ReplicaGroup:
+def _shard_group(owners: dist.ProcessGroup) -> Group:
     return shard_group_of(replicas_of_group(owners))

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from ddpwatch.compat import internals
 from ddpwatch.compat.internals import MeshPlacement
 from ddpwatch.core.context import World
-from ddpwatch.core.ranks import ReplicaGroup, replicas_of
+from ddpwatch.core.ranks import Group, replicas_of
 from ddpwatch.core.records import SyncMechanism
 from ddpwatch.layout.adapter import Adapter, Claim, Excluded
 from ddpwatch.layout.entries import Replication
@@ -30,10 +30,10 @@ class MeshView:
         self.ranks = frozenset(self._table.flatten().tolist())
         self._rank = rank
         self._place = (self._table == rank).nonzero()[0].tolist() if rank in self.ranks else None
-        self._spans: dict[tuple[int, ...], ReplicaGroup] = {}
-        self._across: dict[frozenset[int], ReplicaGroup] = {}
+        self._spans: dict[tuple[int, ...], Group] = {}
+        self._across: dict[frozenset[int], Group] = {}
 
-    def along(self, axes: Iterable[int]) -> ReplicaGroup:
+    def along(self, axes: Iterable[int]) -> Group:
         """Returns the ranks that differ from this one only on these axes."""
         axes = tuple(axes)
         if axes not in self._spans:
@@ -44,7 +44,7 @@ class MeshView:
             self._spans[axes] = replicas_of(ranks)
         return self._spans[axes]
 
-    def across(self, covered: frozenset[int]) -> ReplicaGroup:
+    def across(self, covered: frozenset[int]) -> Group:
         """Returns the ranks along every axis on which no other rank of `covered` lies."""
         if covered not in self._across:
             axes = range(self._table.ndim)
@@ -121,7 +121,7 @@ class GroupResolver:
             return _UNREADABLE
         return self._by_context(placed, trained)
 
-    def holders_of_shards(self, ref: TensorRef) -> ReplicaGroup | None:
+    def holders_of_shards(self, ref: TensorRef) -> Group | None:
         """Returns the ranks that together hold one copy of the tensor."""
         if placed := internals.mesh_placement(ref.tensor):
             axes = [a for a, each in enumerate(placed.placements) if internals.sharding_of(each)]
@@ -176,10 +176,10 @@ class GroupResolver:
         return _resolution([*found, *self._inferred(placed, None, left_out=left_out)])
 
     @functools.cached_property
-    def _everyone(self) -> ReplicaGroup:
+    def _everyone(self) -> Group:
         return replicas_of(range(self._world.size))
 
-    def _reduced_by(self, wrapper: Adapter, replicas: ReplicaGroup) -> Replication:
+    def _reduced_by(self, wrapper: Adapter, replicas: Group) -> Replication:
         number = self.reducers.setdefault(wrapper, len(self.reducers))
         return Replication(replicas, SyncMechanism.WRAPPER, reducer=number)
 
@@ -191,7 +191,7 @@ class GroupResolver:
         return [Replication(self._meshes[placed.mesh].along(axes), SyncMechanism.MESH)]
 
     def _inferred(
-        self, placed: MeshPlacement | None, known: ReplicaGroup | None, *, left_out: bool = False
+        self, placed: MeshPlacement | None, known: Group | None, *, left_out: bool = False
     ) -> list[Replication]:
         """Returns the ranks along the mesh axes that neither `placed` nor `known` covers."""
         if not self._meshes:
@@ -202,13 +202,13 @@ class GroupResolver:
         sync = SyncMechanism.UNMANAGED if left_out else SyncMechanism.MESH
         return [Replication(widest, sync, inferred=True)]
 
-    def _span(self, claim: Claim) -> ReplicaGroup:
+    def _span(self, claim: Claim) -> Group:
         groups = filter(None, (claim.shard_group, claim.replica_group))
         return _product(tuple(map(self._of_group, groups)), self._world)
 
 
 @functools.lru_cache(maxsize=8)
-def _product(groups: tuple[ReplicaGroup, ...], world: World) -> ReplicaGroup:
+def _product(groups: tuple[Group, ...], world: World) -> Group:
     """Returns the grid of ranks that up to two groups span, assuming that it is regular."""
     if len(groups) < 2:
         return groups[0] if groups else replicas_of([world.rank])
@@ -220,7 +220,7 @@ def _product(groups: tuple[ReplicaGroup, ...], world: World) -> ReplicaGroup:
 
 def _resolution(replications: Iterable[Replication]) -> Resolution:
     """Drops repeats, and groups of one rank."""
-    real: dict[ReplicaGroup, Replication] = {}
+    real: dict[Group, Replication] = {}
     for each in replications:
         if len(each.replicas.ranks) > 1:
             real.setdefault(each.replicas, each)

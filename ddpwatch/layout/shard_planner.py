@@ -7,17 +7,16 @@ from dataclasses import dataclass
 
 from ddpwatch.compat import internals
 from ddpwatch.compat.stacks import UNEXPECTED, Stack
-from ddpwatch.core.ranks import ReplicaGroup, shard_group_of
+from ddpwatch.core.ranks import Group, shard_group_of
+from ddpwatch.core.records import UnitInfo
 from ddpwatch.core.report import Kind
-from ddpwatch.core.shard_faults import UnitInfo
 from ddpwatch.core.text import listed
 from ddpwatch.core.warnings import JobWarning, WarningCode
-from ddpwatch.layout.adapter import Adapter
+from ddpwatch.layout.adapter import Adapter, Unit
 from ddpwatch.layout.entries import ShardInfo, TensorInfo
 from ddpwatch.layout.overrides import replicas_of_group
 from ddpwatch.layout.shards import UnknownShardError
 from ddpwatch.layout.tensors import TensorRef
-from ddpwatch.layout.units import Unit
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class PlannedUnit:
 
     unit: Unit
     info: UnitInfo
-    group: ReplicaGroup
+    group: Group
     shards: dict[int, ShardInfo]
     """The shards that are compared, by their positions in the unit."""
     stack: Stack
@@ -68,7 +67,7 @@ class ShardPlanner:
             found.update({id(copy): keys[place] for place, copy in planned.unit.copies()})
         return found
 
-    def add(self, ref: TensorRef, tensor: TensorInfo, holders: ReplicaGroup | None) -> bool:
+    def add(self, ref: TensorRef, tensor: TensorInfo, holders: Group | None) -> bool:
         """Adds the tensor if it is checked as a shard among `holders`, and says whether it is."""
         planned, place = self._places.get(ref.key, (None, 0))
         # If a tensor is never gathered, comparing its shards adds nothing to its replicas.

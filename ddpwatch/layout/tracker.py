@@ -132,7 +132,9 @@ class LayoutTracker:
         """Returns the compared parameters that can take a hook: the optimizers', if any."""
         trainable = ((e, ref) for e, ref in self.parameters() if e.trainable and e.nbytes)
         found = [(entry, ref.tensor) for entry, ref in trainable if keeps_hooks(ref)]
-        return [p for entry, p in found if entry.slot is not None] or [p for _, p in found]
+        return [p for entry, p in found if entry.optimizer_index is not None] or [
+            p for _, p in found
+        ]
 
     def _refs(self) -> list[TensorRef]:
         if around := self._enclosure:

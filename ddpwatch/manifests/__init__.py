@@ -3,7 +3,7 @@
 `contributions` reads the pieces, `collective` exchanges their sums, and `assembly` adds them up.
 """
 
-from ddpwatch.layout.named_tensors import LocalShard
+from ddpwatch.layout.model_tensors import LocalShard
 from ddpwatch.manifests.collective import manifest
 
 __all__ = ["LocalShard", "manifest"]

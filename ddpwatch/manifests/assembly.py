@@ -1,15 +1,80 @@
-"""Puts one tensor together from all ranks' pieces, or says why they do not make one."""
+"""The ranks' pieces of a tensor, and the whole tensor that they make up, or why they do not."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ddpwatch.core import boxes
 from ddpwatch.core.boxes import Box
-from ddpwatch.core.ranks import group_ranks, ranks_of, spell
-from ddpwatch.core.state_names import is_state, owner_of
+from ddpwatch.core.ranks import NOBODY, Ranks, format_ranks, group_ranks, ranks_of
+from ddpwatch.core.text import is_state, owner_of
 from ddpwatch.fingerprints.pieces import PartialSums, join
-from ddpwatch.manifests.records import Contribution, Version, WholeTensor
+
+
+@dataclass(frozen=True)
+class PieceSums:
+    """One box of a tensor, and its `PartialSums`."""
+
+    offset: tuple[int, ...]
+    size: tuple[int, ...]
+    record: bytes
+    edges: bytes
+
+
+@dataclass(frozen=True)
+class Hyperparameter:
+    """One numeric setting of an optimizer's parameter group."""
+
+    name: str
+    value: float
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """What one rank holds of one tensor."""
+
+    name: str
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+    pieces: tuple[PieceSums, ...] = ()
+    tie: str = ""
+    """The first name of the tensor, if it has several."""
+    trained: bool = False
+    hyperparameters: tuple[Hyperparameter, ...] = ()
+    ignored: bool = False
+    unreadable: str = ""
+
+
+@dataclass(frozen=True)
+class Version:
+    """The tensor as some of its replicas have it."""
+
+    fingerprint: bytes
+    ranks: Ranks
+
+
+@dataclass(frozen=True)
+class WholeTensor:
+    """One tensor, put together from all ranks."""
+
+    name: str
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+    tie: str = ""
+    versions: tuple[Version, ...] = ()
+    """There are several if replicas disagree, and none if the pieces do not make a whole."""
+    problem: str = ""
+    """The reason, if there is not exactly one version or if some rank lacks it."""
+    ignored: bool = False
+    unreadable: bool = False
+    holders: Ranks = NOBODY
+    trainers: Ranks = NOBODY
+    """The ranks whose optimizers are responsible for some of it."""
+    lacking: Ranks = NOBODY
+    """The ranks that lack this optimizer state although they train its parameter."""
+    hyperparameters: tuple[Hyperparameter, ...] = ()
+    """The hyperparameters on which all of `trainers` agree."""
+
 
 _MAX_VERSIONS = 16
 
@@ -22,7 +87,7 @@ def assemble(name: str, given: Sequence[tuple[int, Contribution]]) -> WholeTenso
     if any(each.ignored for _, each in given):
         return WholeTensor(name, ignored=True)
     for reason, ranks in group_ranks((r, c.unreadable) for r, c in given if c.unreadable).items():
-        return WholeTensor(name, problem=f"{reason} ({spell(ranks)})", unreadable=True)
+        return WholeTensor(name, problem=f"{reason} ({format_ranks(ranks)})", unreadable=True)
     forms = group_ranks((rank, (each.shape, each.dtype)) for rank, each in given)
     (shape, dtype), *others = forms
     settings = [each.hyperparameters for _, each in given if each.trained] or [()]
@@ -36,7 +101,9 @@ def assemble(name: str, given: Sequence[tuple[int, Contribution]]) -> WholeTenso
         hyperparameters=tuple(set(settings[0]).intersection(*settings)),
     )
     if others:
-        seen = [f"{d} {list(s)} on {spell(ranks)}" for (s, d), ranks in list(forms.items())[:2]]
+        seen = [
+            f"{d} {list(s)} on {format_ranks(ranks)}" for (s, d), ranks in list(forms.items())[:2]
+        ]
         return replace(whole, problem=f"it is {seen[0]}, but {seen[1]}")
     holders: dict[Box, list[tuple[int, PartialSums]]] = defaultdict(list)
     for rank, each in given:
@@ -54,7 +121,7 @@ def with_lacking(wholes: Mapping[str, WholeTensor]) -> dict[str, WholeTensor]:
     for name, state in wholes.items():
         weight = wholes.get(owner_of(name)) if is_state(name) and state.holders else None
         if weight and (lacking := ranks_of(set(weight.trainers) - set(state.holders))):
-            problem = f"it is on {spell(state.holders)}, but not on {spell(lacking)}"
+            problem = f"it is on {format_ranks(state.holders)}, but not on {format_ranks(lacking)}"
             noted[name] = replace(state, lacking=lacking, problem=problem)
     return noted
 
@@ -66,7 +133,7 @@ def _gap_or_overlap(shape: tuple[int, ...], holders: _Holders) -> str:
     if boxes.tiles(shape, list(holders)):
         return ""
     if pair := boxes.overlapping(list(holders)):
-        a, b = (f"{box} on {spell(rank for rank, _ in holders[box])}" for box in pair)
+        a, b = (f"{box} on {format_ranks(rank for rank, _ in holders[box])}" for box in pair)
         return f"its pieces overlap: {a} and {b}"
     elements = sum(box.numel for box in holders)
     return (
@@ -80,8 +147,8 @@ def _disagreement(shape: tuple[int, ...], holders: _Holders) -> str:
         if len({sums.exact for _, sums in held}) > 1:
             first, *others = group_ranks((rank, sums.exact) for rank, sums in held).values()
             where = "" if box.size == shape else f" in {box}"
-            rest = spell(rank for ranks in others for rank in ranks)
-            return f"its replicas disagree{where}: {spell(first)} against {rest}"
+            rest = format_ranks(rank for ranks in others for rank in ranks)
+            return f"its replicas disagree{where}: {format_ranks(first)} against {rest}"
     return ""
 
 

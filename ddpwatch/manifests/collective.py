@@ -16,16 +16,13 @@ from ddpwatch.core import codec
 from ddpwatch.core.fingerprint import Fingerprint
 from ddpwatch.core.options import UNSET, resolve, timeout_from_environment
 from ddpwatch.core.report import Kind
-from ddpwatch.core.state_names import is_state
-from ddpwatch.core.text import counted, listed, printable
-from ddpwatch.fingerprints import blaming
+from ddpwatch.core.text import counted, is_state, listed, printable
+from ddpwatch.fingerprints import raise_if_gpu_failed
 from ddpwatch.layout import checked_group
-from ddpwatch.layout.model_tensors import ModelTensor, unwrapped
-from ddpwatch.layout.named_tensors import Subject, held_tensors
+from ddpwatch.layout.model_tensors import ModelTensor, Subject, held_tensors, unwrapped
 from ddpwatch.layout.optimizer_state import with_state
-from ddpwatch.manifests.assembly import assemble, with_lacking
+from ddpwatch.manifests.assembly import Contribution, WholeTensor, assemble, with_lacking
 from ddpwatch.manifests.contributions import ToRead, contributions
-from ddpwatch.manifests.records import Contribution, WholeTensor
 from ddpwatch.transport.collectives import CollectiveTransport, open_transport
 from ddpwatch.transport.roll_call import roll_call
 from ddpwatch.transport.together import Gathered, RankFailedError, failing, together
@@ -87,7 +84,7 @@ def fingerprint_wholes(
             with torch.no_grad():
                 held = with_state(held_tensors(subject, members_of(group)), optimizer).tensors
                 devices = list(dict.fromkeys(tensor.data.device for tensor in held))
-                with blaming(devices):
+                with raise_if_gpu_failed(devices):
                     own = _read(held, _checked_dtype(dtype), resolve({"ignore": ignore}).ignore)
         except Exception as error:
             return whole_tensors(open_transport(world, group, devices), failing(error))

@@ -10,7 +10,7 @@ from ddpwatch.fingerprints.pieces import Piece, read_pieces
 from ddpwatch.fingerprints.plain import UnreadableError, plain_tensors
 from ddpwatch.layout.model_tensors import ModelTensor
 from ddpwatch.layout.shards import UnknownShardError
-from ddpwatch.manifests.records import Contribution, Hyperparameter, PieceSums
+from ddpwatch.manifests.assembly import Contribution, Hyperparameter, PieceSums
 
 
 class ToRead(NamedTuple):

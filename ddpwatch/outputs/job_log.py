@@ -5,22 +5,26 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ddpwatch.core.diagnostics import Diagnostics
+from ddpwatch.core.context import Diagnostics, World
 from ddpwatch.core.log import log
-from ddpwatch.core.message import (
+from ddpwatch.core.ranks import Ranks, format_ranks
+from ddpwatch.core.report import (
+    IN_GATHERS,
+    Report,
+    Status,
+    describe_non_finite,
+    describe_trend,
     message,
     restart_advice,
+    saw_no_gather,
     shown_step,
-    spell_non_finite,
-    spell_trend,
     with_hosts,
 )
-from ddpwatch.core.ranks import Ranks, spell
-from ddpwatch.core.report import IN_GATHERS, Report, Status, saw_no_gather
-from ddpwatch.core.text import counted, listed, printable, spell_share
+from ddpwatch.core.text import counted, format_bytes, format_share, listed, printable
 from ddpwatch.core.warnings import SET_UP, SHARDS_ONLY, JobWarning, WarningCode
 from ddpwatch.layout import Layout
 from ddpwatch.outputs.state import MonitorState, shows_finite_weights
+from ddpwatch.sampling.selection import totals_of
 from ddpwatch.verdict.results import Verdict
 
 _NO_STEP = (
@@ -81,7 +85,7 @@ class JobLog:
         if alone and report.step and not report.warning_codes:
             self._diagnostics.once("alone", NO_REPLICAS)
         if report.non_finite:
-            text = f"{spell_non_finite(report)} at step {step}; {restart_advice(report)}"
+            text = f"{describe_non_finite(report)} at step {step}; {restart_advice(report)}"
             self._diagnostics.once("non-finite", text)
         elif shows_finite_weights(report):
             self._diagnostics.forget("non-finite")
@@ -144,7 +148,7 @@ class JobLog:
         if not silent:
             return None
         if not any(set(host.ranks).intersection(silent) for host in report.hosts):
-            text = f"no word from {spell(silent)}; every rank must call attach()"
+            text = f"no word from {format_ranks(silent)}; every rank must call attach()"
         else:
             why = "alive, but late or hung" if late == silent else "late, stopped or dead"
             text = (
@@ -182,10 +186,10 @@ def _describe_faults(state: MonitorState) -> Iterator[str]:
         elif incident.cause in IN_GATHERS:
             yield f"{incident.cause} {at}, and no later gather was checked"
         else:
-            trend = f", and the drift is {spell_trend(incident)}" if incident.trend else ""
+            trend = f", and the drift is {describe_trend(incident)}" if incident.trend else ""
             yield f"the replicas still differ {at}{trend}"
     if broken := state.non_finite:
-        where = spell_non_finite(broken) if broken.non_finite else "NaN or Inf in the weights"
+        where = describe_non_finite(broken) if broken.non_finite else "NaN or Inf in the weights"
         yield f"{where} at step {shown_step(broken)}"
     if (damage := state.damage) and not incident:
         yield f"{damage.cause} at step {shown_step(damage)}, and its updates were not undone"
@@ -199,7 +203,7 @@ def _describe_doubts(state: MonitorState) -> Iterator[str]:
         if names := [finding.name for finding in latest.findings]:
             yield f"the ranks ended with different values of {listed(names)}"
         else:
-            without = f", without {spell(latest.missing_ranks)}" * bool(latest.missing_ranks)
+            without = f", without {format_ranks(latest.missing_ranks)}" * bool(latest.missing_ranks)
             yield f"the last check was inconclusive{without}"
 
 
@@ -208,7 +212,7 @@ def _describe_last_check(state: MonitorState) -> str:
     steps = max(state.steps, latest.step if latest else 0)
     if last is None:
         unchecked = f"{counted(steps, 'step')} went unchecked"
-        share = spell_share((latest and latest.coverage) or 0)
+        share = format_share((latest and latest.coverage) or 0)
         return (
             f"no parameter was compared ({share} of the model); {unchecked if steps else _NO_STEP}"
         )
@@ -217,6 +221,38 @@ def _describe_last_check(state: MonitorState) -> str:
     if not last.healthy:
         return unchecked
     which = "the last check" if last is latest else "the last conclusive check"
-    share = f"{spell_share(last.coverage or 0)} of the model"
-    without = f", without {spell(last.missing_ranks)}" * bool(last.missing_ranks)
+    share = f"{format_share(last.coverage or 0)} of the model"
+    without = f", without {format_ranks(last.missing_ranks)}" * bool(last.missing_ranks)
     return f"in sync at step {shown_step(last)}, {which} ({share}){without}; {unchecked}"
+
+
+def attach_line(world: World, layout: Layout, every: int, kernel: str, hooked: bool) -> str:
+    """Returns the line that says at attach what is watched."""
+    if not world.initialized:
+        return (
+            "there is no process group, so there is nothing to compare. In a distributed job, "
+            "call attach() after init_process_group()"
+        )
+    if world.size == 1:
+        return "the job has one rank, so there is nothing to compare"
+    gathered = [shard for shard in layout.lone_shards if shard.gatherers]
+    totals = totals_of(layout, {}, {shard.tensor.name for shard in gathered})
+    share = f"{format_share(totals.coverage.share)} of the model"
+    if not layout.compares_parameters:
+        reasons = ", ".join(group.reason for group in totals.uncompared)
+        return f"watching {share} on rank 0 ({reasons or 'it has no parameters'}): {NO_REPLICAS}"
+    size = f"{format_bytes(totals.nbytes)}, {share}"
+    sizes = sorted({len(replicas.ranks) for replicas in layout.replica_groups})
+    ranks = f"{world.size} ranks"
+    if sizes and sizes != [world.size]:
+        ranks += f" in replica sets of {' and '.join(map(str, sizes))}"
+    if units := {shard.unit: shard.unit_title for shard in layout.shards if shard.gatherers}:
+        ranks += f", with the gathers of {counted(len(units), min(units.values()))}"
+    unit = "step" if hooked else "monitor.step() call"
+    interval = unit if every == 1 else counted(every, unit)
+    skipped = sum(group.tensors for group in totals.uncompared)
+    left_out = f"; {skipped} not compared" if skipped else ""
+    return (
+        f"watching {counted(totals.tensors, 'tensor')} ({size}{left_out}) on {ranks}, "
+        f"every {interval}, with the {kernel} kernel"
+    )

@@ -5,10 +5,17 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ddpwatch.core.message import describe, message, shown_step, spell_drift
-from ddpwatch.core.ranks import MAX_RANKS, group_ranks, spell
-from ddpwatch.core.report import WEIGHTS, Finding, Report
-from ddpwatch.core.text import counted, listed, printable, spell_bytes, spell_share
+from ddpwatch.core.ranks import MAX_RANKS, format_ranks, group_ranks
+from ddpwatch.core.report import (
+    WEIGHTS,
+    Finding,
+    Report,
+    describe,
+    format_drift,
+    message,
+    shown_step,
+)
+from ddpwatch.core.text import counted, format_bytes, format_share, listed, printable
 
 _LATEST_TIME = 1e11
 
@@ -19,7 +26,7 @@ def listing(report: Report) -> str:
         "By layer": _by_layer(report),
         "By rank": _by_rank(report),
         "Evidence: inputs of the step that differ too": _evidence(report),
-        "Drift": (f"step {d.step}{since}: {spell_drift(d.drift)}" for d in report.drift_history),
+        "Drift": (f"step {d.step}{since}: {format_drift(d.drift)}" for d in report.drift_history),
         "Coverage": _coverage(report),
         "Warnings": (printable(warning, 2000) for warning in report.warnings),
     }
@@ -35,7 +42,7 @@ def _in_natural_order(finding: Finding) -> list[str]:
 
 
 def _cohorts(finding: Finding) -> str:
-    cohorts = [spell(cohort, MAX_RANKS) for cohort in finding.cohorts]
+    cohorts = [format_ranks(cohort, MAX_RANKS) for cohort in finding.cohorts]
     if len(finding.values) == len(cohorts):
         cohorts = [f"{c}: {printable(v)}" for c, v in zip(cohorts, finding.values, strict=True)]
     return " | ".join(cohorts)
@@ -81,7 +88,7 @@ def _by_rank(report: Report) -> Iterator[str]:
     notes |= dict.fromkeys(report.missing_ranks, "did not make this check")
     notes |= dict.fromkeys(report.unresponsive_ranks, "did not answer")
     groups = group_ranks((rank, (hosts.get(rank, ""), notes[rank])) for rank in sorted(notes))
-    rows = [(spell(ranks), printable(host), note) for (host, note), ranks in groups.items()]
+    rows = [(format_ranks(ranks), printable(host), note) for (host, note), ranks in groups.items()]
     yield from _table(rows)
 
 
@@ -97,12 +104,12 @@ def _coverage(report: Report) -> Iterator[str]:
     if report.run is not None:
         yield f"run {printable(report.run)}"
     if report.coverage is not None:
-        yield f"{spell_share(report.coverage)} of the model's bytes were compared"
-    size = spell_bytes(report.compared_bytes)
+        yield f"{format_share(report.coverage)} of the model's bytes were compared"
+    size = format_bytes(report.compared_bytes)
     yield f"compared, per rank: {counted(report.compared_tensors, 'tensor')}, {size}"
     for group in report.uncompared:
         more = ", ..." * (group.tensors > len(group.examples))
         yield (
             f"not compared, {printable(group.reason)}: {counted(group.tensors, 'tensor')}, "
-            f"{spell_bytes(group.nbytes)} ({listed(group.examples)}{more})"
+            f"{format_bytes(group.nbytes)} ({listed(group.examples)}{more})"
         )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.context import Stage
 from ddpwatch.core.report import Report, Status, saw_no_gather, saw_non_finite
 from ddpwatch.core.warnings import WarningCode
 from ddpwatch.verdict.results import Verdict

@@ -16,10 +16,10 @@ from ddpwatch.compat.stacks import adapter_of
 from ddpwatch.compat.world import devices_of
 from ddpwatch.core import codec, hyperparameters
 from ddpwatch.core.context import World
-from ddpwatch.core.ranks import Ranks, ReplicaGroup, group_ranks, spell
+from ddpwatch.core.ranks import Group, Ranks, format_ranks, group_ranks
 from ddpwatch.core.text import listed, printable
 from ddpwatch.layout import Layout, LiveTensors
-from ddpwatch.layout.units import Unit
+from ddpwatch.layout.adapter import Unit
 from ddpwatch.repair.nested_values import Values, broadcast_values, is_copyable
 from ddpwatch.sampling.inputs import NOT_HYPERPARAMETERS
 from ddpwatch.sampling.selection import ComparedTensors, GroupTensors
@@ -81,7 +81,7 @@ def copy_from(
         plans = {rank: codec.decode(_Plan, data) for rank, data in gathered.results.items()}
         sources = group_ranks((rank, plan.source) for rank, plan in plans.items())
         if len(sources) > 1:
-            given = ", ".join(f"{each} on {spell(ranks)}" for each, ranks in sources.items())
+            given = ", ".join(f"{each} on {format_ranks(ranks)}" for each, ranks in sources.items())
             raise ValueError(f"every rank must pass the same source; got {given}")
         return codec.encode(_Plan(int(source), plans[source].source_groups, rank_local()))
 
@@ -190,12 +190,12 @@ class _Repair:
         local = frozenset(exempt.settings)
 
         @functools.cache
-        def parts() -> dict[ReplicaGroup, GroupTensors]:
+        def parts() -> dict[Group, GroupTensors]:
             compared = ComparedTensors(live.layout, frozenset(exempt.weights))
             return dict(zip(live.layout.replica_groups, compared.parts, strict=True))
 
         def collector(
-            group: ReplicaGroup, values_of: Callable[..., Values], *more: object
+            group: Group, values_of: Callable[..., Values], *more: object
         ) -> tuple[Ranks, Callable[[], Values]]:
             return group.ranks, lambda: values_of(parts()[group], live, *more)
 
@@ -218,7 +218,7 @@ def _route(ranks: Ranks, devices: list[torch.device]) -> _Route:
     return _Route(device, group)
 
 
-def _by_axis(group: ReplicaGroup) -> tuple[list[int], Ranks]:
+def _by_axis(group: Group) -> tuple[list[int], Ranks]:
     return _pattern(group.ranks), group.ranks
 
 
@@ -255,12 +255,12 @@ def _trained(
 ) -> dict[str, tuple[str, Tensor]]:
     """Returns the name and the parameter, by key, of the group's tensors in one optimizer."""
     trained: dict[str, tuple[str, Tensor]] = {}
-    slots = {slot for slot in part.slots if id(live.parameters[slot]) in held}
+    indices = {index for index in part.indices if id(live.parameters[index]) in held}
     for key, position in zip(part.keys, part.positions, strict=True):
         entry = live.layout.entries[position]
-        if entry.slot in slots:  # FSDP's flat parameter stands for many entries.
-            slots.remove(entry.slot)
-            trained[key] = entry.name, live.parameters[entry.slot]
+        if entry.optimizer_index in indices:  # FSDP's flat parameter stands for many entries.
+            indices.remove(entry.optimizer_index)
+            trained[key] = entry.name, live.parameters[entry.optimizer_index]
     return trained
 
 
@@ -317,7 +317,7 @@ def _replace_state(
 def _hyperparameters(
     part: GroupTensors, live: LiveTensors, optimizers: OptimizerView, local: Set[str]
 ) -> Values:
-    held = {id(live.parameters[slot]) for slot in part.slots}
+    held = {id(live.parameters[index]) for index in part.indices}
     groups = {
         f"{name}.": group
         for name, group in optimizers.groups.items()
@@ -328,9 +328,7 @@ def _hyperparameters(
     return Values(own, like, functools.partial(_update_groups, groups))
 
 
-def _shard_hyperparameters(
-    holders: ReplicaGroup, live: LiveTensors, optimizers: OptimizerView
-) -> Values:
+def _shard_hyperparameters(holders: Group, live: LiveTensors, optimizers: OptimizerView) -> Values:
     """Returns only the settings known to enter the update, since any other may be rank-local."""
     found = dict(_groups_by_tensor(holders, live, optimizers))
     groups = {name: group for name, (group, _) in found.items()}
@@ -348,7 +346,7 @@ def _update_groups(groups: dict[str, dict[str, Any]], theirs: dict[str, Any]) ->
 
 
 def _groups_by_tensor(
-    holders: ReplicaGroup, live: LiveTensors, optimizers: OptimizerView
+    holders: Group, live: LiveTensors, optimizers: OptimizerView
 ) -> Iterator[tuple[str, tuple[dict[str, Any], Tensor]]]:
     """Yields parameter groups under a tensor's name, since ranks may number them differently."""
     pairs = zip(live.layout.shards, live.shard_parameters, strict=True)

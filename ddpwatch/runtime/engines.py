@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 
 from ddpwatch.compat.method_hooks import HookedMethod
-from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.context import Stage
 from ddpwatch.layout.tracker import LayoutTracker
 from ddpwatch.runtime.stepper import Stepper, StepSource
 

@@ -7,8 +7,7 @@ import os
 import weakref
 
 from ddpwatch.compat import internals
-from ddpwatch.core.context import MonitorContext
-from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.context import MonitorContext, Stage
 from ddpwatch.exchange.thread import ExchangeThread
 from ddpwatch.outputs.reporter import Reporter
 from ddpwatch.runtime.stepper import Stepper

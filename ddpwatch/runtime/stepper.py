@@ -10,7 +10,7 @@ from typing import Any
 
 from ddpwatch import fingerprints
 from ddpwatch.compat.world import devices_of, has_process_group
-from ddpwatch.core.diagnostics import Diagnostics, Stage
+from ddpwatch.core.context import Diagnostics, Stage
 from ddpwatch.core.report import DivergenceError, Report
 from ddpwatch.core.warnings import AT_THE_END, JobWarning, WarningCode
 from ddpwatch.layout.entries import Layout

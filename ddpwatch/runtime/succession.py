@@ -16,7 +16,7 @@ from ddpwatch.compat import internals
 from ddpwatch.compat.heap import instances
 from ddpwatch.compat.optimizers import OptimizerView, held_by, inner_optimizers, parameters_of
 from ddpwatch.compat.stacks import adapter_of
-from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.context import Stage
 from ddpwatch.core.log import log
 from ddpwatch.core.text import printable
 from ddpwatch.runtime import hooks

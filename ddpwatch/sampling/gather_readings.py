@@ -10,14 +10,14 @@ from torch import Tensor
 from ddpwatch import fingerprints
 from ddpwatch.core.boxes import Box
 from ddpwatch.core.fingerprint import relative_distance, unravel
-from ddpwatch.core.ranks import ReplicaGroup
+from ddpwatch.core.ranks import Group
+from ddpwatch.core.records import BEFORE_STEP, FaultyTensor, Reuse, ShardFault, UnitInfo
 from ddpwatch.core.report import Cause
-from ddpwatch.core.shard_faults import BEFORE_STEP, FaultyTensor, Reuse, ShardFault, UnitInfo
 from ddpwatch.fingerprints import Pending
 from ddpwatch.fingerprints.plain import PLAIN_TYPES
 from ddpwatch.layout import ShardInfo
+from ddpwatch.layout.adapter import GatheredTensor
 from ddpwatch.layout.shards import ShardSpec
-from ddpwatch.layout.units import GatheredTensor
 
 MAX_FAULTY_TENSORS = 8
 
@@ -38,12 +38,12 @@ class CopyRow(NamedTuple):
 class CopyReading:
     """A whole gathered copy, to be compared across the ranks that gathered it."""
 
-    group: ReplicaGroup
+    group: Group
     rows: list[CopyRow]
     read: Pending
 
 
-def read_copy(gathered: Gathered, group: ReplicaGroup, label: str) -> CopyReading:
+def read_copy(gathered: Gathered, group: Group, label: str) -> CopyReading:
     rows, tensors = [], []
     for shard, each in gathered:
         for number, part in enumerate(each.parts):
@@ -54,7 +54,7 @@ def read_copy(gathered: Gathered, group: ReplicaGroup, label: str) -> CopyReadin
     return CopyReading(group, rows, fingerprints.start(tensors))
 
 
-class _SlotRow(NamedTuple):
+class _SliceRow(NamedTuple):
     """Where this rank's shard lies in a gathered tensor."""
 
     shard: ShardInfo
@@ -75,18 +75,18 @@ class _SlotRow(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SlotReading:
+class SliceReading:
     """This rank's part of a gathered copy, and the shards that it should equal."""
 
     unit: UnitInfo
     group: int
     step: int
-    rows: list[_SlotRow]
+    rows: list[_SliceRow]
     read: Pending
-    """For each row the slot, and then the shard."""
+    """For each row the own_slice, and then the shard."""
     reuse: Reuse | None
     """None if the copy has just been gathered."""
-    baseline: "SlotReading | None"
+    baseline: "SliceReading | None"
     """An earlier reading of the same copy."""
     unproven: bool
     """The library's version is untested, and no reading of this unit has been consistent yet."""
@@ -99,7 +99,7 @@ class SlotReading:
         return any(self.rows[place].shard.tensor.holds_numbers for place in shards)
 
     def is_consistent(self) -> bool:
-        """Whether each slot equals its shard, which shows that the unit is read correctly."""
+        """Whether each own_slice equals its shard, which shows that the unit is read correctly."""
         hashes = self.read.result().hashes
         return any(hashes) and hashes[::2] == hashes[1::2]
 
@@ -120,9 +120,12 @@ class SlotReading:
         hashes, broken = batch.hashes, {at for at in batch.non_finite if self.rows[at // 2].cast}
         differing = [
             place
-            for place, (slot, shard) in enumerate(zip(hashes[::2], hashes[1::2], strict=True))
+            for place, (own_slice, shard) in enumerate(zip(hashes[::2], hashes[1::2], strict=True))
             # Two casts of a NaN need not give the same bits.
-            if slot != shard and slot and shard and not {2 * place, 2 * place + 1} <= broken
+            if own_slice != shard
+            and own_slice
+            and shard
+            and not {2 * place, 2 * place + 1} <= broken
         ]
         if differing and self.reuse:
             return self._stale(differing, self.reuse)
@@ -148,28 +151,28 @@ class SlotReading:
         return {name: None if at in stale else hashes[at] for at, name in enumerate(names)}
 
     def _measured(self, place: int) -> FaultyTensor:
-        row, (slot, shard) = self.rows[place], self.read.result()[2 * place : 2 * place + 2]
-        assert slot and shard
-        flat = shard.locate(slot, row.itemsize)
+        row, (own_slice, shard) = self.rows[place], self.read.result()[2 * place : 2 * place + 2]
+        assert own_slice and shard
+        flat = shard.locate(own_slice, row.itemsize)
         index = None if flat is None else row.in_whole(flat)
-        drift = relative_distance(shard, [slot])
+        drift = relative_distance(shard, [own_slice])
         return FaultyTensor(row.shard.tensor.name, drift if drift < float("inf") else None, index)
 
 
-def read_slots(gathered: Gathered) -> tuple[list[_SlotRow], Pending]:
+def read_own_slices(gathered: Gathered) -> tuple[list[_SliceRow], Pending]:
     rows, tensors = [], list[Tensor]()
-    for shard, (parts, slot, own, start, written, outdated) in gathered:
-        if slot is not None and own is not None and type(own) in PLAIN_TYPES:
-            shape, whole = tuple(slot.shape), tuple(parts[0].shape)
-            cast = own.dtype != slot.dtype
-            size = slot.element_size()
-            rows.append(_SlotRow(shard, shape, start, whole, size, written, cast, outdated))
+    for shard, (parts, own_slice, own, start, written, outdated) in gathered:
+        if own_slice is not None and own is not None and type(own) in PLAIN_TYPES:
+            shape, whole = tuple(own_slice.shape), tuple(parts[0].shape)
+            cast = own.dtype != own_slice.dtype
+            size = own_slice.element_size()
+            rows.append(_SliceRow(shard, shape, start, whole, size, written, cast, outdated))
             # An offloaded shard is read on the host: the fingerprint is the same on any device.
-            tensors += (slot, own.to(slot.dtype))
+            tensors += (own_slice, own.to(own_slice.dtype))
     return rows, fingerprints.start(tensors)
 
 
-def faults_of(readings: Iterable[SlotReading]) -> Iterator[ShardFault]:
+def faults_of(readings: Iterable[SliceReading]) -> Iterator[ShardFault]:
     """Returns the faults that the readings show, counting each cause once for each unit."""
     firsts: dict[object, ShardFault] = {}
     for reading in readings:

@@ -14,9 +14,9 @@ from ddpwatch.compat.optimizers import SCALARS, Named, OptimizerView, state_leav
 from ddpwatch.compat.stacks import adapter_of
 from ddpwatch.core import hyperparameters
 from ddpwatch.core.options import Options
-from ddpwatch.core.shard_faults import BEFORE_STEP
+from ddpwatch.core.records import BEFORE_STEP
 from ddpwatch.fingerprints import Pending
-from ddpwatch.fingerprints.tables import PendingChecksums, start_checksums
+from ddpwatch.fingerprints.reading import PendingChecksums, start_checksums
 from ddpwatch.layout import Layout, LiveTensors
 from ddpwatch.layout.tracker import LayoutTracker
 from ddpwatch.sampling.gather_readings import CopyReading, CopyRow
@@ -30,7 +30,7 @@ _MAX_TEXT = 80
 
 @dataclass(frozen=True)
 class Values:
-    """Named tensors and scalars, each of which belongs to a slot or a parameter group."""
+    """Named tensors and scalars, each of which belongs to a index or a parameter group."""
 
     owners: list[int]
     names: list[str]
@@ -45,7 +45,7 @@ class Values:
 class Gradients:
     """The checksums of a step's gradients."""
 
-    slots: Sequence[int]
+    indices: Sequence[int]
     """The parameters that were looked at."""
     present: list[int]
     tensors: PendingChecksums
@@ -79,7 +79,7 @@ class ShardInputs:
 class Inputs:
     """What went into one optimizer's step. It explains a divergence."""
 
-    slots: Sequence[int]
+    indices: Sequence[int]
     """The parameters that the optimizer holds."""
     groups: list[str]
     """The names of its parameter groups."""
@@ -95,8 +95,8 @@ class Inputs:
     may_skip: bool = False
     """Its `step` does nothing after an overflow, as a fused optimizer's under GradScaler."""
     shards: ShardInputs | None = None
-    slot_groups: Sequence[int] = ()
-    """For each of `slots`, the position in `groups` of the one that updates it, or -1."""
+    group_numbers: Sequence[int] = ()
+    """For each of `indices`, the position in `groups` of the one that updates it, or -1."""
     copies: Sequence[CopyReading] = ()
     """The weights that the step's all-gather will make equal. Only these can raise the alarm."""
 
@@ -159,7 +159,7 @@ class InputReader:
         # The entering weights tell something only if they were compared after the last step.
         if just_checked and not self._few:
             entering = _read_entering(
-                live, {s for each in self._inputs.values() for s in each.slots}
+                live, {s for each in self._inputs.values() for s in each.indices}
             )
         may_skip = hasattr(optimizer, "found_inf") or adapter_of(optimizer) is not None
         inputs = replace(inputs, entering=entering, closure=closure, may_skip=may_skip)
@@ -207,7 +207,7 @@ class InputReader:
         reduced = tuple(
             None if None in (a, b) else a != b for a, b in zip(before, now, strict=True)
         )
-        gradients = _read_gradients(live, view, inputs.slots, reduced, few=self._few)
+        gradients = _read_gradients(live, view, inputs.indices, reduced, few=self._few)
         return replace(inputs, gradients=gradients)
 
 
@@ -226,24 +226,24 @@ def read_settings(live: LiveTensors, optimizers: OptimizerView, *, with_state: b
     """Reads the hyperparameters, and the state if asked to."""
     held = {id(parameter) for *_, parameter in optimizers.parameters()}
     group_of = optimizers.updating_group_of()
-    slots: Sequence[int] = range(len(live.parameters))
+    indices: Sequence[int] = range(len(live.parameters))
     if not held.issuperset(map(id, live.parameters)):
-        slots = [slot for slot in slots if id(live.parameters[slot]) in held]
+        indices = [index for index in indices if id(live.parameters[index]) in held]
     state, states = None, optimizers.states() if with_state else {}
     if with_state:
-        keys = ((slot, id(live.parameters[slot])) for slot in slots)
+        keys = ((index, id(live.parameters[index])) for index in indices)
         state = _read(((s, states.get(key)) for s, key in keys if key not in optimizers.owners), ())
     hyperparameters = _read(enumerate(optimizers.settings()), NOT_HYPERPARAMETERS)
     sharded = live.layout.shard_groups
     return Inputs(
-        slots,
+        indices,
         list(optimizers.groups),
         optimizers.updating_groups,
         hyperparameters,
         state,
         optimizers.hides_state,
         shards=_read_shard_inputs(live, optimizers, group_of, states) if sharded else None,
-        slot_groups=array.array("i", (group_of.get(id(live.parameters[s]), -1) for s in slots)),
+        group_numbers=array.array("i", (group_of.get(id(live.parameters[s]), -1) for s in indices)),
     )
 
 
@@ -275,10 +275,12 @@ def _group_steps(
 
 
 def _read_entering(live: LiveTensors, stepped: Collection[int | None]) -> Entering:
-    """Leaves out the weights of the slots that another optimizer has `stepped` already."""
+    """Leaves out the weights of the indices that another optimizer has `stepped` already."""
     if not stepped:
         return Entering(range(len(live.tensors)), start_checksums(live.tensors))
-    positions = [p for p, entry in enumerate(live.layout.entries) if entry.slot not in stepped]
+    positions = [
+        p for p, entry in enumerate(live.layout.entries) if entry.optimizer_index not in stepped
+    ]
     return Entering(positions, start_checksums([live.tensors[p] for p in positions]))
 
 
@@ -295,21 +297,21 @@ def _read_before_gather(live: LiveTensors) -> list[CopyReading]:
 def _read_gradients(
     live: LiveTensors,
     optimizers: OptimizerView,
-    slots: Sequence[int],
+    indices: Sequence[int],
     reduced: tuple[bool | None, ...],
     *,
     few: bool,
 ) -> Gradients:
     """`few` reads just the smallest: enough to tell whether ranks are in one step."""
     if few:
-        own = filter(set(slots).__contains__, live.layout.slots_by_size)
-        slots = list(itertools.islice(own, _FEW_GRADIENTS))
-    gradients = zip(slots, optimizers.gradients(live.parameters[s] for s in slots), strict=True)
-    found = {slot: gradient for slot, gradient in gradients if gradient is not None}
-    measured = {slot: found.pop(slot) for slot in live.layout.measured_slots if slot in found}
+        own = filter(set(indices).__contains__, live.layout.indices_by_size)
+        indices = list(itertools.islice(own, _FEW_GRADIENTS))
+    gradients = zip(indices, optimizers.gradients(live.parameters[s] for s in indices), strict=True)
+    found = {index: gradient for index, gradient in gradients if gradient is not None}
+    measured = {index: found.pop(index) for index in live.layout.measured_indices if index in found}
     checksums = start_checksums(_local(found.values()))
     prints = fingerprints.start(_local(measured.values()))
-    return Gradients(slots, list(found), checksums, list(measured), prints, reduced)
+    return Gradients(indices, list(found), checksums, list(measured), prints, reduced)
 
 
 def _read(owners: Iterable[tuple[int, object]], skipped: tuple[str, ...]) -> Values:

@@ -5,13 +5,19 @@ from dataclasses import dataclass, field
 
 from ddpwatch.compat.optimizers import Named
 from ddpwatch.core import hyperparameters
+from ddpwatch.core.context import Diagnostics
 from ddpwatch.core.detail import ChannelValues, TensorRows
-from ddpwatch.core.diagnostics import Diagnostics
 from ddpwatch.core.hyperparameters import NamedValue
 from ddpwatch.core.options import Options
-from ddpwatch.core.ranks import ReplicaGroup
-from ddpwatch.core.records import NO_BATCH, BatchSign, Channel, NonFiniteSource, StepLabel
-from ddpwatch.core.shard_faults import ShardFault
+from ddpwatch.core.ranks import Group
+from ddpwatch.core.records import (
+    NO_BATCH,
+    BatchSign,
+    Channel,
+    NonFiniteSource,
+    ShardFault,
+    StepLabel,
+)
 from ddpwatch.core.step_history import StepHistory
 from ddpwatch.core.warnings import JobWarning
 from ddpwatch.layout.entries import TensorInfo
@@ -29,7 +35,7 @@ class Reading:
     the coordinator asks for details.
     """
 
-    group: ReplicaGroup
+    group: Group
     channel: Channel
     hash: int
     values: Sequence[ChannelValues] = ()
@@ -38,7 +44,7 @@ class Reading:
     """It takes the number of steps that are wanted."""
 
     @classmethod
-    def of(cls, group: ReplicaGroup, channel: Channel, values: Mapping[str, object]) -> "Reading":
+    def of(cls, group: Group, channel: Channel, values: Mapping[str, object]) -> "Reading":
         """Returns a reading of a few named numbers or texts."""
         named = [NamedValue(name, token(repr(each)), repr(each)) for name, each in values.items()]
         return cls(group, channel, values_hash(named), [ChannelValues(channel, tuple(named))])

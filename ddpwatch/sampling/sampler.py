@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from ddpwatch.compat import internals
 from ddpwatch.compat.optimizers import Named, OptimizerView
-from ddpwatch.core.diagnostics import Diagnostics, Stage
+from ddpwatch.core.context import Diagnostics, Stage
 from ddpwatch.core.options import Options
 from ddpwatch.core.records import StepLabel
 from ddpwatch.layout.entries import Layout

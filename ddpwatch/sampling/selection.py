@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 
-from ddpwatch.core.ranks import ReplicaGroup
+from ddpwatch.core.ranks import Group
 from ddpwatch.core.records import Coverage, GroupInfo, SyncMechanism, is_auto_ignored
 from ddpwatch.core.report import AWAITS_GATHER, FOUND_LOCAL, Kind, Uncompared
 from ddpwatch.layout import Layout, Replication, SkippedTensor, TensorInfo
@@ -38,7 +38,7 @@ class GroupTensors:
     positions: list[int]
     links: list[Replication]
     keys: list[str]
-    slots: list[int]
+    indices: list[int]
     parameters_token: int
     buffers_token: int
 
@@ -81,7 +81,7 @@ class ComparedTensors:
         unseen += sum(s.tensor.whole_bytes for s in self.layout.lone_shards if s.tensor.trainable)
         return positions if sum(entries[p].whole_bytes for p in positions) > unseen else []
 
-    def _part(self, replicas: ReplicaGroup) -> GroupTensors:
+    def _part(self, replicas: Group) -> GroupTensors:
         entries, links = self.layout.entries, {}
         for position, entry in enumerate(entries):
             for link in entry.replications:
@@ -94,7 +94,7 @@ class ComparedTensors:
         declared = (position for position, link in links.items() if link.sync is SyncMechanism.USER)
         keys |= {p: f"#{number}" for number, p in enumerate(sorted(declared, key=keys.__getitem__))}
         positions = sorted(keys, key=keys.__getitem__)
-        slots = (entries[position].slot for position in positions)
+        indices = (entries[position].optimizer_index for position in positions)
         by_collectives = replicas in self.layout.by_collectives
         lockstep = self.layout.lockstep.issuperset(replicas.ranks)
         return GroupTensors(
@@ -102,7 +102,7 @@ class ComparedTensors:
             positions,
             [links[position] for position in positions],
             [keys[position] for position in positions],
-            list(dict.fromkeys(slot for slot in slots if slot is not None)),
+            list(dict.fromkeys(index for index in indices if index is not None)),
             _form(((keys[p], entries[p]) for p in positions), Kind.PARAMETER),
             _form(((keys[p], entries[p]) for p in positions), Kind.BUFFER),
         )

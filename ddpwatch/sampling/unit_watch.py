@@ -18,17 +18,17 @@ from torch.compiler import is_dynamo_compiling
 from ddpwatch import fingerprints
 from ddpwatch.compat import internals
 from ddpwatch.compat.method_hooks import MethodWrapper
-from ddpwatch.core.diagnostics import Diagnostics, Stage
-from ddpwatch.core.shard_faults import LeftBy, Reuse
+from ddpwatch.core.context import Diagnostics, Stage
+from ddpwatch.core.records import LeftBy, Reuse
+from ddpwatch.layout.adapter import GatheredTensor, Origin, Pass, Unit
 from ddpwatch.layout.entries import ShardInfo
 from ddpwatch.layout.shard_planner import PlannedUnit
-from ddpwatch.layout.units import GatheredTensor, Origin, Pass, Unit
 from ddpwatch.sampling.gather_readings import (
     CopyReading,
     Gathered,
-    SlotReading,
+    SliceReading,
     read_copy,
-    read_slots,
+    read_own_slices,
 )
 
 
@@ -107,11 +107,11 @@ class UnitWatch:
         self.planned, self._unit, self._shared = planned, planned.unit, shared
         self.gathers = 0
         """The count is equal on all ranks of the group, since a gather is a collective."""
-        self.readings: list[SlotReading] = []
-        self.faulty: SlotReading | None = None
+        self.readings: list[SliceReading] = []
+        self.faulty: SliceReading | None = None
         """A reading with a fault that no message has carried yet. Until then, no reuse is read."""
         self._obstacle: str | None = None
-        self._unproven, self._first_readings = not planned.stack.is_tested, list[SlotReading]()
+        self._unproven, self._first_readings = not planned.stack.is_tested, list[SliceReading]()
         self._left_by = LeftBy.UNKNOWN
         self._was_no_grad = False
         self._was_reused = False
@@ -208,7 +208,7 @@ class UnitWatch:
             if not whole:
                 gathered = sorted(gathered, key=_best_to_sample)[:1]
             if reuse or origin is _SHARDS:
-                self._read_slots(gathered, reuse, is_baseline=is_baseline or reuse is not None)
+                self._read_own_slices(gathered, reuse, is_baseline=is_baseline or reuse is not None)
 
     def _label(self, kind: Pass, origin: Origin) -> str:
         """Names the first forward or backward gather of a checked step. Returns "" for others."""
@@ -292,12 +292,14 @@ class UnitWatch:
         reading = read_copy(unwritten, self.planned.group, f"{label}:{self.gathers}")
         self._shared.copies.append(reading)
 
-    def _read_slots(self, gathered: Gathered, reuse: Reuse | None, *, is_baseline: bool) -> None:
+    def _read_own_slices(
+        self, gathered: Gathered, reuse: Reuse | None, *, is_baseline: bool
+    ) -> None:
         planned, step, kept = self.planned, self._shared.step, self._kept
-        rows, read = read_slots(gathered)
+        rows, read = read_own_slices(gathered)
         baseline = kept.baseline if kept else None
         unproven = self.is_misread() or self._unproven  # That call may prove it.
-        reading = SlotReading(
+        reading = SliceReading(
             planned.info, planned.group.key, step, rows, read, reuse, baseline, unproven
         )
         if unproven and len(self._first_readings) < _MAX_UNDELIVERED:
@@ -335,7 +337,7 @@ class _KeptCopy:
     """The script may have written to it, and no baseline would tell that from staleness."""
     place: str = ""
     left_by: LeftBy | None = None
-    baseline: SlotReading | None = None
+    baseline: SliceReading | None = None
     version: int = -1
     read_at: int = -1
     uses: int = 0
@@ -345,7 +347,7 @@ def _best_to_sample(pair: tuple[ShardInfo, GatheredTensor]) -> tuple[bool, bool,
     """Sorts a small trainable matrix first. A norm's weights may not change once they are cast."""
     shard, gathered = pair
     whole = gathered.parts[0]
-    return gathered.slot is None, not shard.tensor.trainable, whole.dim() < 2, whole.numel()
+    return gathered.own_slice is None, not shard.tensor.trainable, whole.dim() < 2, whole.numel()
 
 
 def _caller() -> str:

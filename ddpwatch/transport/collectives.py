@@ -12,8 +12,7 @@ from ddpwatch import fingerprints
 from ddpwatch.compat import internals
 from ddpwatch.core.context import World
 from ddpwatch.core.ranks import Ranks, ranks_of
-from ddpwatch.transport.rendezvous import agree_on_prefix
-from ddpwatch.transport.store import StoreClient
+from ddpwatch.transport.store import StoreClient, agree_on_prefix
 
 _CPU = torch.device("cpu")
 _CHUNK = 64 << 20

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 from ddpwatch.core.log import log
-from ddpwatch.core.ranks import group_ranks, spell
+from ddpwatch.core.ranks import format_ranks, group_ranks
 from ddpwatch.core.text import describe_error, printable
 from ddpwatch.transport.collectives import CollectiveTransport
 
@@ -87,9 +87,9 @@ def failing(error: Exception) -> Callable[[], NoReturn]:
 def describe_failures(errors: Mapping[int, str]) -> str:
     """Writes "OSError: boom (on ranks 1, 2)" for each of the first few causes."""
     by_cause = list(group_ranks(errors.items()).items())
-    causes = [f"{cause} (on {spell(ranks)})" for cause, ranks in by_cause[:_MAX_CAUSES]]
+    causes = [f"{cause} (on {format_ranks(ranks)})" for cause, ranks in by_cause[:_MAX_CAUSES]]
     if others := [rank for _, ranks in by_cause[_MAX_CAUSES:] for rank in ranks]:
-        causes.append(f"other trouble on {spell(others)}")
+        causes.append(f"other trouble on {format_ranks(others)}")
     return "; ".join(causes)
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ddpwatch.core.detail import Detail
 from ddpwatch.core.last_check import LastCheck
 from ddpwatch.core.options import Options
-from ddpwatch.core.ranks import Ranks, ReplicaGroup, ranks_of
+from ddpwatch.core.ranks import Group, Ranks, ranks_of
 from ddpwatch.core.records import WEIGHT_CHANNELS, Channel
 from ddpwatch.core.report import Kind, Report, Status, saw_no_gather, saw_non_finite
 from ddpwatch.core.warnings import AT_THE_END, SET_UP, JobWarning, WarningCode
@@ -51,9 +51,9 @@ class Analyzer:
         self._same_batch: dict[int, Ranks] = {}
         """The ranks that read the same batches, by the key of their group."""
         self._prior = prior or GroupState()
-        self._states: dict[ReplicaGroup, GroupState] = {}
-        self._evidence_mismatches: Counter[ReplicaGroup] = Counter()
-        self._differed: dict[ReplicaGroup, bool] = {}
+        self._states: dict[Group, GroupState] = {}
+        self._evidence_mismatches: Counter[Group] = Counter()
+        self._differed: dict[Group, bool] = {}
         """Whether the group's weights differed at its last check, which may await its result."""
         self._incidents, self._safe_steps = Incidents(), SafeSteps()
         self._last = Report(Status.INCONCLUSIVE, -1)

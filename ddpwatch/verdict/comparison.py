@@ -12,9 +12,8 @@ from typing import Any
 from ddpwatch.core import hyperparameters
 from ddpwatch.core.detail import ChannelValues, Detail
 from ddpwatch.core.ranks import group_ranks, ranks_of
-from ddpwatch.core.records import WEIGHT_CHANNELS, Channel
+from ddpwatch.core.records import BEFORE_STEP, WEIGHT_CHANNELS, Channel
 from ddpwatch.core.report import Cause, Finding, Kind, Status, Suspect
-from ddpwatch.core.shard_faults import BEFORE_STEP
 from ddpwatch.core.warnings import JobWarning
 from ddpwatch.verdict import rank_local, rounding
 from ddpwatch.verdict.cohorts import Cohorts, grouped, outliers_of

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 
 from ddpwatch.core.detail import WeightForm
 from ddpwatch.core.ranks import NOBODY, Ranks
-from ddpwatch.core.records import Channel, SyncMechanism
+from ddpwatch.core.records import Channel, ShardFault, SyncMechanism
 from ddpwatch.core.report import Finding, Kind
-from ddpwatch.core.shard_faults import ShardFault
 from ddpwatch.verdict.inputs import InputDiffs, Values
 from ddpwatch.verdict.results import Noise, VerdictContext
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ddpwatch.core.ranks import ReplicaGroup
+from ddpwatch.core.ranks import Group
 from ddpwatch.core.report import (
     RESOLUTION,
     Cause,
@@ -42,8 +42,8 @@ class Incidents:
     """Holds the open incident of each group."""
 
     def __init__(self) -> None:
-        self._open: dict[ReplicaGroup, _Incident] = {}
-        self._in_parameters: set[ReplicaGroup] = set()
+        self._open: dict[Group, _Incident] = {}
+        self._in_parameters: set[Group] = set()
         self._damaged = False
         """Shards were updated wrongly. Every later step builds on that, though its check passes."""
 
@@ -101,7 +101,7 @@ class Incidents:
         )
         return Verdict(report, new_incident, incident_open=True)
 
-    def covers(self, group: ReplicaGroup) -> bool:
+    def covers(self, group: Group) -> bool:
         """Whether an open incident accounts for any difference in this group's parameters."""
         return group in self._in_parameters
 

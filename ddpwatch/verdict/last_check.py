@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from ddpwatch.core.detail import Detail
 from ddpwatch.core.last_check import LastCheck, LastDetails
-from ddpwatch.core.ranks import Ranks, group_ranks, ranks_of, spell
+from ddpwatch.core.ranks import Ranks, format_ranks, group_ranks, ranks_of
 from ddpwatch.core.records import (
     WEIGHT_CHANNELS,
     BatchSign,
@@ -247,11 +247,11 @@ def _warn_of_difference(
     findings: Sequence[Finding], cohorts: Sequence[Ranks]
 ) -> Iterator[JobWarning]:
     if findings:
-        others = spell(rank for cohort in cohorts[1:] for rank in cohort)
+        others = format_ranks(rank for cohort in cohorts[1:] for rank in cohort)
         yield JobWarning(
             AT_THE_END,
             f"as the job ended, {listed([each.name for each in findings])} differed between "
-            f"{others} and {spell(cohorts[0])}. That is harmless if the script changed them after "
-            "the last step, as for an export. If it did not, the replicas have diverged since the "
-            "last check",
+            f"{others} and {format_ranks(cohorts[0])}. That is harmless if the script changed "
+            "them after the last step, as for an export. If it did not, the replicas have "
+            "diverged since the last check",
         )

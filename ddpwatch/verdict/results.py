@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Set
 from dataclasses import dataclass, field
 
 from ddpwatch.core.options import Options
-from ddpwatch.core.ranks import NOBODY, Ranks, ReplicaGroup, group_ranks
+from ddpwatch.core.ranks import NOBODY, Group, Ranks, group_ranks
 from ddpwatch.core.records import (
     IN_UPDATED_WEIGHTS,
     BatchSign,
@@ -43,7 +43,7 @@ class VerdictContext:
 class GroupCheck:
     """The digests of one group's ranks at one point of the job."""
 
-    group: ReplicaGroup
+    group: Group
     digests: Mapping[int, Digest]
     """By rank, for the ranks that answered."""
     steps: Mapping[int, int]

@@ -9,10 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ddpwatch.core.ranks import spell
-from ddpwatch.core.records import SyncMechanism
+from ddpwatch.core.ranks import format_ranks
+from ddpwatch.core.records import LeftBy, Reuse, SyncMechanism, UnitInfo
 from ddpwatch.core.report import MASTER, MIN_ELEMENTS, Cause, Finding, Kind, Suspect
-from ddpwatch.core.shard_faults import LeftBy, Reuse, UnitInfo
 from ddpwatch.core.text import counted, listed, printable
 from ddpwatch.verdict import rounding
 from ddpwatch.verdict.evidence import Evidence, TensorEvidence
@@ -126,12 +125,12 @@ _SKIP_TOGETHER = "Skip a step on all ranks or on none: all-reduce the flag that 
 def _skipped_step(case: Evidence) -> Match | None:
     samples, proven = case.samples, True
     if samples and samples.skipped_on and case.joined:
-        who = spell(samples.skipped_on)
+        who = format_ranks(samples.skipped_on)
         evidence = f"Before step {samples.step}, {who} had made fewer steps under Join."
     elif samples and samples.skipped_on:
-        made = spell({*samples.parted, *samples.rest}.difference(samples.skipped_on))
+        made = format_ranks({*samples.parted, *samples.rest}.difference(samples.skipped_on))
         evidence = f"Step {samples.step} was made on {made}, "
-        evidence += f"but skipped on {spell(samples.skipped_on)}."
+        evidence += f"but skipped on {format_ranks(samples.skipped_on)}."
     elif case.counts:
         who = "Ranks that hold shards of one tensor" if case.sharded else "The ranks"
         counts = describe_counts(case.counts)
@@ -166,7 +165,9 @@ def _unequal_counts_in_state(case: Evidence) -> Match | None:
 @rule(Cause.SKIPPED_STEP)
 def _skipped_optimizer(case: Evidence) -> Match | None:
     if case.samples and (ranks := case.samples.optimizer_skipped_on):
-        evidence = f"In {case.step_name}, one of the optimizers did not step on {spell(ranks)}."
+        evidence = (
+            f"In {case.step_name}, one of the optimizers did not step on {format_ranks(ranks)}."
+        )
     elif case.one_sided and not (case.between_steps or case.joined):
         names = [name or "the first optimizer" for name in case.one_sided]
         evidence = f"Only some ranks stepped {listed(names)} in this step."
@@ -303,7 +304,7 @@ def _corrupted_gather(case: Evidence) -> Match | None:
     if case.fault and case.fault.cause is Cause.GATHER_CORRUPTED:
         index, name = case.fault.tensors[0].index, case.fault.tensors[0].name
         evidence = f"The gathered copy of {_tensors(name, index, case.fault.count)} differs from "
-        evidence += f"the shard that its owner holds, on {spell(case.suspect_ranks)}."
+        evidence += f"the shard that its owner holds, on {format_ranks(case.suspect_ranks)}."
     elif case.copies and not case.copies_before_step:
         index, (largest, others) = case.copies[0].index, _sides(case.copies[0])
         evidence = f"One all-gather gave {others} other values than {largest} for "
@@ -337,7 +338,7 @@ def _written_between_steps(case: Evidence) -> Match | None:
     if samples := case.samples:
         # Where the last step's result could not be read, its update may have done it.
         changed = "changed" if case.just_equal else "may have changed"
-        where = f" on {spell(samples.written_on)}" * bool(samples.written_on)
+        where = f" on {format_ranks(samples.written_on)}" * bool(samples.written_on)
         evidence = f"Between the last update and {case.step_name}, something {changed} "
         evidence += f"{listed(written)}{where}."
     return Match(evidence, _FIND_THE_WRITE, case.just_equal)
@@ -513,7 +514,9 @@ def _gradients_modified(case: Evidence) -> Match | None:
 def _optimizer_state(case: Evidence) -> Match | None:
     fix = "Load the optimizer's state_dict on every rank, and reset it on all ranks or on none."
     if (samples := case.samples) and samples.reset_on:
-        evidence = f"The optimizer's state was cleared or loaded on {spell(samples.reset_on)}"
+        evidence = (
+            f"The optimizer's state was cleared or loaded on {format_ranks(samples.reset_on)}"
+        )
         return Match(f"{evidence} before {case.step_name}.", fix)
     if not (
         tensors := [
@@ -603,12 +606,16 @@ def _computed_with_other_values(case: Evidence) -> str:
 def _sides(finding: Finding) -> tuple[str, str]:
     """Names the largest cohort, and the other ranks."""
     largest = max(finding.cohorts, key=len)
-    return spell(largest), spell(r for each in finding.cohorts if each is not largest for r in each)
+    return format_ranks(largest), format_ranks(
+        r for each in finding.cohorts if each is not largest for r in each
+    )
 
 
 def _against(case: Evidence) -> str:
     samples = case.samples
-    return f": {spell(samples.parted)} against {spell(samples.rest)}" if samples else ""
+    return (
+        f": {format_ranks(samples.parted)} against {format_ranks(samples.rest)}" if samples else ""
+    )
 
 
 def _suspect_hardware(case: Evidence) -> str:

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ddpwatch.core.ranks import ReplicaGroup, ranks_of
+from ddpwatch.core.ranks import Group, ranks_of
+from ddpwatch.core.records import FaultyTensor, ShardFault
 from ddpwatch.core.report import Cause, Finding, Kind, Status
-from ddpwatch.core.shard_faults import FaultyTensor, ShardFault
 from ddpwatch.verdict.comparison import with_findings
 from ddpwatch.verdict.evidence import Evidence
 from ddpwatch.verdict.results import GroupCheck, GroupResult, Participants, VerdictContext
@@ -39,7 +39,7 @@ def _is_tolerated(fault: ShardFault, tolerance: float) -> bool:
 def _without_digests(key: int, rank: int, participants: Participants) -> GroupResult:
     """Returns an empty result for an alarm, which only the ranks with a fault send."""
     groups = (info.group for info in participants.infos[rank].groups if info.group.key == key)
-    group = next(groups, ReplicaGroup(key, ranks_of([rank]), sharded=True))
+    group = next(groups, Group(key, ranks_of([rank]), sharded=True))
     return GroupResult(Status.INCONCLUSIVE, check=GroupCheck(group, {}, {rank: participants.step}))
 
 

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from ddpwatch.core.ranks import Ranks, group_ranks, spell
+from ddpwatch.core.ranks import Ranks, format_ranks, group_ranks
 from ddpwatch.core.records import IN_ENTERING_WEIGHTS, Coverage
 from ddpwatch.core.report import Uncompared
-from ddpwatch.core.text import counted, listed, printable, spell_share
+from ddpwatch.core.text import counted, format_share, listed, printable
 from ddpwatch.core.warnings import JobWarning, WarningCode
 from ddpwatch.verdict import rounding
 from ddpwatch.verdict.results import Noise, Participants
@@ -29,12 +29,14 @@ def about_ranks(participants: Participants) -> Iterator[JobWarning]:
     infos = participants.infos
     intervals = group_ranks(sorted((rank, info.every) for rank, info in infos.items()))
     if len(intervals) > 1:
-        given = "; ".join(f"{every} on {spell(intervals[every])}" for every in list(intervals)[:4])
+        given = "; ".join(
+            f"{every} on {format_ranks(intervals[every])}" for every in list(intervals)[:4]
+        )
         text = "ranks were given different values of every=, so they are compared only at common "
         yield JobWarning("intervals", f"{text}multiples", f"ranks: {given}")
     ranks = group_ranks((rank, each) for rank, info in infos.items() for each in info.warnings)
     for warning, where in ranks.items():
-        yield warning if len(where) == len(infos) else replace(warning, where=spell(where))
+        yield warning if len(where) == len(infos) else replace(warning, where=format_ranks(where))
 
 
 def about_absent_ranks(participants: Participants) -> Iterator[JobWarning]:
@@ -42,9 +44,9 @@ def about_absent_ranks(participants: Participants) -> Iterator[JobWarning]:
     for warning, ranks in reasons.items():
         if warning:
             everywhere = len(ranks) == len(participants.hosts)
-            yield warning if everywhere else replace(warning, where=spell(ranks))
+            yield warning if everywhere else replace(warning, where=format_ranks(ranks))
     if None in reasons:
-        stalled = spell(reasons[None])
+        stalled = format_ranks(reasons[None])
         yield JobWarning(
             WarningCode.NO_STEPS_SEEN,
             f"backward passes go on, but no watched optimizer steps on {stalled}, so "
@@ -55,16 +57,18 @@ def about_absent_ranks(participants: Participants) -> Iterator[JobWarning]:
     if participants.not_stepping:
         yield JobWarning(
             WarningCode.RANK_NOT_STEPPING,
-            f"the optimizer has stopped stepping on {spell(participants.not_stepping)}, while "
-            "training goes on. The weights there are NOT COMPARED, and have probably diverged: "
-            "monitor.assert_synced() tells. Skip a step on all ranks or on none. If one rank steps "
-            "and broadcasts, attach with optimizer=None and call monitor.step() on every rank",
+            f"the optimizer has stopped stepping on {format_ranks(participants.not_stepping)}, "
+            "while training goes on. The weights there are NOT COMPARED, and have probably "
+            "diverged: monitor.assert_synced() tells. Skip a step on all ranks or on none. If "
+            "one rank steps and broadcasts, attach with optimizer=None and call monitor.step() "
+            "on every rank",
         )
     elif participants.detached:
         yield JobWarning(
             WarningCode.RANK_NOT_STEPPING,
-            f"the monitor has stopped on {spell(participants.detached)}, while the other ranks "
-            "train on. The weights there are NOT COMPARED. Detach on all ranks at the same step",
+            f"the monitor has stopped on {format_ranks(participants.detached)}, while the other "
+            "ranks train on. The weights there are NOT COMPARED. Detach on all ranks at the same "
+            "step",
         )
 
 
@@ -74,7 +78,7 @@ def about_coverage(
     """With `unread`, another warning says what ddpwatch cannot read."""
     compared = coverage.compared_parameters + coverage.awaiting_gather
     if 2 * compared < coverage.parameters:
-        share = spell_share(compared / coverage.parameters)
+        share = format_share(compared / coverage.parameters)
         largest = max(uncompared, key=lambda group: group.nbytes, default=None)
         why = f" Most of the rest: {printable(largest.reason)}." if largest else ""
         fix = (
@@ -108,10 +112,11 @@ def about_same_batch(groups: Collection[Ranks]) -> Iterator[JobWarning]:
         more = f" (and those of {counted(len(groups) - 1, 'more group')})" * (len(groups) > 1)
         yield JobWarning(
             WarningCode.SAME_BATCH,
-            f"{spell(first)}{more} computed the same gradients before averaging them, so they seem "
-            "to read the SAME BATCHES, and then train no faster than one rank would. Give each "
-            "data-parallel rank its own part of the data: use a DistributedSampler, split an "
-            "IterableDataset by rank, and add the rank to the seed that draws the batches",
+            f"{format_ranks(first)}{more} computed the same gradients before averaging them, so "
+            "they seem to read the SAME BATCHES, and then train no faster than one rank would. "
+            "Give each data-parallel rank its own part of the data: use a DistributedSampler, "
+            "split an IterableDataset by rank, and add the rank to the seed that draws the "
+            "batches",
         )
 
 
@@ -126,8 +131,8 @@ def about_non_finite(
         written = sources[ranks[0]].backward == IN_ENTERING_WEIGHTS
         where = "its weights at the start" if written else "the local gradient"
         text = (
-            f"NaN or Inf was first seen on {spell(ranks)} ({hosts}), in {where} of step {step}. "
-            "Look at the batch that was read there, and at the host if the batch is sound"
+            f"NaN or Inf was first seen on {format_ranks(ranks)} ({hosts}), in {where} of step "
+            f"{step}. Look at the batch that was read there, and at the host if the batch is sound"
         )
     else:
         text = (

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ddpwatch.core.detail import WeightForm, WeightRecord
 from ddpwatch.core.fingerprint import Fingerprint, relative_distance, unravel
-from ddpwatch.core.ranks import Ranks, spell
+from ddpwatch.core.ranks import Ranks, format_ranks
 from ddpwatch.core.records import is_auto_ignored
 from ddpwatch.core.report import Finding, Kind
 from ddpwatch.core.text import printable
@@ -59,9 +59,11 @@ def compare_weights(
         elif lacking and not gathered:
             have, lack = (cohorts.groups[held.index(value)] for value in (first, None))
             name = printable(first.name)
-            result.mismatches.append(f"{name} is on {spell(have)} but not on {spell(lack)}")
+            result.mismatches.append(
+                f"{name} is on {format_ranks(have)} but not on {format_ranks(lack)}"
+            )
         elif forms := cohorts.split(held, lambda weight: (weight.form.dtype, weight.form.shape)):
-            finding = _finding(forms, values=tuple(map(_spell_form, forms.held)))
+            finding = _finding(forms, values=tuple(map(_describe_form, forms.held)))
             difference = WeightDifference(first, finding)
             if form.kind is Kind.BUFFER:
                 result.differences.append(difference)
@@ -90,17 +92,17 @@ def describe_values(findings: Sequence[Finding]) -> str:
 
 def describe_counts(counts: Sequence[tuple[int, Ranks]]) -> str:
     """Writes "12 on rank 0; 11 on ranks 1-3"."""
-    return "; ".join(f"{steps} on {spell(ranks)}" for steps, ranks in counts[:4])
+    return "; ".join(f"{steps} on {format_ranks(ranks)}" for steps, ranks in counts[:4])
 
 
 def by_rank(finding: Finding, limit: int = 4) -> str:
     """Writes "0.1 on rank 0; 0.05 on ranks 1-3"."""
     sides = zip(finding.values[:limit], finding.cohorts, strict=False)
-    text = "; ".join(f"{printable(value)} on {spell(ranks)}" for value, ranks in sides)
+    text = "; ".join(f"{printable(value)} on {format_ranks(ranks)}" for value, ranks in sides)
     return text + "; ..." * (len(finding.values) > limit)
 
 
-def _spell_form(weight: WeightRecord) -> str:
+def _describe_form(weight: WeightRecord) -> str:
     return f"{weight.form.dtype} {list(weight.form.shape)}"
 
 

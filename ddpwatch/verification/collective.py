@@ -16,36 +16,44 @@ from ddpwatch.core import codec
 from ddpwatch.core.log import log
 from ddpwatch.core.options import UNSET, resolve, timeout_from_environment
 from ddpwatch.core.report import Report, Status
-from ddpwatch.fingerprints import DeviceError, blaming
+from ddpwatch.fingerprints import DeviceError, raise_if_gpu_failed
 from ddpwatch.layout import checked_group
-from ddpwatch.layout.model_tensors import ModelTensor
-from ddpwatch.layout.named_tensors import Subject, held_tensors
+from ddpwatch.layout.model_tensors import ModelTensor, Subject, held_tensors
 from ddpwatch.layout.optimizer_state import WithState, require_optimizers
+from ddpwatch.manifests.assembly import Contribution, WholeTensor
 from ddpwatch.manifests.collective import whole_tensors
 from ddpwatch.manifests.contributions import contributions
-from ddpwatch.manifests.records import Contribution, WholeTensor
 from ddpwatch.outputs.job_log import log_unless_in_sync
 from ddpwatch.transport.collectives import CollectiveTransport, open_transport
 from ddpwatch.transport.roll_call import roll_call
 from ddpwatch.transport.together import Gathered, RankFailedError, failing, together
-from ddpwatch.verification.by_fingerprints import (
+from ddpwatch.verification.comparison import (
     ByFingerprints,
+    ByValues,
+    Judge,
+    RankComparison,
+    equal_keys,
     leftover_requests,
     requests,
     saved_alike,
 )
-from ddpwatch.verification.leftovers import Leftovers, Matcher, by_values, leftovers
 from ddpwatch.verification.loader import PretrainedLoader
-from ddpwatch.verification.local import Judge, RankComparison
-from ddpwatch.verification.pairing import RankPairs, align, pair
+from ddpwatch.verification.pairing import (
+    Leftovers,
+    Matcher,
+    RankPairs,
+    Reference,
+    align,
+    by_values,
+    leftovers,
+    pair,
+)
 from ddpwatch.verification.records import JobAnswer, RankAnswer
-from ddpwatch.verification.reference import Reference
-from ddpwatch.verification.values import ByValues, equal_keys
 from ddpwatch.verification.verdict import answer
 
-_MISMATCH_BUDGET = 200_000
+_DIFFERENCE_BUDGET = 200_000
 """Every rank receives what all of them send, so in a larger job each lists fewer."""
-_MIN_MISMATCHES = 16
+_MIN_DIFFERENCES = 16
 
 
 def verify(
@@ -157,7 +165,7 @@ class _Call:
         )
 
     def _compare_with(self, judge: Judge) -> RankAnswer:
-        limit = max(_MIN_MISMATCHES, _MISMATCH_BUDGET // len(self._transport.ranks))
+        limit = max(_MIN_DIFFERENCES, _DIFFERENCE_BUDGET // len(self._transport.ranks))
         result = self._comparison.result(judge, self._host, limit)
         return RankAnswer(self._transport.rank, result)
 
@@ -167,7 +175,7 @@ class _Call:
 
         def own_answer() -> bytes:
             try:
-                with blaming(self._devices):
+                with raise_if_gpu_failed(self._devices):
                     return codec.encode(work())
             except CheckpointError as error:
                 errors.append(error)

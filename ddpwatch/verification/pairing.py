@@ -1,15 +1,160 @@
-"""Decides which of a rank's tensors are compared with which of the checkpoint's."""
+"""Pairs a rank's tensors with a checkpoint's: by name, by the loader's rules, then by values."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
 
-from ddpwatch.checkpoints.pairing import ABSENT, LEFT_OUT, FusedExperts, Pairing
+import torch
+from torch import Tensor
+
+from ddpwatch.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint
+from ddpwatch.checkpoints.containers import live_tensor
+from ddpwatch.checkpoints.errors import Unusable
+from ddpwatch.checkpoints.formats import read_path
+from ddpwatch.checkpoints.manifest import Fingerprinted
+from ddpwatch.checkpoints.pairing import ABSENT, LEFT_OUT, FusedExperts, Pairing, pair_names
+from ddpwatch.checkpoints.selection import Positions, state_beside, with_models_among
+from ddpwatch.checkpoints.stored import Spec, StoredTensor, Unreadable
+from ddpwatch.compat import internals, subclasses
 from ddpwatch.core.boxes import Box
-from ddpwatch.core.state_names import is_state, owner_of, with_owner
-from ddpwatch.layout.model_tensors import ModelTensor, matches, unwrapped
+from ddpwatch.core.text import is_state, owner_of, with_owner
+from ddpwatch.layout.model_tensors import ModelTensor, unwrapped
 from ddpwatch.layout.optimizer_state import WithState, with_state
-from ddpwatch.layout.shards import ShardSpec
-from ddpwatch.verification.reference import Reference
+from ddpwatch.layout.overrides import matches
+from ddpwatch.layout.shards import ShardSpec, UnknownShardError
+from ddpwatch.verification.loader import PretrainedLoader
+
+
+@dataclass(frozen=True, eq=False)
+class _Live(StoredTensor):
+    """A tensor in memory, or this rank's part of one."""
+
+    data: Tensor
+    stored: StoredTensor
+    shard: ShardSpec | None
+
+    @property
+    def spec(self) -> Spec:
+        return self.stored.spec
+
+    @property
+    def identity(self) -> Hashable:
+        return self.stored.identity
+
+    def load(self) -> Tensor:
+        return self.stored.load()
+
+
+class Reference:
+    """A checkpoint paired with a model's names, and the shard of each tensor that it holds."""
+
+    def __init__(self, source: Source, loader: PretrainedLoader | None) -> None:
+        self._opened, self._loader = open_checkpoint(source, _recognise), loader
+        self.pairing, self.is_manifest = Pairing(self._opened), self._opened.is_manifest
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.pairing.checkpoint
+
+    @property
+    def _tensors(self) -> dict[str, StoredTensor]:
+        return self.checkpoint.selection.tensors
+
+    def count_matches(self, weights: Sequence[ModelTensor]) -> int:
+        """Counts the weights that the checkpoint has, by name and by shape."""
+        return _count_matches(pair_names(self._opened, _all_names(weights)), weights)
+
+    def pair_with(self, weights: Sequence[ModelTensor]) -> None:
+        """Pairs as `diff` does, after the loader's rules if more weights then match."""
+        names, saved = _all_names(weights), self._opened
+        saved = saved.with_selection(with_models_among(saved.selection, names))
+        loaded = self._loader.as_loaded(saved.selection.tensors, set(names)) if self._loader else ()
+        # A file of `state_dict()` has the model's own names, which the loader's rules may spoil.
+        pairings = (pair_names(each, names) for each in (saved, *map(saved.with_tensors, loaded)))
+        self.pairing = max(pairings, key=lambda pairing: _count_matches(pairing, weights))
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Pairs each of these keys, and its optimizer state, with the given name in the model."""
+        new = {key: self.pairing.as_key(name) for key, name in names.items()}
+        tensors = self._tensors.items()
+        self._use({with_owner(k, new.get(owner_of(k), owner_of(k))): t for k, t in tensors})
+
+    def add_state(self, positions: Positions) -> None:
+        """Adds the optimizer state that was saved beside the model."""
+        keys = [[name and self.pairing.as_key(name) for name in each] for each in positions]
+        # Hugging Face's Trainer saves the optimizer into a file of its own.
+        beside = os.path.join(os.path.expanduser(self.checkpoint.label), "optimizer.pt")
+        more = read_path(Path(beside)).entries if os.path.isfile(beside) else []
+        self._use(self._tensors | state_beside(self.checkpoint.selection, keys, more))
+
+    def discarded(self, keys: Sequence[str]) -> set[str]:
+        return self._loader.discarded(keys) if self._loader else set()
+
+    def other_heads(self, keys: Sequence[str]) -> list[str]:
+        """Returns the keys of other tasks' heads. A manifest has none: all it lists is required."""
+        loader = None if self.is_manifest else self._loader
+        return loader.other_heads(keys, self._opened.names) if loader else []
+
+    def hyperparameters(self, key: str) -> Mapping[str, float]:
+        saved = self._tensors.get(key)
+        return saved.hyperparameters if isinstance(saved, Fingerprinted) else {}
+
+    def shard(self, key: str) -> ShardSpec:
+        """Returns the part of the whole tensor that the checkpoint holds on this rank."""
+        shape, live = self.checkpoint[key].spec.shape, self._tensors[key]
+        return live.shard if isinstance(live, _Live) and live.shard else ShardSpec.all_of(shape)
+
+    def is_view_of(self, key: str, data: Tensor) -> bool:
+        """Tells whether the state dict's tensor would follow every change to `data`."""
+        live = self._tensors[key]
+        if not isinstance(live, _Live) or not live.data.layout is data.layout is torch.strided:
+            return False
+        return live.data.device == data.device and live.data.data_ptr() == data.data_ptr() != 0
+
+    def _use(self, tensors: dict[str, StoredTensor]) -> None:
+        self.pairing = replace(self.pairing, checkpoint=self.checkpoint.with_tensors(tensors))
+
+
+def _all_names(weights: Sequence[ModelTensor]) -> list[str]:
+    return [name for each in weights for name in each.all_names]
+
+
+def _count_matches(pairing: Pairing, weights: Sequence[ModelTensor]) -> int:
+    tensors = pairing.checkpoint.selection.tensors
+    return sum(
+        _whole_shape(tensors[key]) == weight.shard.whole
+        for weight in weights
+        if (key := pairing.key_of(weight.names[0])) and isinstance(weight.shard, ShardSpec)
+    )
+
+
+def _whole_shape(tensor: StoredTensor) -> tuple[int, ...] | None:
+    """Returns None for an unreadable tensor, which is an error only if it is compared."""
+    if isinstance(tensor, _Live) and tensor.shard:
+        return tensor.shard.whole
+    with contextlib.suppress(Unusable):
+        return tensor.spec.shape
+    return None
+
+
+def _recognise(value: object) -> StoredTensor | None:
+    """Describes a tensor of a state dict. Of a DTensor, it takes this rank's shard."""
+    if not isinstance(value, Tensor):
+        return None
+    data, shard = value, None
+    if (spread := internals.mesh_placement(value)) is not None:
+        data = internals.local_tensor(value)
+        try:
+            shard = ShardSpec.of(spread, data.shape)
+        except UnknownShardError as error:
+            return Unreadable(str(error))
+    stored = live_tensor(data)
+    return stored and _Live(subclasses.without_wrapper(data), stored, shard)
+
 
 IGNORED = "matched by ignore="
 TRANSIENT = "non-persistent buffer"
@@ -129,3 +274,70 @@ def _by_expert(
                 place = common.within(region)
                 shard = ShardSpec.of_box(Box(place.offset[1:], place.size[1:]), region.size[1:])
                 yield replace(expert, data=values[common.within(box).slices][0], shard=shard)
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    """The weights of one shape that only the model names, and those that only the file does."""
+
+    held: dict[str, list[ModelTensor]]
+    """This rank's pieces of each weight, by name."""
+    keys: list[str]
+
+
+class Renames(NamedTuple):
+    """The leftovers that were found to be equal."""
+
+    names: dict[str, str]
+    """The model's name for each key."""
+    unproven: list[str]
+    """The names that had several keys to choose from, so that a swap would not be seen."""
+
+
+Matcher = Callable[[Leftovers], Mapping[str, Sequence[str]]]
+"""Returns, for each of the model's names, the keys whose values it holds."""
+
+
+def leftovers(paired: RankPairs, reference: Reference) -> list[Leftovers]:
+    """Groups the unpaired weights by shape, for each shape that both sides have left over."""
+    held: dict[tuple[int, ...], dict[str, list[ModelTensor]]] = defaultdict(dict)
+    for tensor in (each.tensor for each in paired.pairs if each.skip_reason == ABSENT):
+        if isinstance(tensor.shard, ShardSpec) and not is_state(name := tensor.names[0]):
+            held[tensor.shard.whole].setdefault(name, []).append(tensor)
+    keys = defaultdict(list)
+    for key in (key for key in paired.spare if held and not is_state(key)):
+        keys[reference.shard(key).whole].append(key)
+    return [Leftovers(held[shape], keys[shape]) for shape in held if shape in keys]
+
+
+def by_values(found: Sequence[Leftovers], equal_keys: Matcher) -> Renames:
+    """Pairs each leftover weight with a key that has its values."""
+    renames = Renames({}, [])
+    for group in (part for each in found for part in _by_common_words(each)):
+        # An empty shard equals every key, so it chooses last.
+        for name, keys in sorted(equal_keys(group).items(), key=lambda item: len(item[1])):
+            if key := next((key for key in keys if key not in renames.names), None):
+                renames.names[key] = name
+                renames.unproven.extend([name] * (len(group.keys) > 1))
+    return renames
+
+
+def _by_common_words(group: Leftovers) -> Iterator[Leftovers]:
+    """Splits a group by the words that both sides use, so layer 0 is not paired with layer 1."""
+    ours, theirs = (
+        {w for name in side for w in name.split(".")} for side in (group.held, group.keys)
+    )
+    common = ours & theirs
+
+    def words(name: str) -> tuple[str, ...]:
+        return tuple(word for word in name.split(".") if word in common or word.isdecimal())
+
+    if not Counter(map(words, group.held)) <= Counter(map(words, group.keys)):
+        yield group
+        return
+    parts: dict[tuple[str, ...], Leftovers] = defaultdict(lambda: Leftovers({}, []))
+    for name, pieces in group.held.items():
+        parts[words(name)].held[name] = pieces
+    for key in group.keys:
+        parts[words(key)].keys.append(key)
+    yield from (part for part in parts.values() if part.held)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ddpwatch.checkpoints.differences import Difference, DifferenceKind
 from ddpwatch.core.records import RankInfo
 from ddpwatch.core.report import Kind, Report
-from ddpwatch.core.state_names import is_state
+from ddpwatch.core.text import is_state
 
 # The checkpoint is side A of a difference, and the model side B.
 NOT_IN_MODEL, NOT_IN_CHECKPOINT = DifferenceKind.ONLY_IN_A, DifferenceKind.ONLY_IN_B

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ddpwatch.checkpoints.differences import Difference, DifferenceKind
-from ddpwatch.core.ranks import Ranks, group_ranks, ranks_of, spell
+from ddpwatch.core.ranks import Ranks, format_ranks, group_ranks, ranks_of
 from ddpwatch.core.report import (
     MIN_ELEMENTS,
     WEIGHTS,
@@ -16,8 +16,7 @@ from ddpwatch.core.report import (
     Status,
     Suspect,
 )
-from ddpwatch.core.state_names import is_state
-from ddpwatch.core.text import counted, listed, printable
+from ddpwatch.core.text import counted, is_state, listed, printable
 from ddpwatch.verdict import warnings
 from ddpwatch.verdict.report_builder import build_report, total_coverage, with_warnings
 from ddpwatch.verdict.results import Participants, Result
@@ -45,15 +44,17 @@ def answer(rank_answers: Sequence[RankAnswer]) -> JobAnswer:
     ):
         if len(rank_answers) == 1:
             return JobAnswer(unreadable=rank_answers[0].unreadable)
-        reasons = [f"{text} (on {spell(ranks)})" for text, ranks in unreadable.items()]
+        reasons = [f"{text} (on {format_ranks(ranks)})" for text, ranks in unreadable.items()]
         rest = [rank for ranks in list(unreadable.values())[_MAX_REASONS:] for rank in ranks]
-        reasons[_MAX_REASONS:] = [f"other trouble on {spell(rest)}"] if rest else []
+        reasons[_MAX_REASONS:] = [f"other trouble on {format_ranks(rest)}"] if rest else []
         return JobAnswer(unreadable="; ".join(reasons))
     if all(each.has_manifest for each in rank_answers):
         return JobAnswer()
     waiting = [each.rank for each in rank_answers if each.has_manifest]
     if waiting and any(each.result for each in rank_answers):
-        return JobAnswer(unreadable=f"only {spell(waiting)} got a manifest; give all ranks one")
+        return JobAnswer(
+            unreadable=f"only {format_ranks(waiting)} got a manifest; give all ranks one"
+        )
     return JobAnswer(_report(rank_answers))
 
 
@@ -152,7 +153,7 @@ def _index(difference: Difference) -> tuple[int, ...] | None:
 def _failures(rank_answers: Sequence[RankAnswer]) -> Iterator[str]:
     failures = group_ranks((each.rank, each.failure) for each in rank_answers if each.failure)
     for text, ranks in list(failures.items())[:_MAX_REASONS]:
-        yield f"{spell(ranks)} could not compare: {text}"
+        yield f"{format_ranks(ranks)} could not compare: {text}"
 
 
 def _notes(results: Mapping[int, RankResult], spare: Mapping[str, list[str]]) -> Iterator[str]:
@@ -317,7 +318,7 @@ def _single_element(case: _Results) -> Suspect | None:
     return Suspect(
         Cause.SINGLE_ELEMENT,
         f"Only element {list(change.index)} of {printable(first.name)} differs, on "
-        f"{spell(case.wrong)} ({host}).",
+        f"{format_ranks(case.wrong)} ({host}).",
         "Load again. If no code writes that element and the difference comes back, test that "
         "host's memory and its copy of the file.",
     )
@@ -352,7 +353,8 @@ def _some_ranks(case: _Results) -> Suspect | None:
         return None
     return Suspect(
         Cause.INITIAL_STATE,
-        f"The {case.source}'s values are on {spell(case.right)}, but not on {spell(case.wrong)}.",
+        f"The {case.source}'s values are on {format_ranks(case.right)}, but not on "
+        f"{format_ranks(case.wrong)}.",
         "Load on every rank, or before wrapping in DDP, which copies rank 0's weights only when it "
         "is built. FSDP does not copy them by default: there, load or seed all ranks alike. "
         "If you have just saved, the replicas differed and the file has only one.",

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ddpwatch.core.detail import TensorRows, TensorTable, WeightForm, pack_detail, pack_row
+from ddpwatch.core.fingerprint import Sums
 from ddpwatch.core.ranks import replicas_of
 from ddpwatch.core.records import (
     Channel,
@@ -16,7 +17,6 @@ from ddpwatch.core.records import (
     digest_of,
 )
 from ddpwatch.core.report import Kind
-from ddpwatch.core.sums import Sums
 
 
 def info_of(rank, group, every=1, joined=False):

@@ -14,8 +14,7 @@ from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
-from ddpwatch.core.context import MonitorContext, World
-from ddpwatch.core.diagnostics import Diagnostics
+from ddpwatch.core.context import Diagnostics, MonitorContext, World
 from ddpwatch.core.options import Options
 from ddpwatch.core.records import StepLabel
 from ddpwatch.exchange.thread import ExchangeLoop

@@ -6,9 +6,18 @@ import pytest
 
 from ddpwatch.core.options import Options
 from ddpwatch.core.ranks import replicas_of, shard_group_of
-from ddpwatch.core.records import Channel, CheckSummary, GroupInfo, digest_of
+from ddpwatch.core.records import (
+    Channel,
+    CheckSummary,
+    FaultyTensor,
+    GroupInfo,
+    LeftBy,
+    Reuse,
+    ShardFault,
+    UnitInfo,
+    digest_of,
+)
 from ddpwatch.core.report import Cause
-from ddpwatch.core.shard_faults import FaultyTensor, LeftBy, Reuse, ShardFault, UnitInfo
 from ddpwatch.exchange.coordinator.coordinator import Coordinator
 from ddpwatch.exchange.messages import Activity, DigestMessage, RankInfoMessage, frame, unframe
 from ddpwatch.exchange.timing import Timing

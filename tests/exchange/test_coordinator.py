@@ -2,8 +2,8 @@
 
 import pytest
 
+from ddpwatch.core.context import Stage
 from ddpwatch.core.detail import Detail
-from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.options import Options
 from ddpwatch.core.ranks import replicas_of
 from ddpwatch.exchange.coordinator.coordinator import Coordinator

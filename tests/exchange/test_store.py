@@ -4,8 +4,7 @@ import threading
 import pytest
 import torch.distributed as dist
 
-from ddpwatch.core.context import MonitorContext, World
-from ddpwatch.core.diagnostics import Diagnostics
+from ddpwatch.core.context import Diagnostics, MonitorContext, World
 from ddpwatch.core.options import Options
 from ddpwatch.exchange.endpoints import (
     KEPT_MESSAGES,
@@ -15,8 +14,7 @@ from ddpwatch.exchange.endpoints import (
     commit,
 )
 from ddpwatch.exchange.messages import CoordinatorMessage
-from ddpwatch.transport.rendezvous import RendezvousGuest, RendezvousHost
-from ddpwatch.transport.store import StoreClient
+from ddpwatch.transport.store import RendezvousGuest, RendezvousHost, StoreClient
 from tests import network
 
 

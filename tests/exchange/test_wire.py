@@ -5,7 +5,7 @@ import pytest
 
 from ddpwatch.core import codec
 from ddpwatch.core.detail import Detail, TensorRows, pack_detail
-from ddpwatch.core.ranks import from_runs, ranks_of, replicas_of, spell, to_runs
+from ddpwatch.core.ranks import format_ranks, from_runs, ranks_of, replicas_of, to_runs
 from ddpwatch.core.records import Channel, CheckSummary, GroupInfo, RankInfo, StepLabel, digest_of
 from ddpwatch.exchange.messages import (
     Activity,
@@ -90,8 +90,8 @@ def test_any_set_of_ranks_survives_as_runs():
     for _ in range(300):
         ranks = ranks_of(chance.sample(range(40), chance.randrange(40)))
         assert from_runs(to_runs(ranks)) == ranks
-    assert spell([0, 1, 2, 3, 8]) == "ranks 0-3, 8"
-    assert spell(range(0, 64, 8)) == "ranks 0, 8, ..., 56"
+    assert format_ranks([0, 1, 2, 3, 8]) == "ranks 0-3, 8"
+    assert format_ranks(range(0, 64, 8)) == "ranks 0, 8, ..., 56"
 
 
 def test_a_damaged_detail_is_refused():

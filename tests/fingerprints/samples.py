@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 
 from ddpwatch.fingerprints import Batch, Fingerprint, planner, reference
+from ddpwatch.fingerprints.reading import ChecksumTable
 from ddpwatch.fingerprints.spans import DTYPE_OF_FORMAT, Kernel, Poll, Spans
-from ddpwatch.fingerprints.tables import ChecksumTable
 
 DTYPES = [*DTYPE_OF_FORMAT.values(), torch.bool, torch.complex64, torch.complex128]
 VECTORISED = [torch.float32, torch.bfloat16, torch.float16]

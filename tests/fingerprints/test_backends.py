@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ddpwatch import _native
-from ddpwatch.core.sums import Sums
+from ddpwatch.core.fingerprint import Sums
 from ddpwatch.fingerprints import backends, cpu, fingerprint, prepare, self_test
 from ddpwatch.fingerprints.backends import Failure
 from ddpwatch.fingerprints.spans import Kernel

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ddpwatch.fingerprints import fingerprint, plain, start
-from ddpwatch.fingerprints.tables import ChecksumTable, start_checksums, start_fingerprints
+from ddpwatch.fingerprints.reading import ChecksumTable, start_checksums, start_fingerprints
 from tests.fingerprints import specification
 from tests.fingerprints.samples import DTYPES, normal, random_bits
 from tests.wrappers import Wrapper
@@ -45,7 +45,7 @@ def non_zero(batch):
 
 
 def test_a_long_list_is_read_in_pieces_with_the_same_result(monkeypatch):
-    monkeypatch.setattr("ddpwatch.fingerprints.tables._TENSORS_PER_READ", 2)
+    monkeypatch.setattr("ddpwatch.fingerprints.reading._TENSORS_PER_READ", 2)
     tensors = [
         normal(9),
         torch.zeros(9),

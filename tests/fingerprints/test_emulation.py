@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from ddpwatch.core.boxes import Box
+from ddpwatch.core.fingerprint import RECORD_BYTES
 from ddpwatch.core.step_history import NON_FINITE
-from ddpwatch.core.sums import RECORD_BYTES
 from ddpwatch.fingerprints import Pending, reference
 from ddpwatch.fingerprints.spans import FORMAT_OF_DTYPE, Spans
 from tests.fingerprints import cuts, driver

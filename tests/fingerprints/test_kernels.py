@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ddpwatch import _native
-from ddpwatch.core.sums import Sums
+from ddpwatch.core.fingerprint import Sums
 from ddpwatch.fingerprints import Pending, reference
 from ddpwatch.fingerprints.spans import DTYPE_OF_FORMAT, FORMAT_OF_DTYPE, Spans
 from tests.fingerprints.samples import SUITES, VECTORISED, assert_same, by_reference, normal

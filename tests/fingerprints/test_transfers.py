@@ -10,7 +10,7 @@ import torch
 
 from ddpwatch import _native
 from ddpwatch.fingerprints import cuda, fingerprint, planner, prepare, start
-from ddpwatch.fingerprints.pinned import Pool
+from ddpwatch.fingerprints.cuda import Pool
 from tests.fingerprints.samples import assert_same, normal
 
 STREAM = 0x5EED

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import ddpwatch
 from ddpwatch import fingerprints
-from ddpwatch.layout.adapters.fsdp2_unit import FSDP2Unit
+from ddpwatch.layout.adapters.fsdp2 import FSDP2Unit
 from tests.fsdp import jobs
 from tests.fsdp.jobs import Net, evaluate, fsdp1, fsdp2, mesh, tampering
 from tests.training import adam, train

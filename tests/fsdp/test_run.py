@@ -5,7 +5,8 @@ import os
 import pytest
 
 import ddpwatch
-from ddpwatch.launch import children, watcher
+from ddpwatch.launch import watcher
+from ddpwatch.launch.watcher import AttachMarker
 from tests.fsdp.jobs import evaluate, fsdp1, fsdp2
 from tests.jobs.parts import require_fully_shard
 from tests.ranks import run_ranks
@@ -14,7 +15,7 @@ from tests.training import adam, backward
 
 def _launched(rank, build):
     os.environ.update(DDPWATCH_ON_DIVERGENCE="raise", DDPWATCH_SCRAPE_WAIT="0")
-    watcher.arm(children.AttachMarker.fresh())
+    watcher.arm(AttachMarker.fresh())
     model = build()
     optimizer = adam(model)
     for step in range(1, 9):

@@ -9,7 +9,7 @@ import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import ddpwatch
-from ddpwatch.sampling.gather_readings import SlotReading
+from ddpwatch.sampling.gather_readings import SliceReading
 from tests.fsdp import jobs
 from tests.fsdp.jobs import Net, evaluate, fsdp1, fsdp2, mesh, shards_of
 from tests.training import adam, backward, inputs, train
@@ -146,7 +146,7 @@ def delivered_late(job, lag=lambda rank: rank):
 
     def late(rank, watch):
         polls = itertools.count()
-        with mock.patch.object(SlotReading, "done", lambda _: next(polls) > lag(rank)):
+        with mock.patch.object(SliceReading, "done", lambda _: next(polls) > lag(rank)):
             return job(rank, watch)
 
     return late

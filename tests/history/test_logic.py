@@ -9,7 +9,7 @@ import pytest
 from ddpwatch.core import codec
 from ddpwatch.core import step_history as row
 from ddpwatch.core.options import Options
-from ddpwatch.core.ranks import ReplicaGroup, ranks_of, replicas_of
+from ddpwatch.core.ranks import Group, ranks_of, replicas_of
 from ddpwatch.core.records import GroupInfo, RankInfo, SyncMechanism, digest_of
 from ddpwatch.core.step_history import (
     Anchor,
@@ -73,7 +73,7 @@ def dated(*counters):
 
 def at_the_end(counters, state=STATE):
     """Returns the result if it is a divergence."""
-    group = ReplicaGroup(KEY, ranks_of(range(len(counters))))
+    group = Group(KEY, ranks_of(range(len(counters))))
     info = RankInfo("", 100, groups=(GroupInfo(group, True, 1),))
     lasts = {rank: last_check(rank, info, each, GOOD, None) for rank, each in enumerate(counters)}
     comparison = LastComparison(lasts, dict.fromkeys(lasts, info), CONTEXT)
@@ -175,7 +175,7 @@ def test_few_ranks_of_a_large_job_send_their_histories():
 
 
 def test_no_history_is_sent_if_a_check_has_covered_the_last_step():
-    info = RankInfo("", 100, groups=(GroupInfo(ReplicaGroup(KEY, (0, 1)), True, 1),))
+    info = RankInfo("", 100, groups=(GroupInfo(Group(KEY, (0, 1)), True, 1),))
     last = last_check(0, info, counter_after(GOOD), GOOD, None)
     assert (last.step, last.digests, last.details) == (GOOD, (digest_of({}),), None)
 

@@ -8,7 +8,7 @@ import torch
 
 from ddpwatch.core.step_history import NON_FINITE, NON_ZERO, setting_value
 from ddpwatch.fingerprints import cuda, samples
-from ddpwatch.fingerprints.pinned import Pool
+from ddpwatch.fingerprints.cuda import Pool
 from ddpwatch.fingerprints.samples import Request, RowMemory
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import ddpwatch
-from ddpwatch.layout.model_tensors import matches
+from ddpwatch.layout.overrides import matches
 from tests.ranks import run_ranks
 from tests.training import DDP
 

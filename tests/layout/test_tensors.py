@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import ddpwatch
 from ddpwatch.layout import tensors
-from ddpwatch.layout.model_tensors import matches
+from ddpwatch.layout.overrides import matches
 from ddpwatch.layout.tensors import distinct, tensor_refs
 from tests.jobs.parts import require_fully_shard
 from tests.ranks import run_ranks

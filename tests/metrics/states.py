@@ -3,7 +3,7 @@
 import dataclasses
 import time
 
-from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.context import Stage
 from ddpwatch.core.ranks import ranks_of
 from ddpwatch.core.report import Cause, Finding, Host, Kind, Outlier, Report, Status
 from ddpwatch.outputs.state import MonitorState

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from ddpwatch.core import release
-from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.context import Stage
 from ddpwatch.core.ranks import ranks_of
 from ddpwatch.core.report import Cause, Finding, Kind, Status
 from ddpwatch.core.warnings import WarningCode

@@ -15,10 +15,10 @@ import pytest
 from prometheus_client import generate_latest
 
 from ddpwatch import alerting
-from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.context import Stage
 from ddpwatch.core.ranks import ranks_of
 from ddpwatch.core.report import Status
-from ddpwatch.outputs.metrics.registry import registry_of
+from ddpwatch.outputs.metrics.catalogue import registry_of
 from tests.metrics import states
 from tests.metrics.servers import program
 from tests.metrics.watched import Watched

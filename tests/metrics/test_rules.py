@@ -10,10 +10,10 @@ import pytest
 import yaml
 
 from ddpwatch import alerting
-from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.context import Stage
 from ddpwatch.core.ranks import ranks_of
 from ddpwatch.core.report import Status
-from ddpwatch.outputs.metrics.registry import registry_of
+from ddpwatch.outputs.metrics.catalogue import registry_of
 from tests.metrics import states
 from tests.metrics.servers import promtool
 

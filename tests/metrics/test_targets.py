@@ -6,14 +6,14 @@ import socket
 
 import pytest
 
-from ddpwatch.outputs.metrics import exporter, publisher, targets
+from ddpwatch.outputs.metrics import exporter, targets
 from tests.metrics import servers, states
 from tests.network import PATIENCE, Samples, free_port, scrape, until
 
 
 @pytest.fixture(autouse=True)
 def eager(monkeypatch):
-    monkeypatch.setattr(publisher, "ROUTINE_SECONDS", 0.05)
+    monkeypatch.setattr(targets, "ROUTINE_SECONDS", 0.05)
     monkeypatch.setattr(exporter, "CLOSE_SECONDS", PATIENCE)
 
 
@@ -72,7 +72,7 @@ def test_a_run_is_named_after_its_slurm_job(monkeypatch):
 
 
 def test_a_stalled_job_goes_on_exporting(watch, tmp_path, monkeypatch):
-    monkeypatch.setattr(publisher, "HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr(targets, "HEARTBEAT_SECONDS", 0.05)
     path = tmp_path / "job.prom"
     watch(states.checked(), port=None, textfile=path)
 
@@ -85,7 +85,7 @@ def test_a_stalled_job_goes_on_exporting(watch, tmp_path, monkeypatch):
 
 def test_checks_at_every_step_do_not_each_cost_a_push(watch, monkeypatch):
     monkeypatch.setattr(exporter, "ROUTINE_SECONDS", PATIENCE)
-    monkeypatch.setattr(publisher, "HEARTBEAT_SECONDS", PATIENCE)
+    monkeypatch.setattr(targets, "HEARTBEAT_SECONDS", PATIENCE)
     with servers.recorder() as (url, pushes):
         watched = watch(states.checked(), port=None, pushgateway=url)
         until(lambda: pushes, "the first push")

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ddpwatch.core.diagnostics import Diagnostics
+from ddpwatch.core.context import Diagnostics
 from ddpwatch.core.options import resolve
 from ddpwatch.outputs.metrics import Exporter
 from ddpwatch.outputs.metrics.targets import run_name

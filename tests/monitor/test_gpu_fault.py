@@ -70,10 +70,10 @@ def healthy_gpu(monkeypatch):
 )
 def test_a_failed_gpu_outweighs_whatever_a_read_gave(monkeypatch, healthy_gpu, failing, outcome):
     monkeypatch.setattr(torch.cuda, *failing)
-    with pytest.raises(faults.DeviceError, match=FAULT), faults.blaming([healthy_gpu]):
+    with pytest.raises(faults.DeviceError, match=FAULT), faults.raise_if_gpu_failed([healthy_gpu]):
         outcome()
 
 
 def test_an_error_on_a_healthy_gpu_stays_what_it_is(healthy_gpu):
-    with pytest.raises(KeyError), faults.blaming([healthy_gpu]):
+    with pytest.raises(KeyError), faults.raise_if_gpu_failed([healthy_gpu]):
         raise KeyError

@@ -13,7 +13,7 @@ from torch import nn
 import ddpwatch
 from ddpwatch.core import environment
 from ddpwatch.core.options import Options, resolve
-from ddpwatch.outputs.numbering import StepNumbering
+from ddpwatch.outputs.reporter import StepNumbering
 from tests.network import until
 from tests.ranks import run_ranks
 from tests.training import DDP, flip, network, sgd, train, wrapped

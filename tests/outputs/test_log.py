@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ddpwatch.core.diagnostics import Diagnostics
+from ddpwatch.core.context import Diagnostics
 from ddpwatch.core.log import log
 from ddpwatch.core.ranks import ranks_of
 from ddpwatch.core.report import Report, Status

@@ -10,7 +10,7 @@ import pytest
 
 from ddpwatch import Report, Status
 from ddpwatch.cli import main
-from ddpwatch.core.diagnostics import Diagnostics
+from ddpwatch.core.context import Diagnostics
 from ddpwatch.outputs.job_log import JobLog
 from ddpwatch.outputs.reporter import ReportFiles
 from ddpwatch.verdict.results import Verdict

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from ddpwatch.launch import children, watcher
+from ddpwatch.launch import watcher
+from ddpwatch.launch.watcher import AttachMarker
 from tests.fsdp import jobs
 from tests.ranks import run_ranks
 from tests.trainers.outcomes import follow_recipe
@@ -47,7 +48,7 @@ def by_the_recipe(heading, watch, **names):
 def as_under_the_launcher(train):
     """Runs `train`, which returns its optimizer, as `ddpwatch run` does. It must come last."""
     os.environ.update(DDPWATCH_EVERY="1", DDPWATCH_REPORT_DIR="none", DDPWATCH_SCRAPE_WAIT="0")
-    watcher.arm(children.AttachMarker.fresh())
+    watcher.arm(AttachMarker.fresh())
     kept, optimizer = train()
     monitor = vars(optimizer)["_ddpwatch_monitor"]
     monitor.flush()

@@ -15,7 +15,7 @@ from ddpwatch import fingerprints
 from ddpwatch.compat import internals
 from ddpwatch.compat.world import current_world
 from ddpwatch.trainers import TrainerSession
-from ddpwatch.transport.barrier import SaveBarrier
+from ddpwatch.transport.roll_call import SaveBarrier
 from tests import network, training
 from tests.network import until
 from tests.ranks import run_ranks

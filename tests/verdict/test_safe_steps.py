@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from ddpwatch.core.message import restart_advice
 from ddpwatch.core.ranks import ranks_of
-from ddpwatch.core.report import AWAITS_GATHER, Report, Status, Uncompared
+from ddpwatch.core.report import AWAITS_GATHER, Report, Status, Uncompared, restart_advice
 from ddpwatch.verdict.incidents import SafeSteps
 
 

@@ -65,7 +65,7 @@ def job(rank):
         seen["fault"] = attempt(model, "model.pt")
     with mock.patch(f"{COLLECTIVE}.answer", side_effect=KeyError("boom")):
         seen["fault in the verdict"] = attempt(model, "model.pt")
-    with mock.patch.multiple(COLLECTIVE, _MISMATCH_BUDGET=0, _MIN_MISMATCHES=2):
+    with mock.patch.multiple(COLLECTIVE, _DIFFERENCE_BUDGET=0, _MIN_DIFFERENCES=2):
         seen["over budget"] = attempt(Net(seed=1), "model.pt")
     return seen
 

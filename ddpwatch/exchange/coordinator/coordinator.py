@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.context import Stage
 from ddpwatch.core.last_check import LastCheck
 from ddpwatch.core.ranks import NOBODY, Ranks, group_ranks, ranks_of
 from ddpwatch.core.records import RankInfo

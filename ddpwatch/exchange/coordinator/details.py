@@ -4,8 +4,8 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ddpwatch.core.context import Stage
 from ddpwatch.core.detail import Detail
-from ddpwatch.core.diagnostics import Stage
 from ddpwatch.core.report import Status
 from ddpwatch.exchange.coordinator.matcher import MatchedCheck
 from ddpwatch.exchange.coordinator.membership import Membership

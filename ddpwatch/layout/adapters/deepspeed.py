@@ -12,12 +12,20 @@ from torch import Tensor, nn
 from ddpwatch.compat import internals
 from ddpwatch.compat.method_hooks import CallCounter
 from ddpwatch.compat.stacks import Master, OptimizerAdapter, Partitioning, Stack, UnknownStackError
-from ddpwatch.core.records import Reducer
-from ddpwatch.core.shard_faults import UnitInfo
+from ddpwatch.core.records import Reducer, UnitInfo
 from ddpwatch.core.text import bare_name
-from ddpwatch.layout.adapter import Claim, EngineAdapter, Excluded, ModelParallelism, OwnedTensor
+from ddpwatch.layout.adapter import (
+    Claim,
+    EngineAdapter,
+    Excluded,
+    GatheredTensor,
+    ModelParallelism,
+    Origin,
+    OwnedTensor,
+    Pass,
+    Unit,
+)
 from ddpwatch.layout.shards import ShardSpec, UnknownShardError
-from ddpwatch.layout.units import GatheredTensor, Origin, Pass, Unit
 
 DEEPSPEED = Stack("DeepSpeed", "deepspeed", oldest_tested=(0, 16), newest_tested=(0, 20))
 

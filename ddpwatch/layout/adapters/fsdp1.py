@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from ddpwatch.compat import internals
 from ddpwatch.core.records import Reducer
 from ddpwatch.core.report import Kind
-from ddpwatch.layout.adapter import Adapter, Claim, OwnedTensor
+from ddpwatch.layout.adapter import Adapter, Claim, GatheredTensor, Origin, OwnedTensor, Pass, Unit
 from ddpwatch.layout.shards import ShardSpec
-from ddpwatch.layout.units import GatheredTensor, Origin, Pass, Unit
 
 # An enum's member is slow to look up.
 _FORWARD, _BACKWARD, _SHARDS, _KEPT = Pass.FORWARD, Pass.BACKWARD, Origin.SHARDS, Origin.KEPT

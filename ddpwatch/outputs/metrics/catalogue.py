@@ -1,17 +1,26 @@
-"""Every metric, as a function of a monitor's state. docs/metrics.md lists them for users."""
+"""Every metric, as a function of a monitor's state. docs/alerting.md lists them for users."""
 
 import heapq
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from prometheus_client import CollectorRegistry, Metric
+from prometheus_client.registry import Collector
 
 from ddpwatch.core import release
-from ddpwatch.core.diagnostics import Stage
-from ddpwatch.core.message import shown_first_bad_step, shown_safe_step
-from ddpwatch.core.report import WEIGHTS, Cause, Finding, Report, Status
+from ddpwatch.core.context import Stage
+from ddpwatch.core.report import (
+    WEIGHTS,
+    Cause,
+    Finding,
+    Report,
+    Status,
+    shown_first_bad_step,
+    shown_safe_step,
+)
 from ddpwatch.core.text import printable
 from ddpwatch.core.warnings import WarningCode
 from ddpwatch.outputs.state import MonitorState
@@ -345,3 +354,37 @@ def flat(state: MonitorState) -> dict[str, float]:
         for family in FIXED
         for labels, value in family.samples(state)
     }
+
+
+Labelled = tuple[Mapping[str, str], MonitorState]
+"""The labels that tell a monitor from others, and its state."""
+
+
+@dataclass(eq=False)
+class _Collected(Collector):
+    """A collector of metrics that were computed beforehand."""
+
+    metrics: list[Metric]
+
+    def collect(self) -> Iterator[Metric]:
+        return iter(self.metrics)
+
+
+def _metrics(monitors: Sequence[Labelled]) -> Iterator[Metric]:
+    for family in FAMILIES:
+        name = f"ddpwatch_{family.name}"
+        kind = "counter" if name.endswith("_total") else "gauge"
+        metric = Metric(name.removesuffix("_total"), family.help, kind)
+        for identity, state in monitors:
+            for values, number in family.samples(state):
+                labels = dict(zip(family.labels, values, strict=True))
+                metric.add_sample(name, {**identity, **labels}, float(number))
+        if metric.samples:
+            yield metric
+
+
+def registry_of(monitors: Sequence[Labelled]) -> CollectorRegistry:
+    """Returns the metrics in a registry of their own, apart from the application's."""
+    registry = CollectorRegistry(auto_describe=True)
+    registry.register(_Collected(list(_metrics(monitors))))
+    return registry

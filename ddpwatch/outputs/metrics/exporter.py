@@ -7,13 +7,13 @@ import threading
 import time
 from concurrent.futures import Future
 
-from ddpwatch.core.diagnostics import Diagnostics, Stage
+from ddpwatch.core.context import Diagnostics, Stage
 from ddpwatch.core.options import Options
 from ddpwatch.core.task_thread import TaskThread
 from ddpwatch.core.text import printable
 from ddpwatch.outputs.metrics import server, targets
-from ddpwatch.outputs.metrics.publisher import ROUTINE_SECONDS, URGENT_SECONDS, Publisher
 from ddpwatch.outputs.metrics.server import IncidentState, incident_state_of
+from ddpwatch.outputs.metrics.targets import ROUTINE_SECONDS, URGENT_SECONDS, Publisher
 from ddpwatch.outputs.state import MonitorState, ReadState
 
 FIRST_SCRAPE_SECONDS = 1.5

@@ -18,8 +18,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
-from ddpwatch.core.diagnostics import Diagnostics, Stage
-from ddpwatch.outputs.metrics.registry import registry_of
+from ddpwatch.core.context import Diagnostics, Stage
+from ddpwatch.outputs.metrics.catalogue import registry_of
 from ddpwatch.outputs.state import MonitorState, ReadState
 
 MAX_CONNECTIONS = 16

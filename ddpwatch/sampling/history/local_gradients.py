@@ -21,11 +21,11 @@ from ddpwatch.core import step_history as row
 from ddpwatch.core.records import BATCH_STEPS
 from ddpwatch.fingerprints import Pending
 from ddpwatch.fingerprints.samples import Request, RowMemory
+from ddpwatch.layout.adapter import Unit
 from ddpwatch.layout.overrides import replicas_of_group
 from ddpwatch.layout.shard_planner import PlannedUnit
 from ddpwatch.layout.tensors import TensorRef, shape_of
 from ddpwatch.layout.tracker import keeps_hooks
-from ddpwatch.layout.units import Unit
 from ddpwatch.sampling.backward import GradientHooks
 from ddpwatch.sampling.history.plan import Parameters, is_embedding
 

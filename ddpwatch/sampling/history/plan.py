@@ -211,8 +211,8 @@ class HistoryPlanner:
     def _updated(self) -> Iterator[tuple[_Group | None, int, str]]:
         live, layout = self._live, self._live.layout
         for entry in layout.entries:
-            if entry.slot is not None and not entry.master:
-                group = self._group_of.get(id(live.parameters[entry.slot]))
+            if entry.optimizer_index is not None and not entry.master:
+                group = self._group_of.get(id(live.parameters[entry.optimizer_index]))
                 yield from (
                     (group, e.replicas.key, e.alias or entry.name) for e in entry.replications
                 )

@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 
 from ddpwatch import fingerprints
 from ddpwatch.compat.stacks import UnknownStackError
+from ddpwatch.core.context import Stage
 from ddpwatch.core.detail import TensorRows, TensorTable, WeightForm, pack_row
-from ddpwatch.core.diagnostics import Stage
-from ddpwatch.core.ranks import ReplicaGroup
+from ddpwatch.core.fingerprint import RECORD_BYTES
+from ddpwatch.core.ranks import Group
 from ddpwatch.core.records import Channel, SyncMechanism
 from ddpwatch.core.report import Kind
-from ddpwatch.core.sums import RECORD_BYTES
 from ddpwatch.core.warnings import JobWarning, WarningCode
 from ddpwatch.fingerprints.spans import Batch
 from ddpwatch.layout.shard_planner import PlannedUnit, gathers_unread
-from ddpwatch.sampling.gather_readings import CopyReading, CopyRow, SlotReading, faults_of
+from ddpwatch.sampling.gather_readings import CopyReading, CopyRow, SliceReading, faults_of
 from ddpwatch.sampling.probe import (
     CheckReadings,
     CheckRequest,
@@ -47,10 +47,10 @@ _Row = tuple[CopyRow, Batch, int]
 class _Alarm(ProbeResult):
     """Faults that a rank has found between two checks."""
 
-    slots: Sequence[SlotReading]
+    slices: Sequence[SliceReading]
 
     def add_to(self, check: CheckReadings) -> None:
-        check.faults += faults_of(self.slots)
+        check.faults += faults_of(self.slices)
 
 
 @dataclass(frozen=True)
@@ -61,23 +61,23 @@ class _GatherResult(ProbeResult):
     """The weights as they were before the step's own all-gather made them equal."""
     copies: Sequence[CopyReading] | None = ()
     """None if the check was not foreseen, or follows no pass."""
-    slots: Sequence[SlotReading] = ()
-    counts: Mapping[ReplicaGroup, int] = field(default_factory=dict)
+    slices: Sequence[SliceReading] = ()
+    counts: Mapping[Group, int] = field(default_factory=dict)
     """How many gathers each shard group has made since attach."""
     obstacle: str | None = None
     """Why some gathers could not be read."""
     if_misread: str | None = None
-    """The obstacle, should one of `slots` be misread. A GPU may not have delivered them yet."""
+    """The obstacle, should one of `slices` be misread. A GPU may not have delivered them yet."""
 
     def done(self) -> bool:
         copies = all(each.read.done() for each in self.copies or ())
-        return copies and all(each.done() for each in self.slots)
+        return copies and all(each.done() for each in self.slices)
 
     def add_to(self, check: CheckReadings) -> None:
-        misread = any(each.is_misread() for each in self.slots)
+        misread = any(each.is_misread() for each in self.slices)
         copies, by_group = (
             () if misread else self.copies,
-            defaultdict[ReplicaGroup, list[_Row]](list),
+            defaultdict[Group, list[_Row]](list),
         )
         for copy in (*(copies or ()), *self.before_step):
             batch = copy.read.result()
@@ -90,15 +90,15 @@ class _GatherResult(ProbeResult):
         read = itertools.chain(*by_group.values())
         hashes = {row.name: batch.hashes[at] for row, batch, at in read}
         check.gathered = None if copies is None else hashes
-        check.faults += faults_of(self.slots)
-        check.non_finite_early = any(each.has_non_finite_shard() for each in self.slots)
+        check.faults += faults_of(self.slices)
+        check.non_finite_early = any(each.has_non_finite_shard() for each in self.slices)
         if obstacle := self.if_misread if misread else self.obstacle:
             check.warnings.append(
                 JobWarning(WarningCode.NOT_FULLY_CHECKED, gathers_unread(obstacle))
             )
 
 
-def _readings(group: ReplicaGroup, rows: Sequence[_Row], gathers: int) -> list[Reading]:
+def _readings(group: Group, rows: Sequence[_Row], gathers: int) -> list[Reading]:
     keys = token("\0".join(row.key for row, *_ in rows)) | 1 if rows else 0
     weights = fold([gathers, *(batch.hashes[at] for _, batch, at in rows)])
     return [
@@ -152,7 +152,7 @@ class GatherProbe(Probe):
             self._stand_down(_explain(misread.planned, _MISREAD))
         if self._stood_down:
             return _GatherResult(before_step, obstacle=self._stood_down)
-        shared, counts = self._shared, Counter[ReplicaGroup]()
+        shared, counts = self._shared, Counter[Group]()
         for watch in self._watches.values():
             counts[watch.planned.group] += watch.gathers
         self._alarmed = False
@@ -161,7 +161,7 @@ class GatherProbe(Probe):
         copies = list(shared.copies) if foreseen and not request.between_steps else None
         if_misread = _explain(self._units[0], _MISREAD) if self._units else None
         obstacle = self._take_obstacle(unseen=copies == [])
-        return _GatherResult(before_step, copies, self._take_slots(), counts, obstacle, if_misread)
+        return _GatherResult(before_step, copies, self._take_slices(), counts, obstacle, if_misread)
 
     def take_alarm(self, seconds: float = 0.0) -> tuple[int, ProbeResult] | None:
         """It gives one alarm at most between two checks. Later faults go with the next check."""
@@ -256,7 +256,7 @@ class GatherProbe(Probe):
         return next(filter(None, obstacles), None)
 
     def _alarm(self) -> tuple[int, ProbeResult]:
-        found: list[SlotReading] = []
+        found: list[SliceReading] = []
         for watch in self._watches.values():
             watch.judge()
             found += filter(None, [watch.faulty])
@@ -264,13 +264,13 @@ class GatherProbe(Probe):
         self._alarmed = True
         return max([self._counter.steps, *(reading.step for reading in found)]), _Alarm(found)
 
-    def _take_slots(self) -> list[SlotReading]:
-        slots: list[SlotReading] = []
+    def _take_slices(self) -> list[SliceReading]:
+        slices: list[SliceReading] = []
         for watch in self._watches.values():
-            slots += filter(None, [watch.faulty, *watch.readings])
+            slices += filter(None, [watch.faulty, *watch.readings])
             watch.faulty, watch.readings = None, []
         self._shared.unjudged.clear()
-        return slots
+        return slices
 
 
 def _explain(planned: PlannedUnit, problem: str) -> str:

@@ -13,7 +13,7 @@ import torch
 from ddpwatch._native import SampleReader
 from ddpwatch.compat import internals
 from ddpwatch.core import step_history as row
-from ddpwatch.core.diagnostics import Stage
+from ddpwatch.core.context import Stage
 from ddpwatch.core.records import BATCH_STEPS, BatchSign, Channel, StepLabel
 from ddpwatch.fingerprints import Pending
 from ddpwatch.fingerprints.samples import Request, RowMemory, works_on

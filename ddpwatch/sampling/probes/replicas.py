@@ -10,14 +10,14 @@ from typing import Any
 
 from ddpwatch.core import hyperparameters
 from ddpwatch.core.detail import TOKEN, ChannelValues, TensorRows, TensorTable, WeightForm, pack_row
+from ddpwatch.core.fingerprint import RECORD_BYTES
 from ddpwatch.core.hyperparameters import NamedValue
 from ddpwatch.core.records import Channel, Reducer
 from ddpwatch.core.report import Kind
-from ddpwatch.core.sums import RECORD_BYTES
 from ddpwatch.core.text import listed, printable
 from ddpwatch.core.warnings import JobWarning
 from ddpwatch.fingerprints.plain import LAZY
-from ddpwatch.fingerprints.tables import PendingFingerprints, start_fingerprints
+from ddpwatch.fingerprints.reading import PendingFingerprints, start_fingerprints
 from ddpwatch.layout.entries import Layout
 from ddpwatch.sampling.inputs import Inputs, named_values
 from ddpwatch.sampling.probe import (
@@ -63,16 +63,16 @@ class _ReplicaResult(ProbeResult):
         for part in check.compared.parts:
             reading = functools.partial(Reading, part.info.group)
             hashes = [part.buffers_token, *map(weights.hashes.__getitem__, part.positions)]
-            optimizer = fold([exact_settings, *map(state.__getitem__, part.slots)])
-            own = tables.settings_of(part.slots)
+            optimizer = fold([exact_settings, *map(state.__getitem__, part.indices)])
+            own = tables.settings_of(part.indices)
             check.readings += [
                 reading(Channel.TENSORS, part.parameters_token),
                 reading(Channel.WEIGHTS, fold(hashes), tensors=functools.partial(self._rows, part)),
                 reading(Channel.OPTIMIZER, optimizer, [ChannelValues(Channel.OPTIMIZER, settings)]),
                 reading(Channel.SETTINGS, values_hash(own), [ChannelValues(Channel.SETTINGS, own)]),
             ]
-            if any(map(gradients.non_zero.__getitem__, part.slots)):
-                checksums = map(gradients.values.__getitem__, part.slots)
+            if any(map(gradients.non_zero.__getitem__, part.indices)):
+                checksums = map(gradients.values.__getitem__, part.indices)
                 check.readings.append(reading(Channel.GRADIENTS, fold(checksums)))
 
     def _warn_of_unreadable(self, check: CheckReadings) -> Iterator[JobWarning]:
@@ -93,10 +93,12 @@ class _ReplicaResult(ProbeResult):
     def _rows(self, part: GroupTensors) -> TensorRows:
         entries, weights, tables = self._layout.entries, self._weights.result(), self._tables
         entering, gradients, state = tables.entering(), tables.gradients(), tables.state()
-        slots = [-1 if (slot := entries[at].slot) is None else slot for at in part.positions]
+        indices = [
+            -1 if (index := entries[at].optimizer_index) is None else index for at in part.positions
+        ]
         forms: dict[tuple[Any, ...], int] = {}
         numbers = []
-        for position, slot, link in zip(part.positions, slots, part.links, strict=True):
+        for position, index, link in zip(part.positions, indices, part.links, strict=True):
             entry = entries[position]
             form = (  # The fields of a WeightForm, which takes ten times as long to make.
                 entry.kind,
@@ -105,16 +107,16 @@ class _ReplicaResult(ProbeResult):
                 link.sync,
                 link.inferred,
                 entry.persistent,
-                slot >= 0,
+                index >= 0,
                 link.reducer,
                 entry.packing,
                 entry.whole_bytes if len(entry.replications) == 1 else 0,
                 position not in weights.unreadable,
                 entering.seen[position] == 1,
-                gradients.seen[slot] == 1,
-                slot in gradients.sums,
-                state.names[slot],
-                slot in state.hidden,
+                gradients.seen[index] == 1,
+                index in gradients.sums,
+                state.names[index],
+                index in state.hidden,
             )
             numbers.append(forms.setdefault(form, len(forms)))
         names = [entries[position].name for position in part.positions]
@@ -130,11 +132,11 @@ class _ReplicaResult(ProbeResult):
         rows = (
             pack_row(
                 number,
-                (weights.hashes[position], entering.values[position], gradients.values[slot]),
-                weights.record(position) + gradients.sums.get(slot, b""),
-                state.tokens[slot],
+                (weights.hashes[position], entering.values[position], gradients.values[index]),
+                weights.record(position) + gradients.sums.get(index, b""),
+                state.tokens[index],
             )
-            for position, slot, number in zip(part.positions, slots, numbers, strict=True)
+            for position, index, number in zip(part.positions, indices, numbers, strict=True)
         )
         return TensorRows(table, rows, sum(table.forms[number].row_bytes for number in numbers))
 
@@ -146,7 +148,7 @@ class _ReplicaResult(ProbeResult):
 
 
 class _Column:
-    """A checksum for each slot or position. Dicts would take ten times the memory."""
+    """A checksum for each index or position. Dicts would take ten times the memory."""
 
     def __init__(self, size: int) -> None:
         self.values = array.array("Q", bytes(8 * size))
@@ -158,7 +160,7 @@ class _Column:
 
 
 class _GradientColumn(_Column):
-    """The checksum is 0 where a slot was looked at and had no gradient."""
+    """The checksum is 0 where a index was looked at and had no gradient."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
@@ -168,7 +170,7 @@ class _GradientColumn(_Column):
 
 
 class _StateTable:
-    """The optimizers' state, by slot."""
+    """The optimizers' state, by index."""
 
     def __init__(self, size: int) -> None:
         self.names: list[tuple[str, ...] | None] = [None] * size
@@ -185,7 +187,7 @@ class _InputTables:
 
     def __init__(self, parts: Sequence[Inputs], entries: int) -> None:
         self._parts = parts
-        self._size = entries + 1  # The last place stays empty, for entries without a slot.
+        self._size = entries + 1  # The last place stays empty, for entries without a index.
 
     @functools.cached_property
     def all_settings(self) -> tuple[NamedValue, ...]:
@@ -195,12 +197,12 @@ class _InputTables:
             for group, name, value, text in named_values(part.hyperparameters)
         )
 
-    def settings_of(self, slots: Iterable[int]) -> tuple[NamedValue, ...]:
+    def settings_of(self, indices: Iterable[int]) -> tuple[NamedValue, ...]:
         """Returns the hyperparameters that may change the update of these parameters."""
-        wanted, prefixes = set(slots), list[str]()
+        wanted, prefixes = set(indices), list[str]()
         for part in self._parts:
-            pairs = zip(part.slots, part.slot_groups, strict=True)
-            groups = {group for slot, group in pairs if slot in wanted and group >= 0}
+            pairs = zip(part.indices, part.group_numbers, strict=True)
+            groups = {group for index, group in pairs if index in wanted and group >= 0}
             prefixes += (f"{part.groups[group]}." for group in groups)
         own = tuple(prefixes)
         return tuple(
@@ -218,16 +220,16 @@ class _InputTables:
         column = _GradientColumn(self._size)
         for read in (part.gradients for part in self._parts if part.gradients):
             found, batch = read.tensors.result(), read.fingerprints.result()
-            column.fill(read.slots, itertools.repeat(0))
+            column.fill(read.indices, itertools.repeat(0))
             column.fill(read.present, found.values)
             column.fill(read.measured, batch.hashes)
-            for slot in itertools.compress(read.present, found.non_zero):
-                column.non_zero[slot] = 1
-            for index, slot in enumerate(read.measured):
-                if fingerprint := batch[index]:
-                    start = index * RECORD_BYTES
-                    column.sums[slot] = batch.records[start : start + RECORD_BYTES]
-                    column.non_zero[slot] = fingerprint.norm() > 0
+            for index in itertools.compress(read.present, found.non_zero):
+                column.non_zero[index] = 1
+            for at, index in enumerate(read.measured):
+                if fingerprint := batch[at]:
+                    start = at * RECORD_BYTES
+                    column.sums[index] = batch.records[start : start + RECORD_BYTES]
+                    column.non_zero[index] = fingerprint.norm() > 0
         return column
 
     def state_sums(self) -> Sequence[int]:
@@ -235,9 +237,9 @@ class _InputTables:
         sums = _Column(self._size).values
         for state in (part.state for part in self._parts if part.state):
             tensors = zip(state.owners, state.tensors.result().values, strict=True)
-            scalars = ((slot, token(name + text)) for slot, name, text in state.scalars)
-            for slot, value in itertools.chain(tensors, scalars):
-                sums[slot] = (sums[slot] + value) % 2**64
+            scalars = ((index, token(name + text)) for index, name, text in state.scalars)
+            for index, value in itertools.chain(tensors, scalars):
+                sums[index] = (sums[index] + value) % 2**64
         return sums
 
     def state(self) -> _StateTable:
@@ -245,13 +247,13 @@ class _InputTables:
         for part in self._parts:
             if part.state is None:
                 continue
-            for slot in part.slots:
-                table.names[slot], table.tokens[slot] = (), b""
-            table.hidden.update(part.slots if part.hides_state else part.state.paged)
-            for slot, name, value, text in named_values(part.state):
-                names = (*(table.names[slot] or ()), name)
-                table.names[slot] = shared.setdefault(names, names)
-                table.tokens[slot] += TOKEN.pack(value)
+            for index in part.indices:
+                table.names[index], table.tokens[index] = (), b""
+            table.hidden.update(part.indices if part.hides_state else part.state.paged)
+            for index, name, value, text in named_values(part.state):
+                names = (*(table.names[index] or ()), name)
+                table.names[index] = shared.setdefault(names, names)
+                table.tokens[index] += TOKEN.pack(value)
                 if text:
                     table.texts[value] = text
         return table

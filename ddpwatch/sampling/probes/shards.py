@@ -18,10 +18,9 @@ from ddpwatch.core import hyperparameters
 from ddpwatch.core.detail import ChannelValues
 from ddpwatch.core.fingerprint import Fingerprint, relative_distance, unravel
 from ddpwatch.core.hyperparameters import NamedValue
-from ddpwatch.core.ranks import ReplicaGroup
-from ddpwatch.core.records import Channel
+from ddpwatch.core.ranks import Group
+from ddpwatch.core.records import Channel, FaultyTensor, ShardFault
 from ddpwatch.core.report import MIN_ELEMENTS, Cause
-from ddpwatch.core.shard_faults import FaultyTensor, ShardFault
 from ddpwatch.core.warnings import SHARDS_ONLY, JobWarning
 from ddpwatch.fingerprints.spans import Pending
 from ddpwatch.layout.entries import ShardInfo
@@ -92,9 +91,9 @@ class _ShardResult(ProbeResult):
             "compared: that takes a gather, which only a monitor's periodic checks see",
         )
 
-    def _updates(self) -> dict[ReplicaGroup, list[ChannelValues]]:
+    def _updates(self) -> dict[Group, list[ChannelValues]]:
         """Returns each group's hyperparameters. Shards that are updated alike share one entry."""
-        found: dict[ReplicaGroup, list[ChannelValues]] = defaultdict(list)
+        found: dict[Group, list[ChannelValues]] = defaultdict(list)
         for inputs in self._inputs:
             if inputs.shards is None:
                 continue
@@ -103,7 +102,7 @@ class _ShardResult(ProbeResult):
                 named = NamedValue(f"{inputs.groups[number]}.{name}", value, text)
                 values[number] += [named] * hyperparameters.matters(named)
             steps = _by_owner(inputs.shards.steps)
-            alike: dict[tuple[ReplicaGroup, int, NamedValue | None, bool], list[str]] = {}
+            alike: dict[tuple[Group, int, NamedValue | None, bool], list[str]] = {}
             for at, number in inputs.shards.groups.items():
                 shard = self._layout.shards[at]
                 key = shard.holders, number, steps.get(at), bool(shard.tensor.replications)
