@@ -355,7 +355,8 @@ class _Comparison:
         findings = alarming or tuple(each.finding for each in differences)
         read = [bool(each) for each in check.hashes(Channel.TENSORS).values()]
         if suspects := diagnose(case).proven:
-            counts = [step_counts(check)] if case.counts and not case.state_counts else []
+            in_state = case.differing(Channel.OPTIMIZER, Kind.OPTIMIZER_STATE)
+            counts = [step_counts(check)] if case.counts and not in_state else []
             values = (*itertools.chain(*case.values.values()), *counts)
             outliers = outliers_of(alarming or values)
             self.result = replace(self.result, status=Status.DIVERGED, suspects=suspects)

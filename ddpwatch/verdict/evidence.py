@@ -95,12 +95,7 @@ class Evidence:
 
     @property
     def hyperparameters(self) -> list[Finding]:
-        return self._of_optimizer(Kind.HYPERPARAMETER)
-
-    @property
-    def state_counts(self) -> list[Finding]:
-        """The step counts in the state of shards, where they differ."""
-        return self._of_optimizer(Kind.OPTIMIZER_STATE)
+        return self.differing(Channel.OPTIMIZER)
 
     @property
     def step_name(self) -> str:
@@ -119,5 +114,6 @@ class Evidence:
     def with_bad_gradient(self, *mechanisms: SyncMechanism) -> list[TensorEvidence]:
         return [t for t in self.tensors if t.inputs.gradient and t.form.sync in mechanisms]
 
-    def _of_optimizer(self, kind: Kind) -> list[Finding]:
-        return [each for each in self.values.get(Channel.OPTIMIZER, ()) if each.kind is kind]
+    def differing(self, channel: Channel, kind: Kind = Kind.HYPERPARAMETER) -> list[Finding]:
+        """Returns the channel's named values that differ. Step counts are OPTIMIZER_STATE."""
+        return [finding for finding in self.values.get(channel, ()) if finding.kind is kind]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ddpwatch.core.ranks import format_ranks
-from ddpwatch.core.records import LeftBy, Reuse, SyncMechanism, UnitInfo
+from ddpwatch.core.records import Channel, LeftBy, Reuse, SyncMechanism, UnitInfo
 from ddpwatch.core.report import MASTER, MIN_ELEMENTS, Cause, Finding, Kind, Suspect
 from ddpwatch.core.text import counted, listed, printable
 from ddpwatch.verdict import rounding
@@ -153,10 +153,10 @@ def _skipped_step(case: Evidence) -> Match | None:
 
 @rule(Cause.SKIPPED_STEP)
 def _unequal_counts_in_state(case: Evidence) -> Match | None:
-    if not case.state_counts:
+    if not (counts := case.differing(Channel.OPTIMIZER, Kind.OPTIMIZER_STATE)):
         return None
     return Match(
-        f"The optimizer's {describe_values(case.state_counts[:1])}, which hold its shards.",
+        f"The optimizer's {describe_values(counts[:1])}, which hold its shards.",
         f"{_SKIP_TOGETHER}, and under FSDP1 use ShardedGradScaler. Load or reset the optimizer's "
         "state on every rank.",
     )
