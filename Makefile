@@ -15,8 +15,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/ddpwatch demo
 
+# Files are handed out in the order that tests/conftest.py gives them.
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses=$(JOBS) --maxprocesses=8 --dist=loadfile
+	$(BIN)/pytest --numprocesses=$(JOBS) --maxprocesses=8 --dist=loadfile --no-loadscope-reorder
 
 test-extended: .venv/installed-dev
 	$(BIN)/pytest -m extended
