@@ -17,6 +17,8 @@ _NOT_OPTIONS = ("DISABLE", "RUN", "KERNEL", "CUDA", "WERROR")
 _SERVICE_NAME = re.compile(r"_SERVICE_(HOST|PORT)(_|$)|_PORT_\d+_(TCP|UDP|SCTP)(_|$)")
 _SERVICE_VALUE = re.compile(r"(tcp|udp|sctp)://")
 
+DISABLED_NOTICE = "disabled by DDPWATCH_DISABLE, so nothing is checked"
+
 
 def text(name: str, environ: Mapping[str, str] = os.environ) -> str:
     """The value of DDPWATCH_`name`. Empty if it is not set, or not meant for ddpwatch."""
@@ -59,9 +61,6 @@ def _describes_service(name: str, value: str) -> bool:
     return bool(
         _SERVICE_NAME.search(name) or (name.endswith("_PORT") and _SERVICE_VALUE.match(value))
     )
-
-
-DISABLED_NOTICE = "disabled by DDPWATCH_DISABLE, so nothing is checked"
 
 
 @functools.cache

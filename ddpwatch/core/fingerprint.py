@@ -21,6 +21,10 @@ RECORD_BYTES = _RECORD.size
 EXACT_BYTES = RECORD_BYTES - 8 * BUCKETS
 """All but the sketch, whose last bits depend on the order of summation."""
 
+FORMAT = 1
+"""Changes whenever the same tensor would get other numbers, or they would be packed otherwise."""
+_PACKED = struct.Struct(f"<BB3Q{UNIT_BYTES}s{BUCKETS}d")
+
 
 class Sums(NamedTuple):
     """What a kernel adds up over a tensor's bytes: `Sums` in csrc/arithmetic.h."""
@@ -46,12 +50,6 @@ class Sums(NamedTuple):
 def flags_of(records: bytes) -> list[int]:
     """Of each record, without unpacking the rest."""
     return list(records[struct.calcsize(f"<2Q{UNIT_BYTES}sQ") :: RECORD_BYTES])
-
-
-FORMAT = 1
-"""Changes whenever the same tensor would get other numbers, or they would be packed otherwise."""
-
-_PACKED = struct.Struct(f"<BB3Q{UNIT_BYTES}s{BUCKETS}d")
 
 
 @dataclass(frozen=True)

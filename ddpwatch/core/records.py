@@ -13,6 +13,10 @@ from ddpwatch.core.warnings import JobWarning
 BEFORE_STEP = "before the step:"
 """It begins the keys of weights that the script may have written to since their last gather."""
 
+MAX_EXTRA_CHECKS = 16
+BATCH_STEPS = 4
+"""So many steps tell whether ranks share their batches. A job may begin on a dummy batch."""
+
 
 class LeftBy(StrEnum):
     """What left a unit gathered, so that a later forward pass used the same copy again."""
@@ -78,11 +82,6 @@ class ShardFault:
     reuse: Reuse | None = None
     other_units: int = 0
     """Those with the same fault."""
-
-
-MAX_EXTRA_CHECKS = 16
-BATCH_STEPS = 4
-"""So many steps tell whether ranks share their batches. A job may begin on a dummy batch."""
 
 
 class SyncMechanism(StrEnum):

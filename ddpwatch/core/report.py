@@ -13,6 +13,13 @@ from ddpwatch.core.warnings import WarningCode
 
 FORMAT = 1
 
+_WIDTH = 100
+_LABEL = 10
+_WORST = 3
+_COHORTS = 4
+_VERBATIM = ("worst", "report")
+_FROM_ATTACH = ". Steps count from attach, so add the starting step if the job was resumed"
+
 
 class Status(StrEnum):
     """The result of a check."""
@@ -239,13 +246,6 @@ class DivergenceError(RuntimeError):
         super().__init__(report)
         self.report = report
 
-
-_WIDTH = 100
-_LABEL = 10
-_WORST = 3
-_COHORTS = 4
-_VERBATIM = ("worst", "report")
-_FROM_ATTACH = ". Steps count from attach, so add the starting step if the job was resumed"
 
 _Line = tuple[str, str]
 

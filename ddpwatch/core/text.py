@@ -8,6 +8,10 @@ _WRAPPER_COMPONENTS = frozenset(
     {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 )
 
+STATE_PREFIX = "optimizer.state."
+"""Optimizer state is named after its parameter, since positions change with the layout."""
+MASTER_ENTRY = "master"
+
 
 class StrEnum(str, enum.Enum):
     """An enum that compares and prints as its value."""
@@ -65,11 +69,6 @@ def format_share(share: float) -> str:
     if 0 < share < 0.001:
         return "under 0.1%"
     return f"{math.floor(share * 1000) / 10:g}%"
-
-
-STATE_PREFIX = "optimizer.state."
-"""Optimizer state is named after its parameter, since positions change with the layout."""
-MASTER_ENTRY = "master"
 
 
 def state_name(parameter: str, entry: str) -> str:

@@ -34,6 +34,10 @@ RANKS_PER_INBOX = 256
 """Keeps each value far below the size at which a TCPStore drops the connection."""
 KEPT_MESSAGES = 256
 
+_STEPS = struct.Struct("<qq")
+_SWAP_ATTEMPTS = 8
+_MAX_ATTEMPTS = 8
+
 
 def lobby(ordinal: int, rank: int) -> str:
     """Returns the key of the rendezvous. `ordinal` tells apart the monitors of one job."""
@@ -71,10 +75,6 @@ class RunKeys:
         return f"{self.prefix}/g"
 
 
-_STEPS = struct.Struct("<qq")
-_SWAP_ATTEMPTS = 8
-
-
 def commit(store: StoreClient, key: str, first_step: int, last_step: int) -> bool:
     """Commits the ranks to raising. Returns False if one has already gone on from these steps.
 
@@ -107,9 +107,6 @@ def _read_commit(store: StoreClient, key: str) -> tuple[bytes, int, int]:
     seen = store.peek(key)
     aborted, committed = _STEPS.unpack(seen) if len(seen) == _STEPS.size else (0, 0)
     return seen, aborted, committed
-
-
-_MAX_ATTEMPTS = 8
 
 
 class WorkerEndpoint:

@@ -13,6 +13,10 @@ from ddpwatch.exchange.messages import ScheduleUpdate
 from ddpwatch.sampling.records import CheckRecords, Snapshot
 from ddpwatch.verdict.results import Verdict
 
+_FINGERPRINT_BUDGET = 60_000
+"""The pending checks may hold this many fingerprints, which is about 20 MiB."""
+_FEWEST, _MOST = 4, 512
+
 
 @dataclass(frozen=True)
 class NewCheck:
@@ -72,11 +76,6 @@ class Outputs(Protocol):
     def on_missed_divergence(self, report: Report) -> None: ...
     def on_store_lost(self, reason: str) -> None: ...
     def on_timeout(self, step: int, reason: str) -> None: ...
-
-
-_FINGERPRINT_BUDGET = 60_000
-"""The pending checks may hold this many fingerprints, which is about 20 MiB."""
-_FEWEST, _MOST = 4, 512
 
 
 def capacity(snapshot: Snapshot) -> int:

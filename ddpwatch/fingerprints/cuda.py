@@ -21,6 +21,8 @@ from ddpwatch.fingerprints.spans import Kernel, Poll, Queued, Spans
 _SMALLEST = 1 << 12
 _SLAB_BYTES = 1 << 21
 
+_REINSTALL = "`DDPWATCH_CUDA=1 pip install --no-cache-dir --force-reinstall --no-deps .`"
+
 
 class Transfer:
     """A buffer that is lent to the GPU, which sets its first byte when the results are in it."""
@@ -93,8 +95,6 @@ class Pool:
             address, self._uncut = self._uncut.start, self._uncut[size:]
             return address
 
-
-_REINSTALL = "`DDPWATCH_CUDA=1 pip install --no-cache-dir --force-reinstall --no-deps .`"
 
 pool = Pool()
 

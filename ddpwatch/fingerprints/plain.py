@@ -15,6 +15,10 @@ LAZY = "it belongs to a lazy module that has not run yet"
 # torch gives these an element size of one byte.
 _VALUES_PER_BYTE = {"torch.quint4x2": 2, "torch.quint2x4": 4}
 
+COPY_BYTES = 8 << 20
+"""The most that is copied at a time, which bounds the scratch memory."""
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 class UnreadableError(Exception):
     """A tensor cannot be read. The message is the reason, worded to follow "not compared:"."""
@@ -64,12 +68,6 @@ def _check_storage(tensor: torch.Tensor) -> None:
         raise UnreadableError("its storage was freed or shrunk")
     if not tensor.data_ptr():
         raise UnreadableError("it has no memory behind it")
-
-
-COPY_BYTES = 8 << 20
-"""The most that is copied at a time, which bounds the scratch memory."""
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_flat(tensor: torch.Tensor) -> bool:

@@ -12,6 +12,8 @@ from ddpwatch.core.fingerprint import CHECKSUM_ONLY, NON_ZERO, RECORD_BYTES, Fin
 from ddpwatch.fingerprints import backends, cuda, faults, planner
 from ddpwatch.fingerprints.spans import Batch, Pending
 
+_TENSORS_PER_READ = 4096
+
 
 def start(tensors: Sequence[torch.Tensor], *, checksums: bool = False) -> Pending:
     """Reads CPU tensors now, and queues the read of CUDA tensors on their current stream.
@@ -46,9 +48,6 @@ def fingerprint(tensors: Iterable[torch.Tensor]) -> list[Fingerprint]:
     for position, reason in batch.unreadable.items():
         raise ValueError(f"tensor {position} cannot be fingerprinted: {reason}")
     return [found for found in batch if found is not None]
-
-
-_TENSORS_PER_READ = 4096
 
 
 class FingerprintTable:

@@ -10,6 +10,8 @@ from ddpwatch.core.ranks import NOBODY, Ranks, format_ranks, group_ranks, ranks_
 from ddpwatch.core.text import is_state, owner_of
 from ddpwatch.fingerprints.pieces import PartialSums, join
 
+_MAX_VERSIONS = 16
+
 
 @dataclass(frozen=True)
 class PieceSums:
@@ -75,8 +77,6 @@ class WholeTensor:
     hyperparameters: tuple[Hyperparameter, ...] = ()
     """The hyperparameters on which all of `trainers` agree."""
 
-
-_MAX_VERSIONS = 16
 
 _Holders = Mapping[Box, Sequence[tuple[int, PartialSums]]]
 """The ranks that hold each box, with their sums of it."""

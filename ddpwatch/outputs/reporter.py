@@ -31,6 +31,8 @@ _MAX_FILES_IN_FOLDER = 1000
 _CLOSE_SECONDS = 3.0
 _REMEMBERED_TIMEOUTS = 1024
 
+_REMEMBERED_OFFSETS = 1024
+
 
 def timestamped(verdict: Verdict) -> Verdict:
     return replace(verdict, report=replace(verdict.report, time=time.time()))
@@ -225,9 +227,6 @@ def _create_file(path: Path, text: str) -> bool:
     except FileExistsError:
         return False
     return True
-
-
-_REMEMBERED_OFFSETS = 1024
 
 
 class StepNumbering:

@@ -57,6 +57,18 @@ from ddpwatch.verdict.results import GroupCheck, GroupState, Participants, Verdi
 
 _LENGTH = struct.Struct("<Q")
 
+_NO_HISTORY = Suspect(
+    Cause.UNKNOWN,
+    "The values differ, and a single comparison cannot tell since when.",
+    "Compare again at earlier points, until the code that makes the difference lies between two. "
+    "For a model in training, ddpwatch.attach(model, optimizer) names the cause.",
+)
+_OTHER_VALUES = Suspect(
+    Cause.UNKNOWN,
+    "The ranks hold different values under these names.",
+    "To compare outputs across ranks, give every rank the same batch and the same seed.",
+)
+
 
 @dataclass(frozen=True)
 class _Digests:
@@ -260,19 +272,6 @@ def _with_warnings(verdict: Verdict, topic: str, texts: list[str]) -> Verdict:
     report = replace(verdict.report, warnings=(*texts, *verdict.report.warnings))
     added = (JobWarning(topic, text) for text in texts)
     return replace(verdict, report=report, warnings=(*added, *verdict.warnings))
-
-
-_NO_HISTORY = Suspect(
-    Cause.UNKNOWN,
-    "The values differ, and a single comparison cannot tell since when.",
-    "Compare again at earlier points, until the code that makes the difference lies between two. "
-    "For a model in training, ddpwatch.attach(model, optimizer) names the cause.",
-)
-_OTHER_VALUES = Suspect(
-    Cause.UNKNOWN,
-    "The ranks hold different values under these names.",
-    "To compare outputs across ranks, give every rank the same batch and the same seed.",
-)
 
 
 def check(

@@ -31,6 +31,14 @@ from ddpwatch.sampling.gather_readings import (
     read_own_slices,
 )
 
+# An enum's member is slow to look up.
+_FORWARD, _BACKWARD, _SHARDS, _KEPT = Pass.FORWARD, Pass.BACKWARD, Origin.SHARDS, Origin.KEPT
+_BY_FORWARD, _BY_BACKWARD = LeftBy.FORWARD, LeftBy.BACKWARD
+_is_grad_enabled = torch.is_grad_enabled
+_REUSES_PER_READING, _REUSES_OF_THE_ROOT = 64, 8
+_MAX_UNDELIVERED = 8
+_MAX_FAULTS = 8
+
 
 class _GatherWrapper(MethodWrapper):
     """Calls `listener` after each call that gathers. No error of ours reaches the caller.
@@ -68,16 +76,6 @@ class _GatherWrapper(MethodWrapper):
             except Exception as error:
                 self._on_fault(error)
         return result
-
-
-# An enum's member is slow to look up.
-_FORWARD, _BACKWARD, _SHARDS, _KEPT = Pass.FORWARD, Pass.BACKWARD, Origin.SHARDS, Origin.KEPT
-_BY_FORWARD, _BY_BACKWARD = LeftBy.FORWARD, LeftBy.BACKWARD
-_is_grad_enabled = torch.is_grad_enabled
-
-_REUSES_PER_READING, _REUSES_OF_THE_ROOT = 64, 8
-_MAX_UNDELIVERED = 8
-_MAX_FAULTS = 8
 
 
 @dataclass(slots=True)

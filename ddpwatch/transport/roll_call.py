@@ -19,6 +19,9 @@ _POLLS, _ASKING_POLL = 10, 7
 """The polls in one timeout, and the one that asks. The rest leave the others time to answer."""
 _JOIN_SECONDS = 1.0
 
+_ALL, _SOME = b"all", b"some"
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
+
 
 @contextlib.contextmanager
 def roll_call(
@@ -88,10 +91,6 @@ class _Caller:
                 "`if rank == 0`. If they do, they are late, hung or dead",
                 *(self._call, self._rank, self._timeout, format_ranks(absent)),
             )
-
-
-_ALL, _SOME = b"all", b"some"
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
 
 
 class SaveBarrier:

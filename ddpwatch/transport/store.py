@@ -24,6 +24,13 @@ _PART = 1 << 20
 _MAX_PARTS = 1024
 _DRAIN_ATTEMPTS = 3
 
+_SPARE_DESCRIPTORS = 256
+_CONNECT_TIMEOUT = datetime.timedelta(seconds=30)
+_PROBE_SECONDS = 1.0
+_REQUEST = re.compile(rb"<(\d{1,7}):([0-9a-f]{16})>")
+_PREFIX = re.compile(rb"dw/[0-9a-f]+")
+_POLL_SECONDS = 0.005
+
 
 class StoreUnreachable(Exception):
     """The store did not answer. The next operation connects again."""
@@ -109,10 +116,6 @@ class StoreClient:
             raise StoreUnreachable(str(error)) from None
 
 
-_SPARE_DESCRIPTORS = 256
-_CONNECT_TIMEOUT = datetime.timedelta(seconds=30)
-_PROBE_SECONDS = 1.0
-
 _monitors: "weakref.WeakKeyDictionary[dist.Store, int]" = weakref.WeakKeyDictionary()
 
 
@@ -166,11 +169,6 @@ def _has_headroom(connections: int) -> bool:
     """Returns whether the store's host has descriptors to spare, given a limit like ours."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return limit == resource.RLIM_INFINITY or connections + _SPARE_DESCRIPTORS < limit
-
-
-_REQUEST = re.compile(rb"<(\d{1,7}):([0-9a-f]{16})>")
-_PREFIX = re.compile(rb"dw/[0-9a-f]+")
-_POLL_SECONDS = 0.005
 
 
 class RendezvousHost:

@@ -26,6 +26,8 @@ _SIGNIFICANT = 1.5
 _EFFECTS = (Cause.GRADIENTS_NOT_REDUCED, Cause.OPTIMIZER_UPDATE, Cause.UNKNOWN)
 """The causes that a group shows if its ranks only took in another group's wrong gradients."""
 
+_REMEMBERED = 64
+
 
 @dataclass(eq=False)
 class _Incident:
@@ -158,9 +160,6 @@ def _trend(drifts: Sequence[Drift]) -> Trend | None:
     if last > first * _SIGNIFICANT:
         return Trend.GROWING
     return Trend.SHRINKING if first > last * _SIGNIFICANT else Trend.STEADY
-
-
-_REMEMBERED = 64
 
 
 class SafeSteps:

@@ -48,6 +48,11 @@ _MAX_NON_FINITE = 8
 Outcome = Difference | str | None
 """A difference, the reason why a tensor could not be compared, or None if it is equal."""
 
+_OTHER_SHARD = "the state dict is sharded in another way than the model; gather a full one"
+_HALVES = (torch.bfloat16, torch.float16)
+_SHUFFLED = 0.5
+"""The drift above which values may have been shuffled. A full shuffle gives about √2."""
+
 
 class Judge(Protocol):
     """Compares values: with a checkpoint's, or by their fingerprints with a manifest."""
@@ -283,10 +288,6 @@ def _nothing_in_common(own: Sequence[str], saved: Sequence[str]) -> str:
     )
 
 
-_OTHER_SHARD = "the state dict is sharded in another way than the model; gather a full one"
-_HALVES = (torch.bfloat16, torch.float16)
-
-
 class ByValues:
     """Compares this rank's data with the same part of a checkpoint. It starts no collective."""
 
@@ -395,10 +396,6 @@ def _rounding(saved: Tensor, data: Tensor) -> str:
 
 def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-_SHUFFLED = 0.5
-"""The drift above which values may have been shuffled. A full shuffle gives about √2."""
 
 
 def requests(reference: Reference, pairs: Sequence[Paired]) -> list[ToRead]:

@@ -28,6 +28,9 @@ from ddpwatch.layout.overrides import matches
 from ddpwatch.layout.shards import ShardSpec, UnknownShardError
 from ddpwatch.verification.loader import PretrainedLoader
 
+IGNORED = "matched by ignore="
+TRANSIENT = "non-persistent buffer"
+
 
 @dataclass(frozen=True, eq=False)
 class _Live(StoredTensor):
@@ -154,10 +157,6 @@ def _recognise(value: object) -> StoredTensor | None:
             return Unreadable(str(error))
     stored = live_tensor(data)
     return stored and _Live(subclasses.without_wrapper(data), stored, shard)
-
-
-IGNORED = "matched by ignore="
-TRANSIENT = "non-persistent buffer"
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,9 @@ from ddpwatch.layout.adapter import (
 )
 from ddpwatch.layout.adapters.fsdp1 import FSDP_REDUCER
 
+# An enum's member is slow to look up.
+_FORWARD, _BACKWARD, _SHARDS, _KEPT = Pass.FORWARD, Pass.BACKWARD, Origin.SHARDS, Origin.KEPT
+
 
 class FSDP2Adapter(Adapter):
     """The adapter for one unit of DTensors. Under HSDP, the mesh's first axis replicates."""
@@ -65,10 +68,6 @@ def _shards(module: Any) -> dict[tuple[int, str], Tensor]:
             for holder, name in zip([info.module, *info.shared_modules], names, strict=True):
                 shards[id(holder), name] = _current_shard(group, parameter)
     return shards
-
-
-# An enum's member is slow to look up.
-_FORWARD, _BACKWARD, _SHARDS, _KEPT = Pass.FORWARD, Pass.BACKWARD, Origin.SHARDS, Origin.KEPT
 
 
 class FSDP2Unit(Unit):

@@ -24,6 +24,11 @@ from ddpwatch.outputs.state import MonitorState, ReadState
 
 PUSH_TIMEOUT = 5.0
 
+# The least time from one attempt to the next, for each reason to make one.
+URGENT_SECONDS = 0.1
+ROUTINE_SECONDS = 5.0
+HEARTBEAT_SECONDS = 30.0
+
 
 @dataclass(frozen=True)
 class Target:
@@ -87,12 +92,6 @@ def textfile(path: str, labels: Mapping[str, str]) -> Target:
         "textfile= must name a file in a writable folder",
         lambda state: write_to_textfile(path, registry_of([(labels, state)])),
     )
-
-
-# The least time from one attempt to the next, for each reason to make one.
-URGENT_SECONDS = 0.1
-ROUTINE_SECONDS = 5.0
-HEARTBEAT_SECONDS = 30.0
 
 
 class Publisher:
