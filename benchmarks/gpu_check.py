@@ -1,6 +1,6 @@
 """Builds ddpwatch and checks it on a GPU: offline, in under 10 minutes, in a temporary folder.
 
-Exits 0 only if every step passed. docs/gpu.md lists the steps and what they need.
+Exits 0 only if every step passed. benchmarks/README.md lists the steps and what they need.
 """
 
 from __future__ import annotations

@@ -36,6 +36,7 @@ from ddpwatch.sampling.records import CheckRecords, RecordBuilder
 from ddpwatch.sampling.sampler import Sampler
 from ddpwatch.transport.collectives import open_transport
 from ddpwatch.transport.roll_call import roll_call
+from ddpwatch.transport.together import failing
 from ddpwatch.verdict.analyzer import Analyzer
 from ddpwatch.verdict.results import GroupState, RankLocal, Verdict
 
@@ -239,8 +240,6 @@ class Monitor:
             sampler.counter.backward.reset()
 
         def read() -> CheckRecords:
-            fingerprints.wait_for_devices(devices)  # A failed GPU delivers no earlier check either.
-            self._finish_step(sampler)
             auto_ignored = self._exchange.loop.worker.auto_ignored
             with fingerprints.raise_if_gpu_failed(devices):
                 return self._builder.read(sampler.on_demand(), auto_ignored)
@@ -251,9 +250,15 @@ class Monitor:
                 reporter.wait_for_alert()
             return verdict
 
+        work: Callable[[], CheckRecords] = read
+        try:  # This comes before any wait for the other ranks, whose steps may wait for this one.
+            fingerprints.wait_for_devices(devices)  # A failed GPU delivers no earlier check either.
+            self._finish_step(sampler)
+        except Exception as error:
+            work = failing(error)
         transport = open_transport(self._context.world, None, devices)
         check = BlockingCheck(transport, self._analyzer, self._context.diagnostics, publish)
-        verdict = check.run(read)
+        verdict = check.run(work)
         reporter.on_verdict(verdict)
         self._stepper.checks.apply_events()
         self._stepper.policy.on_blocking_verdict(verdict)

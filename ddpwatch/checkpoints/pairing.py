@@ -63,14 +63,17 @@ class Pairing:
     """A trainer's prefix, such as `model.`. At most one side has one."""
     unfused: Mapping[str, FusedExperts] = field(default_factory=dict)
     """The experts that the other side has fused, and whose fingerprints cannot be joined."""
+    unclaimed: frozenset[str] = frozenset()
+    """Keys that are names too, and that no name takes by way of the prefix."""
 
     def key_of(self, name: str) -> str | None:
-        return self._keys.get(without_prefix(name, self.name_prefix))
+        key = self._keys.get(without_prefix(name, self.name_prefix))
+        return name if key is None and name in self.unclaimed else key
 
     def as_key(self, name: str) -> str:
         """Returns what the checkpoint calls the tensor, or would call it."""
         short = without_prefix(name, self.name_prefix)
-        return self._keys.get(short) or _with_prefix(short, self.key_prefix)
+        return self.key_of(name) or _with_prefix(short, self.key_prefix)
 
     def as_name(self, key: str) -> str:
         """Returns what the other side would call the checkpoint's tensor."""
@@ -111,7 +114,8 @@ def pair_names(checkpoint: Checkpoint, names: Collection[str]) -> Pairing:
         if not checkpoint.is_manifest:
             tensors, experts = _with_fused(tensors, experts), {}
     checkpoint = replace(checkpoint.with_tensors(tensors), adapter=adapter or checkpoint.adapter)
-    return Pairing(checkpoint, key_prefix, name_prefix, experts)
+    unclaimed = frozenset(name for name in names if name in tensors and name not in wanted)
+    return Pairing(checkpoint, key_prefix, name_prefix, experts, unclaimed)
 
 
 # A trainer's prefix

@@ -225,7 +225,7 @@ def state_beside(
     real = (
         state
         for key, state in optimizers.items()
-        if _OPTIMIZER.search(key) or any(entry in _OPTIMIZER_STATE_KEYS for _, entry in state)
+        if _OPTIMIZER.search(key) or any(name in _OPTIMIZER_STATE_KEYS for _, name in state)
     )
     named = {}
     for number, state in enumerate(real):
@@ -233,9 +233,9 @@ def state_beside(
         numbered = {p for p, _ in state if p.isdecimal() and p not in selection.tensors}
         if any(int(parameter) not in order for parameter in numbered):
             order = {}  # It is the state of another optimizer.
-        for (parameter, entry), tensor in state.items():
+        for (parameter, state_key), tensor in state.items():
             if name := order.get(int(parameter)) if parameter in numbered else parameter:
-                named[state_name(name, entry)] = tensor
+                named[state_name(name, state_key)] = tensor
     return named
 
 

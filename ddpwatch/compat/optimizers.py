@@ -76,14 +76,17 @@ def _optimizers_in(name: str, value: object) -> Iterator[tuple[str, Optimizer]]:
             yield f"{name}[{key}]", item
 
 
-def state_leaves(value: object, outer: tuple[int, ...] = ()) -> Iterator[tuple[_Keys, Any]]:
+def state_leaves(
+    value: object, mappings: Any = Mapping, outer: tuple[int, ...] = ()
+) -> Iterator[tuple[_Keys, Any]]:
     """Yields what an optimizer's nested state holds, each with the keys that lead to it.
 
-    A sequence of plain scalars, such as `betas`, is one leaf. `outer` has the ids of the containers
-    around `value`, since state may hold itself.
+    A sequence of plain scalars, such as `betas`, is one leaf, and so is a mapping that is no
+    instance of `mappings`. `outer` has the ids of the containers around `value`, since state may
+    hold itself.
     """
     items: Iterable[tuple[Any, Any]]
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and isinstance(value, mappings):
         items = value.items()
     elif isinstance(value, list | tuple) and any(type(item) not in SCALARS for item in value):
         items = enumerate(value)
@@ -92,7 +95,7 @@ def state_leaves(value: object, outer: tuple[int, ...] = ()) -> Iterator[tuple[_
         return
     if id(value) not in outer:
         for key, item in items:
-            for keys, leaf in state_leaves(item, (*outer, id(value))):
+            for keys, leaf in state_leaves(item, mappings, (*outer, id(value))):
                 yield (key, *keys), leaf
 
 

@@ -87,7 +87,7 @@ class TensorTable:
     """Says what a detail's rows stand for: replicas with their inputs, or gathered copies."""
 
     keys: tuple[str, ...] = ()
-    """What pairs each tensor with its replicas: its name, unless they were declared."""
+    """What matches each tensor across ranks: its name, or its place in `replicas=`."""
     names: tuple[str, ...] = ()
     """Empty if they are the keys."""
     forms: tuple[WeightForm, ...] = ()

@@ -48,7 +48,7 @@ class Sums(NamedTuple):
 
 
 def flags_of(records: bytes) -> list[int]:
-    """Of each record, without unpacking the rest."""
+    """Returns each record's flags, without unpacking the rest."""
     return list(records[struct.calcsize(f"<2Q{UNIT_BYTES}sQ") :: RECORD_BYTES])
 
 

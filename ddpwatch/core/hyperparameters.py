@@ -54,8 +54,10 @@ def comparable(named: NamedValue) -> str:
     number = _number(named.text)
     if number is None:
         return str(named.token)
-    is_large_count = abs(number) > 2**24 and named.text.isdigit()  # Too large for a float32.
-    return f"={named.text if is_large_count else rounded([number]).hex()}"
+    is_integer = named.text.lstrip("-").isdigit()
+    if is_integer and array.array("f", [number])[0] != int(named.text):
+        return named.text  # It is a count or a seed that is too large for a float32.
+    return f"={rounded([number]).hex()}"
 
 
 def format_value(value: float) -> str:

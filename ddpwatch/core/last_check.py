@@ -27,7 +27,7 @@ class LastCheck:
     """None if the weights could not be read. The digests then hold only the history's channels,
     for the groups of the info that the rank sent last."""
     batch: int = 0
-    """As `BatchSign.last_layers`."""
+    """A hash of the first layer's local gradients, equal on ranks that read the same batch."""
     collectives: int | None = None
     finished: bool = True
     """False if the rank still trains, and answers only because rank 0 is leaving."""

@@ -79,7 +79,7 @@ class Group:
     """Ranks that hold replicas of some tensors, or that each hold another shard of them."""
 
     key: int
-    """A hash of the other two fields, which names the group alike in every process."""
+    """A hash of `ranks` and `sharded`, which is the same in every process."""
     ranks: Ranks = field(compare=False)
     sharded: bool = field(default=False, compare=False)
 

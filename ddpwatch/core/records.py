@@ -34,7 +34,7 @@ class UnitInfo:
     """Parameters that a wrapper gathers and frees together, in the words that a message needs."""
 
     path: str
-    """Of its module, within the bare model."""
+    """The path of its module in the unwrapped model."""
     module_class: str
     reshard: str
     """The call that frees its gathered copy, without the module: `reshard()`."""
@@ -74,14 +74,14 @@ class ShardFault:
     group: int
     """The key of the shard group."""
     tensors: tuple[FaultyTensor, ...]
-    """The first few."""
+    """The first few of the `count` faulty tensors."""
     count: int
     unit: UnitInfo | None = None
     step: int | None = None
-    """For stale weights, the step that computed with them."""
+    """The step that computed with the weights, if they were stale."""
     reuse: Reuse | None = None
     other_units: int = 0
-    """Those with the same fault."""
+    """How many other units have the same fault."""
 
 
 class SyncMechanism(StrEnum):
@@ -90,7 +90,7 @@ class SyncMechanism(StrEnum):
     NOBODY = "nobody"
     """The model has no wrapper."""
     UNMANAGED = "unmanaged"
-    """It has one, which does not know this tensor."""
+    """The model has a wrapper, which does not know this tensor."""
     WRAPPER = "wrapper"
     """A wrapper such as DDP or FSDP averages its gradient."""
     MESH = "mesh"
@@ -107,11 +107,11 @@ class Reducer:
 
     name: str
     fix: str
-    """For a checked step in which it did not run."""
+    """The advice to give if it did not run in a checked step."""
     fix_between_checks: str = ""
     """If set, a step without it is also suspected when the cause is unknown."""
     ran: bool | None = None
-    """In the checked step. None if that is not known."""
+    """Whether it ran in the checked step, or None if that is not known."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Packing:
     """How the first inner tensor of a wrapper subclass stands for the wrapper's values."""
 
     itemsize: int
-    """Of its elements, if it has one for each value. Else 0."""
+    """The inner tensor's element size if it has one element for each value, or else 0."""
     encoded: bool
     """It holds codes, whose distance says nothing about that of the values."""
 
@@ -128,7 +128,7 @@ class StepLabel(NamedTuple):
     """Where a rank is in the job, by a count that skipped steps do not disturb."""
 
     collectives: int
-    """On the group that reduces its gradients, since attach."""
+    """The collectives since attach on the group that reduces its gradients."""
     since: int
     """Steps since that count last moved."""
 
@@ -145,17 +145,17 @@ class Channel(enum.IntEnum):
     GATHERS = enum.auto()
     """How many gathers a shard group has made since attach."""
     OPTIMIZER = enum.auto()
-    """All hyperparameters, and the optimizer's state. Of shards, only the state's step counts."""
+    """Hyperparameters and state. For shards, those that change the update, and the step counts."""
     SETTINGS = enum.auto()
     """The hyperparameters that can change the update, in this step and in the steps before it."""
     SAMPLES = enum.auto()
     """The step history's last samples of the weights. Only the last check of a job has them."""
     SAMPLE_POINT = enum.auto()
-    """Where those were taken. It is left out if unequal samples would not prove a divergence."""
+    """Which samples those are, and when they were read. Left out if they may rightly differ."""
 
     @property
     def width(self) -> int:
-        """The bytes of its hash. A collision hides a fault only in WEIGHTS."""
+        """The bytes of its hash. WEIGHTS has more, since most verdicts rest on it."""
         return 8 if self is Channel.WEIGHTS else 4
 
 
@@ -183,12 +183,12 @@ class GroupInfo:
 
 @dataclass(frozen=True)
 class Coverage:
-    """In bytes of whole tensors, however small this rank's shards of them are."""
+    """How much of the model was compared, in bytes of unsharded tensors."""
 
     model: int = 0
     compared: int = 0
     parameters: int = 0
-    """Without those that the user has asked to leave out."""
+    """The bytes of parameters, without those that the user has asked to leave out."""
     compared_parameters: int = 0
     awaiting_gather: int = 0
     """Parameters that this check did not compare, but that a periodic one will."""
@@ -204,7 +204,7 @@ class NonFiniteSource:
 
     step: int
     collectives: int
-    """They order the ranks' steps under `Join`."""
+    """The count of collectives at that step, which orders the ranks under `Join`."""
     backward: int
     """How many backward passes of that step came before, or one of the two values below."""
 

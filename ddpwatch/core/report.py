@@ -41,11 +41,11 @@ class Kind(StrEnum):
 
 
 WEIGHTS = (Kind.PARAMETER, Kind.BUFFER)
-"""The kinds that raise the alarm. The others only explain it."""
+"""In a replica group, only these kinds raise the alarm. The others explain it."""
 
 
 class Cause(StrEnum):
-    """Why replicas differ, in order of precedence."""
+    """Why ranks differ, in order of precedence."""
 
     INITIAL_STATE = "initial_state"
     SKIPPED_STEP = "skipped_step"
@@ -87,7 +87,7 @@ class Trend(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    """One tensor or value on which replicas disagree."""
+    """One tensor or value on which ranks disagree."""
 
     kind: Kind
     name: str
@@ -297,7 +297,7 @@ def _verified(report: Report, checkpoint: str) -> str:
 
 
 def shown_step(report: Report) -> int:
-    """By the trainer's count, if that is known."""
+    """Returns the step by the trainer's count, if that is known."""
     return report.step if report.global_step is None else report.global_step
 
 

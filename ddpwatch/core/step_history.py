@@ -40,7 +40,7 @@ ENTERING, GRADIENT, LEAVING, STATE = (16 + n * MAX_SENTINELS for n in range(4))
 """Each of these begins a run of tokens, in the order of the sentinels."""
 STATE_ENTRIES = 2
 FIRST_LAYER = range(56, 88)
-"""The token of its local gradient in each backward pass. The last word serves all later passes."""
+"""The first layer's local gradient in each backward pass. The last word serves all later ones."""
 SETTINGS = FIRST_LAYER.stop
 """From here to the end of the row, a float64 for each of the header's settings."""
 

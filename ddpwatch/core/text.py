@@ -1,4 +1,4 @@
-"""The names of tensors and of their optimizer state, and users' text made safe to print."""
+"""Names tensors and their optimizer state, and formats names, sizes and errors for messages."""
 
 import enum
 import math
@@ -28,6 +28,12 @@ def bare_name(name: str) -> str:
     return ".".join([*(part for part in path if part not in _WRAPPER_COMPONENTS), leaf])
 
 
+def with_blank_wrappers(name: str) -> str:
+    """Turns "module.head.weight" into ".head.weight"."""
+    *path, leaf = name.split(".")
+    return ".".join([*("" if part in _WRAPPER_COMPONENTS else part for part in path), leaf])
+
+
 def printable(text: str, limit: int = 200) -> str:
     """Escapes control characters, so that a name cannot forge a line or drive a terminal."""
     if not text.isprintable():
@@ -41,7 +47,7 @@ def first_line(error: BaseException) -> str:
 
 
 def describe_error(error: BaseException) -> str:
-    """For another rank to read."""
+    """Returns the error in one line, for another rank to read."""
     reason = first_line(error).removeprefix("ddpwatch: ")
     return f"{type(error).__name__}: {printable(reason, 300)}"
 

@@ -229,7 +229,7 @@ class CoordinatorEndpoint:
         self._unregistered = [
             ranks for ranks in self._unregistered if not self._registered.issuperset(ranks)
         ]
-        # A rank that has registered and asks again means the coordinator of a later process group.
+        # A registered rank that asks again is looking for a later process group's coordinator.
         lobbies = (lobby(self._ordinal, ranks[0]) for ranks in self._unregistered)
         return sum(self._host.answer(lobby, skipped=self._registered) for lobby in lobbies) > 0
 

@@ -13,6 +13,10 @@ from ddpwatch.core.context import Diagnostics, Stage, attach_listeners
 from ddpwatch.core.log import log
 from ddpwatch.launch import BY_HAND
 
+if TYPE_CHECKING:
+    from ddpwatch.launch.attacher import Attacher
+
+
 # An error while a child unpickles its preparation would kill it.
 _ARM = """
 try:
@@ -69,10 +73,6 @@ class _Arming:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return exec, (_ARM, {"path": self.marker.path, "pid": self.marker.pid})
-
-
-if TYPE_CHECKING:
-    from ddpwatch.launch.attacher import Attacher
 
 
 class _Watcher:

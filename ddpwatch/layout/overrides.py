@@ -2,6 +2,7 @@
 
 import fnmatch
 import numbers
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -11,7 +12,7 @@ from torch import nn
 from ddpwatch.compat import internals
 from ddpwatch.core.context import World
 from ddpwatch.core.ranks import Group, format_ranks, replicas_of
-from ddpwatch.core.text import bare_name, owner_of
+from ddpwatch.core.text import bare_name, owner_of, with_blank_wrappers
 from ddpwatch.layout.adapter import Excluded
 
 Declared = Mapping[str, "dist.ProcessGroup | Iterable[int]"]
@@ -132,6 +133,16 @@ def matches(names: Iterable[str], pattern: str) -> bool:
     Either may have or lack the components that wrappers add, such as `module.`. A pattern for a
     parameter also matches its optimizer state.
     """
-    patterns = {pattern, bare_name(pattern)}
-    forms = {form for name in names for form in (name, bare_name(name), owner_of(name))}
+    spells_wrapper, patterns = bare_name(pattern) != pattern, {pattern, _unwrapped(pattern)}
+    forms = set()
+    for name in names:
+        # A wildcard may stand for a whole wrapper, but `*_module.*` must not match inside one.
+        wrapped = name if spells_wrapper else with_blank_wrappers(name)
+        forms |= {wrapped, bare_name(name), bare_name(owner_of(name))}
     return any(form == p or fnmatch.fnmatchcase(form, p) for form in forms for p in patterns)
+
+
+def _unwrapped(pattern: str) -> str:
+    """Drops the wrappers before the first wildcard, unless the pattern would then begin with it."""
+    literal = re.split(r"[*?[]", pattern, maxsplit=1)[0]
+    return bare + pattern[len(literal) :] if (bare := bare_name(literal)) else pattern

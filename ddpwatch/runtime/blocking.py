@@ -1,4 +1,7 @@
-"""The blocking check: all ranks send digests, some send details, and all get one verdict."""
+"""`ddpwatch.check`, and the blocking check that a monitor shares with it.
+
+All ranks send digests, some send details, and all get one verdict.
+"""
 
 import dataclasses
 import struct

@@ -155,7 +155,7 @@ def averaging_optimizers() -> tuple[type, ...]:
 
 
 def _averages_everyone(averager: Any) -> bool:
-    """Whether the call that is about to be made does. An unknown averager's are never compared."""
+    """Whether the coming call averages over all ranks. False for an unknown averager."""
     step, warmup = getattr(averager, "step", 0), getattr(averager, "warmup_steps", 0)
     if periods := getattr(averager, "period_process_group_dict", None):
         return bool(step >= warmup and step % max(periods) == 0)

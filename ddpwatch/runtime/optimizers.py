@@ -42,7 +42,7 @@ class WatchedOptimizers:
 
     def __init__(self, optimizers: Sequence[Any]) -> None:
         self._members: dict[int, _Member] = {}
-        """The optimizers by number, in the order in which they step, or else last."""
+        """The optimizers by number, in stepping order. Those that have not stepped come last."""
         self._stepped: set[int] = set()
         """The optimizers that have stepped in the present training step."""
         self._returned: int | None = None

@@ -77,10 +77,10 @@ class Stepper:
         self._undo: list[Callable[[], object]] = []
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        """It runs when the script's `main` returns, and the model is about to be freed too.
+        """Takes the last readings when the script's `main` returns, before the model is freed.
 
-        The garbage collector may run in any thread, at any point. It clears weak references first.
-        At the interpreter's exit, this module's names may be gone.
+        It does nothing under the garbage collector, which may run in any thread and has cleared
+        `_itself`, nor at the interpreter's exit, when this module's names may be gone.
         """
         if not is_finalizing() and self._itself() and (sampler := self._own_sampler()):
             self._take_last_readings(sampler, whole=True)
@@ -222,7 +222,8 @@ class Stepper:
             return
         self._take_last_readings(sampler, whole=not in_training)
         self.counter.stepping, self.sampler = False, None
-        for call in (*self._undo, *(source.close for source in self.sources), sampler.close):
+        undo, self._undo = self._undo, []  # A log handler may be detaching at the same time.
+        for call in (sampler.close, *(source.close for source in self.sources), *undo):
             call()
 
     def _own_sampler(self) -> Sampler | None:

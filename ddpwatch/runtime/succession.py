@@ -54,7 +54,7 @@ class _Relation(enum.Enum):
 
 _followers: "tuple[weakref.ref[Succession], ...]" = ()
 _latest: "weakref.ref[Succession] | None" = None
-"""On rank 0, the last monitor's follower until it is detached. Once freed, it checks nothing."""
+"""On rank 0, the latest monitor's. If it is freed without a detach, the next step logs a line."""
 
 
 def _warn_if_freed(follower: "Succession | None") -> None:

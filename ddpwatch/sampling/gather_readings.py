@@ -83,7 +83,7 @@ class SliceReading:
     step: int
     rows: list[_SliceRow]
     read: Pending
-    """For each row the own_slice, and then the shard."""
+    """For each row, the fingerprint of this rank's slice of the copy, then that of its shard."""
     reuse: Reuse | None
     """None if the copy has just been gathered."""
     baseline: "SliceReading | None"
@@ -99,7 +99,7 @@ class SliceReading:
         return any(self.rows[place].shard.tensor.holds_numbers for place in shards)
 
     def is_consistent(self) -> bool:
-        """Whether each own_slice equals its shard, which shows that the unit is read correctly."""
+        """Whether each slice equals its shard, which shows that the unit is read correctly."""
         hashes = self.read.result().hashes
         return any(hashes) and hashes[::2] == hashes[1::2]
 

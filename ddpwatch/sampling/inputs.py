@@ -30,7 +30,7 @@ _MAX_TEXT = 80
 
 @dataclass(frozen=True)
 class Values:
-    """Named tensors and scalars, each of which belongs to a index or a parameter group."""
+    """Named tensors and scalars, each of which belongs to a parameter or a parameter group."""
 
     owners: list[int]
     names: list[str]
@@ -98,7 +98,7 @@ class Inputs:
     group_numbers: Sequence[int] = ()
     """For each of `indices`, the position in `groups` of the one that updates it, or -1."""
     copies: Sequence[CopyReading] = ()
-    """The weights that the step's all-gather will make equal. Only these can raise the alarm."""
+    """The weights before the step's all-gather, which would hide a difference between ranks."""
 
     def reads(self) -> Iterator[Pending | PendingChecksums]:
         for part in (self.hyperparameters, self.state, self.entering, self.gradients):
@@ -218,7 +218,7 @@ class StepInputs(NamedTuple):
     layout: Layout | None = None
 
     def for_layout(self, layout: Layout) -> tuple[Inputs, ...]:
-        """Returns none if the model has changed since they were read."""
+        """Returns () if the model has changed since they were read."""
         return self.inputs if layout is self.layout else ()
 
 
@@ -339,8 +339,8 @@ def _read(owners: Iterable[tuple[int, object]], skipped: tuple[str, ...]) -> Val
 
 
 def _leaves(name: str, value: object) -> Iterator[tuple[str, Tensor | str]]:
-    """Other objects are passed over: their text may hold an address, which differs by rank."""
-    for keys, leaf in state_leaves(value):
+    """Other objects are passed over: a configuration or an address may differ from rank to rank."""
+    for keys, leaf in state_leaves(value, dict):
         if not all(isinstance(key, int | str) for key in keys) or _is_paged(leaf):
             continue
         path = ".".join(map(str, (name, *keys))) if keys else name

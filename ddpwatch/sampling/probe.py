@@ -31,8 +31,8 @@ from ddpwatch.sampling.selection import ComparedTensors, token
 class Reading:
     """One channel of one group at one check: a hash for the digest, and what stands behind it.
 
-    Readings of the same channel and group are combined. The last two fields are called only if
-    the coordinator asks for details.
+    The hashes of readings with the same channel and group are added. The last two fields are
+    called only if the coordinator asks for details.
     """
 
     group: Group
@@ -147,8 +147,8 @@ class MidStep:
 class Probe:
     """Reads one kind of thing on the training thread. Only `take` must be overridden.
 
-    No method may call the store or start a collective, and only the two that are given `seconds`
-    may wait for a device.
+    No method may call the store or start a collective. Apart from a device's first use, only the
+    two that are given `seconds` may wait for one.
     """
 
     def __init__(self, context: ProbeContext) -> None:
@@ -163,7 +163,7 @@ class Probe:
         raise NotImplementedError
 
     def take_alarm(self, seconds: float = 0.0) -> tuple[int, ProbeResult] | None:
-        """Returns faults that must not wait for the next check, and the step at which they are."""
+        """Returns the step and the faults that must not wait for the next check."""
         return None
 
     # In every step, so these must be quick
@@ -171,16 +171,16 @@ class Probe:
     def before_update(
         self, update: Update, label: StepLabel | None, live: Callable[[], LiveTensors]
     ) -> None:
-        """`label` is this step's, if it is known yet. Calling `live` is slow."""
+        """An optimizer begins. `label` is None unless it ends the step. Calling `live` is slow."""
 
     def after_update(self, update: Update, *, final: bool) -> None:
-        """The weights are `final` if the replicas should now agree."""
+        """An optimizer has returned. The weights are `final` if the replicas should now agree."""
 
     def end_step(self) -> None:
-        """It is called just before the step is counted."""
+        """The step is about to be counted."""
 
     def begin_step(self, *, checked: bool) -> None:
-        """It is called before the step's forward pass, and so as the step before it ends."""
+        """The last step has been counted, and this one's forward pass is yet to come."""
 
     # Now and then
 
@@ -194,7 +194,7 @@ class Probe:
         """It follows `on_attach` if a step was already under way."""
 
     def on_missed_step(self) -> None:
-        """A step has been counted only after the passes of the next."""
+        """The last step ended unnoticed, and was counted only after this step's passes."""
 
     def on_new_optimizer(self, name: str, live: LiveTensors) -> None:
         """A new optimizer has taken this name, and is about to make its first watched update."""

@@ -21,7 +21,7 @@ from ddpwatch.core.records import (
 )
 from ddpwatch.core.report import Kind
 from ddpwatch.core.step_history import BASELINE_ROWS
-from ddpwatch.core.warnings import JobWarning, WarningCode
+from ddpwatch.core.warnings import SHARDS_ONLY, JobWarning, WarningCode
 from ddpwatch.layout.entries import Layout, TensorInfo
 from ddpwatch.sampling.inputs import Inputs, named_values
 from ddpwatch.sampling.probe import CheckReadings, ProbeResult, Reading
@@ -29,10 +29,10 @@ from ddpwatch.sampling.schedule import StepCounter
 from ddpwatch.sampling.selection import ComparedTensors, fold
 
 _MAX_NON_FINITE = 8
-_MAX_WARNINGS = 9
+_MAX_WARNINGS = 8
 _FIRST_RANKS = 16
 _REPLICAS_OF_RANK_0 = 4
-"""These ranks send details with their last check. The first ranks alone may share no replica."""
+"""The job's first ranks send details unasked, and so do the first in each of rank 0's groups."""
 
 
 _STILL_CHECKS, _STILL_STEPS = 3, 8
@@ -87,7 +87,7 @@ class CheckRecords:
 
     def detail(self, key: int, steps: int = 0) -> bytearray:
         """Packs all that was read of the group with this key, and `steps` rows of the history."""
-        readings = self.readings[key]
+        readings = self.readings.get(key, ())
         return pack_detail(
             next((each.tensors() for each in readings if each.tensors), TensorRows()),
             (
@@ -165,7 +165,7 @@ class RecordBuilder:
         if non_finite:  # The history soon forgets where they came from.
             source = self._info.non_finite_source or check.find_non_finite_source()
         unmoved = self._standstill.observe(snapshot, check, finite=not non_finite)
-        warnings = sorted([*layout.warnings, *unmoved, *check.warnings], key=lambda w: not w.coded)
+        warnings = sorted([*layout.warnings, *unmoved, *check.warnings], key=_by_importance)
         return replace(
             self._info,
             joined=snapshot.joined,
@@ -181,6 +181,10 @@ class RecordBuilder:
             non_finite_early=bool(non_finite) and check.non_finite_early,
             non_finite_source=source,
         )
+
+
+def _by_importance(warning: JobWarning) -> tuple[bool, bool]:
+    return not warning.coded, warning.topic != SHARDS_ONLY
 
 
 def _digest(readings: Sequence[Reading]) -> Digest:
@@ -269,6 +273,6 @@ def last_check(
 
 
 def sends_details(rank: int, info: RankInfo) -> bool:
-    """A rank cannot wait to be asked: rank 0 may go on for long, as when it saves the model."""
+    """Whether a rank's last check has details. It cannot wait to be asked, as rank 0 may go on."""
     with_rank_0 = (each.group.ranks for each in info.groups if each.group.ranks[0] == 0)
     return rank < _FIRST_RANKS or any(rank in each[:_REPLICAS_OF_RANK_0] for each in with_rank_0)

@@ -60,7 +60,7 @@ class Sampler:
     # Checks outside a step
 
     def at_attach(self) -> tuple[Layout, Snapshot | None]:
-        """There is no snapshot if the check is deferred."""
+        """Returns the layout and the first check's snapshot, or None if that check is deferred."""
         with _layout_errors():
             self.tracker.find_enclosure()
         live = self._guarded_live()

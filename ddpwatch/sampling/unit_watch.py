@@ -220,7 +220,10 @@ class UnitWatch:
         return label
 
     def _needs_baseline(self, kind: Pass, evaluating: bool) -> bool:
-        """Whether the shards may change while this new copy is kept."""
+        """Whether the shards may change while this new copy is kept.
+
+        They are then fingerprinted now, since the script may later write to the copy on purpose.
+        """
         if kind is Pass.MANUAL:
             return not self._is_routine() or self._shared.armed
         if not (evaluating and self._unit.stays_gathered()):
@@ -232,7 +235,9 @@ class UnitWatch:
     def _reuse(self, origin: Origin, evaluating: bool, *, due: bool) -> tuple[Reuse | None, bool]:
         """Returns None if this use of an old copy is not to be compared with the shards.
 
-        The second value says whether all of the unit is to be, or only one tensor.
+        The second value says whether all of the unit is to be, or only one tensor. A copy is always
+        compared after an update, and when training resumes after an evaluation. Within an
+        evaluation, it is compared at the 1st, 2nd, 4th... use, and then at regular intervals.
         """
         if origin is Origin.EARLY:
             self._gathered_at, self._kept = self._shared.updates, None

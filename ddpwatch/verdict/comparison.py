@@ -91,7 +91,7 @@ class _Comparison:
     # What both kinds of group have in common
 
     def _compare_weights(self) -> WeightComparison | None:
-        """Returns None unless at least two versions of the weights are at hand."""
+        """Returns None if the weights agree, or if the details of unequal replicas are lacking."""
         hashes, sharded = self._check.hashes(*WEIGHT_CHANNELS), self._check.group.sharded
         if sharded:  # A rank may have read no gather.
             hashes = {
@@ -249,7 +249,7 @@ class _Comparison:
         )
 
     def _note_harmless_inputs(self) -> None:
-        """A blocking check reports them. A periodic one learns that they differ by design."""
+        """A blocking check reports unequal inputs. A periodic one learns that they are intended."""
         inputs, result = compare_inputs(self._check, self._details), self.result
         if self._check.between_steps:
             findings = (*result.findings, *inputs.value_findings, *inputs.findings)
@@ -262,7 +262,7 @@ class _Comparison:
             self.state = replace(self.state, by_design=self.state.by_design.union(harmless))
 
     def _unequal_settings(self) -> str:
-        """Describes those that differ now, or else those that did since the last check."""
+        """Describes the hyperparameters that differ now, or else did since the last check."""
         if findings := compare_values(self._check, self._details, Channel.SETTINGS):
             return describe_values(findings)
         histories = self._update_histories(self.state)
@@ -342,7 +342,7 @@ class _Comparison:
         if not check.aligned and check.differs():
             return
         copies, updates = self._compare_weights(), self._compare_updates(held)
-        unequal = [*copies.differences, *copies.other_shape] if copies else []
+        unequal = copies.differences if copies else []
         first: dict[str, WeightDifference] = {}  # A step may gather a tensor several times.
         differences = [d for d in unequal if first.setdefault(d.finding.name, d) is d]
         alarming = tuple(each.finding for each in self._beyond_tolerance(differences))
@@ -385,7 +385,8 @@ class _Comparison:
         settings = [each for each in found if each.kind is Kind.HYPERPARAMETER]
         proven = [each for each in settings if hyperparameters.changes_update(each.name)]
         others = [each for each in settings if each not in proven]
-        # The optimizer's own counts know of a reload. Replicas know of a resync.
+        # The optimizer's own counts are trusted, since they also reflect a loaded checkpoint. After
+        # a resync, the comparison of the replicas decides.
         counted = held and all(each.step for each in held)
         resynced = check.between_steps and any(each.replicated for each in held)
         counts = () if not steps and (counted or resynced) else case.counts

@@ -24,6 +24,7 @@ _USUAL_STEPS = 8
 _STEADY = 3
 """With fewer earlier steps, each may be unusual: DDP rebuilds its buckets after the first."""
 _NO_COLLECTIVES = 1
+"""A row stores a count of collectives as count + 1."""
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,13 @@ class FirstBadStep:
     findings: tuple[Finding, ...]
     """The hyperparameters that differed in it."""
     cohorts: tuple[Ranks, Ranks]
+    """The ranks that stayed with the largest cohort, and those that parted from it."""
 
 
 def scope_of(check: GroupCheck, state: GroupState, every: int) -> Scope | None:
     """Returns None if the ranks were never seen to agree."""
     start = state.last_good
-    if (
-        check.group.sharded
-    ):  # What an earlier check has reported is over, even if shards bear its mark.
+    if check.group.sharded:  # The faults up to `last_bad` have been reported.
         start = max(start or 0, state.last_bad)
     if start is None:
         return None
@@ -159,7 +159,7 @@ class _StepReader:
             optimizer_skipped_on=where(lambda o, s: onset.one_sided & ~o.rows[s][row.STEPPED]),
             written_on=where(_was_written),
             reset_on=self._resetting_ranks(),
-            # After a closure they are read late, and some optimizers add their state to them.
+            # After a closure, gradients are read late, when an optimizer may have changed them.
             gradients_certain=onset.pair.sure and not (closure and state),
             follows_unequal_gradients=onset.follows_unequal_gradients,
             other_inputs_equal=state_is_equal and not (onset.sides[0].header.opaque or closure),

@@ -45,7 +45,7 @@ class Samples:
     gradients_certain: bool = True
     """The gradients are known to be from one iteration, and read before the update began."""
     follows_unequal_gradients: bool = False
-    """A step at a learning rate of 0 leaves such gradients' mark only in the state."""
+    """The gradients of the step before differed, which may explain unequal state."""
     other_inputs_equal: bool = False
     """The update has no inputs that the samples lack, and a check has found the state equal."""
 
@@ -68,7 +68,7 @@ class Evidence:
     after_forward: bool = False
     """A forward pass ran before the first check."""
     just_equal: bool = False
-    """The weights were seen to be equal as the step before this one ended."""
+    """The last update is ruled out: its result was seen to be equal, or a later write was seen."""
     counts: tuple[tuple[int, Ranks], ...] = ()
     """The ranks by their step counts, if those have moved apart since they were last in sync."""
     one_sided: tuple[str, ...] = ()

@@ -93,7 +93,7 @@ def compare_inputs(
         expected = (finding.kind, finding.name) in by_design
         return not (expected or _optimizer_of(finding.name) in one_sided)
 
-    # The values of SETTINGS are among those of OPTIMIZER.
+    # SETTINGS is skipped, since OPTIMIZER lists those values too.
     channels = (channel for channel in Channel if channel is not Channel.SETTINGS)
     tables = [detail.table for detail in cohorts.details]
     return InputComparison(

@@ -152,8 +152,7 @@ class LastComparison:
         result = GroupResult(Status.INCONCLUSIVE, state.last_good, check=check)
         if state.diverged or self._by_design:
             return result
-        counts = state.uneven_counts(check) if finished and not check.joined else ()
-        counts = counts if len(counts) > 1 else ()
+        counts = state.uneven_counts(check, alone=True) if finished else ()
         skipped = bool(counts and passed)
         if sharded and skipped:
             findings, case = (
@@ -178,7 +177,7 @@ class LastComparison:
             return replace(found, suspects=(first,))
         findings = [finding for finding in found.findings if finding.kind in WEIGHTS]
         cohorts = grouped(digests)
-        # Those ranks have sent no details. Ranks that never held the same tensors were warned of.
+        # Digests may differ with no detail to name a tensor. Different models have their warning.
         alike = state.last_good is not None or not check.differs(Channel.TENSORS)
         if len(cohorts) > 1 and alike and not findings:
             findings = [Finding(Kind.PARAMETER, _UNNAMED, tuple(sorted(cohorts)))]
@@ -223,7 +222,7 @@ def _is_no_export(
     details: Mapping[int, Detail],
     state: GroupState,
 ) -> bool:
-    """An export changes many elements and leaves two versions. Rounding may leave more."""
+    """Whether no export explains the difference. One changes many elements, on one side."""
     if found.suspects[0].cause is Cause.SINGLE_ELEMENT:
         return True
     forms = (form for detail in details.values() for form in detail.table.forms)

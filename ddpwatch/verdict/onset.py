@@ -195,7 +195,7 @@ class _Search:
 
     def result(self, *, by_design: bool) -> PairResult:
         run, weights = self._run if self._unequal else None, tuple(self._unequal.values())
-        # To load the state that a rank has already is harmless. Of several, any may be the fault.
+        # Loading an identical state is harmless, so none of several resets can be blamed.
         facts = [*self._resets, *filter(None, [self._fact])]
         fact = facts[0] if len(facts) == 1 else None
         if self._fact and self._fact.differing(Sample.SETTING):

@@ -86,7 +86,7 @@ class GroupCheck:
 def group_checks(
     infos: Mapping[int, RankInfo], summaries: Mapping[int, CheckSummary]
 ) -> list[GroupCheck]:
-    """Returns the checks of all groups, where every rank's one summary is known to belong."""
+    """Returns one check for each group, from one summary for each rank."""
     found: dict[int, tuple[GroupInfo, dict[int, Digest]]] = {}
     for rank, summary in summaries.items():
         for info, digest in zip(infos[rank].groups, summary.digests, strict=True):
@@ -160,12 +160,17 @@ class GroupState:
     unequal_settings: str = ""
     """A description of hyperparameters that differ without proof of harm."""
 
-    def uneven_counts(self, check: GroupCheck) -> tuple[tuple[int, Ranks], ...]:
-        """Returns the ranks by their step counts, if those have moved apart since `last_good`."""
+    def uneven_counts(
+        self, check: GroupCheck, *, alone: bool = False
+    ) -> tuple[tuple[int, Ranks], ...]:
+        """Returns the ranks by their step counts, if those have moved apart since `last_good`.
+
+        If the counts `alone` raise the alarm, as they do for shards, they must prove a fault.
+        """
         if len({steps + self.lags.get(rank, 0) for rank, steps in check.steps.items()}) == 1:
             return ()
         counts = tuple(sorted(group_ranks(check.steps.items()).items(), reverse=True))
-        if check.group.sharded:  # Here the counts alone raise the alarm.
+        if alone or check.group.sharded:
             return () if check.joined or len(counts) == 1 else counts
         return () if check.joined and len(counts) == 1 else counts
 

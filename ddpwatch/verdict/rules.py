@@ -29,7 +29,7 @@ class Match:
     evidence: str
     fix: str
     proven: bool = True
-    """False if the evidence fits, but could also be an effect of an earlier divergence."""
+    """False if the evidence fits the cause but does not prove it."""
 
 
 class Diagnosis(NamedTuple):
@@ -59,7 +59,7 @@ def diagnose(case: Evidence) -> Diagnosis:
     if Cause.INITIAL_STATE in matches:  # The others are its effects.
         matches = {Cause.INITIAL_STATE: matches[Cause.INITIAL_STATE]}
     elif Cause.SKIPPED_STEP in matches and (case.out_of_step or case.samples):
-        # The inputs come from different passes, so they differ anyway.
+        # After a skipped step the inputs come from different iterations, so they prove nothing.
         matches = {Cause.SKIPPED_STEP: matches[Cause.SKIPPED_STEP]}
     found = [(Suspect(cause, m.evidence, m.fix), m.proven) for cause, m in matches.items()]
     return Diagnosis(*(tuple(s for s, proven in found if proven is p) for p in (True, False)))
@@ -119,6 +119,7 @@ def _initial_state(case: Evidence) -> Match | None:
 
 
 _SKIP_TOGETHER = "Skip a step on all ranks or on none: all-reduce the flag that decides it"
+_SKIP_SHARDS_TOGETHER = f"{_SKIP_TOGETHER}, and under FSDP1 use ShardedGradScaler."
 
 
 @rule(Cause.SKIPPED_STEP)
@@ -143,7 +144,7 @@ def _skipped_step(case: Evidence) -> Match | None:
     else:
         return None
     if case.sharded:
-        return Match(evidence, f"{_SKIP_TOGETHER}, and under FSDP1 use ShardedGradScaler.")
+        return Match(evidence, _SKIP_SHARDS_TOGETHER)
     fix = (
         f"{_SKIP_TOGETHER}. Under Join, the optimizer's state and the scheduler fall behind on "
         "ranks with fewer batches; even out the batches, or call monitor.resync() after each epoch."
@@ -156,9 +157,9 @@ def _unequal_counts_in_state(case: Evidence) -> Match | None:
     if not (counts := case.differing(Channel.OPTIMIZER, Kind.OPTIMIZER_STATE)):
         return None
     return Match(
-        f"The optimizer's {describe_values(counts[:1])}, which hold its shards.",
-        f"{_SKIP_TOGETHER}, and under FSDP1 use ShardedGradScaler. Load or reset the optimizer's "
-        "state on every rank.",
+        "Ranks that hold shards of one tensor count its steps differently: "
+        f"{describe_values(counts[:1])}.",
+        f"{_SKIP_SHARDS_TOGETHER} Load or reset the optimizer's state on every rank.",
     )
 
 
@@ -366,17 +367,18 @@ def _written_before_gather(case: Evidence) -> Match | None:
 
 @rule(Cause.WRITTEN_OUTSIDE_STEP)
 def _perhaps_written(case: Evidence) -> Match | None:
-    """No input differs, and a write was not ruled out."""
+    """No gradient or state differs, and a write was not ruled out."""
     changed = [tensor for tensor in _parameters(case) if tensor.differs]
     if not changed or any(t.inputs.gradient or t.inputs.state for t in _parameters(case)):
         return None
-    if case.closure:
+    if case.closure and case.just_equal:
         return Match(
             "The step ran a closure, so the forward pass may have changed the weights.",
             "Look for writes to weights in forward, such as Embedding(max_norm=...).",
             proven=False,
         )
-    if any(t.form.has_gradient for t in changed) if case.samples else case.just_equal:
+    update_was_seen = any(t.form.has_gradient for t in changed) if case.samples else case.just_equal
+    if update_was_seen and not case.closure:
         return None
     names = listed(sorted(tensor.name for tensor in changed))
     evidence = f"Something other than the optimizer may have changed {names}."
@@ -431,9 +433,10 @@ def _unmanaged_parameter(case: Evidence) -> Match | None:
 def _reducer_did_not_run(case: Evidence) -> Match | None:
     tensors = case.with_bad_gradient(SyncMechanism.WRAPPER)
     unreduced = [tensor.inputs for tensor in tensors if not tensor.inputs.reduced]
+    unreduced.sort(key=lambda inputs: inputs.reduced is None)
     if not (unreduced and (reducer := unreduced[0].reducer)):
         return None
-    known = any(inputs.reduced is False for inputs in unreduced)
+    known = unreduced[0].reduced is False
     ran = "did not run" if known else "may not have run"
     evidence = f"Gradients were not averaged in {case.step_name}: {reducer.name} {ran}."
     return Match(evidence, reducer.fix, known and case.gradients_certain)
@@ -470,7 +473,7 @@ def _grown_noise(case: Evidence) -> Match | None:
 
 @rule(Cause.GRADIENTS_NOT_REDUCED)
 def _own_gradients_differ(case: Evidence) -> Match | None:
-    """Each replica computes these from its own weights, so either can be the other's cause."""
+    """Each replica computes its own, so unequal weights and gradients can each cause the other."""
     if not (names := _with_own_bad_gradient(case)):
         return None
     return Match(
@@ -586,6 +589,8 @@ def _parameters(case: Evidence) -> list[TensorEvidence]:
 
 
 def _with_own_bad_gradient(case: Evidence) -> list[str]:
+    if case.samples and case.names(lambda tensor: tensor.inputs.entering):
+        return []  # The weights differed first.
     return [t.name for t in case.with_bad_gradient(SyncMechanism.MESH, SyncMechanism.USER)]
 
 

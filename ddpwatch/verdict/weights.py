@@ -44,9 +44,9 @@ class WeightComparison:
 
 
 def compare_weights(
-    cohorts: Cohorts, auto_ignored: frozenset[str] = frozenset(), *, gathered: bool = False
+    cohorts: Cohorts, auto_ignored: frozenset[str], *, gathered: bool
 ) -> WeightComparison:
-    """Of `gathered` copies, ranks need not have read the same ones."""
+    """For `gathered` copies only the values count, since ranks may have read different gathers."""
     result = WeightComparison()
     for held in cohorts.tensors():
         present = [weight for weight in held if weight]
@@ -62,7 +62,7 @@ def compare_weights(
             result.mismatches.append(
                 f"{name} is on {format_ranks(have)} but not on {format_ranks(lack)}"
             )
-        elif forms := cohorts.split(held, lambda weight: (weight.form.dtype, weight.form.shape)):
+        elif not gathered and (forms := cohorts.split(held, _dtype_and_shape)):
             finding = _finding(forms, values=tuple(map(_describe_form, forms.held)))
             difference = WeightDifference(first, finding)
             if form.kind is Kind.BUFFER:
@@ -104,6 +104,10 @@ def by_rank(finding: Finding, limit: int = 4) -> str:
 
 def _describe_form(weight: WeightRecord) -> str:
     return f"{weight.form.dtype} {list(weight.form.shape)}"
+
+
+def _dtype_and_shape(weight: WeightRecord) -> tuple[str, tuple[int, ...]]:
+    return weight.form.dtype, weight.form.shape
 
 
 def _hash(weight: WeightRecord) -> int:

@@ -15,6 +15,7 @@ from ddpwatch.checkpoints.stored import Spec, split_blocks
 from ddpwatch.core import hyperparameters
 from ddpwatch.core.boxes import Box
 from ddpwatch.core.fingerprint import UNIT_BYTES, Fingerprint, relative_distance
+from ddpwatch.core.hyperparameters import format_value
 from ddpwatch.core.records import Coverage, RankInfo
 from ddpwatch.core.report import WEIGHTS, Kind
 from ddpwatch.core.text import counted, is_state, listed, owner_of, printable
@@ -255,16 +256,11 @@ def _changed_hyperparameters(
             same = hyperparameters.equal(saved.get(key, now), now)
             if not same and not any(matches([key], pattern) for pattern in ignore):
                 name, owner = f"optimizer.{key}", printable(paired.tensor.names[0])
-                words = f"{key} {_was_and_is(saved[key], now)} in the group of {owner}"
+                was, held = map(format_value, (saved[key], now))
+                words = f"{key} was {was} and is now {held} in the group of {owner}"
                 found = Difference(name, DifferenceKind.VALUES, words, kind=Kind.HYPERPARAMETER)
                 changed.setdefault(name, found)
     return list(changed.values())
-
-
-def _was_and_is(saved: float, now: float) -> str:
-    # Nine digits tell any two float32 values apart, but would write 0.001 as 0.00100000005.
-    digits = 9 if f"{saved:.7g}" == f"{now:.7g}" else 7
-    return f"was {saved:.{digits}g} and is now {now:.{digits}g}"
 
 
 def _worst_first(difference: Difference) -> tuple[bool, float]:

@@ -1,4 +1,4 @@
-"""Whole launches, as docs/run.md gives them."""
+"""Whole launches, as docs/getting-started.md gives them."""
 
 import json
 import os
@@ -44,7 +44,7 @@ def only_report(folder):
 
 
 def test_the_documented_command_stops_a_faulty_job(tmp_path):
-    page = (ranks.ROOT / "docs/run.md").read_text()
+    page = (ranks.ROOT / "docs/getting-started.md").read_text()
     (command,) = re.findall(r"^torchrun --nproc-per-node 8 (.*raise.*)$", page, re.MULTILINE)
     (tmp_path / "train.py").write_text(UNDER_TORCHRUN)
     launch = ranks.torchrun(*command.split(), folder=tmp_path)

@@ -23,6 +23,11 @@ CASES = {
     ("bare", "*.probe.*"): False,
     ("bare", "module.other.*"): False,
     ("ddp", "other.*"): False,
+    # None of these may grow into a pattern for the whole model.
+    **dict.fromkeys(itertools.product(["bare", "ddp's state dict"], ["mod*", "*ule.*"]), False),
+    **dict.fromkeys(
+        itertools.product(["bare"], ["module.*", "*.module.*", "*.module.weight"]), False
+    ),
 }
 """Whether the pattern names the probe, by the form of the model and the pattern."""
 
@@ -70,6 +75,11 @@ def test_a_pattern_for_a_wrapped_parameter_covers_its_optimizer_state():
     optimizer.step()
     made = ddpwatch.manifest(nn.ModuleDict({"module": model}), optimizer, ignore=["*.probe.weight"])
     assert made.ignored == ("optimizer.state.probe.weight.momentum_buffer", "probe.weight")
+
+
+def test_a_wildcard_does_not_match_inside_a_wrappers_name():
+    assert not matches(["block._checkpoint_wrapped_module.attn.weight"], "*_module.*")
+    assert matches(["block._checkpoint_wrapped_module.conv_module.weight"], "*_module.*")
 
 
 def test_a_name_with_brackets_matches_itself():

@@ -1,4 +1,4 @@
-"""Whatever happens to a peer, the store or ddpwatch itself, the job goes on. See docs/faults.md."""
+"""Whatever happens to a peer, the store or ddpwatch itself, the job goes on."""
 
 import gc
 import os

@@ -1,4 +1,4 @@
-"""Lists of models and optimizers, and optimizers that take over. See docs/optimizers.md."""
+"""Lists of models and optimizers, and optimizers that take over. See docs/api.md."""
 
 import copy
 import gc

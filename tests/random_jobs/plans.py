@@ -37,7 +37,7 @@ FAULTS = {
     "FSDP1": ("rate", "decay", "skip", "stop", "clear", "NaN loss"),
     "HSDP": (*_ANYWHERE, *_IN_REPLICAS, "stale"),
 }
-"""Those that docs/layouts.md says can be seen. A changed value in a lone shard cannot."""
+"""Those that docs/support.md says can be seen. A changed value in a lone shard cannot."""
 _NOT_UNDER = {
     "ZeRO": {"added group", "many groups", "new optimizer", "reload", "repair"},
     "by hand": {"new optimizer"},

@@ -41,8 +41,8 @@ def refusal(call):
 
 
 def by_the_recipe(heading, watch, **names):
-    """Runs the example of docs/stacks.md, with `watch` as `ddpwatch.attach`."""
-    return follow_recipe(heading, "stacks.md", ddpwatch=SimpleNamespace(attach=watch), **names)
+    """Runs the example of docs/trainers.md, with `watch` as `ddpwatch.attach`."""
+    return follow_recipe(heading, ddpwatch=SimpleNamespace(attach=watch), **names)
 
 
 def as_under_the_launcher(train):

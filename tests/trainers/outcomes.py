@@ -51,9 +51,9 @@ def outcome_of(fit, callback, folder, pattern) -> Outcome:
     )
 
 
-def follow_recipe(heading, page="trainers.md", **names):
-    """Runs the first example under a heading of a page in docs/. Returns its variables."""
-    section = (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1]
+def follow_recipe(heading, **names):
+    """Runs the first example under a heading of docs/trainers.md. Returns its variables."""
+    section = (ROOT / "docs/trainers.md").read_text().split(f"\n## {heading}\n")[1]
     exec(section.split("```python\n")[1].split("```")[0], names)
     return names
 

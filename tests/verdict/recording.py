@@ -5,7 +5,6 @@ when the records that ranks exchange change, or a job is added, and read the dif
 `verdicts.txt`. With `--verdicts` it only rewrites that file, from the stored inputs.
 """
 
-import base64
 import contextlib
 import dataclasses
 import enum
@@ -57,7 +56,7 @@ def _dump(value, results):
     if hasattr(value, "_asdict"):
         return {kind: {name: dump(each) for name, each in value._asdict().items()}}
     if isinstance(value, bytes):
-        return {"bytes": base64.b64encode(value).decode()}
+        return {"bytes": value.hex()}
     if isinstance(value, dict):
         return {"dict": [dump(pair) for pair in value.items()]}
     if isinstance(value, frozenset):
@@ -84,7 +83,7 @@ def _load(data, results):
         case "Detail":
             return Detail(load(content))
         case "bytes":
-            return base64.b64decode(content)
+            return bytes.fromhex(content)
         case "dict":
             return dict(load(content))
         case "frozenset":
@@ -120,8 +119,7 @@ def recording():
         yield calls
 
 
-def replay(calls):
-    """Returns the verdicts that a new Analyzer makes of these calls."""
+def _results(calls):
     results = []
     for name, arguments in calls:
         if name == "__init__":
@@ -129,7 +127,12 @@ def replay(calls):
         else:
             result = getattr(analyzer, name)(*_load(arguments, results))
         results.append(result)
-    return [result for result in results if isinstance(result, Verdict)]
+    return results
+
+
+def replay(calls):
+    """Returns the verdicts that a new Analyzer makes of these calls."""
+    return [result for result in _results(calls) if isinstance(result, Verdict)]
 
 
 @functools.cache
@@ -165,10 +168,24 @@ def _record(job):
 
     gc.collect()  # An earlier job's wrappers and averagers must be gone.
     with recording() as calls:
-        outcome = watched(job)
+        outcome = watched(job, timeout=8)
     # A job that plants an error in ddpwatch, or has several monitors, cannot be replayed.
     starts = [at for at, (name, _) in enumerate(calls) if name == "__init__"]
-    return calls if starts == [0] and not outcome.errors else None
+    return _shortened(calls) if starts == [0] and not outcome.errors else None
+
+
+def _shortened(calls):
+    """Leaves out the details that change no verdict, and an incident's checks after its second."""
+    results = _results(calls)
+    verdicts = [(at, each) for at, each in enumerate(results) if isinstance(each, Verdict)]
+    repeats = [
+        at for at, each in verdicts if each.report.status == "diverged" and not each.new_incident
+    ]
+    others = [at for at, _ in verdicts if at not in repeats]
+    if end := next((at for at in repeats if at > others[-1]), None):
+        return calls[: end + 1]
+    shorter = json.loads(json.dumps(calls), object_hook=lambda o: None if "LastDetails" in o else o)
+    return shorter if _results(shorter)[-1] == results[-1] else calls
 
 
 def _record_all():
@@ -180,7 +197,8 @@ def _record_all():
             words = " ".join(map(str, name)) if isinstance(name, tuple) else name
             if ranks[0]:
                 found[f"{module.removeprefix('tests.')}: {words}"] = ranks[0]
-    INPUTS.write_bytes(lzma.compress(json.dumps(found).encode()))
+    INPUTS.parent.mkdir(exist_ok=True)
+    INPUTS.write_bytes(lzma.compress(json.dumps(found).encode(), preset=9))
 
 
 def main():

@@ -37,6 +37,10 @@ CASES = {
     "a prefix in the file": (PLAIN, prefixed("model.", PLAIN)),
     "a prefix in the model": (prefixed("net.", PLAIN), PLAIN),
     "a prefix on some names": (PLAIN | {"loss.w": C}, prefixed("model.", PLAIN) | {"loss.w": C}),
+    "a prefix that one name has anyway": (
+        PLAIN | {"model.w": C},
+        prefixed("model.", PLAIN | {"w": C}),
+    ),
     "experts": (FUSED, SPLIT),
     "experts, and a prefix in the file": (FUSED, prefixed("model.", SPLIT)),
     "experts, and a prefix in the model": (prefixed("model.", FUSED), SPLIT),

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ddpwatch.core.context import Stage
 from ddpwatch.core.last_check import LastCheck
 from ddpwatch.core.ranks import NOBODY, Ranks, group_ranks, ranks_of
-from ddpwatch.core.records import RankInfo
+from ddpwatch.core.records import Channel, RankInfo
 from ddpwatch.core.report import Status
 from ddpwatch.exchange.coordinator.aggregator import StepAggregator, StepResults
 from ddpwatch.exchange.coordinator.details import DetailFetcher, ReceivedDetail
@@ -118,7 +118,7 @@ class Coordinator:
         earlier = self._membership.state(last.rank).info
         # The faults in an earlier check's info have been reported.
         info = last.info or (earlier and replace(earlier, faults=()))
-        if info is None or len(info.groups) != len(last.digests):
+        if info is None or list(map(len, last.digests)) != [len(Channel)] * len(info.groups):
             return None
         source = info.non_finite_source or last.non_finite_source
         warnings = (*info.warnings, *filter(None, [last.unseen]))

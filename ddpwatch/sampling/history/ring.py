@@ -67,7 +67,7 @@ class StepRing:
         return StepHistory.of(header, (each.tobytes() for each in reversed(list(rows))))
 
     def batch(self, last: int, *, exact: bool = False) -> int:
-        """Hashes the last layers' own gradients, or the first layer's if `exact` or need be."""
+        """Hashes the last layers' own gradients, or the first's if `exact` or those are unread."""
         last_layers, first_layer = row.LAST_LAYERS, row.FIRST_LAYER
         by_step = [
             [each[at] for at in (first_layer if exact or not each[last_layers[0]] else last_layers)]

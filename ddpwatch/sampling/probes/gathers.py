@@ -128,7 +128,7 @@ def _pack(rows: Sequence[_Row]) -> TensorRows:
 
 
 class GatherProbe(Probe):
-    """Watches every unit's gathers. Autograd's thread does so too, while training waits for it."""
+    """Watches every unit's gathers. Those of a backward pass run on autograd's thread."""
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)

@@ -96,22 +96,22 @@ class HistoryProbe(Probe):
         self._state_sizes: dict[str, int] = {}
         """How many parameters had a state after each optimizer's last step, by its name."""
         self._even = True
-        """Every rank has a state for a shard of the same parameters."""
+        """Every rank keeps optimizer state for the same parameters."""
         self._empty_row = memoryview(b"").cast("Q")
         self._start = self._at_last_update = 0
         self._at_update: int | None = None
-        """The count of collectives at this step's update, and above at the last step's."""
+        """The count of collectives at this step's update. `_at_last_update` is the last step's."""
 
     @classmethod
     def applies(cls, context: ProbeContext) -> bool:
         return context.diagnostics is not None and context.options.history
 
     def take(self, request: CheckRequest) -> ProbeResult | None:
-        ring = self._counter.ring  # A rank whose model has changed may be the one at fault.
+        ring = self._counter.ring  # It has the rows from before any change of the model.
         if not request.last:
             self._follow(request.live)
         elif self._memory and self._weight_reader:
-            # The row of a step that will never begin shows whether the weights have changed since.
+            # Sampled into the unused next row, they show any change since the last step.
             self._weight_reader.read(self._sentinels, self._start)
         first_layers = tuple(self._passes.first_layers) if self._passes else ()
         # Two intervals are covered, since the last check may have been late or inconclusive.

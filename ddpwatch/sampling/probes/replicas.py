@@ -40,7 +40,7 @@ class ReplicaProbe(Probe):
 
 
 class _ReplicaResult(ProbeResult):
-    """Gives five readings for each replica group, and the rows of its details."""
+    """Gives the readings for each replica group, and the rows of its details."""
 
     def __init__(
         self, layout: Layout, weights: PendingFingerprints, inputs: Sequence[Inputs]
@@ -160,7 +160,7 @@ class _Column:
 
 
 class _GradientColumn(_Column):
-    """The checksum is 0 where a index was looked at and had no gradient."""
+    """The checksum is 0 for a parameter that was looked at and had no gradient."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
@@ -187,7 +187,7 @@ class _InputTables:
 
     def __init__(self, parts: Sequence[Inputs], entries: int) -> None:
         self._parts = parts
-        self._size = entries + 1  # The last place stays empty, for entries without a index.
+        self._size = entries + 1  # Index -1 stays empty, for tensors that no optimizer holds.
 
     @functools.cached_property
     def all_settings(self) -> tuple[NamedValue, ...]:

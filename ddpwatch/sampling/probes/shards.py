@@ -41,7 +41,7 @@ from ddpwatch.sampling.selection import token
 _ITEM_SIZES = (1, 2, 4, 8, 16)
 _MAX_FLIPPED_BITS = 2
 _ROUNDED_BITS = 16
-"""Repeated rounding can reach so many of an element's lowest bits: in 16 bits, all of them."""
+"""A flip among this many of an element's lowest bits may be mere rounding."""
 
 
 class ShardProbe(Probe):

@@ -1,0 +1,40 @@
+"""The verdict on the recorded inputs of real jobs, in one process. See recording.py."""
+
+import functools
+import re
+
+import pytest
+
+from ddpwatch.core.report import Cause
+from tests.jobs.catalogue import STEPS
+from tests.jobs.test_jobs import JOBS
+from tests.verdict.recording import VERDICTS, describe, inputs, replay
+
+_BLOCKS = (block.split("\n  ") for block in re.split(r"\n(?! )", VERDICTS.read_text().strip()))
+PINNED = {name: lines for name, *lines in _BLOCKS}
+
+
+@functools.cache
+def verdicts(name):
+    return replay(inputs()[name])
+
+
+@pytest.mark.parametrize("name", PINNED)
+def test_each_verdict_keeps_its_fields(name):
+    assert describe(verdicts(name)) == PINNED[name]
+
+
+@pytest.mark.parametrize("every", [1, 3])
+@pytest.mark.parametrize("name", JOBS)
+def test_each_job_of_the_catalogue_gets_exactly_its_cause(name, every):
+    job, reports = JOBS[name], [each.report for each in verdicts(f"jobs.test_jobs: {name} {every}")]
+    diverged = [report for report in reports if report.status == "diverged"]
+    if job.status == "diverged":
+        job.check_divergence(min(diverged, key=lambda report: report.step), every)
+    else:
+        assert not diverged
+        assert any(report.status == job.status and report.step >= STEPS / 2 for report in reports)
+
+
+def test_the_recorded_jobs_show_every_cause():
+    assert {each.report.cause for name in PINNED for each in verdicts(name)} == {None, *Cause}
