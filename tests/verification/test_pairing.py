@@ -37,10 +37,6 @@ CASES = {
     "a prefix in the file": (PLAIN, prefixed("model.", PLAIN)),
     "a prefix in the model": (prefixed("net.", PLAIN), PLAIN),
     "a prefix on some names": (PLAIN | {"loss.w": C}, prefixed("model.", PLAIN) | {"loss.w": C}),
-    "a prefix that one name has anyway": (
-        PLAIN | {"model.w": C},
-        prefixed("model.", PLAIN | {"w": C}),
-    ),
     "experts": (FUSED, SPLIT),
     "experts, and a prefix in the file": (FUSED, prefixed("model.", SPLIT)),
     "experts, and a prefix in the model": (prefixed("model.", FUSED), SPLIT),
@@ -120,3 +116,10 @@ def test_a_saved_tensor_does_not_stand_in_for_one_whose_name_begins_with_the_pre
     ]
     (found,) = diff("model.pt", "saved.pt")["differences"]
     assert (found["name"], found["kind"]) == ("model.fc.weight", "only_in_a")
+
+
+@pytest.mark.parametrize("saved", [D, D[:2]], ids=["values", "shape"])
+def test_a_name_that_has_the_files_prefix_anyway_is_paired_as_it_is(saved):
+    model, file = PLAIN | {"model.w": C}, prefixed("model.", PLAIN | {"w": saved})
+    report = ddpwatch.verify(model, file)
+    assert (report.status, [each.name for each in report.findings]) == ("diverged", ["model.w"])
