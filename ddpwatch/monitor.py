@@ -185,7 +185,8 @@ class Monitor:
             return diagnostics.verdict_thread.call(self._analyzer.rank_local)
 
         with self._roll_call("monitor.resync()"):
-            layout = repair.copy_from(source, world, tracker.model, prepare, rank_local)
+            with sampler.counter.collectives_counter.paused():
+                layout = repair.copy_from(source, world, tracker.model, prepare, rank_local)
             for probe in sampler.probes:
                 probe.on_repair()
             report = self._check(raising=False)

@@ -168,6 +168,7 @@ def _python(arguments, folder, variables, log, namespace):
     _write_output_to(log)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(write_through=True)
+    sys.path[:0] = variables["PYTHONPATH"].split(os.pathsep)
     sys.modules["__main__"] = main = types.ModuleType("__main__")
     if arguments[0] == "-m":
         sys.argv = arguments[1:]

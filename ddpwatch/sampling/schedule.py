@@ -1,5 +1,8 @@
 """Tells where a rank is in the job, and at which steps it checks."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch.distributed as dist
 
 from ddpwatch.compat import internals
@@ -17,6 +20,7 @@ class CollectiveCounter:
         self._origin = 0
         self._last = StepLabel(0, 0)
         self._ticked = False
+        self._paused_at: int | None = None
 
     def follow(self, group: dist.ProcessGroup | None) -> None:
         if group is not self._group():
@@ -30,7 +34,20 @@ class CollectiveCounter:
     def collectives(self) -> int | None:
         group = self._group()
         count = None if group is None else internals.sequence_number(group)
+        if (paused_at := self._paused_at) is not None:
+            return paused_at
         return None if count is None else count - self._origin
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leaves out the block's collectives, of which different groups may make more or fewer."""
+        before = self._paused_at = self.collectives()
+        try:
+            yield
+        finally:
+            if before is not None and (group := self._group()) is not None:
+                self._origin = (internals.sequence_number(group) or 0) - before
+            self._paused_at = None
 
     def steps_since(self, count: int | None) -> int:
         """Returns the last label's `since` if no collective has run after it, or else -1."""

@@ -50,7 +50,8 @@ def _repaired(rank, layout):
     statuses = monitor.check().status, monitor.resync(source=0).status
     train(model, optimizer, range(5, 10), stream)
     monitor.detach()
-    return *statuses, weights(model) == expected
+    later = {str(report.status) for report in monitor.reports if report.step > 5}
+    return *statuses, *later, weights(model) == expected
 
 
 def _on_four_ranks(rank, layouts):
@@ -72,7 +73,7 @@ def four_ranks():
 def test_training_ends_as_if_the_bit_had_never_flipped(four_ranks, layout):
     if layout in FULLY_SHARDED:
         require_fully_shard()
-    assert [seen[layout] for seen in four_ranks] == [("diverged", "in_sync", True)] * 4
+    assert [seen[layout] for seen in four_ranks] == [("diverged", "in_sync", "in_sync", True)] * 4
 
 
 def _caught(rank):

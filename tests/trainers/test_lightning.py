@@ -89,7 +89,7 @@ def test_stale_weights_raise_before_the_next_checkpoint(found):
 def test_ddpwatch_run_needs_no_callback(ranks):
     after = ranks[0].output.split("run: found DistributedDataParallel(Model), trained by Adam")[1]
     assert "DIVERGED at step 1 (in sync at step 0)" in after
-    assert "Gradients differ although the reducer ran" in after
+    assert "Gradients differed in this step, although the reducer ran" in after
 
 
 SELF_LAUNCHING = """

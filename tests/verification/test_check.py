@@ -67,7 +67,7 @@ def without_monitor(rank):
         yield "fault in the verdict", check(Net())
     with broken("ddpwatch.verdict.analyzer.Analyzer.wanted", True):
         yield "fault before the details", check(Net())
-    with broken("ddpwatch.sampling.record_builder.CheckRecords.detail", odd):
+    with broken("ddpwatch.sampling.records.CheckRecords.detail", odd):
         yield "fault in a detail", check(Net(seed=int(odd)))
     yield "iterator raises", check(("input", X) for _ in [0] if 1 / (not odd))
     yield "after the faults", check(Net())
