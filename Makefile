@@ -2,15 +2,15 @@
 
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-# One more than the cores, since many tests wait for their ranks.
-JOBS ?= $(shell expr $$(nproc) + 1)
+# More than the cores, since many tests wait for their ranks.
+JOBS ?= $(shell expr $$(nproc) + 2)
 BIN := .venv/bin
 NATIVE := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
 # Container images often set this, and each process of a test would then compile ddpwatch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-extended test-stacks lint
+.PHONY: demo test test-replayed test-extended test-stacks lint
 
 demo: .venv/installed
 	$(BIN)/ddpwatch demo
@@ -18,6 +18,9 @@ demo: .venv/installed
 # Files are handed out in the order that tests/conftest.py gives them.
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses=$(JOBS) --maxprocesses=8 --dist=loadfile --no-loadscope-reorder
+
+test-replayed: .venv/installed-dev
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m replayed
 
 test-extended: .venv/installed-dev
 	$(BIN)/pytest -m extended

@@ -1,9 +1,11 @@
 """The step history on real ranks. The jobs are in jobs.py."""
 
+import functools
+
 import pytest
 
 from tests.fsdp.jobs import outcomes
-from tests.history.jobs import AT_THE_END, DATED, HEALTHY, ONSET, SLOW
+from tests.history.jobs import AT_THE_END, DATED, HEALTHY, ONSET, REPLAYED
 
 
 @pytest.fixture(scope="module")
@@ -14,18 +16,28 @@ def found():
     return found
 
 
-@pytest.mark.parametrize("name", [name for name in DATED if ("dated", name) not in SLOW])
-def test_a_fault_between_two_checks_gets_its_step_and_its_cause(found, name):
-    assert_dated(name, found["dated", name])
+@functools.cache
+def _replayed_jobs():
+    found = outcomes("tests.history.jobs", "REPLAYED", 3)
+    assert not any(ranks[0].errors for ranks in found.values())
+    return found
 
 
-@pytest.mark.extended
-def test_so_does_one_in_the_slower_jobs():
-    for (_, name), ranks in outcomes("tests.history.jobs", "SLOW", 3).items():
-        assert_dated(name, ranks)
+@pytest.fixture
+def ranks(request):
+    """Each rank's outcome of one job."""
+    key = request.param
+    return (_replayed_jobs() if key in REPLAYED else request.getfixturevalue("found"))[key]
 
 
-def assert_dated(name, ranks):
+def each_of(kind, table):
+    marks = {name: [pytest.mark.replayed] * ((kind, name) in REPLAYED) for name in table}
+    cases = [pytest.param(name, (kind, name), marks=marks[name], id=name) for name in table]
+    return pytest.mark.parametrize(("name", "ranks"), cases, indirect=["ranks"])
+
+
+@each_of("dated", DATED)
+def test_a_fault_between_two_checks_gets_its_step_and_its_cause(name, ranks):
     for outcome in ranks:
         assert outcome.first, ranks[0].text
         assert (outcome.first.cause, outcome.first.first_bad_step) == (DATED[name][0], ONSET)
@@ -96,9 +108,9 @@ def test_under_join_the_first_bad_step_is_the_one_after_the_missed_ones(found):
     assert "Before step 9, rank 2 had made fewer steps under Join." in outcome.text
 
 
-@pytest.mark.parametrize("name", AT_THE_END)
-def test_a_fault_after_the_last_check_is_logged_at_the_end(found, name):
-    outcome = found["end", name][0]
+@each_of("end", AT_THE_END)
+def test_a_fault_after_the_last_check_is_logged_at_the_end(name, ranks):
+    outcome = ranks[0]
     report = outcome.divergence
     assert outcome.first is None and report.from_history and report.last_good_step == 10
     assert (report.cause, report.first_bad_step) == (AT_THE_END[name][0], ONSET)
@@ -111,10 +123,10 @@ def test_rank_0_calls_back_for_it(found):
     assert [len(outcome.value) for outcome in found["other", "called back"]] == [1, 0, 0]
 
 
-@pytest.mark.parametrize("name", HEALTHY)
-def test_a_healthy_job_gets_no_alarm_and_no_warning(found, name):
-    outcome = found["healthy", name][0]
-    assert not any(each.divergence for each in found["healthy", name])
+@each_of("healthy", HEALTHY)
+def test_a_healthy_job_gets_no_alarm_and_no_warning(name, ranks):
+    outcome = ranks[0]
+    assert not any(each.divergence for each in ranks)
     assert len(outcome.log) == 2 and outcome.log[1].startswith("ddpwatch: in sync"), outcome.text
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 
 import pytest
 import torch
@@ -36,30 +37,34 @@ def _run(rank, names, every):
     return {name: _without_and_with(rank, JOBS[name].function, every) for name in names}
 
 
-def _in_this_run(every, extended):
-    """At the longer interval, every fourth job runs with each commit."""
-    return [name for n, name in enumerate(JOBS) if (every > 1 and n % 4 > 0) == extended]
+def _marker(name, every):
+    """Returns which run has this job on real ranks. `make test` has a sample, for the wiring."""
+    number, job = list(JOBS).index(name), JOBS[name]
+    if every > 1:
+        return "extended" if number % 4 else "replayed" if number % 40 else None
+    first_of_its_cause = name == next(n for n, each in JOBS.items() if each.cause == job.cause)
+    return None if first_of_its_cause or number % 5 == 0 else "replayed"
 
 
 @functools.cache
-def _outcomes(world, every, extended):
+def _outcomes(world, every, marker):
     """All jobs of one size share a launch of the ranks."""
     require_fully_shard()
-    names = [name for name in _in_this_run(every, extended) if JOBS[name].world == world]
+    names = [n for n, job in JOBS.items() if job.world == world and _marker(n, every) == marker]
     ranks = run_ranks(_run, world, names, every, store="tcp" if every == 1 else "file")
     return {name: [rank.value[name] for rank in ranks] for name in names}
 
 
 def _cases():
-    for every, extended in ((1, False), (3, False), (3, True)):
-        for name in _in_this_run(every, extended):
-            yield pytest.param(name, every, extended, marks=[pytest.mark.extended] * extended)
+    for every, name in itertools.product((1, 3), JOBS):
+        marks = [getattr(pytest.mark, marker)] if (marker := _marker(name, every)) else []
+        yield pytest.param(name, every, marks=marks)
 
 
-@pytest.mark.parametrize(("name", "every", "extended"), list(_cases()))
-def test_job_is_judged_correctly(name, every, extended):
+@pytest.mark.parametrize(("name", "every"), list(_cases()))
+def test_job_is_judged_correctly(name, every):
     job = JOBS[name]
-    ranks, unharmed = zip(*_outcomes(job.world, every, extended)[name], strict=True)
+    ranks, unharmed = zip(*_outcomes(job.world, every, _marker(name, every))[name], strict=True)
     assert all(unharmed), "watching changed the result"
     assert not any(rank.errors for rank in ranks)
     said, text = [line for line in ranks[0].log if " went unchecked" not in line], ranks[0].text

@@ -29,7 +29,7 @@ TABLES = [
     ("tests.jobs.test_jobs", "ON_THREE", 3),
     ("tests.jobs.test_jobs", "ON_FOUR", 4),
     ("tests.history.jobs", "JOBS", 3),
-    ("tests.history.jobs", "SLOW", 3),
+    ("tests.history.jobs", "REPLAYED", 3),
     ("tests.history.jobs", "ON_FOUR", 4),
     ("tests.history.test_truthful", "JOBS", 3),
     ("tests.fsdp.test_corruption", "JOBS", 4),

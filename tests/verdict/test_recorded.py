@@ -6,6 +6,7 @@ import re
 import pytest
 
 from ddpwatch.core.report import Cause
+from tests.history.jobs import AT_THE_END, DATED, HEALTHY, ONSET
 from tests.jobs.catalogue import STEPS
 from tests.jobs.test_jobs import JOBS
 from tests.verdict.recording import VERDICTS, describe, inputs, replay
@@ -34,6 +35,30 @@ def test_each_job_of_the_catalogue_gets_exactly_its_cause(name, every):
     else:
         assert not diverged
         assert any(report.status == job.status and report.step >= STEPS / 2 for report in reports)
+
+
+def divergences(name):
+    reports = (each.report for each in verdicts(f"history.jobs: {name}"))
+    return sorted((each for each in reports if each.status == "diverged"), key=lambda r: r.step)
+
+
+@pytest.mark.parametrize("name", DATED)
+def test_a_fault_between_two_checks_gets_its_step_and_its_cause(name):
+    first = divergences(f"dated {name}")[0]
+    assert (first.cause, first.first_bad_step) == (DATED[name][0], ONSET)
+
+
+@pytest.mark.parametrize("name", AT_THE_END)
+def test_so_does_one_after_the_last_check(name):
+    (report,) = divergences(f"end {name}")
+    assert (report.cause, report.first_bad_step) == (AT_THE_END[name][0], ONSET)
+    assert report.from_history and report.last_good_step == 10
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_the_history_of_a_healthy_job_gives_no_alarm_and_no_warning(name):
+    reports = [each.report for each in verdicts(f"history.jobs: healthy {name}")]
+    assert not any(report.status == "diverged" or report.warnings for report in reports)
 
 
 def test_the_recorded_jobs_show_every_cause():

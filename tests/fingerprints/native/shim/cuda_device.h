@@ -1,8 +1,9 @@
 // Blocks, warps and atomics on the CPU. Each CUDA thread is a real thread; blocks run in turn.
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
-#include <barrier>
 #include <cstdint>
 #include <functional>
 #include <thread>
@@ -28,8 +29,19 @@ inline thread_local dim3 blockIdx, threadIdx;
 
 namespace shim {
 
+// std::barrier spins and yields, which is slow with hundreds of threads on a few busy cores.
+class Barrier {
+ public:
+  explicit Barrier(unsigned threads) { pthread_barrier_init(&barrier_, nullptr, threads); }
+  ~Barrier() { pthread_barrier_destroy(&barrier_); }
+  void arrive_and_wait() { pthread_barrier_wait(&barrier_); }
+
+ private:
+  pthread_barrier_t barrier_;
+};
+
 struct Warp {
-  std::barrier<> barrier{32};
+  Barrier barrier{32};
   uint64_t registers[2][32];
 };
 
@@ -42,7 +54,7 @@ inline unsigned block_limit = 0;
 inline void run_grid(unsigned blocks, unsigned block_size, const std::function<void()>& kernel) {
   const unsigned first = block_limit && block_limit < blocks ? blocks - block_limit : 0;
   std::vector<Warp> warps((block_size + 31) / 32);
-  std::barrier<> end_of_block(block_size);
+  Barrier end_of_block(block_size);
   std::vector<std::jthread> threads;
   for (unsigned index = 0; index < block_size; ++index) {
     threads.emplace_back([&, index] {
