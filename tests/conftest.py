@@ -6,11 +6,10 @@ import pytest
 
 SLOWEST = [
     "monitor/test_faults.py",  # It mostly waits, which is cheapest beside the busiest files.
-    "jobs/test_jobs.py",
-    "history/test_jobs.py",
-    "fsdp/test_healthy.py",
-    "fsdp/test_shards.py",
     "metrics/test_end_to_end.py",
+    "history/test_jobs.py",
+    "jobs/test_jobs.py",
+    "fsdp/test_shards.py",
     "fingerprints/test_emulation.py",
     "history/test_truthful.py",
     "test_packaging.py",

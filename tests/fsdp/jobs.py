@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import importlib
 import logging
 from dataclasses import dataclass, field
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -162,16 +164,42 @@ def watched(job, **defaults):
     return outcome
 
 
-def _each(rank, module, table, run):
-    jobs = getattr(__import__(module, fromlist=[table]), table)
-    return {name: run(job) for name, job in jobs.items()}
+def _each(rank, module, table, run, names):
+    jobs = getattr(importlib.import_module(module), table)
+    return {name: run(job) for name, job in jobs.items() if names is None or name in names}
 
 
-def outcomes(module, table, world, run=watched):
+def outcomes(module, table, world, run=watched, names=None):
     """By name, each rank's outcome of the jobs in a module's table."""
     require_fully_shard()
-    ranks = run_ranks(_each, world, module, table, run)
+    ranks = run_ranks(_each, world, module, table, run, names)
     return {name: [rank.value[name] for rank in ranks] for name in ranks[0].value}
+
+
+class Outcomes:
+    """As `outcomes`, for a table of which `make test` only replays the jobs named in `replayed`.
+
+    Those share a second launch of the ranks, which `make test-replayed` makes.
+    """
+
+    def __init__(self, module, table, world, replayed, run=watched):
+        self._replayed = frozenset(replayed)
+
+        @functools.cache
+        def launch(replayed):
+            jobs = getattr(importlib.import_module(module), table)
+            names = [name for name in jobs if (name in self._replayed) == replayed]
+            return outcomes(module, table, world, run, names)
+
+        self.launch = launch
+
+    def __getitem__(self, name):
+        return self.launch(name in self._replayed)[name]
+
+    def cases(self, names):
+        """Returns the names as pytest's parameters, each with its mark."""
+        marks = {name: [pytest.mark.replayed] * (name in self._replayed) for name in names}
+        return [pytest.param(name, marks=marks[name], id=str(name)) for name in names]
 
 
 def registering(table):

@@ -254,32 +254,34 @@ FOUR_RANKS = {
 }
 
 
-def without_and_with(case):
-    build, step = case
-
+def as_job(build, step):
     def job(rank, watch):
         model = build()
-        watch(model, optimizer := adam(model, foreach=False))
+        # The first and the last step are checked.
+        watch(model, optimizer := adam(model, foreach=False), every=STEPS)
         for number in range(STEPS):
             step(model, optimizer, number)
         held = (p for group in optimizer.param_groups for p in group["params"])
         weights = [getattr(p, "_local_tensor", p).tolist() for p in held]
         return weights, torch.get_rng_state().tolist()
 
-    # The first and the last step are checked.
-    return jobs.watched(lambda rank, _: job(rank, mock.Mock())).value, jobs.watched(
-        job, every=STEPS
-    )
+    return job
 
 
-@pytest.fixture(scope="module")
-def found():
-    three = jobs.outcomes(__name__, "THREE_RANKS", 3, without_and_with)
-    return three | jobs.outcomes(__name__, "FOUR_RANKS", 4, without_and_with)
+def without_and_with(job):
+    return jobs.watched(lambda rank, _: job(rank, mock.Mock())).value, jobs.watched(job)
 
 
-@pytest.mark.parametrize("name", THREE_RANKS | FOUR_RANKS)
-def test_in_sync_and_unchanged(found, name):
+ON_THREE = {name: as_job(*case) for name, case in THREE_RANKS.items()}
+ON_FOUR = {name: as_job(*case) for name, case in FOUR_RANKS.items()}
+_WIRING = {"plain", "bf16", "checkpointing", "accumulation", "FSDP1", "hybrid"}
+THREE = jobs.Outcomes(__name__, "ON_THREE", 3, ON_THREE.keys() - _WIRING, without_and_with)
+FOUR = jobs.Outcomes(__name__, "ON_FOUR", 4, ON_FOUR.keys() - _WIRING, without_and_with)
+
+
+@pytest.mark.parametrize("name", THREE.cases(ON_THREE) + FOUR.cases(ON_FOUR))
+def test_in_sync_and_unchanged(name):
+    found = THREE if name in ON_THREE else FOUR
     for unwatched, outcome in found[name]:
         assert outcome.value == unwatched
         checks = [(r.step, r.status, r.coverage, r.warnings) for r in outcome.reports[1:]]

@@ -257,12 +257,16 @@ def callback(rank, watch):
     return [(report.cause, report.first_bad_step) for report in heard]
 
 
-@pytest.fixture(scope="module")
+_REPLAYED = [name for table in (UNEQUAL, SKIPPED, HEALTHY) for name in list(table)[1:]]
+FOUND = jobs.Outcomes(__name__, "JOBS", 4, _REPLAYED)
+
+
+@pytest.fixture
 def found():
-    return jobs.outcomes(__name__, "JOBS", 4)
+    return FOUND
 
 
-@pytest.mark.parametrize("name", UNEQUAL)
+@pytest.mark.parametrize("name", FOUND.cases(UNEQUAL))
 def test_unequal_hyperparameters(found, name):
     for outcome in found[name]:
         assert (outcome.first.cause, outcome.first.step) == ("hyperparameters", 4)
@@ -277,7 +281,7 @@ def test_the_message_gives_the_values(found):
     ) in found["lr"][0].text
 
 
-@pytest.mark.parametrize("name", SKIPPED)
+@pytest.mark.parametrize("name", FOUND.cases(SKIPPED))
 def test_unequal_step_counts(found, name):
     for outcome in found[name]:
         assert outcome.first.cause == ("optimizer_state" if name == "cleared" else "skipped_step")
@@ -285,7 +289,7 @@ def test_unequal_step_counts(found, name):
     assert not any(report.cause == "gather_corrupted" for report in found[name][0].reports)
 
 
-@pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.parametrize("name", FOUND.cases(HEALTHY))
 def test_what_only_looks_like_a_fault(found, name):
     checks = [(r.status, r.warnings, r.non_finite) for r in found[name][0].reports[1:]]
     assert checks == [("in_sync", (), ())] * 4

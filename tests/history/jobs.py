@@ -506,15 +506,6 @@ JOBS = {("dated", name): run for name, (_, run) in DATED.items()}
 JOBS |= {("end", name): run for name, (_, run) in AT_THE_END.items()}
 JOBS |= {("healthy", name): run for name, run in HEALTHY.items()}
 JOBS |= {("other", name): run for name, run in OTHERS.items()}
-_WIRING = {
-    "dated": ["rate", "rate in a tensor", "rate of one group", "bypass", "clip", "load", "clear"],
-    "end": ["rate under fully_shard", "clip, and an export"],
-    "healthy": ["send", "detached"],
-    "other": list(OTHERS),
-}
-_WIRING["dated"] += ["skip", "skips that even out", "by hand"]
-REPLAYED = {key: JOBS.pop(key) for key in list(JOBS) if key[1] not in _WIRING[key[0]]}
-"""`make test` replays these in one process, and `make test-replayed` runs them on real ranks."""
 
 _REPAIRED = {"before": rate, "after": lambda own: repair(own, 21), "steps": 30, "make": sgd}
 ON_FOUR = {

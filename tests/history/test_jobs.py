@@ -1,43 +1,38 @@
 """The step history on real ranks. The jobs are in jobs.py."""
 
-import functools
-
 import pytest
 
-from tests.fsdp.jobs import outcomes
-from tests.history.jobs import AT_THE_END, DATED, HEALTHY, ONSET, REPLAYED
+from tests.fsdp.jobs import Outcomes, outcomes
+from tests.history.jobs import AT_THE_END, DATED, JOBS, ONSET
 
-
-@pytest.fixture(scope="module")
-def found():
-    found = outcomes("tests.history.jobs", "JOBS", 3)
-    failed = [name for (_, name), ranks in found.items() if ranks[0].errors]
-    assert failed == ["broken", "broken comparison", "broken ending"]
-    return found
-
-
-@functools.cache
-def _replayed_jobs():
-    found = outcomes("tests.history.jobs", "REPLAYED", 3)
-    assert not any(ranks[0].errors for ranks in found.values())
-    return found
+_WIRING = {
+    "dated": ["rate", "rate in a tensor", "rate of one group", "bypass", "clip", "load", "clear"],
+    "end": ["rate under fully_shard", "clip, and an export"],
+    "healthy": ["send", "detached"],
+}
+_WIRING["dated"] += ["skip", "skips that even out", "by hand"]
+_REPLAYED = [(kind, name) for kind, name in JOBS if name not in _WIRING.get(kind, [name])]
+FOUND = Outcomes("tests.history.jobs", "JOBS", 3, _REPLAYED)
 
 
 @pytest.fixture
-def ranks(request):
-    """Each rank's outcome of one job."""
-    key = request.param
-    return (_replayed_jobs() if key in REPLAYED else request.getfixturevalue("found"))[key]
+def found():
+    return FOUND
 
 
-def each_of(kind, table):
-    marks = {name: [pytest.mark.replayed] * ((kind, name) in REPLAYED) for name in table}
-    cases = [pytest.param(name, (kind, name), marks=marks[name], id=name) for name in table]
-    return pytest.mark.parametrize(("name", "ranks"), cases, indirect=["ranks"])
+def each_of(kind):
+    return pytest.mark.parametrize("key", FOUND.cases([key for key in JOBS if key[0] == kind]))
 
 
-@each_of("dated", DATED)
-def test_a_fault_between_two_checks_gets_its_step_and_its_cause(name, ranks):
+@pytest.mark.parametrize("replayed", [False, pytest.param(True, marks=pytest.mark.replayed)])
+def test_only_the_planted_errors_are_counted(replayed):
+    failed = [name for (_, name), ranks in FOUND.launch(replayed).items() if ranks[0].errors]
+    assert failed == ([] if replayed else ["broken", "broken comparison", "broken ending"])
+
+
+@each_of("dated")
+def test_a_fault_between_two_checks_gets_its_step_and_its_cause(found, key):
+    ranks, name = found[key], key[1]
     for outcome in ranks:
         assert outcome.first, ranks[0].text
         assert (outcome.first.cause, outcome.first.first_bad_step) == (DATED[name][0], ONSET)
@@ -108,9 +103,9 @@ def test_under_join_the_first_bad_step_is_the_one_after_the_missed_ones(found):
     assert "Before step 9, rank 2 had made fewer steps under Join." in outcome.text
 
 
-@each_of("end", AT_THE_END)
-def test_a_fault_after_the_last_check_is_logged_at_the_end(name, ranks):
-    outcome = ranks[0]
+@each_of("end")
+def test_a_fault_after_the_last_check_is_logged_at_the_end(found, key):
+    outcome, name = found[key][0], key[1]
     report = outcome.divergence
     assert outcome.first is None and report.from_history and report.last_good_step == 10
     assert (report.cause, report.first_bad_step) == (AT_THE_END[name][0], ONSET)
@@ -123,10 +118,10 @@ def test_rank_0_calls_back_for_it(found):
     assert [len(outcome.value) for outcome in found["other", "called back"]] == [1, 0, 0]
 
 
-@each_of("healthy", HEALTHY)
-def test_a_healthy_job_gets_no_alarm_and_no_warning(name, ranks):
-    outcome = ranks[0]
-    assert not any(each.divergence for each in ranks)
+@each_of("healthy")
+def test_a_healthy_job_gets_no_alarm_and_no_warning(found, key):
+    outcome = found[key][0]
+    assert not any(each.divergence for each in found[key])
     assert len(outcome.log) == 2 and outcome.log[1].startswith("ddpwatch: in sync"), outcome.text
 
 

@@ -427,11 +427,19 @@ def alone(run):
     return sharded.watched(run, timeout=8)
 
 
-@pytest.fixture(scope="module")
+FOUND = sharded.Outcomes(__name__, "JOBS", 3, [*list(DIVERGED)[1:], *list(HEALTHY)[1:]], alone)
+
+
+class _OfRank0:
+    def __getitem__(self, name):
+        outcome = FOUND[name][0]
+        assert not outcome.errors
+        return outcome
+
+
+@pytest.fixture
 def found():
-    found = {name: ranks[0] for name, ranks in sharded.outcomes(__name__, "JOBS", 3, alone).items()}
-    assert [name for name, outcome in found.items() if outcome.errors] == []
-    return found
+    return _OfRank0()
 
 
 def advised(outcome):
@@ -442,7 +450,7 @@ def ends_green(outcome):
     return outcome.log[-1].startswith("ddpwatch: in sync")
 
 
-@pytest.mark.parametrize("name", DIVERGED)
+@pytest.mark.parametrize("name", FOUND.cases(DIVERGED))
 def test_a_fault_gets_its_cause_and_the_last_whole_check_as_advice(found, name):
     report = found[name].divergence
     assert report, found[name].text
@@ -450,7 +458,7 @@ def test_a_fault_gets_its_cause_and_the_last_whole_check_as_advice(found, name):
     assert advised(found[name]) == {10} and not ends_green(found[name])
 
 
-@pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.parametrize("name", FOUND.cases(HEALTHY))
 def test_a_healthy_job_is_told_nothing_else(found, name):
     outcome = found[name]
     assert all(report.healthy for report in outcome.final_reports[1:]), outcome.text

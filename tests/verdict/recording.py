@@ -1,8 +1,8 @@
 """Records what rank 0's Analyzer is given in real jobs, so that tests can replay it in one process.
 
-`python -m tests.verdict.recording` runs the jobs on real ranks and rewrites `recorded/`. Run it
-when the records that ranks exchange change, or a job is added, and read the diff of
-`verdicts.txt`. With `--verdicts` it only rewrites that file, from the stored inputs.
+`python -m tests.verdict.recording MODULE...` runs those modules' jobs on real ranks, or all jobs,
+and rewrites `recorded/`. Run it when a job is added or the records that ranks exchange change.
+With `--verdicts`, it only replays the stored inputs. Either way, read the diff of `verdicts.txt`.
 """
 
 import contextlib
@@ -29,10 +29,11 @@ TABLES = [
     ("tests.jobs.test_jobs", "ON_THREE", 3),
     ("tests.jobs.test_jobs", "ON_FOUR", 4),
     ("tests.history.jobs", "JOBS", 3),
-    ("tests.history.jobs", "REPLAYED", 3),
     ("tests.history.jobs", "ON_FOUR", 4),
     ("tests.history.test_truthful", "JOBS", 3),
     ("tests.fsdp.test_corruption", "JOBS", 4),
+    ("tests.fsdp.test_healthy", "ON_THREE", 3),
+    ("tests.fsdp.test_healthy", "ON_FOUR", 4),
     ("tests.fsdp.test_shards", "JOBS", 4),
     ("tests.fsdp.test_stale", "TWO_RANKS", 2),
     ("tests.fsdp.test_stale", "FOUR_RANKS", 4),
@@ -188,22 +189,21 @@ def _shortened(calls):
     return shorter if _results(shorter)[-1] == results[-1] else calls
 
 
-def _record_all():
+def _record_all(modules):
     from tests.fsdp.jobs import outcomes
 
-    found = {}
-    for module, table, world in TABLES:
+    found = json.loads(lzma.decompress(INPUTS.read_bytes())) if modules else {}
+    for module, table, world in (each for each in TABLES if each[0] in modules or not modules):
         for name, ranks in outcomes(module, table, world, _record).items():
             words = " ".join(map(str, name)) if isinstance(name, tuple) else name
             if ranks[0]:
                 found[f"{module.removeprefix('tests.')}: {words}"] = ranks[0]
-    INPUTS.parent.mkdir(exist_ok=True)
     INPUTS.write_bytes(lzma.compress(json.dumps(found).encode(), preset=9))
 
 
 def main():
     if sys.argv[1:] != ["--verdicts"]:
-        _record_all()
+        _record_all(sys.argv[1:])
     jobs = ("\n  ".join([name, *describe(replay(calls))]) for name, calls in inputs().items())
     VERDICTS.write_text("\n".join(jobs) + "\n")
 

@@ -61,5 +61,11 @@ def test_the_history_of_a_healthy_job_gives_no_alarm_and_no_warning(name):
     assert not any(report.status == "diverged" or report.warnings for report in reports)
 
 
+@pytest.mark.parametrize("name", [name for name in PINNED if name.startswith("fsdp.test_healthy")])
+def test_a_healthy_sharded_job_is_compared_in_full(name):
+    checks = [(v.report.status, v.report.coverage, v.report.warnings) for v in verdicts(name)[1:]]
+    assert checks == [("in_sync", 1.0, ())] * 2
+
+
 def test_the_recorded_jobs_show_every_cause():
     assert {each.report.cause for name in PINNED for each in verdicts(name)} == {None, *Cause}
