@@ -120,7 +120,9 @@ class Monitor:
         self._lifetime = Lifetime(context, exchange, reporter, stepper)
         for number, optimizer in optimizers.numbered().items():
             stepper.hook(number, optimizer)
-        stepper.sources += [Engines(stepper, tracker), ScriptAveragers(stepper)]
+        stepper.sources.append(ScriptAveragers(stepper))
+        if tracker.engines:
+            stepper.sources.append(Engines(stepper, tracker))
         if spec.optimizers and not launched:  # `ddpwatch run` attaches to each new optimizer.
             stepper.sources.append(succession.Succession(stepper, self, self._lifetime.end))
 

@@ -72,6 +72,11 @@ class LayoutTracker:
         """Whether the last update may have yet to reach this rank's weights."""
         return any(wrapper.gather_pending() for wrapper in self.late_gatherers)
 
+    def note_update(self, *, ended: bool) -> None:
+        """Tells the wrappers that gather late that an optimizer's update begins or has ended."""
+        for wrapper in self.late_gatherers:
+            wrapper.note_step(ended=ended)
+
     def finish_gather(self, group: dist.ProcessGroup | None = None) -> None:
         """Completes a pending gather, which is a collective of the group or the world."""
         for wrapper in self.late_gatherers:

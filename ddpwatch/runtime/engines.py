@@ -20,7 +20,7 @@ _PENDING = (
 
 
 class Engines(StepSource):
-    """Tells engines that gather late about each update, and raises only after an engine's step."""
+    """Holds the policy back until an engine's whole step is over."""
 
     def __init__(self, stepper: Stepper, tracker: LayoutTracker) -> None:
         self._undo: list[Callable[[], None]] = []
@@ -40,10 +40,6 @@ class Engines(StepSource):
                     self._undo.append(
                         method.add(lambda: hold_policy(True), lambda: hold_policy(False))
                     )
-
-    def on_hook(self, stepper: Stepper, *, ended: bool) -> None:
-        for wrapper in stepper.sampler.tracker.late_gatherers if stepper.sampler else ():
-            wrapper.note_step(ended=ended)
 
     def close(self) -> None:
         while self._undo:

@@ -35,9 +35,6 @@ class StepSource:
     The stepper holds it, so it must hold the stepper only weakly.
     """
 
-    def on_hook(self, stepper: "Stepper", *, ended: bool) -> None:
-        """It is called first as a hooked optimizer begins or ends an update."""
-
     def claims(self, stepper: "Stepper", number: int | None) -> bool:
         """Whether this source, and not the update that is beginning, will end the step."""
         return False
@@ -112,11 +109,10 @@ class Stepper:
         self._update, self._hooked = None, number is not None
         if (sampler := self.sampler) is None:
             return
-        if self._hooked:
-            for source in self.sources:
-                source.on_hook(self, ended=False)
-            if sampler.deferred:
-                self.send_deferred(waiting=self.policy.waits)
+        if self._hooked and sampler.tracker.late_gatherers:
+            sampler.tracker.note_update(ended=False)
+        if sampler.deferred and self._hooked:
+            self.send_deferred(waiting=self.policy.waits)
         started = time.perf_counter()
         try:
             if fingerprints.capturing():
@@ -152,8 +148,8 @@ class Stepper:
             return
         started = time.perf_counter()
         try:
-            for source in self.sources if self._hooked else ():
-                source.on_hook(self, ended=True)
+            if self._hooked and sampler.tracker.late_gatherers:
+                sampler.tracker.note_update(ended=True)
             if update.ends_step:
                 self._comparable = comparable
             if snapshot := sampler.after_update(update, comparable=comparable):

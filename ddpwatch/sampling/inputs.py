@@ -141,7 +141,7 @@ class InputReader:
         self.reducers_after_step: list[object] | None = None
         """The reducers' states as the last step ended, if they were read then."""
         self._tracker, self._optimizers, self._few = tracker, optimizers, options.parameters_only
-        self._stepping: _Stepping | None = None
+        self.stepping: _Stepping | None = None
         self._inputs: dict[str, Inputs] = {}
         self._layout: Layout | None = None
 
@@ -166,14 +166,14 @@ class InputReader:
         if not (self._few or self._tracker.late_gatherers or self._inputs):
             inputs = replace(inputs, copies=_read_before_gather(live))
         if closure:  # Backward has yet to run, with collectives that are not the optimizer's.
-            self._stepping = _Stepping(name, live, inputs, None)
+            self.stepping = _Stepping(name, live, inputs, None)
         else:
             inputs = self._with_gradients(live, view, inputs)
-            self._stepping = _Stepping(name, live, inputs, internals.collectives_on_all_groups())
+            self.stepping = _Stepping(name, live, inputs, internals.collectives_on_all_groups())
 
     def finish(self, list_tensors: Callable[[], LiveTensors]) -> LiveTensors | None:
         """Call as that optimizer's `step` returns. Returns the tensors, if it has listed them."""
-        stepping, self._stepping = self._stepping, None
+        stepping, self.stepping = self.stepping, None
         if stepping is None:
             return None
         live, inputs = stepping.live, stepping.inputs
@@ -190,15 +190,11 @@ class InputReader:
         self._inputs[stepping.name] = inputs
         return live
 
-    def abandon(self) -> None:
-        """Forgets an update that never returned, as when the optimizer raised."""
-        self._stepping = None
-
     def collected(self) -> "StepInputs":
         return StepInputs(tuple(self._inputs.values()), self._layout)
 
     def clear(self) -> None:
-        self._stepping, self._inputs = None, {}
+        self.stepping, self._inputs = None, {}
 
     def _with_gradients(self, live: LiveTensors, view: OptimizerView, inputs: Inputs) -> Inputs:
         before, now = self.reducers_after_step, self.reducer_states()

@@ -151,6 +151,9 @@ class Probe:
     two that are given `seconds` may wait for one.
     """
 
+    follows_steps = True
+    """False spares every step the calls of this probe. It is read again after `on_layout`."""
+
     def __init__(self, context: ProbeContext) -> None:
         self.context = context
 
@@ -162,11 +165,7 @@ class Probe:
         """Starts this probe's readings for a check."""
         raise NotImplementedError
 
-    def take_alarm(self, seconds: float = 0.0) -> tuple[int, ProbeResult] | None:
-        """Returns the step and the faults that must not wait for the next check."""
-        return None
-
-    # In every step, so these must be quick
+    # In every step, if it follows steps, so these must be quick
 
     def before_update(
         self, update: Update, label: StepLabel | None, live: Callable[[], LiveTensors]
@@ -181,6 +180,10 @@ class Probe:
 
     def begin_step(self, *, checked: bool) -> None:
         """The last step has been counted, and this one's forward pass is yet to come."""
+
+    def take_alarm(self, seconds: float = 0.0) -> tuple[int, ProbeResult] | None:
+        """Returns the step and the faults that must not wait for the next check."""
+        return None
 
     # Now and then
 

@@ -13,7 +13,7 @@ from ddpwatch.core.records import StepLabel
 from ddpwatch.layout.entries import Layout
 from ddpwatch.layout.tracker import LayoutTracker, LiveTensors
 from ddpwatch.sampling.inputs import InputReader, Inputs, StepInputs, read_settings
-from ddpwatch.sampling.probe import CheckRequest, MidStep, ProbeContext, Update
+from ddpwatch.sampling.probe import CheckRequest, MidStep, Probe, ProbeContext, Update
 from ddpwatch.sampling.probes import make_probes
 from ddpwatch.sampling.records import Snapshot
 from ddpwatch.sampling.schedule import StepCounter
@@ -40,6 +40,8 @@ class Sampler:
         self.tracker, self.counter = tracker, StepCounter(options.every)
         context = ProbeContext(tracker, self.counter, options, optimizers, diagnostics)
         self.probes = make_probes(context)
+        self._in_steps: list[Probe] = []
+        """The probes that follow every step."""
         self.inputs = InputReader(tracker, optimizers, options)
         self.deferred: StepInputs | None = None
         """A check whose weights are not final until the next forward pass has gathered them."""
@@ -55,6 +57,7 @@ class Sampler:
         self.counter.collectives_counter.follow(self._gradient_group())
         for probe in self.probes:
             probe.on_layout()
+        self._in_steps = [probe for probe in self.probes if probe.follows_steps]
         return live
 
     # Checks outside a step
@@ -107,7 +110,7 @@ class Sampler:
 
     def take_alarm(self, seconds: float = 0.0) -> Snapshot | None:
         """Returns a fault that a probe has found. It waits up to `seconds` for the device."""
-        for probe in self.probes:
+        for probe in self._in_steps:
             if (found := probe.take_alarm(seconds)) and self.tracker.plan:
                 return Snapshot(found[0], (found[1],), self.tracker.plan.layout, alarm=True)
         return None
@@ -120,7 +123,7 @@ class Sampler:
 
     def begin(self, *, force_check: bool = False) -> bool:
         """Call as a step's last update begins. Returns whether a check is due."""
-        self.inputs.abandon()
+        self.inputs.stepping = None  # An update that raised has never returned.
         self._label = self.counter.collectives_counter.tick()
         schedule, step = self.counter.schedule, self.counter.steps + 1
         # A check stays due until a step ends with the replicas meant to agree.
@@ -133,13 +136,14 @@ class Sampler:
         return self._due
 
     def before_update(self, update: Update, *, checked: bool) -> None:
-        label, live = self._label if update.ends_step else None, self._guarded_live
-        for probe in self.probes:
-            probe.before_update(update, label, live)
+        for probe in self._in_steps:
+            probe.before_update(
+                update, self._label if update.ends_step else None, self._guarded_live
+            )
         if checked and update.optimizer is not None:
-            just_checked = self._last_checked == self.counter.steps
+            live, just_checked = self._guarded_live(), self._last_checked == self.counter.steps
             self.inputs.begin(
-                update.optimizer, live(), closure=update.closure, just_checked=just_checked
+                update.optimizer, live, closure=update.closure, just_checked=just_checked
             )
 
     def after_update(self, update: Update, *, comparable: bool = True) -> Snapshot | None:
@@ -148,7 +152,7 @@ class Sampler:
         If the update ends a step, this returns that step's check or alarm, if it has one.
         """
         final = comparable and not self.tracker.late_gatherers
-        for probe in self.probes:
+        for probe in self._in_steps:
             probe.after_update(update, final=final)
         if not update.ends_step:
             self.inputs.finish(self._guarded_live)
@@ -159,10 +163,9 @@ class Sampler:
             snapshot = self._check_step() if self._due and comparable else None
         finally:
             self.inputs.clear()
-            self._begin_next_step()
-        checks_next = self.counter.schedule.regular(self.counter.steps + 1)
+            checks_next = self._begin_next_step()
         self.inputs.reducers_after_step = self.inputs.reducer_states() if checks_next else None
-        return snapshot or self.take_alarm()
+        return snapshot or (self.take_alarm() if self._in_steps else None)
 
     def count_missed_step(self) -> None:
         """Counts a step that ended unnoticed. A check that was due is made at the next step."""
@@ -193,14 +196,16 @@ class Sampler:
         return self._snapshot(live, self.inputs.collected().for_layout(live.layout))
 
     def _count_step(self) -> None:
-        for probe in self.probes:
+        for probe in self._in_steps:
             probe.end_step()
         self.counter.steps += 1
 
-    def _begin_next_step(self) -> None:
-        checked = self.expects_check()
-        for probe in self.probes:
-            probe.begin_step(checked=checked)
+    def _begin_next_step(self) -> bool:
+        """Returns whether that step is one of the schedule's."""
+        regular = self.counter.schedule.regular(self.counter.steps + 1)
+        for probe in self._in_steps:
+            probe.begin_step(checked=regular or self._due)
+        return regular
 
     def _snapshot(
         self,

@@ -181,8 +181,6 @@ class GatherProbe(Probe):
         return None
 
     def after_update(self, update: Update, *, final: bool) -> None:
-        if not self._watches:
-            return
         shared = self._shared
         shared.updates += 1
         for watch in self._watches.values():
@@ -193,18 +191,14 @@ class GatherProbe(Probe):
             shared.round += 1
 
     def begin_step(self, *, checked: bool) -> None:
-        if self._watches:
-            shared = self._shared
-            shared.step, shared.armed, shared.representative = (
-                self._counter.steps + 1,
-                checked,
-                None,
-            )
-            shared.copies.clear()
-            shared.round += 1
+        shared = self._shared
+        shared.step, shared.armed, shared.representative = self._counter.steps + 1, checked, None
+        shared.copies.clear()
+        shared.round += 1
 
     def on_layout(self) -> None:
         self._follow(self.context.tracker.units)
+        self.follows_steps = bool(self._watches)
 
     def on_mid_step_attach(self, mid_step: MidStep) -> None:
         if self._watches and mid_step.after_backward:  # This step's gathers are over.

@@ -34,6 +34,8 @@ from ddpwatch.sampling.selection import GroupTensors, fold, token
 class ReplicaProbe(Probe):
     """Fingerprints every parameter and buffer that another rank holds too."""
 
+    follows_steps = False
+
     def take(self, request: CheckRequest) -> ProbeResult:
         live = request.live
         return _ReplicaResult(live.layout, start_fingerprints(live.tensors), request.inputs)

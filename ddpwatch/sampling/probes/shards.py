@@ -47,6 +47,8 @@ _ROUNDED_BITS = 16
 class ShardProbe(Probe):
     """Fingerprints the shards that no other rank holds."""
 
+    follows_steps = False
+
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
         self._frozen = _FrozenBaselines()
