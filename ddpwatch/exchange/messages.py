@@ -280,13 +280,14 @@ def _pack_digest(digest: Digest) -> bytes:
     )
 
 
-def _unpack_digests(body: bytes, start: int) -> Iterator[Digest]:
-    while start < len(body):
-        hashes, arrange = _digest_format(
-            int.from_bytes(body[start : start + _MASK_BYTES], "little")
-        )
-        yield arrange((*hashes.unpack_from(body, start + _MASK_BYTES), 0))
-        start += _MASK_BYTES + hashes.size
+@functools.lru_cache(maxsize=256)  # Healthy replicas send the same bytes.
+def _unpack_digests(data: bytes) -> tuple[Digest, ...]:
+    digests = []
+    while data:
+        hashes, arrange = _digest_format(int.from_bytes(data[:_MASK_BYTES], "little"))
+        digests.append(arrange((*hashes.unpack_from(data, _MASK_BYTES), 0)))
+        data = data[_MASK_BYTES + hashes.size :]
+    return tuple(digests)
 
 
 def _pack(message: DigestMessage) -> bytes:
@@ -302,7 +303,7 @@ def _pack(message: DigestMessage) -> bytes:
 def _unpack(body: bytes) -> DigestMessage:
     rank, version, flags, step, offset, collectives, since, *signs = _HEAD.unpack_from(body)
     batch = BatchSign(signs[0], tuple(signs[1:]))
-    digests = tuple(_unpack_digests(body, _HEAD.size))
+    digests = _unpack_digests(body[_HEAD.size :])
     label = StepLabel(_from_bytes(collectives), since) if flags & _HAS_LABEL else None
     regular, alarm = bool(flags & _REGULAR), bool(flags & _ALARM)
     summary = CheckSummary(_from_bytes(step), label, digests, offset, regular, alarm, batch)

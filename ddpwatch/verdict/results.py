@@ -1,6 +1,7 @@
 """The data that the verdict takes, remembers and gives."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Collection, Hashable, Mapping, Set
 from dataclasses import dataclass, field
@@ -61,7 +62,7 @@ class GroupCheck:
     same_batch: bool = False
     """The ranks' own gradients were equal in the last few steps."""
 
-    @property
+    @functools.cached_property
     def step(self) -> int:
         return max(self.steps.values())
 
