@@ -10,6 +10,7 @@ from ddpwatch.core.report import Cause, DivergenceError, Finding, Kind, Report, 
 
 if TYPE_CHECKING:
     from ddpwatch.checkpoints import CheckpointError, Manifest
+    from ddpwatch.checkpoints.last_good import last_good_checkpoint
     from ddpwatch.fingerprints import Fingerprint, fingerprint
     from ddpwatch.manifests import LocalShard, manifest
     from ddpwatch.monitor import Monitor, attach
@@ -40,6 +41,7 @@ __all__ = [
     "attach",
     "check",
     "fingerprint",
+    "last_good_checkpoint",
     "manifest",
     "verify",
 ]
@@ -54,6 +56,7 @@ _HOMES = {
     "attach": "monitor",
     "check": "runtime.blocking",
     "fingerprint": "fingerprints",
+    "last_good_checkpoint": "checkpoints.last_good",
     "manifest": "manifests",
     "verify": "verification",
 }

@@ -40,10 +40,10 @@ else:
 class DDPWatchCallback(_Callback):
     """Watches each `Trainer.fit`, and checks before each checkpoint. Takes `attach`'s options.
 
-    With `manifests`, it writes a manifest beside each checkpoint, and verifies it on resume.
+    Unless `manifests` is False, it writes a manifest beside each one, and verifies it on resume.
     """
 
-    def __init__(self, *, manifests: bool = False, **attach_options: Any) -> None:
+    def __init__(self, *, manifests: bool = True, **attach_options: Any) -> None:
         self._session = TrainerSession(attach_options, manifests)
         self._sanity_checked = self._resumes_with_manifest = False
 
@@ -53,7 +53,7 @@ class DDPWatchCallback(_Callback):
         return self._session.monitors
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        _remove_guard(trainer)
+        _remove_hook(trainer)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
         self._resumes_with_manifest = _HAS_MANIFEST in checkpoint
@@ -78,37 +78,29 @@ class DDPWatchCallback(_Callback):
         self._session.check(trainer.global_step)  # For whatever the script saves after the fit.
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        guard = _SaveGuard.find(trainer.strategy, "save_checkpoint")
-        if guard and isinstance(exception, DivergenceError):
-            guard.refusing = True
-        elif guard:
-            guard.remove()
+        hook = _SaveHook.find(trainer.strategy, "save_checkpoint")
+        if hook and isinstance(exception, DivergenceError):
+            hook.refusing = True
+        elif hook:
+            hook.remove()
         self._session.stop()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        _remove_guard(trainer)
+        _remove_hook(trainer)
         self._session.stop()
 
     def _start(self, trainer: Any) -> None:
         self._session.start(trainer.strategy.model, trainer.optimizers, trainer.global_step)
-        _remove_guard(trainer)
+        _remove_hook(trainer)
         if self._session.active:
-            guard = _SaveGuard.of(trainer.strategy, "save_checkpoint")
-            guard.trainer, guard.session = trainer, self._session
+            hook = _SaveHook.of(trainer.strategy, "save_checkpoint")
+            hook.trainer, hook.session = trainer, self._session
         has_manifest, self._resumes_with_manifest = self._resumes_with_manifest, False
         if resumed := trainer.ckpt_path:
-            self._session.verify_resume(
-                _manifest_path(resumed) if has_manifest else None, str(resumed)
-            )
+            self._session.verify_resume(str(resumed), has_manifest=has_manifest)
 
 
-def _manifest_path(checkpoint: Any) -> str:
-    """Returns the path beside the checkpoint's real file, since `last.ckpt` may be a link."""
-    path = os.fspath(checkpoint).rstrip("/")
-    return f"{os.path.realpath(path) if os.path.islink(path) else path}.manifest.json"
-
-
-class _SaveGuard(MethodWrapper):
+class _SaveHook(MethodWrapper):
     """Checks within `Strategy.save_checkpoint`, since weights alone are saved without any hook."""
 
     trainer: Any
@@ -122,23 +114,20 @@ class _SaveGuard(MethodWrapper):
             return save()
         if self.refusing and self.trainer.state.stage is not None:
             if self.trainer.is_global_zero:
-                log.warning("ddpwatch: not writing %s, since the replicas differ", filepath)
+                log.warning("ddpwatch: not writing %s, since the job has a fault", filepath)
             return None
         # SLURM's checkpoint is saved by a signal handler, wherever in its step each rank is.
         if os.path.basename(filepath).startswith("hpc_ckpt_"):
             return save()
         self.session.check(self.trainer.global_step)
-        if (manifests := self.session.manifests) is None:
+        if (guard := self.session.guard) is None:
             return save()
         # Some strategies take the optimizers out of the dict as they save them.
         with_optimizer, checkpoint[_HAS_MANIFEST] = "optimizer_states" in checkpoint, True
-        result = save()
-        manifests.write(
-            _manifest_path(filepath), os.fspath(filepath), with_optimizer=with_optimizer
-        )
-        return result
+        with guard.saving(os.fspath(filepath), optimizer=with_optimizer, beside=True):
+            return save()
 
 
-def _remove_guard(trainer: Any) -> None:
-    if guard := _SaveGuard.find(trainer.strategy, "save_checkpoint"):
-        guard.remove()
+def _remove_hook(trainer: Any) -> None:
+    if hook := _SaveHook.find(trainer.strategy, "save_checkpoint"):
+        hook.remove()

@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
 from ddpwatch import fingerprints, repair
-from ddpwatch.compat.world import current_world, devices_of, under_torchft
+from ddpwatch.compat.world import current_world, devices_of, under_torchft, with_device
 from ddpwatch.core import environment
 from ddpwatch.core.context import Diagnostics, MonitorContext, Stage, attach_listeners
 from ddpwatch.core.environment import DISABLED_NOTICE, announce_disabled
@@ -26,19 +26,16 @@ from ddpwatch.outputs.state import IDLE
 from ddpwatch.runtime import succession
 from ddpwatch.runtime.attach_spec import AttachSpec
 from ddpwatch.runtime.averagers import ScriptAveragers
-from ddpwatch.runtime.blocking import BlockingCheck
+from ddpwatch.runtime.calls import MonitorCalls
 from ddpwatch.runtime.engines import Engines, count_manual_step
 from ddpwatch.runtime.lifetime import Lifetime
 from ddpwatch.runtime.optimizers import WatchedOptimizers
 from ddpwatch.runtime.outstanding import OutstandingChecks
 from ddpwatch.runtime.stepper import Stepper
-from ddpwatch.sampling.records import CheckRecords, RecordBuilder
 from ddpwatch.sampling.sampler import Sampler
-from ddpwatch.transport.collectives import open_transport
-from ddpwatch.transport.roll_call import roll_call
-from ddpwatch.transport.together import failing
+from ddpwatch.save_guard import SaveGuard
 from ddpwatch.verdict.analyzer import Analyzer
-from ddpwatch.verdict.results import GroupState, RankLocal, Verdict
+from ddpwatch.verdict.results import GroupState
 
 _UNDATED = "cannot compare the step histories"
 
@@ -79,7 +76,8 @@ class Monitor:
     """Made by `attach`. Watching goes on for as long as this or the optimizer lives."""
 
     def __init__(self, spec: AttachSpec) -> None:
-        launched, options, world = spec.mid_step is not None, spec.options, current_world()
+        launched, options = spec.mid_step is not None, spec.options
+        world = with_device(current_world(), spec.model)
         for listener in attach_listeners:
             listener(launched)
         succession.before_attach(spec.optimizers)
@@ -94,10 +92,8 @@ class Monitor:
         self._reporter = reporter = Reporter(context, counter, kernel)
         guard = functools.partial(context.diagnostics.guard, Stage.VERDICT, _UNDATED)
         prior = GroupState(after_forward=bool(spec.mid_step and spec.mid_step.after_backward))
-        self._analyzer = Analyzer(options, prior, reporter.numbering.shown, guard)
-        self._exchange = exchange = ExchangeThread(context, counter, self._analyzer, reporter)
-
-        self._builder = RecordBuilder(world.host, options.every, exchange.loop.worker.masks)
+        analyzer = Analyzer(options, prior, reporter.numbering.shown, guard)
+        self._exchange = exchange = ExchangeThread(context, counter, analyzer, reporter)
 
         def report_timeout(step: int) -> None:
             reporter.on_timeout(step, exchange.timeout_reason(step))
@@ -108,6 +104,8 @@ class Monitor:
         checks = OutstandingChecks(context, queues, counter, report_timeout)
         stepper = Stepper(sampler, optimizers, checks, reporter, diagnostics, callback)
         self._stepper = stepper
+        self._calls = MonitorCalls(context, stepper, analyzer, exchange.loop.worker)
+        self._guard = SaveGuard([self._calls])
         layout = stepper.check_at_attach()
         if layout and spec.mid_step:
             sampler.backdate(spec.mid_step)
@@ -157,15 +155,15 @@ class Monitor:
 
     def check(self) -> Report:
         """Compares the replicas now. Every rank must call it."""
-        with self._roll_call("monitor.check()"):
-            report = self._check(raising=False)
+        with self._calls.roll_call("monitor.check()"):
+            report = self._calls.check().report
         self._stepper.call_back()
         return report
 
     def assert_synced(self) -> Report:
         """As `check`, but raises DivergenceError if the replicas differ or cannot be compared."""
-        with self._roll_call("monitor.assert_synced()"):
-            report = self._check(raising=True)
+        with self._calls.roll_call("monitor.assert_synced()"):
+            report = self._calls.check(lambda found: found.status is Status.DIVERGED).report
         self._stepper.call_back()
         if report.status in (Status.DIVERGED, Status.INCONCLUSIVE) or report.missing_ranks:
             raise DivergenceError(report)
@@ -173,37 +171,41 @@ class Monitor:
 
     def resync(self, source: int = 0) -> Report:
         """Makes the replicas equal to rank `source`, and checks. Every rank must call it."""
-        sampler, world = self._sampler(), self._context.world
-        tracker, diagnostics = sampler.tracker, self._context.diagnostics
-
-        def prepare() -> repair.TrainingState:
-            self._finish_step(sampler)
-            optimizers = repair.optimizers_of(tracker.model, self._stepper.optimizers.named())
-            live = tracker.live(optimizers)
-            return repair.TrainingState(live, optimizers, [each.unit for each in tracker.units])
-
-        def rank_local() -> RankLocal:
-            diagnostics.verdict_thread.call(self._analyzer.forget_unraised)
-            return diagnostics.verdict_thread.call(self._analyzer.rank_local)
-
-        with self._roll_call("monitor.resync()"):
-            with sampler.counter.collectives_counter.paused():
-                layout = repair.copy_from(source, world, tracker.model, prepare, rank_local)
-            for probe in sampler.probes:
-                probe.on_repair()
-            report = self._check(raising=False)
-        self._stepper.policy.reset()
+        with self._calls.roll_call("monitor.resync()"):
+            report, layout = self._calls.resync(source)
         if left := repair.beyond_repair(layout):
             report = dataclasses.replace(report, warnings=(left, *report.warnings))
-            if world.rank == 0:
-                diagnostics.once("beyond repair", left)
+            if self._context.world.rank == 0:
+                self._context.diagnostics.once("beyond repair", left)
         if report.status is Status.DIVERGED:
             raise DivergenceError(report)
         return report
 
+    @contextlib.contextmanager
+    def checkpoint(self, path: str | os.PathLike[str], *, optimizer: bool = True) -> Iterator[None]:
+        """Checks the weights, lets the block save them to `path`, and then writes the manifest.
+
+        Every rank must enter it. `path` is a file or a folder. Pass `optimizer=False` if the block
+        saves the weights alone. Under "raise", a fault raises before the block runs.
+        """
+        checkpoint = _checked_path(path)
+        with self._calls.roll_call("monitor.checkpoint()"):
+            self._guard.check()
+        with self._guard.saving(checkpoint, optimizer=optimizer):
+            yield
+
+    def verify_resume(self, path: str | os.PathLike[str]) -> Report:
+        """Compares the job with the manifest of the checkpoint that it has just loaded.
+
+        Every rank must call it. A difference is a fault, and so is a checkpoint saved during one.
+        """
+        with self._calls.roll_call("monitor.verify_resume()"):
+            return self._guard.verify_resume(_checked_path(path))
+
     def detach(self) -> None:
         """Finishes the last checks, within a few seconds, and stops. Reports stay readable."""
         self._lifetime.end()
+        self._guard.delete_orphans()
         self._stepper.call_back()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -214,58 +216,15 @@ class Monitor:
         if sampler := self._stepper.sampler:
             self._reporter.numbering.note(sampler.counter.steps, step)
 
-    def _roll_call(self, call: str) -> contextlib.AbstractContextManager[None]:
-        self._sampler()
-        return roll_call(call, self._context.world, None, self._context.options.timeout)
 
-    def _sampler(self) -> Sampler:
-        if (sampler := self._stepper.sampler) is None or not self._lifetime.is_ours():
-            raise RuntimeError(
-                "ddpwatch: this monitor was detached, or its process group was destroyed"
-            )
-        if self._stepper.calling_back:
-            raise RuntimeError(
-                "ddpwatch: ranks call on_divergence at different steps, so it cannot start a "
-                'collective. Use on_divergence="raise", and call this where you catch the error'
-            )
-        return sampler
-
-    def _finish_step(self, sampler: Sampler) -> None:
-        """Verdicts build on each other, so those of earlier checks come before a blocking one."""
-        sampler.tracker.finish_gather()
-        self._stepper.send_deferred()
-        self._stepper.flush()
-
-    def _check(self, *, raising: bool) -> Report:
-        sampler, reporter = self._sampler(), self._reporter
-        devices = devices_of(sampler.tracker.model)
-        if not self._stepper.optimizers.named():  # Such calls may be all that it is used for.
-            sampler.counter.backward.reset()
-
-        def read() -> CheckRecords:
-            auto_ignored = self._exchange.loop.worker.auto_ignored
-            with fingerprints.raise_if_gpu_failed(devices):
-                return self._builder.read(sampler.on_demand(), auto_ignored)
-
-        def publish(verdict: Verdict) -> Verdict:
-            verdict = reporter.publish(verdict, between_steps=True)
-            if raising and verdict.report.status is Status.DIVERGED:
-                reporter.wait_for_alert()
-            return verdict
-
-        work: Callable[[], CheckRecords] = read
-        try:  # This comes before any wait for the other ranks, whose steps may wait for this one.
-            fingerprints.wait_for_devices(devices)  # A failed GPU delivers no earlier check either.
-            self._finish_step(sampler)
-        except Exception as error:
-            work = failing(error)
-        transport = open_transport(self._context.world, None, devices)
-        check = BlockingCheck(transport, self._analyzer, self._context.diagnostics, publish)
-        verdict = check.run(work)
-        reporter.on_verdict(verdict)
-        self._stepper.checks.apply_events()
-        self._stepper.policy.on_blocking_verdict(verdict)
-        return verdict.report
+def _checked_path(path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"ddpwatch: path must name the checkpoint's file or folder; got {path!r:.80}"
+        )
+    if not (text := os.fsdecode(path)):
+        raise ValueError("ddpwatch: the checkpoint's path is empty")
+    return text
 
 
 class DisabledMonitor(Monitor):
@@ -302,4 +261,11 @@ class DisabledMonitor(Monitor):
     assert_synced = check
 
     def resync(self, source: int = 0) -> Report:
+        return self.check()
+
+    @contextlib.contextmanager
+    def checkpoint(self, path: str | os.PathLike[str], *, optimizer: bool = True) -> Iterator[None]:
+        yield
+
+    def verify_resume(self, path: str | os.PathLike[str]) -> Report:
         return self.check()

@@ -15,7 +15,6 @@ from ddpwatch.trainers import TrainerSession
 
 __all__ = ["DDPWatchCallback"]
 
-_MANIFEST = "ddpwatch-manifest.json"
 _COMPANIONS = ("ref_model", "reward_model", "reward_funcs", "teacher_model", "teacher_models")
 """The attributes in which TRL's trainers keep the other models that their loss depends on."""
 
@@ -32,11 +31,11 @@ else:
 class DDPWatchCallback(TrainerCallback):
     """Watches each `Trainer.train`, and checks before each checkpoint. Takes `attach`'s options.
 
-    List it after any callback that sets `control.should_save`. With `manifests`, it writes a
-    manifest into each checkpoint's folder, and verifies it on resume.
+    List it after any callback that sets `control.should_save`. Unless `manifests` is False, it
+    writes a manifest into each checkpoint's folder, and verifies it on resume.
     """
 
-    def __init__(self, *, manifests: bool = False, **attach_options: Any) -> None:
+    def __init__(self, *, manifests: bool = True, **attach_options: Any) -> None:
         self._session = TrainerSession(attach_options, manifests)
         self._checked_step: int | None = None
 
@@ -56,47 +55,44 @@ class DDPWatchCallback(TrainerCallback):
         self._checked_step = None
         if isinstance(resumed := call.get("resume_from_checkpoint"), str | os.PathLike):
             with self._stop_on_error():
-                self._session.verify_resume(os.path.join(resumed, _MANIFEST), os.fspath(resumed))
+                self._session.verify_resume(os.fspath(resumed))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._session.stepped(state.global_step)
         if control.should_save:
-            self._check(state)
+            self._check(args, state)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if control.should_save:
-            self._check(state)
+            self._check(args, state)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Whether this is the best model so far is decided after the callbacks have run.
         if control.should_save or args.save_strategy == "best":
-            self._check(state)
+            self._check(args, state)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._check(state)  # If a later callback asked for the checkpoint, no check has run yet.
-        if manifests := self._session.manifests:
-            call = _trainer_variables(state)
-            run = (
-                call["self"]._get_output_dir(call["trial"])
-                if call.get("trial")
-                else args.output_dir
-            )
-            folder = os.path.join(run, f"checkpoint-{state.global_step}")
-            path = os.path.join(folder, _MANIFEST)
-            manifests.write(path, folder, with_optimizer=not args.save_only_model)
+        self._check(
+            args, state
+        )  # If a later callback asked for the checkpoint, no check has run yet.
+        if guard := self._session.guard:
+            with self._stop_on_error():
+                guard.finish(_folder(args, state), {}, optimizer=not args.save_only_model)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.load_best_model_at_end:
             self._checked_step = None
-        self._check(state)  # For the `save_model()` that usually follows.
+        self._check(args, state)  # For the `save_model()` that usually follows.
         self._session.stop()
 
-    def _check(self, state: Any) -> None:
+    def _check(self, args: Any, state: Any) -> None:
         # Once for each step: rank 0 may still be writing when the others come to the next event.
         if self._checked_step != state.global_step:
             self._checked_step = state.global_step
             with self._stop_on_error():
                 self._session.check(state.global_step)
+            if guard := self._session.guard:
+                guard.begin(_folder(args, state))
 
     @contextlib.contextmanager
     def _stop_on_error(self) -> Iterator[None]:
@@ -105,6 +101,13 @@ class DDPWatchCallback(TrainerCallback):
         except BaseException:
             self._session.stop()  # The Trainer tells no callback of an exception.
             raise
+
+
+def _folder(args: Any, state: Any) -> str:
+    """Returns the folder of this step's checkpoint. Each trial of a search has its own."""
+    call = _trainer_variables(state)
+    run = call["self"]._get_output_dir(call["trial"]) if call.get("trial") else args.output_dir
+    return os.path.join(run, f"checkpoint-{state.global_step}")
 
 
 def _trainer_variables(state: Any) -> dict[str, Any]:

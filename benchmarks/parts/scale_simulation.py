@@ -116,7 +116,7 @@ class Model:
         optimizer.step()
         tracker = LayoutTracker(layers, World(0, size, "", initialized=False), LayoutOverrides())
         self._sampler = Sampler(tracker, lambda: {"": optimizer}, Options(every=1))
-        self._builder = RecordBuilder("", 100)
+        self._builder = RecordBuilder(World(0, size, ""), 100)
         self.snapshot, self.records = self.read(0)
 
     def read(self, shift: int) -> tuple[Snapshot, CheckRecords]:
@@ -146,7 +146,7 @@ class ShardedModel:
         snapshot = checked_step(sampler)
         dist.destroy_process_group()
         self.snapshot = snapshot
-        self.records = RecordBuilder("", 100).read(snapshot, frozenset())
+        self.records = RecordBuilder(World(0, size, ""), 100).read(snapshot, frozenset())
 
 
 class Rank:

@@ -51,11 +51,19 @@ groups:
             Steps count from attach, so add the starting step if the job was resumed.
             {{ end -}}
             {{ end -}}
+            {{ range printf "topk(1, last_over_time(ddpwatch_last_good_checkpoint_timestamp_seconds%s))" $of | query -}}
+            Last good checkpoint: {{ .Labels.path }}
+            {{ end -}}
+            {{ range printf "last_over_time(ddpwatch_repairs_total%s) > 0" $of | query -}}
+            Repairs so far: {{ printf "%.0f" .Value }}
+            {{ end -}}
             {{ range printf "sort_desc(topk(3, last_over_time(ddpwatch_tensor_drift_ratio%s)))" $of | query -}}
             Tensor: {{ .Labels.tensor }}{{ .Labels.element }}, drift {{ printf "%.2g" .Value }}
             {{ end -}}
-            {{ range printf "last_over_time(ddpwatch_rank_diverged_tensors%s)" $of | query | sortByLabel "rank" -}}
-            Rank: {{ .Labels.rank }} on {{ .Labels.host }}
+            {{ range printf "last_over_time(ddpwatch_suspect_device%s)" $of | query | sortByLabel "rank" -}}
+            {{ if eq .Labels.fault "divergence" -}}
+            Rank: {{ .Labels.rank }} on {{ .Labels.host }}{{ if .Labels.uuid }}, {{ .Labels.device }}, {{ .Labels.uuid }}{{ end }}
+            {{ end -}}
             {{ end -}}
             {{ range printf "max_over_time(ddpwatch_diverged_ranks%s) > 1" $of | query -}}
             Ranks that may be at fault: {{ printf "%.0f" .Value }}
@@ -76,8 +84,10 @@ groups:
             {{ range printf "last_over_time(ddpwatch_tensor_non_finite%s)" $of | query | sortByLabel "tensor" -}}
             Tensor: {{ .Labels.tensor }}
             {{ end -}}
-            {{ range printf "last_over_time(ddpwatch_rank_non_finite%s)" $of | query | sortByLabel "rank" -}}
-            Rank: {{ .Labels.rank }} on {{ .Labels.host }}
+            {{ range printf "last_over_time(ddpwatch_suspect_device%s)" $of | query | sortByLabel "rank" -}}
+            {{ if eq .Labels.fault "non_finite" -}}
+            Rank: {{ .Labels.rank }} on {{ .Labels.host }}{{ if .Labels.uuid }}, {{ .Labels.device }}, {{ .Labels.uuid }}{{ end }}
+            {{ end -}}
             {{ end -}}
             {{ range printf "last_over_time(ddpwatch_safe_step%s) and last_over_time(ddpwatch_non_finite_tensors%s) > 0" $of $of | query -}}
             {{ if ge .Value 0.0 }}Restart from a checkpoint of step {{ printf "%.0f" .Value }} or earlier.{{ else }}No check has proved a step good.{{ end }}
@@ -85,8 +95,31 @@ groups:
             Steps count from attach, so add the starting step if the job was resumed.
             {{ end -}}
             {{ end -}}
+            {{ range printf "topk(1, last_over_time(ddpwatch_last_good_checkpoint_timestamp_seconds%s))" $of | query -}}
+            Last good checkpoint: {{ .Labels.path }}
+            {{ end -}}
             Tensors with NaN or Inf: {{ $value }}
           runbook: docs/runbook.md#ddpwatchnonfiniteweights
+
+      - alert: DdpwatchResumeFailed
+        expr: max_over_time(ddpwatch_failed_resume[10m]) == 1 and ddpwatch:recent
+        labels:
+          severity: critical
+        annotations:
+          summary: The resume of {{ $labels.instance }}{{ with $labels.run }} (run {{ . }}){{ end }} failed verification
+          description: |-
+            {{ $of := printf "{job=%q,instance=%q,run=%q,monitor=%q}[10m]" $labels.job $labels.instance $labels.run $labels.monitor -}}
+            The job does not hold what was saved, or its checkpoint was saved during a fault.
+            {{ range printf "topk(1, last_over_time(ddpwatch_last_good_checkpoint_timestamp_seconds%s))" $of | query -}}
+            Last good checkpoint: {{ .Labels.path }}
+            {{ end -}}
+            {{ range printf "last_over_time(ddpwatch_suspect_device%s)" $of | query | sortByLabel "rank" -}}
+            {{ if eq .Labels.fault "failed_resume" -}}
+            Rank: {{ .Labels.rank }} on {{ .Labels.host }}{{ if .Labels.uuid }}, {{ .Labels.device }}, {{ .Labels.uuid }}{{ end }}
+            {{ end -}}
+            {{ end -}}
+            Rank 0's log has the fix and the path of the report.
+          runbook: docs/runbook.md#ddpwatchresumefailed
 
       # These say that checks have stopped, or that training has gone wrong. The job may soon die
       # of it, so the window is that of a divergence.

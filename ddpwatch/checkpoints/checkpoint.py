@@ -10,10 +10,16 @@ import torch
 
 from ddpwatch.checkpoints.containers import find_tensors, live_tensor
 from ddpwatch.checkpoints.errors import CheckpointError, prefix_errors
-from ddpwatch.checkpoints.formats import Contents, Format, read_path, without_placeholders
-from ddpwatch.checkpoints.manifest import Manifest, is_manifest, label_of
+from ddpwatch.checkpoints.formats import (
+    Contents,
+    Format,
+    read_optimizer_files,
+    read_path,
+    without_placeholders,
+)
+from ddpwatch.checkpoints.manifest import Manifest, is_manifest, label_of, record_of
 from ddpwatch.checkpoints.selection import Selection, select_key, select_model
-from ddpwatch.checkpoints.stored import Spec, StoredTensor
+from ddpwatch.checkpoints.stored import KeyedTensor, Spec, StoredTensor
 from ddpwatch.core.fingerprint import Fingerprint
 
 Source = str | os.PathLike[str] | Mapping[str, object]
@@ -42,6 +48,16 @@ class Checkpoint:
     @property
     def is_manifest(self) -> bool:
         return self.contents.format is Format.MANIFEST
+
+    @property
+    def saved_during(self) -> str | None:
+        """The fault that was in force when it was saved, if its manifest records one."""
+        return self.contents.save.fault if self.contents.save else None
+
+    def optimizer_entries(self) -> list[KeyedTensor]:
+        """Lists the optimizer's state that lies in files of its own in the checkpoint's folder."""
+        in_memory = self.contents.format in (Format.MEMORY, Format.MANIFEST)
+        return [] if in_memory else read_optimizer_files(Path(os.path.expanduser(self.label)))
 
     def with_selection(self, selection: Selection) -> "Checkpoint":
         return replace(self, selection=selection)
@@ -88,8 +104,10 @@ def open_checkpoint(
             raise CheckpointError("the checkpoint's path is empty")
         if "://" in label and not os.path.exists(label):
             raise CheckpointError(f"{label}: a URL; download the checkpoint first")
-        contents = read_path(Path(os.path.expanduser(label)))
+        contents = read_path(path := Path(os.path.expanduser(label)))
         contents = replace(contents, entries=without_placeholders(contents.entries))
+        if contents.format is not Format.MANIFEST:
+            contents = replace(contents, save=record_of(path))
     else:
         raise CheckpointError(f"expected a path or a state dict, not a {type(source).__name__}")
     if not any(entry.tensor and entry.persistent for entry in contents.entries):

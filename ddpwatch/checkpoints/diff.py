@@ -88,6 +88,13 @@ class DiffResult:
     def same(self) -> bool:
         return len(self.cohorts) == 1
 
+    @property
+    def status(self) -> str:
+        """Equal checkpoints do not pass if one was saved during a fault."""
+        if not self.same:
+            return "different"
+        return "faulty" if any(side.saved_during for side in self.sides) else "same"
+
 
 def open_sides(paths: Sequence[str], keys: Sequence[str], *, everything: bool) -> list[Checkpoint]:
     """Opens the checkpoints, and selects what is compared. By default, that is their models."""
@@ -114,15 +121,20 @@ def _shared_models(sides: Sequence[Checkpoint]) -> list[Selection]:
 def _everything(sides: Sequence[Checkpoint]) -> list[Selection]:
     """Selects all tensors. Beside a manifest, optimizer state is named after its parameters."""
     if not any(side.is_manifest for side in sides):
-        return [select_all(side.contents.entries) for side in sides]
+        return [select_all([*side.contents.entries, *side.optimizer_entries()]) for side in sides]
+    positions = next((side.contents.positions for side in sides if side.contents.positions), ())
     models = (with_models(side.selection, further_models(side.selection)) for side in sides)
-    selections = list(map(with_saved_state, models))
+    selections = [
+        with_saved_state(model, side.optimizer_entries(), positions)
+        for side, model in zip(sides, models, strict=True)
+    ]
     if any(is_state(name) for each in selections for name in each.tensors):
         for side, selection in zip(sides, selections, strict=True):
             if has_numbered_state(selection):
                 raise CheckpointError(
-                    f"{side.label}: it only numbers its optimizer's state, which a manifest names. "
-                    "Leave out --all, or load it and call ddpwatch.verify(..., optimizer=)"
+                    f"{side.label}: it only numbers its optimizer's state, and the manifest does "
+                    "not say what the numbers stand for. Leave out --all, or load it and call "
+                    "ddpwatch.verify(..., optimizer=)"
                 )
     return selections
 

@@ -18,10 +18,16 @@ _LISTED = 4
 def as_text(result: DiffResult, limit: int) -> str:
     """Writes the result for people. `limit` caps the rows of each table, and 0 shows all."""
     labels = [printable(side.label, limit=1000) for side in result.sides]
-    lines = []
+    lines = [
+        f"faulty: {label} was SAVED DURING A FAULT: {printable(side.saved_during, 1000)}"
+        for label, side in zip(labels, result.sides, strict=True)
+        if side.saved_during
+    ]
     if result.same:
         count = counted(len(result.comparisons[0].pairs), "tensor")
-        lines.append(f"same: {_and(labels)} hold the same {count}, bit for bit")
+        lines.append(
+            f"{'note' if lines else 'same'}: {_and(labels)} hold the same {count}, bit for bit"
+        )
     elif len(labels) > 2:
         lines.append(f"different: {len(labels)} checkpoints hold {len(result.cohorts)} versions")
         lines += [
@@ -101,7 +107,7 @@ def _some(items: Sequence[str]) -> str:
 
 def as_json_fields(result: DiffResult) -> dict[str, object]:
     return {
-        "status": "same" if result.same else "different",
+        "status": result.status,
         "checkpoints": [_checkpoint_fields(side) for side in result.sides],
         "cohorts": result.cohorts,
         "comparisons": [_comparison_fields(comparison) for comparison in result.comparisons],
@@ -112,6 +118,7 @@ def _checkpoint_fields(side: Checkpoint) -> dict[str, object]:
     return {
         "path": side.label,
         "type": side.contents.format.value,
+        "saved_during": side.saved_during,
         "key": side.selection.key,
         "tensors": len(side.names),
         "not_compared": [

@@ -110,15 +110,17 @@ class _RegionFile(io.RawIOBase):
         return size
 
 
-def listed_file(folder: Path, relative: str) -> Path:
-    """Returns a file that an index names, which must lie in the index's folder.
-
-    Only the text of the path is checked, since the Hugging Face cache is made of links.
-    """
+def require_inside(relative: str) -> None:
+    """Checks only the text of the path, since the Hugging Face cache is made of links."""
     # Windows' rules know both separators and drive letters, so they are the stricter ones.
     parsed = PureWindowsPath(relative)
     if parsed.anchor or ".." in parsed.parts:
         raise Unusable(f"lists {relative}, which is outside its folder")
+
+
+def listed_file(folder: Path, relative: str) -> Path:
+    """Returns a file that an index names, which must lie in the index's folder."""
+    require_inside(relative)
     if not (folder / relative).exists():
         raise Unusable(f"lists {relative}, which is missing")
     return folder / relative

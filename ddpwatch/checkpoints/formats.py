@@ -2,7 +2,10 @@
 
 import enum
 import json
+import os
 import re
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,9 +13,17 @@ from ddpwatch.checkpoints.deepspeed_folder import is_partitioned, read_deepspeed
 from ddpwatch.checkpoints.distributed import read_distributed
 from ddpwatch.checkpoints.errors import CheckpointError, Unusable, prefix_errors
 from ddpwatch.checkpoints.files import Region, listed_file, read_json
-from ddpwatch.checkpoints.manifest import Manifest, entries_of, is_manifest, parse_manifest
+from ddpwatch.checkpoints.manifest import (
+    Manifest,
+    entries_of,
+    extras_of,
+    is_manifest,
+    parse_manifest,
+)
 from ddpwatch.checkpoints.rank_files import RankShard, join_ranks, numbered_alike
 from ddpwatch.checkpoints.safetensors_file import is_safetensors, read_safetensors
+from ddpwatch.checkpoints.saves import SaveRecord
+from ddpwatch.checkpoints.selection import Positions
 from ddpwatch.checkpoints.stored import KeyedTensor, Strided, Unreadable
 from ddpwatch.checkpoints.torch_save import ZIP_MAGIC, is_legacy, read_legacy, read_zip
 
@@ -33,9 +44,10 @@ _USUAL_NAMES = (
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
-_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 # Trainers save these beside the weights, and macOS adds a "._" file for each file that it copies.
 _NO_WEIGHTS = ("optimizer", "scheduler", "scaler", "sampler", "rng_state", "training_args", "._")
+_OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "optimizer_0")
 _MAX_TAG = 255
 _RANK_PIECE = re.compile(r"shard-\d+-model-")
 
@@ -80,10 +92,17 @@ class Contents:
     entries: list[KeyedTensor]
     ignored: tuple[str, ...] = ()
     """The names that a manifest has left out."""
+    positions: Positions = ()
+    """The parameters that a manifest gives for the numbers in an optimizer's state dict."""
+    save: SaveRecord | None = None
+    """The record in this manifest, or in the one that was saved with this checkpoint."""
 
     @classmethod
     def of_manifest(cls, manifest: Manifest) -> "Contents":
-        return cls(Format.MANIFEST, entries_of(manifest), manifest.ignored)
+        extras = extras_of(manifest)
+        return cls(
+            Format.MANIFEST, entries_of(manifest), manifest.ignored, extras.optimizers, extras.save
+        )
 
 
 def read_path(path: Path) -> Contents:
@@ -103,6 +122,52 @@ def read_path(path: Path) -> Contents:
                 return Contents.of_manifest(parse_manifest(data))
             return _read_index(path.parent, _weight_map(data))
         return _read_single(file)
+
+
+def read_optimizer_files(folder: Path) -> list[KeyedTensor]:
+    """Lists the state that Hugging Face's Trainer saves apart from the weights, if there is any."""
+    paths = (folder / name for name in _OPTIMIZER_FILES)
+    if (path := next(filter(os.path.exists, paths), None)) is None:
+        return []
+    entries = read_path(path).entries
+    nested = all(entry.path[:1] == ("optimizer",) for entry in entries)
+    return entries if nested else [replace(e, path=("optimizer", *e.path)) for e in entries]
+
+
+def read_all_files(path: Path) -> Iterator[tuple[Path, list[KeyedTensor] | CheckpointError]]:
+    """Lists the tensors of all that lies at or below `path`, by file or by set of ranks' files.
+
+    A file that is no checkpoint gives an error only if it has the name of one.
+    """
+    names = sorted(each.name for each in path.iterdir()) if path.is_dir() else None
+    if names is None or _METADATA in names or is_partitioned(names):
+        whole = path / _METADATA if names and _METADATA in names else path
+        try:
+            yield path, read_path(whole).entries
+        except CheckpointError as error:
+            yield path, error
+    if names is None or is_partitioned(names):
+        return
+    by_pattern: dict[str, dict[str, list[KeyedTensor]]] = defaultdict(dict)
+    for each in (path / name for name in names if not name.startswith(".")):
+        if each.is_dir() and not each.is_symlink():
+            yield from read_all_files(each)
+        elif each.suffix == ".distcp":
+            if _METADATA not in names:
+                yield path, CheckpointError(f"{path}: {_why_no_metadata(names)}")
+        else:
+            try:
+                with prefix_errors(each):
+                    entries = _read_single(Region.of_file(each)).entries
+                by_pattern[re.sub(r"\d+", "", each.name)][each.name] = entries
+            except CheckpointError as error:
+                if each.suffix in SUFFIXES:
+                    yield each, error
+    for files in by_pattern.values():
+        if any(isinstance(e.tensor, RankShard) for entries in files.values() for e in entries):
+            yield path, join_ranks(files)
+        else:
+            yield from ((path / name, entries) for name, entries in files.items())
 
 
 def _read_folder(folder: Path) -> Contents:
@@ -190,7 +255,7 @@ def _latest_folder(folder: Path, names: list[str]) -> Path | None:
 
 
 def _weight_files(names: list[str]) -> list[str]:
-    return [name for name in names if name.endswith(_SUFFIXES)]
+    return [name for name in names if name.endswith(SUFFIXES)]
 
 
 def _only_file(folder: Path, names: list[str]) -> Path:

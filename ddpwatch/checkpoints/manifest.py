@@ -1,6 +1,7 @@
 """A manifest: the name, shape, dtype and fingerprint of each whole tensor."""
 
 import base64
+import contextlib
 import errno
 import json
 import math
@@ -8,14 +9,15 @@ import os
 import re
 import stat
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ddpwatch.checkpoints.errors import Unusable, prefix_errors
-from ddpwatch.checkpoints.files import Region, read_json
+from ddpwatch.checkpoints.errors import CheckpointError, Unusable, prefix_errors
+from ddpwatch.checkpoints.files import Region, read_json, require_inside
+from ddpwatch.checkpoints.saves import SaveRecord, find_manifest
 from ddpwatch.checkpoints.stored import KeyedTensor, Spec, StoredTensor
 from ddpwatch.core import codec
 from ddpwatch.core.drafts import drafted
@@ -71,14 +73,27 @@ class _Row:
     tied_to: str | None = None
 
 
+@dataclass(frozen=True)
+class Extras:
+    """What a manifest may record besides its tensors. It has no say in equality."""
+
+    optimizers: tuple[tuple[str | None, ...], ...] = ()
+    """The parameter that each number in a state dict stands for, for each optimizer."""
+    save: SaveRecord | None = None
+
+
 class Manifest(Mapping[str, Fingerprint]):
     """The fingerprints of whole tensors, by name. Equal manifests stand for equal tensors."""
 
     def __init__(
-        self, tensors: Mapping[str, Fingerprinted], ignored: Iterable[str] = (), label: str = _LABEL
+        self,
+        tensors: Mapping[str, Fingerprinted],
+        ignored: Iterable[str] = (),
+        label: str = _LABEL,
+        extras: Extras | None = None,
     ) -> None:
         """Users get one from `ddpwatch.manifest` or `Manifest.load`."""
-        self._label = label
+        self._label, self._extras = label, extras or Extras()
         self._tensors = dict(sorted(tensors.items()))
         self._ignored = tuple(sorted(set(ignored) - tensors.keys()))
 
@@ -117,7 +132,9 @@ class Manifest(Mapping[str, Fingerprint]):
     def to_dict(self) -> dict[str, Any]:
         """Returns the manifest as JSON values, as it is written to disk."""
         tensors = {name: _row(name, tensor) for name, tensor in self._tensors.items()}
-        return {"kind": KIND, "format": FORMAT, "ignored": list(self._ignored), "tensors": tensors}
+        head = {"kind": KIND, "format": FORMAT, "ignored": list(self._ignored)}
+        extras = {key: value for key, value in codec.dump(self._extras).items() if value}
+        return {**head, **extras, "tensors": tensors}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Manifest":
@@ -175,6 +192,42 @@ def label_of(manifest: Manifest) -> str:
     return manifest._label
 
 
+def tensors_of(manifest: Manifest) -> Mapping[str, Fingerprinted]:
+    return manifest._tensors
+
+
+def extras_of(manifest: Manifest) -> Extras:
+    return manifest._extras
+
+
+def with_record(manifest: Manifest, record: SaveRecord) -> Manifest:
+    extras = replace(manifest._extras, save=record)
+    return Manifest(manifest._tensors, manifest.ignored, manifest._label, extras)
+
+
+def read_record(path: Path) -> SaveRecord | None:
+    """Reads only the record of the save, which is far quicker than reading the fingerprints."""
+    with prefix_errors(path):
+        return _parse_extras(read_json(Region.of_file(path))).save
+
+
+def record_of(checkpoint: Path) -> SaveRecord | None:
+    """Returns the record of the save that wrote this checkpoint, or this file of a checkpoint."""
+    for place in (checkpoint, Path(os.path.abspath(checkpoint)).parent):
+        with contextlib.suppress(CheckpointError, OSError):
+            if (path := find_manifest(place)) and (record := read_record(path)):
+                files = [
+                    f
+                    for f in record.files
+                    if place is checkpoint or Path(f.name).parts[:1] == (checkpoint.name,)
+                ]
+                # Something else may have been saved there since, without a manifest.
+                largest = max(files, key=lambda file: file.size, default=None)
+                if largest.damage(place) is None if largest else place is checkpoint:
+                    return record
+    return None
+
+
 def entries_of(manifest: Manifest) -> list[KeyedTensor]:
     """Lists the tensors, with the optimizer's state nested as in a checkpoint."""
     nest = tuple(STATE_PREFIX.split(".")[:-1])
@@ -193,14 +246,9 @@ def is_manifest(data: object) -> bool:
 
 
 def parse_manifest(data: Any, label: str = _LABEL) -> Manifest:
-    if not is_manifest(data) or data.get("kind") != KIND:
-        raise Unusable("not a ddpwatch manifest")
-    version, rows, ignored = data.get("format"), data.get("tensors"), data.get("ignored", [])
-    if type(version) is not int or version < 1:
-        raise Unusable("a damaged manifest: its format is no version number")
-    if version > FORMAT:
-        raise Unusable(f"a manifest of format {version}; upgrade ddpwatch, which reads {FORMAT}")
-    if not isinstance(rows, Mapping) or not rows or not all(isinstance(n, str) for n in rows):
+    extras, rows, ignored = _parse_extras(data), data.get("tensors"), data.get("ignored", [])
+    named = isinstance(rows, Mapping) and all(isinstance(name, str) for name in rows)
+    if not (named and (rows or extras.save)):
         raise Unusable("a damaged manifest: it lists no tensors by name")
     if not isinstance(ignored, list) or not all(isinstance(name, str) for name in ignored):
         raise Unusable("a damaged manifest: what it ignores is no list of names")
@@ -213,7 +261,23 @@ def parse_manifest(data: Any, label: str = _LABEL) -> Manifest:
     for name, tensor in tensors.items():
         if tensors.get(tensor.tie) != tensor:
             raise Unusable(f"a damaged manifest: {printable(name)} is not what it is tied to")
-    return Manifest(tensors, ignored, label)
+    return Manifest(tensors, ignored, label, extras)
+
+
+def _parse_extras(data: Any) -> Extras:
+    if not is_manifest(data) or data.get("kind") != KIND:
+        raise Unusable("not a ddpwatch manifest")
+    if type(version := data.get("format")) is not int or version < 1:
+        raise Unusable("a damaged manifest: its format is no version number")
+    if version > FORMAT:
+        raise Unusable(f"a manifest of format {version}; upgrade ddpwatch, which reads {FORMAT}")
+    try:
+        extras = codec.load(Extras, dict(data))
+    except ValueError as error:
+        raise Unusable(f"a damaged manifest: {error}") from error
+    for file in extras.save.files if extras.save else ():
+        require_inside(file.name)
+    return extras
 
 
 def _row(name: str, tensor: Fingerprinted) -> dict[str, Any]:

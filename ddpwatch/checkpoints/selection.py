@@ -247,9 +247,14 @@ def has_numbered_state(selection: Selection) -> bool:
     return any(each[2].isdecimal() for each in found if each)
 
 
-def with_saved_state(selection: Selection) -> Selection:
-    """Adds the optimizer's state, named as in a manifest."""
-    state = state_beside(selection)
+def with_saved_state(
+    selection: Selection, more: Sequence[KeyedTensor], positions: Positions = ()
+) -> Selection:
+    """Adds the optimizer's state, named as in a manifest. `more` is that in files of its own."""
+    if more:
+        beside = (*selection.beside, OtherTensors("optimizer", tuple(more), False))
+        selection = Selection(selection.key, selection.tensors, beside)
+    state = state_beside(selection, positions)
     taken = set(map(id, state.values()))
     rest = (g for g in selection.beside if not any(id(e.tensor) in taken for e in g.entries))
     return Selection(selection.key, selection.tensors | state, tuple(rest))

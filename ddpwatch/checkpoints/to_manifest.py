@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ddpwatch.checkpoints.checkpoint import open_checkpoint
 from ddpwatch.checkpoints.errors import CheckpointError
-from ddpwatch.checkpoints.manifest import Fingerprinted, Manifest
+from ddpwatch.checkpoints.manifest import Extras, Fingerprinted, Manifest
 from ddpwatch.checkpoints.progress import ProgressBar
 from ddpwatch.checkpoints.selection import further_models, with_saved_state
 from ddpwatch.core.text import is_state
@@ -17,7 +17,8 @@ def manifest_of_file(
     """Returns the manifest, and the keys of the further models that it leaves out."""
     checkpoint = open_checkpoint(path).under_key(key)
     if state:
-        checkpoint = checkpoint.with_selection(with_saved_state(checkpoint.selection))
+        selection = with_saved_state(checkpoint.selection, checkpoint.optimizer_entries())
+        checkpoint = checkpoint.with_selection(selection)
         if not any(map(is_state, checkpoint.names)):
             raise CheckpointError(
                 f"{path}: holds no optimizer state under the names of its parameters. Where it "
@@ -38,4 +39,7 @@ def manifest_of_file(
             fingerprint = tensor.read_fingerprint(spec.dtype if spec.floating else None)
             read[tensor.identity] = Fingerprinted(spec, fingerprint, name)
     rows = {name: read[tensor.identity] for name, tensor in tensors.items()}
-    return Manifest(rows, checkpoint.contents.ignored), sorted(further_models(checkpoint.selection))
+    # Only a fault is passed on: nothing here has shown that the files are as they were saved.
+    extras = Extras(save=checkpoint.contents.save if checkpoint.saved_during else None)
+    made = Manifest(rows, checkpoint.contents.ignored, extras=extras)
+    return made, sorted(further_models(checkpoint.selection))

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from ddpwatch.core.release import missing_extension, version
 from ddpwatch.core.text import printable
 
-_COMMANDS = ("run", "demo", "info", "report", "diff", "manifest", "alerts")
-_NEED_KERNELS = ("run", "demo", "info", "manifest")
+_COMMANDS = ("run", "demo", "info", "report", "diff", "manifest", "last-good", "alerts")
+_NEED_KERNELS = ("run", "demo", "info", "manifest", "last-good")
 
 
 def hide_numpy_warning() -> None:
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in _COMMANDS:
-        module = importlib.import_module(f"{__name__}.{name}")
+        module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=summary)
         module.configure(command)

@@ -1,6 +1,7 @@
 """Tell whether checkpoints hold the same model, and which tensors differ.
 
-Exits with 0 if they are the same, 1 if they differ and 2 if they could not be compared.
+Exits with 0 if they are the same, 1 if they differ or one was saved during a fault, and 2 if they
+could not be compared.
 """
 
 import argparse
@@ -62,7 +63,7 @@ def _run(arguments: argparse.Namespace) -> int:
     text = _as_json(as_json_fields(result)) if arguments.json else as_text(result, arguments.limit)
     if not emit(text, "diff"):
         return TROUBLE
-    return SAME if result.same else DIFFERENT
+    return SAME if result.status == "same" else DIFFERENT
 
 
 def _as_json(fields: dict[str, object]) -> str:

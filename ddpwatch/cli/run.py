@@ -10,7 +10,7 @@ from ddpwatch.core.environment import announce_disabled
 
 _FLAGS = {
     "every": ("STEPS", "steps between checks"),
-    "on_divergence": ("POLICY", "warn or raise"),
+    "on_divergence": ("POLICY", "warn, raise or repair"),
     "tolerance": ("DRIFT", "a smaller relative drift raises no alarm"),
     "ignore": ("GLOBS", "tensors that are rank-local on purpose, separated by commas"),
     "timeout": ("SECONDS", "after which a rank counts as missing from a check"),

@@ -44,6 +44,11 @@ def loaded_class(module: str, name: str) -> tuple[type, ...]:
 # Process groups
 
 
+def timeout_of(store: Any) -> float:
+    """Returns the seconds that the job allows a wait on its store."""
+    return float(store.timeout.total_seconds())
+
+
 def default_group() -> dist.ProcessGroup:
     return dist.distributed_c10d._get_default_group()
 

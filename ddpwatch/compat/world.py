@@ -1,7 +1,8 @@
 """This process's rank, and the devices that its model is on."""
 
 import socket
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,20 @@ def current_world() -> World:
     return World(0, 1, socket.gethostname(), initialized=False)
 
 
-def members_of(group: dist.ProcessGroup | None) -> Container[int]:
+def with_device(world: World, subject: object) -> World:
+    """Adds the device that computes with the subject. A GPU's UUID is written as nvidia-smi's."""
+    found = [device for device in devices_of(subject) if device.type not in ("cpu", "meta")]
+    if not found and torch.cuda.is_initialized():  # The weights are offloaded to the host.
+        found = [torch.device("cuda", torch.cuda.current_device())]
+    if not found:
+        return world
+    if found[0].type != "cuda":
+        return replace(world, device=str(found[0]))
+    uuid = torch.cuda.get_device_properties(found[0]).uuid
+    return replace(world, device=str(found[0]), uuid=f"GPU-{uuid}")
+
+
+def members_of(group: dist.ProcessGroup | None) -> Collection[int]:
     return set(dist.get_process_group_ranks(group)) if group else range(current_world().size)
 
 

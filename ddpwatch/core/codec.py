@@ -99,9 +99,19 @@ def _codec(kind: Any, compact: bool) -> _Codec:
     if origin is tuple:  # Only `tuple[X, ...]` occurs.
         write, read = _codec(arguments[0], compact)
         return lambda v: list(map(write, v)), lambda d: tuple(map(read, _list(d)))
+    if typing.is_typeddict(kind):
+        return _dict_codec(kind, compact)
     if issubclass(kind, enum.Enum):
         return lambda member: member.value, kind
     return _record_codec(kind, compact)
+
+
+def _dict_codec(kind: Any, compact: bool) -> _Codec:
+    codecs = {name: _codec(hint, compact) for name, hint in typing.get_type_hints(kind).items()}
+    return (
+        lambda value: {name: write(value[name]) for name, (write, _) in codecs.items()},
+        lambda data: {name: read(_dict(data).get(name)) for name, (_, read) in codecs.items()},
+    )
 
 
 def _record_codec(kind: Any, compact: bool) -> _Codec:

@@ -91,6 +91,9 @@ class World:
     size: int
     host: str
     initialized: bool = True
+    device: str = "cpu"
+    """The device that holds its model."""
+    uuid: str | None = None
 
 
 @dataclass(frozen=True)

@@ -151,3 +151,12 @@ def unravel(flat: int, shape: Sequence[int]) -> tuple[int, ...]:
 def _inf_if_nan(estimate: float) -> float:
     # Sums of float64 values near their maximum overflow, and inf - inf is NaN.
     return math.inf if math.isnan(estimate) else estimate
+
+
+def folded_parity(parity: int, itemsize: int) -> int:
+    """Returns the XOR of all elements, given that of all 16-byte units."""
+    bits = 8 * UNIT_BYTES
+    while bits > 8 * itemsize:
+        bits //= 2
+        parity = parity >> bits ^ parity % (1 << bits)
+    return parity

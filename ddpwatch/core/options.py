@@ -46,7 +46,8 @@ class Options:
 
     @property
     def raises(self) -> bool:
-        return self.on_divergence == "raise"
+        """Whether a fault stops all ranks at one step. "repair" raises for those it cannot undo."""
+        return self.on_divergence in ("raise", "repair")
 
 
 def _number(value: Any, kind: type, low: float, high: float) -> Any:
@@ -68,7 +69,7 @@ def _of_type(kind: type, value: Any) -> Any:
 def _policy(value: Any) -> Any:
     if callable(value):
         return value
-    if (word := _of_type(str, value).strip().lower()) in ("warn", "raise"):
+    if (word := _of_type(str, value).strip().lower()) in ("warn", "raise", "repair"):
         return word
     raise ValueError
 
@@ -117,7 +118,7 @@ _RULES = {
     "every": _Rule(
         "a whole number of steps, 1 or more", lambda v: _number(v, numbers.Integral, 1, 2**62), int
     ),
-    "on_divergence": _Rule('"warn", "raise" or a callable that takes a Report', _policy),
+    "on_divergence": _Rule('"warn", "raise", "repair" or a callable that takes a Report', _policy),
     "tolerance": _Rule(
         "a finite relative drift, 0 or more",
         lambda v: _number(v, numbers.Real, 0, 1e300),

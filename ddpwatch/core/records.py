@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ddpwatch.core.context import World
 from ddpwatch.core.ranks import Group
 from ddpwatch.core.report import Cause, Kind, Uncompared
 from ddpwatch.core.text import StrEnum
@@ -244,6 +245,14 @@ class RankInfo:
     non_finite_early: bool = False
     """Its own shards held NaN or Inf before this step's gathers spread them."""
     non_finite_source: NonFiniteSource | None = None
+    non_finite_at_attach: bool = False
+    """The tensors in `non_finite` were so at attach, and it has not spread. It may be meant."""
+    device: str = "cpu"
+    uuid: str | None = None
+
+    @classmethod
+    def of(cls, world: World, every: int = 1) -> "RankInfo":
+        return cls(world.host, every, device=world.device, uuid=world.uuid)
 
 
 @dataclass(frozen=True)

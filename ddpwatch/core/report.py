@@ -3,8 +3,8 @@
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
 
 from ddpwatch.core import codec
 from ddpwatch.core.ranks import NOBODY, Ranks, format_ranks, ranks_of
@@ -28,6 +28,14 @@ class Status(StrEnum):
     DIVERGED = "diverged"
     INCONCLUSIVE = "inconclusive"
     NOTHING_TO_COMPARE = "nothing_to_compare"
+
+
+class FaultKind(StrEnum):
+    """What has gone wrong with a job's weights. Every kind reaches every output and the policy."""
+
+    DIVERGENCE = "divergence"
+    NON_FINITE = "non_finite"
+    FAILED_RESUME = "failed_resume"
 
 
 class Kind(StrEnum):
@@ -120,6 +128,15 @@ class Outlier:
     tensors: int
 
 
+class SuspectDevice(TypedDict):
+    """The device of a rank that may be at fault. A CPU has no `uuid`."""
+
+    rank: int
+    host: str
+    device: str
+    uuid: str | None
+
+
 @dataclass(frozen=True)
 class Host:
     """A machine, and its ranks."""
@@ -203,12 +220,18 @@ class Report:
     safe_global_step: int | None = None
     earlier_faults: int = 0
     damaged_shards: bool = False
+    fault: FaultKind | None = None
+    failed_resume: bool = False
+    suspect_devices: tuple[SuspectDevice, ...] = field(default=(), hash=False)
+    last_good_checkpoint: str | None = None
+    not_repaired: str | None = None
+    saved_during: str | None = None
 
     @property
     def healthy(self) -> bool:
         """Whether the ranks are in sync, their weights are finite, and no fault is in force."""
-        faults = self.non_finite_tensors, self.damaged_shards, self.incident_step is not None
-        return self.status is Status.IN_SYNC and not any(faults)
+        faulty = self.non_finite_tensors or fault_in_force(self)
+        return self.status is Status.IN_SYNC and not faulty
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON values; this is what is written to disk."""
@@ -239,22 +262,58 @@ def saw_non_finite(report: Report) -> bool:
     return bool(report.non_finite_tensors) or WarningCode.NON_FINITE_SOURCE in report.warning_codes
 
 
+def shows_finite_weights(report: Report) -> bool:
+    """Returns whether the check heard from every rank, and found no NaN or Inf."""
+    complete = report.status is not Status.INCONCLUSIVE and not report.missing_ranks
+    return complete and not saw_non_finite(report)
+
+
+def fault_in_force(report: Report) -> str | None:
+    """Describes the fault that this check found, or an earlier one that is still in the weights."""
+    if report.fault:
+        return summary(report)
+    if report.incident_step is not None:
+        return f"the incident of step {_shown_incident_step(report)} is still open"
+    if report.damaged_shards:
+        return "an earlier fault has changed the shards' updates, which are not undone"
+    return "the job has trained on after a failed resume" if report.failed_resume else None
+
+
 class DivergenceError(RuntimeError):
-    """Replicas differ. `report` says where and why."""
+    """The job has a fault, which `report` describes. All ranks raise it, so it is one line."""
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self.report = report
 
+    def __str__(self) -> str:
+        report = self.report
+        parts = [summary(report)]
+        if report.not_repaired:
+            parts.append(f"not repaired, because {report.not_repaired}")
+        if report.path:
+            parts.append(f"report: {printable(report.path, 1000)}")
+        elif report.fault:
+            parts.append("rank 0's log has the details")
+        else:
+            parts += (printable(warning, 1000) for warning in report.warnings[:1])
+        return f"ddpwatch: {'; '.join(parts)}"
+
 
 _Line = tuple[str, str]
 
 
-# A report as the few lines that are logged and raised
+# A report as the few lines that are logged
 
 
 def message(report: Report) -> str:
     return "\n".join([f"ddpwatch: {headline(report)}", *_lines(_rows(report))])
+
+
+def summary(report: Report) -> str:
+    """Returns the headline with the cause, in one line."""
+    explained = report.cause and report.fault is not FaultKind.NON_FINITE
+    return headline(report) + f" [{report.cause}]" * bool(explained)
 
 
 def headline(report: Report) -> str:
@@ -264,8 +323,13 @@ def headline(report: Report) -> str:
     if report.checkpoint is not None:
         # Reports of earlier releases lack the share.
         share = "" if report.coverage is None else f"{format_share(report.coverage)} "
-        return f"{share}compared ({compared}): {_verified(report, report.checkpoint)}"
+        verified = _verified(report, report.checkpoint)
+        if report.fault is FaultKind.FAILED_RESUME:
+            return f"the resume FAILED: {verified}"
+        return f"{share}compared ({compared}): {verified}"
     at = f"at step {shown_step(report)}"
+    if report.fault is FaultKind.NON_FINITE:
+        return describe_non_finite(report)
     if report.coverage is not None:
         compared += f", {format_share(report.coverage)} of the model"
     if report.status is Status.IN_SYNC:
@@ -286,6 +350,8 @@ def headline(report: Report) -> str:
 
 def _verified(report: Report, checkpoint: str) -> str:
     checkpoint = printable(checkpoint, 1000)
+    if report.saved_during:
+        return f"{checkpoint} was SAVED DURING A FAULT"
     if report.status is Status.IN_SYNC:
         who = "the model" if len(report.ranks) == 1 else "every rank"
         return f"{who} holds {checkpoint}{', BUT' * bool(report.warnings)}"
@@ -311,12 +377,18 @@ def shown_safe_step(report: Report) -> int | None:
 
 def restart_advice(report: Report) -> str:
     """Only a whole check proves a step good, so the samples' first bad step has no part in it."""
-    if (safe := shown_safe_step(report)) is None:
+    safe, path = shown_safe_step(report), printable(report.last_good_checkpoint or "", 1000)
+    if report.failed_resume:
+        advice = "restart from the checkpoint that `ddpwatch last-good` finds"
+        return advice + f", probably {path}" * bool(path)
+    if safe is None and path:
+        return f"restart from {path}"
+    if safe is None:
         advice = "no check has proved a step good, so trust no checkpoint that this run has saved"
     else:
         advice = f"restart from a checkpoint of step {safe} or earlier"
         advice += ", but not one saved during an earlier fault" * bool(report.earlier_faults)
-    return advice + _FROM_ATTACH * (report.global_step is None)
+    return f"{advice}: {path}" if path else advice + _FROM_ATTACH * (report.global_step is None)
 
 
 def _shown_good_step(report: Report) -> int | None:
@@ -357,8 +429,19 @@ def with_hosts(ranks: Ranks, report: Report) -> str:
     return f"{format_ranks(ranks)} ({listed(hosts, 2)})" if hosts else format_ranks(ranks)
 
 
+def describe_devices(devices: Iterable[SuspectDevice]) -> str:
+    """Writes "rank 3 (node-b, cuda:3, GPU-1f3c...)" for the first few."""
+
+    def describe_one(each: SuspectDevice) -> str:
+        place = filter(None, (each["host"], each["device"], each["uuid"]))
+        return f"rank {each['rank']} ({', '.join(place)})"
+
+    return listed(list(map(describe_one, devices)))
+
+
 def describe_non_finite(report: Report) -> str:
-    ranks, text = report.non_finite_ranks, f"NaN or Inf in {listed(report.non_finite)}"
+    names, ranks = listed(report.non_finite) or "the weights", report.non_finite_ranks
+    text = f"NaN or Inf in {names} at step {shown_step(report)}"
     everywhere = not ranks or len(ranks) == len(report.ranks)
     return text if everywhere else f"{text}, first seen on {with_hosts(ranks, report)}"
 
@@ -366,7 +449,9 @@ def describe_non_finite(report: Report) -> str:
 def _rows(report: Report) -> Iterator[_Line]:
     verified = report.checkpoint is not None  # Then optimizer state counts as much as a weight.
     weights = [finding for finding in report.findings if finding.kind in WEIGHTS or verified]
-    if report.status is Status.DIVERGED:
+    if report.fault is FaultKind.NON_FINITE:
+        pass  # The headline names the tensors, and the warning `non_finite_source` the fix.
+    elif report.status is Status.DIVERGED:
         yield from _causes(report)
         if weights and (report.checkpoint is None or len(report.ranks) > 1):
             yield "ranks", _ranks(report, weights)
@@ -401,21 +486,24 @@ def _rows(report: Report) -> Iterator[_Line]:
             if group.reason == FOUND_LOCAL:
                 names = listed(group.examples) + ", ..." * (group.tensors > len(group.examples))
                 yield "note", f"These differ, but were taken to be rank-local: {names}"
-        if report.incident_step is not None:
-            yield "note", f"The incident of step {_shown_incident_step(report)} is still open."
-        elif report.damaged_shards:
-            yield "note", "An earlier fault has changed the shards' updates, which are not undone."
+        if earlier := fault_in_force(report):
+            yield "note", f"{earlier.capitalize()}."
+    if gpus := [each for each in report.suspect_devices if each["uuid"]]:
+        yield "devices", describe_devices(gpus)
     if report.missing_ranks:
         yield "missing", with_hosts(report.missing_ranks, report)
-    if report.non_finite:
+    if report.non_finite and report.fault is not FaultKind.NON_FINITE:
         yield "note", f"{describe_non_finite(report)}."
-    if report.status is not Status.DIVERGED or report.checkpoint is not None:
+    if verified or not (report.status is Status.DIVERGED or report.fault):
         yield from (("note", printable(warning, 1000)) for warning in report.warnings)
     if report.optimizer_compared is False:
         yield "note", "The optimizer was not compared. Pass optimizer=, and a file with its state."
     # Without a monitor there are no earlier checks, and older releases' reports have no safe step.
     known = report.safe_step is not None or report.last_good_step is None
-    if report.every and known and (report.status is Status.DIVERGED or report.non_finite):
+    faulty = report.status is Status.DIVERGED or report.non_finite or report.fault
+    if report.not_repaired:
+        yield "repair", f"Not possible, because {report.not_repaired}."
+    if report.every and known and faulty:
         yield "next", restart_advice(report)
     if report.path:
         yield "report", printable(report.path, 1000)

@@ -24,7 +24,7 @@ from ddpwatch.exchange.queues import (
     Queues,
 )
 from ddpwatch.exchange.timing import Timing
-from ddpwatch.sampling.records import FrozenMasks, RecordBuilder, last_check
+from ddpwatch.sampling.records import Masks, RecordBuilder, last_check
 from ddpwatch.sampling.schedule import StepCounter
 from ddpwatch.verdict.results import Verdict
 
@@ -45,8 +45,8 @@ class Worker:
         outputs: Outputs,
     ) -> None:
         self.endpoint, self.queues, self.pending = endpoint, Queues(), PendingChecks()
-        self.masks = FrozenMasks()
-        self.builder = RecordBuilder(context.world.host, context.options.every, self.masks)
+        self.masks = Masks()
+        self.builder = RecordBuilder(context.world, context.options.every, self.masks)
         self.auto_ignored: frozenset[str] = frozenset()
         self.coordinator_closed = False
         self.leave_by = math.inf
@@ -221,7 +221,7 @@ class Worker:
     def _queue_verdict(self, verdict: Verdict) -> None:
         """A rank that is not stepping takes nothing from the queue, so repeats are left out."""
         report = verdict.report
-        key = (report.status, report.step > 0, report.unresponsive_ranks, verdict.incident_open)
+        key = (report.fault, report.step > 0, report.unresponsive_ranks, verdict.incident_open)
         repeat = key == self._last_queued and not (verdict.new_incident or verdict.committed)
         if not repeat or self.queues.events.qsize() < _EVENTS_WITH_REPEATS:
             self.queues.events.put(verdict)

@@ -2,14 +2,15 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from ddpwatch.checkpoints.manifest import Fingerprinted, Manifest
+from ddpwatch.checkpoints.manifest import Extras, Fingerprinted, Manifest
+from ddpwatch.checkpoints.selection import Positions
 from ddpwatch.checkpoints.stored import Spec
 from ddpwatch.compat.world import current_world, members_of
 from ddpwatch.core import codec
@@ -23,6 +24,7 @@ from ddpwatch.layout.model_tensors import ModelTensor, Subject, held_tensors, un
 from ddpwatch.layout.optimizer_state import with_state
 from ddpwatch.manifests.assembly import Contribution, WholeTensor, assemble, with_lacking
 from ddpwatch.manifests.contributions import ToRead, contributions
+from ddpwatch.manifests.merging import as_merged
 from ddpwatch.transport.collectives import CollectiveTransport, open_transport
 from ddpwatch.transport.roll_call import roll_call
 from ddpwatch.transport.together import Gathered, RankFailedError, failing, together
@@ -46,6 +48,14 @@ class _Assembled:
     wholes: tuple[WholeTensor, ...]
 
 
+class Wholes(NamedTuple):
+    """All of a job's tensors, with those that have a problem."""
+
+    tensors: dict[str, WholeTensor]
+    positions: Positions
+    """The parameters that the numbers in this rank's optimizers' state dicts stand for."""
+
+
 def manifest(
     model: Subject,
     optimizer: Any = None,
@@ -53,20 +63,24 @@ def manifest(
     dtype: torch.dtype | None = None,
     ignore: Iterable[str] = UNSET,
     group: "dist.ProcessGroup | None" = None,
+    merged: bool = False,
 ) -> Manifest:
     """Fingerprints each whole tensor, however it is sharded. Every rank of `group` must call it.
 
-    With `dtype`, floating-point weights are read as if cast to it. If replicas disagree, or pieces
-    overlap or leave a gap, all ranks raise ValueError. docs/manifests.md has recipes.
+    With `dtype`, floating-point weights are read as if cast to it. With `merged`, a PEFT model is
+    described as its base model with the adapters merged in. If replicas disagree, or pieces overlap
+    or leave a gap, all ranks raise ValueError. docs/manifests.md has recipes.
     """
-    wholes = fingerprint_wholes(model, optimizer, dtype, ignore, group)
-    if broken := [whole for whole in wholes.values() if whole.problem]:
+    wholes = fingerprint_wholes(model, optimizer, dtype, ignore, group, merged=merged)
+    if broken := [whole for whole in wholes.tensors.values() if whole.problem]:
         raise ValueError(
             f"ddpwatch: cannot make a manifest of {problems(broken)}. If the ranks hold different "
             "parts of a tensor, say where each lies with LocalShard. If it is rank-local on "
             "purpose, as BatchNorm's statistics may be, name it in ignore="
         )
-    return as_manifest(wholes)
+    if not (made := as_manifest(wholes)):
+        raise ValueError("ddpwatch: there is no tensor to make a manifest of")
+    return made
 
 
 def fingerprint_wholes(
@@ -75,27 +89,30 @@ def fingerprint_wholes(
     dtype: torch.dtype | None,
     ignore: Iterable[str],
     group: dist.ProcessGroup | None,
-) -> dict[str, WholeTensor]:
+    *,
+    merged: bool = False,
+) -> Wholes:
     """A collective. Like `manifest`, but it also returns the tensors that have a problem."""
     world, group = current_world(), checked_group(group)
     with roll_call("ddpwatch.manifest()", world, group, timeout_from_environment()):
         devices: list[torch.device] = []
         try:
             with torch.no_grad():
-                held = with_state(held_tensors(subject, members_of(group)), optimizer).tensors
-                devices = list(dict.fromkeys(tensor.data.device for tensor in held))
+                held = with_state(held_tensors(subject, members_of(group)), optimizer)
+                devices = list(dict.fromkeys(tensor.data.device for tensor in held.tensors))
+                cast, patterns = _checked_dtype(dtype), resolve({"ignore": ignore}).ignore
+                batches = as_merged(subject, held) if merged else [held.tensors]
                 with raise_if_gpu_failed(devices):
-                    own = _read(held, _checked_dtype(dtype), resolve({"ignore": ignore}).ignore)
+                    own = [each for batch in batches for each in _read(batch, cast, patterns)]
         except Exception as error:
-            return whole_tensors(open_transport(world, group, devices), failing(error))
-        return whole_tensors(open_transport(world, group, devices), lambda: own)
+            return Wholes(whole_tensors(open_transport(world, group, devices), failing(error)), ())
+        tensors = whole_tensors(open_transport(world, group, devices), lambda: own)
+        return Wholes(tensors, held.positions)
 
 
-def as_manifest(wholes: Mapping[str, WholeTensor]) -> Manifest:
+def as_manifest(wholes: Wholes) -> Manifest:
     """Returns the manifest. A tensor that has a problem is left out, as an ignored one is."""
-    sound = {name: w for name, w in wholes.items() if not w.problem and not w.ignored}
-    if not sound:
-        raise ValueError("ddpwatch: there is no tensor to make a manifest of")
+    sound = {name: w for name, w in wholes.tensors.items() if not w.problem and not w.ignored}
     found = {name: Fingerprint.from_bytes(w.versions[0].fingerprint) for name, w in sound.items()}
     tensors: dict[str, Fingerprinted] = {}
     for name, whole in sound.items():
@@ -107,7 +124,7 @@ def as_manifest(wholes: Mapping[str, WholeTensor]) -> Manifest:
         twin = tensors.get(whole.tie)
         if twin and sound[whole.tie].tie == whole.tie and replace(twin, tie=name) == tensors[name]:
             tensors[name] = twin
-    return Manifest(tensors, ignored=wholes)
+    return Manifest(tensors, wholes.tensors, extras=Extras(tuple(map(tuple, wholes.positions))))
 
 
 def problems(broken: Sequence[WholeTensor]) -> str:

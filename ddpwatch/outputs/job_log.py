@@ -10,20 +10,24 @@ from ddpwatch.core.log import log
 from ddpwatch.core.ranks import Ranks, format_ranks
 from ddpwatch.core.report import (
     IN_GATHERS,
+    FaultKind,
     Report,
     Status,
+    describe_devices,
     describe_non_finite,
     describe_trend,
+    headline,
     message,
     restart_advice,
     saw_no_gather,
     shown_step,
+    shows_finite_weights,
     with_hosts,
 )
 from ddpwatch.core.text import counted, format_bytes, format_share, listed, printable
 from ddpwatch.core.warnings import SET_UP, SHARDS_ONLY, JobWarning, WarningCode
 from ddpwatch.layout import Layout
-from ddpwatch.outputs.state import MonitorState, shows_finite_weights
+from ddpwatch.outputs.state import MonitorState
 from ddpwatch.sampling.selection import totals_of
 from ddpwatch.verdict.results import Verdict
 
@@ -44,8 +48,10 @@ _UNCONFIRMED_CHECKS = 3
 
 def log_unless_in_sync(report: Report) -> None:
     """Logs the result of a call without a monitor, since its caller may not look at it."""
-    if report.status is not Status.IN_SYNC or report.warnings:
-        level = logging.ERROR if report.status is Status.DIVERGED else logging.WARNING
+    if report.status is not Status.IN_SYNC or report.warnings or report.fault:
+        level = (
+            logging.ERROR if report.status is Status.DIVERGED or report.fault else logging.WARNING
+        )
         log.log(level, "%s", message(report))
 
 
@@ -76,7 +82,9 @@ class JobLog:
         self.warn(verdict.warnings)
         if verdict.new_incident:
             self._log_incident(report)
-        elif self._incident_logged and not verdict.incident_open:
+        if report.checkpoint is not None:  # It is of a resume, and says nothing of the replicas.
+            return
+        if self._incident_logged and not verdict.incident_open:
             self._incident_logged = False
             kept = ", but the updates made meanwhile are not undone" * self._sharded
             log.info("ddpwatch: the replicas are in sync again at step %d%s", step, kept)
@@ -84,8 +92,8 @@ class JobLog:
         alone = report.status is Status.NOTHING_TO_COMPARE and not saw_no_gather(report)
         if alone and report.step and not report.warning_codes:
             self._diagnostics.once("alone", NO_REPLICAS)
-        if report.non_finite:
-            text = f"{describe_non_finite(report)} at step {step}; {restart_advice(report)}"
+        if report.non_finite and not report.fault:  # They were so at attach.
+            text = f"{describe_non_finite(report)}; {restart_advice(report)}"
             self._diagnostics.once("non-finite", text)
         elif shows_finite_weights(report):
             self._diagnostics.forget("non-finite")
@@ -98,6 +106,13 @@ class JobLog:
             )
         self._log_unconfirmed(verdict)
         self._log_silent_ranks(report, verdict.late_ranks)
+
+    def repaired(self, report: Report, source: int) -> None:
+        log.warning(
+            "ddpwatch: REPAIRED %s from rank %d at step %d, and training goes on. Any gradient "
+            "that was computed from the bad value stays in the weights",
+            *(describe_devices(report.suspect_devices), source, shown_step(report)),
+        )
 
     def warn(self, warnings: Sequence[JobWarning]) -> None:
         """Logs one line for each topic, however many layers, groups and stages it concerns."""
@@ -139,7 +154,8 @@ class JobLog:
         skipped = f"\n  note    {counted(self._unlogged, 'earlier incident')} went unlogged."
         log.error("%s%s", message(report), skipped * bool(self._unlogged))
         self._logged, self._unlogged = self._logged + 1, 0
-        self._incident_logged, self._quiet_until = True, now + _QUIET_SECONDS
+        self._incident_logged |= report.fault is FaultKind.DIVERGENCE
+        self._quiet_until = now + _QUIET_SECONDS
 
     def _log_silent_ranks(self, report: Report, late: Ranks) -> None:
         silent, at = report.unresponsive_ranks, f"the check at step {shown_step(report)}"
@@ -169,16 +185,19 @@ def closing_line(state: MonitorState) -> str:
     checks = [*_describe_doubts(state), _describe_last_check(state)]
     leads = any(code not in SET_UP for code in codes)
     parts = [*faults, *warned, *checks] if leads else [*faults, *checks, *warned]
-    if fault := state.incident or state.non_finite or state.damage:
-        parts.append(restart_advice(fault))
+    if state.in_force:
+        parts.append(restart_advice(state.in_force[0]))
     elif latest.status is Status.INCONCLUSIVE and latest.findings:
         parts.append(f"if the script did not change them, {restart_advice(latest)}")
-    elif state.incidents:
-        parts.append(f"{counted(state.incidents, 'earlier incident')} ended")
+    elif state.faults:
+        repaired = f", {state.repairs} by a repair" * bool(state.repairs)
+        parts.append(f"{counted(state.faults, 'earlier incident')} ended{repaired}")
     return "; ".join(parts)
 
 
 def _describe_faults(state: MonitorState) -> Iterator[str]:
+    if state.failed_resume:
+        yield headline(state.failed_resume)
     if incident := state.incident:
         at = f"at step {shown_step(incident)}"
         if incident.from_history:
@@ -189,8 +208,7 @@ def _describe_faults(state: MonitorState) -> Iterator[str]:
             trend = f", and the drift is {describe_trend(incident)}" if incident.trend else ""
             yield f"the replicas still differ {at}{trend}"
     if broken := state.non_finite:
-        where = describe_non_finite(broken) if broken.non_finite else "NaN or Inf in the weights"
-        yield f"{where} at step {shown_step(broken)}"
+        yield describe_non_finite(broken)
     if (damage := state.damage) and not incident:
         yield f"{damage.cause} at step {shown_step(damage)}, and its updates were not undone"
 
@@ -218,7 +236,7 @@ def _describe_last_check(state: MonitorState) -> str:
         )
     unchecked = f"{counted(max(steps - last.step, 0), 'later step')} went unchecked"
     unchecked = f"{unchecked} (every={state.every})" if steps else _NO_STEP
-    if not last.healthy:
+    if not last.healthy or state.failed_resume:
         return unchecked
     which = "the last check" if last is latest else "the last conclusive check"
     share = f"{format_share(last.coverage or 0)} of the model"

@@ -15,10 +15,12 @@ from pathlib import Path
 from ddpwatch.core import environment
 from ddpwatch.core.context import MonitorContext, Stage
 from ddpwatch.core.drafts import drafted
+from ddpwatch.core.log import log
 from ddpwatch.core.ranks import ranks_of
-from ddpwatch.core.report import Report, Status, shown_step
+from ddpwatch.core.report import Report, Status, fault_in_force, shown_step
 from ddpwatch.core.text import printable
 from ddpwatch.outputs.job_log import JobLog, closing_line
+from ddpwatch.outputs.keeper import Keeper
 from ddpwatch.outputs.metrics import Exporter
 from ddpwatch.outputs.metrics.targets import run_name
 from ddpwatch.outputs.state import MonitorState, ReportHistory
@@ -48,6 +50,8 @@ class Reporter:
         world, options, diagnostics = context.world, context.options, context.diagnostics
         self.history = ReportHistory()
         self.numbering = StepNumbering(options.start_step)
+        self.keeper = Keeper(diagnostics)
+        """The monitors of one fit share it."""
         self._run = run_name()
         self.job_log = JobLog(diagnostics, options.timeout)
         self._world, self._options, self._counter = world, options, counter
@@ -114,6 +118,15 @@ class Reporter:
             self._thread.call(lambda: self._record(verdict))
         self._diagnostics.forget("no verdict")
 
+    def on_repair(self, report: Report, source: int) -> None:
+        def record() -> None:
+            self.history = replace(self.history, repairs=self.history.repairs + 1)
+            if self.exporter:
+                self.job_log.repaired(report, source)
+                self.exporter.changed()
+
+        self._thread.call(record)
+
     def on_missed_divergence(self, report: Report) -> None:
         self._thread.call(lambda: setattr(self, "history", self.history.with_divergence(report)))
 
@@ -129,12 +142,19 @@ class Reporter:
         self._thread.stop(_CLOSE_SECONDS)
 
     def _publish(self, verdict: Verdict) -> Verdict:
+        report = verdict.report
+        kept = self.keeper.keep(report) if verdict.new_incident else None
+        if fault_in_force(report):
+            report = replace(report, last_good_checkpoint=self.keeper.last_good)
         if verdict.new_incident:
-            self._alert, self._incident_path = None, self._write(verdict.report)
-        if verdict.report.status is Status.DIVERGED:
-            verdict = replace(verdict, report=replace(verdict.report, path=self._incident_path))
+            self._alert, self._incident_path = None, self._write(report)
+        if report.fault:
+            report = replace(report, path=self._incident_path)
+        verdict = replace(verdict, report=report)
         with self._diagnostics.guard(Stage.OUTPUT):
             self.job_log.announce(verdict)
+            if kept:
+                log.warning("ddpwatch: %s", kept)
         self._record(verdict)
         return replace(verdict, warnings=())
 
@@ -164,6 +184,7 @@ class Reporter:
             run=history.latest.run if history.latest else self._run,
             every=self._options.every,
             safe_step=history.latest.safe_step if history.latest else None,
+            failed_resume=history.failed_resume is not None,
         )
         report = self.numbering.numbered(report)
         self._warn_of_no_verdict(warning)

@@ -4,17 +4,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from ddpwatch.core.context import Stage
-from ddpwatch.core.report import Report, Status, saw_no_gather, saw_non_finite
+from ddpwatch.core.report import (
+    FaultKind,
+    Report,
+    Status,
+    saw_no_gather,
+    saw_non_finite,
+    shows_finite_weights,
+)
 from ddpwatch.core.warnings import WarningCode
 from ddpwatch.verdict.results import Verdict
 
 _REPORTS_KEPT = 64
-
-
-def shows_finite_weights(report: Report) -> bool:
-    """Returns whether the check heard from every rank, and found no NaN or Inf."""
-    complete = report.status is not Status.INCONCLUSIVE and not report.missing_ranks
-    return complete and not saw_non_finite(report)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,16 +32,37 @@ class ReportHistory:
     first_divergence: Report | None = None
     checks: Mapping[Status, int] = field(default_factory=lambda: dict.fromkeys(Status, 0))
     incidents: int = 0
+    """The divergences that have begun."""
+    faults: int = 0
+    """The incidents of any kind that have begun."""
+    repairs: int = 0
     incident: Report | None = None
     """The last diverged report, until its ranks have been found in sync again."""
     non_finite: Report | None = None
     """The last report of NaN or Inf, until a check of all ranks finds none."""
     damage: Report | None = None
     """The first fault in shards that have no replica. No later check can show its effects."""
+    failed_resume: Report | None = None
     had_unequal_settings: bool = False
     """Hyperparameters differed at some time. The updates made meanwhile are never undone."""
 
+    @property
+    def in_force(self) -> list[Report]:
+        """The last report of each fault that is in force. The first says where to restart."""
+        return list(filter(None, (self.failed_resume, self.incident, self.non_finite, self.damage)))
+
     def with_verdict(self, verdict: Verdict) -> "ReportHistory":
+        report = verdict.report
+        history = replace(
+            self,
+            reports=(*self.reports[1 - _REPORTS_KEPT :], report),
+            faults=self.faults + verdict.new_incident,
+        )
+        if report.checkpoint is None:
+            return history._with_check(verdict)
+        return replace(history, failed_resume=report if report.fault else None)
+
+    def _with_check(self, verdict: Verdict) -> "ReportHistory":
         report = verdict.report
         diverged = report.status is Status.DIVERGED
         full = None if saw_no_gather(report) else report
@@ -50,12 +72,12 @@ class ReportHistory:
         unequal_settings = WarningCode.HYPERPARAMETERS_DIFFER in report.warning_codes
         history = replace(
             self,
-            reports=(*self.reports[1 - _REPORTS_KEPT :], report),
             latest=report,
             last_full=full or self.last_full,
             last_compared=(full and compared) or self.last_compared or compared,
             checks={**self.checks, report.status: self.checks[report.status] + 1},
-            incidents=self.incidents + verdict.new_incident,
+            incidents=self.incidents
+            + (verdict.new_incident and report.fault is FaultKind.DIVERGENCE),
             incident=report if diverged else self.incident if verdict.incident_open else None,
             non_finite=report if saw_non_finite(report) else earlier_non_finite,
             damage=self.damage or (report if report.damaged_shards else None),

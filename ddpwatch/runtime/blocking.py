@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ddpwatch import fingerprints
-from ddpwatch.compat.world import current_world, devices_of
+from ddpwatch.compat.world import current_world, devices_of, with_device
 from ddpwatch.core import codec
 from ddpwatch.core.context import Diagnostics, Stage, World
 from ddpwatch.core.detail import Detail
@@ -317,7 +317,7 @@ def _check(
         with fingerprints.raise_if_gpu_failed(devices):
             tracker.finish_gather(group)
             snapshot = Sampler(tracker, dict, Options()).on_demand()
-            return RecordBuilder(world.host, 1).read(snapshot, frozenset())
+            return RecordBuilder(with_device(world, subject), 1).read(snapshot, frozenset())
 
     is_model = isinstance(subject, nn.Module)
     # The caller wants to hear of every difference, so no tensor is taken to be rank-local.

@@ -44,12 +44,9 @@ class Lifetime:
             self._diagnostics.verdict_thread.start("ddpwatch-verdict")
             exchange.start(afterwards=self._close)
 
-    def is_ours(self) -> bool:
-        """False in a forked child, which has neither the threads nor the right to the store."""
-        return os.getpid() == self._pid
-
     def end(self) -> None:
-        if self._ended or not self.is_ours():
+        # A forked child has neither the threads nor the right to the store.
+        if self._ended or os.getpid() != self._pid:
             return
         in_handler = self._diagnostics.verdict_thread.is_current()
         with self._diagnostics.guard(Stage.EXCHANGE):

@@ -1,9 +1,9 @@
-"""Decides when the training thread waits, raises or calls back."""
+"""Decides when the training thread waits, raises, repairs or calls back."""
 
 from collections import deque
 from collections.abc import Iterator
 
-from ddpwatch.core.report import Report, Status
+from ddpwatch.core.report import Report
 from ddpwatch.verdict.results import Verdict
 
 _MAX_INCIDENTS = 64
@@ -14,7 +14,7 @@ class Policy:
     """The `on_divergence` option, as a state machine over the verdicts.
 
     Ranks that raised at different steps would leave the others inside a collective. So they raise
-    at a committed verdict, for which all of them wait. If the verdict that found the divergence
+    at a committed verdict, for which all of them wait. If the verdict that found the fault
     was not committed, they check at every step until one is.
     """
 
@@ -45,10 +45,10 @@ class Policy:
         report = verdict.report
         self._everyone_answers, self._timeouts_in_a_row = not report.unresponsive_ranks, 0
         # Nothing raises from attach: the check after the first step will find the same.
-        diverged = report.status is Status.DIVERGED and report.step > 0
+        faulty = report.fault and report.step > 0
         if verdict.committed:
             self._raise_next = verdict
-        elif self._raises and diverged and self._uncommitted is None:
+        elif self._raises and faulty and self._uncommitted is None:
             self._uncommitted, self._last_forced_step = verdict, steps + _MAX_FORCED_CHECKS
         self.on_blocking_verdict(verdict)
 
@@ -56,11 +56,11 @@ class Policy:
         """The caller of a blocking check has its result, so no later step raises for it."""
         if verdict.new_incident and not self._raises:
             self._incidents.append(verdict.report)
-        if not verdict.incident_open:
+        if not (verdict.incident_open or verdict.report.fault):
             self._uncommitted = None
 
     def on_timeout(self, *, waited: bool) -> None:
-        """Without a coordinator, a rank that knows of a divergence raises on its own.
+        """Without a coordinator, a rank that knows of a fault raises on its own.
 
         One timeout does not show that: the verdict may only be late, and others still training.
         """

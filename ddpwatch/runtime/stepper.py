@@ -21,6 +21,7 @@ from ddpwatch.runtime.outstanding import OutstandingChecks
 from ddpwatch.sampling.probe import Update
 from ddpwatch.sampling.records import Snapshot
 from ddpwatch.sampling.sampler import LayoutError, Sampler
+from ddpwatch.verdict.results import Verdict
 
 _LAST_READINGS_SECONDS = 3.0
 _REPLAYED = (
@@ -65,6 +66,8 @@ class Stepper:
         """While this is True, no step raises or calls back. `apply_policy` does that later."""
         self.replayed = False
         """The hooks last ran while a CUDA graph was captured."""
+        self.repair: Callable[[Verdict], object] | None = None
+        """Repairs the replicas together with the other ranks, or raises DivergenceError."""
         self._callback = callback
         self._pid, self._itself = os.getpid(), weakref.ref(self)
         self._comparable = True
@@ -170,6 +173,9 @@ class Stepper:
 
     def apply_policy(self) -> None:
         if verdict := self.policy.to_raise(self.counter.steps):
+            if verdict.committed and verdict.repair_from is not None and self.repair:
+                self.repair(verdict)
+                return
             for probe in self.sampler.probes if self.sampler else ():
                 probe.on_raise()
             if not verdict.committed:  # A committed one was sent only after its alert.

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from ddpwatch.core.context import World
 from ddpwatch.core.detail import TensorRows, most_representatives, pack_detail
 from ddpwatch.core.last_check import LastCheck, LastDetails
 from ddpwatch.core.records import (
@@ -100,28 +101,32 @@ class CheckRecords:
         )
 
 
-class FrozenMasks:
-    """The frozen parameters that held Inf or NaN at attach, as an attention mask does."""
+class Masks:
+    """The parameters that held Inf or NaN at attach, as an attention mask does."""
 
     def __init__(self) -> None:
-        self._at_attach: set[tuple[str, int]] = set()
+        self.at_attach: set[str] = set()
+        """Their names. It is empty if most parameters did, since those are no masks."""
+        self._frozen: set[tuple[str, int]] = set()
 
     def unexpected(self, snapshot: Snapshot, found: Sequence[tuple[TensorInfo, int]]) -> list[str]:
         """Returns the names of those non-finite tensors, given with hashes, that show a fault."""
         # Masks and running minima in buffers hold infinities on purpose too.
         own = {(e.name, h): e for e, h in found if e.kind is Kind.PARAMETER and e.holds_numbers}
         if not (snapshot.step or snapshot.between_steps):
-            self._at_attach = {key for key, entry in own.items() if not entry.trainable}
+            self._frozen = {key for key, entry in own.items() if not entry.trainable}
+            tensors = len(snapshot.layout.entries) + len(snapshot.layout.lone_shards)
+            self.at_attach = {name for name, _ in own if 2 * len(own) < tensors}
         # Once others are affected, a frozen one may be their source.
-        return [] if self._at_attach.issuperset(own) else [name for name, _ in own]
+        return [] if self._frozen.issuperset(own) else [name for name, _ in own]
 
 
 class RecordBuilder:
     """Reads one rank's snapshots, and keeps what does not change between them."""
 
-    def __init__(self, host: str, every: int, masks: FrozenMasks | None = None) -> None:
-        self._masks = masks or FrozenMasks()
-        self._info = RankInfo(host, every)
+    def __init__(self, world: World, every: int, masks: Masks | None = None) -> None:
+        self._masks = masks or Masks()
+        self._info = RankInfo.of(world, every)
         """The info of the last check."""
         self._compared: ComparedTensors | None = None
         self._standstill = _Standstill()
@@ -180,6 +185,7 @@ class RecordBuilder:
             faults=tuple(check.faults),
             non_finite_early=bool(non_finite) and check.non_finite_early,
             non_finite_source=source,
+            non_finite_at_attach=bool(non_finite) and self._masks.at_attach.issuperset(non_finite),
         )
 
 

@@ -20,7 +20,8 @@ _POLLS, _ASKING_POLL = 10, 7
 _JOIN_SECONDS = 1.0
 
 _ALL, _SOME = b"all", b"some"
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
+_FIRST_PAUSE, _PAUSE_SHARE = 0.002, 0.05
+"""The pauses grow with the wait, since all ranks poll for as long as one of them saves."""
 
 
 @contextlib.contextmanager
@@ -100,25 +101,30 @@ class SaveBarrier:
     paired with another rank's all-reduce, so this uses the store.
     """
 
-    def __init__(self, world: World, timeout: float) -> None:
-        """A collective. Keys outlive a restart of the job, so the ranks agree on a fresh prefix."""
+    def __init__(self, world: World, timeout: float | None = None) -> None:
+        """A collective. The default `timeout` is that of the job's own store."""
+        # Keys outlive a restart of the job, so the ranks agree on a fresh prefix.
         token = open_transport(world, None, ()).broadcast(secrets.token_hex(8).encode(), 0)
         self._prefix = f"dw/save/{token.decode()}"
         self._world, self._timeout = world, timeout
         self._step, self._number = -1, 0
 
-    def all_arrive(self, step: int) -> bool:
-        """Waits one timeout at most. Every rank that asks gets the same answer, however late."""
+    def all_arrive(self, step: int, *, failed: bool = False) -> bool:
+        """Waits one timeout at most. Every rank that asks gets the same answer, however late.
+
+        A rank that has `failed` does not count and does not wait, and then nor do the others.
+        """
         self._step, self._number = step, self._number + 1 if step == self._step else 0
         if self._world.size == 1:
-            return True
+            return not failed
         store, (count, answer) = internals.default_store(), self._keys()
-        last = store.add(count, 1) == self._world.size
-        deadline, pause = time.monotonic() + self._timeout, _FIRST_PAUSE
+        last = not failed and store.add(count, 1) == self._world.size
+        timeout, start = self._timeout or internals.timeout_of(store), time.monotonic()
         # The job's client serves one call at a time, so this polls instead of waiting on it.
-        while not (last or store.check([answer])) and time.monotonic() < deadline:
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+        while not (last or failed or store.check([answer])):
+            if (waited := time.monotonic() - start) >= timeout:
+                break
+            time.sleep(max(_FIRST_PAUSE, waited * _PAUSE_SHARE))
         return store.compare_set(answer, "", (_ALL if last else _SOME).decode()) == _ALL
 
     def clean_up(self) -> None:

@@ -18,6 +18,7 @@ from ddpwatch.verdict.comparison import compare_group, known_other_models
 from ddpwatch.verdict.dating import scope_of
 from ddpwatch.verdict.incidents import Incidents, SafeSteps
 from ddpwatch.verdict.last_check import LastComparison
+from ddpwatch.verdict.repairs import with_repair
 from ddpwatch.verdict.report_builder import merge, total_coverage, with_warnings, without_set_aside
 from ddpwatch.verdict.results import (
     GroupCheck,
@@ -47,6 +48,8 @@ class Analyzer:
         guard: Guard = contextlib.nullcontext,
     ) -> None:
         self.auto_ignored: frozenset[str] = frozenset()
+        self.repaired: set[int] = set()
+        """The ranks that the policy has repaired."""
         self._options, self._shown, self._guard = options, shown, guard
         self._same_batch: dict[int, Ranks] = {}
         """The ranks that read the same batches, by the key of their group."""
@@ -128,9 +131,13 @@ class Analyzer:
         if not whole and report.status is not Status.DIVERGED:
             report = replace(report, status=Status.INCONCLUSIVE, coverage=0.0)
         found = self._warnings(report, results, participants)
-        verdict = self._incidents.conclude(with_warnings(report, found), results)
+        report = with_warnings(report, found)
+        non_finite = saw_non_finite(report) and not participants.non_finite_at_attach
+        verdict = self._incidents.conclude(report, results, non_finite=non_finite)
         report = self._last = self._safe_steps.advise(verdict.report, len(participants.hosts))
-        return replace(verdict, report=report, warnings=found, late_ranks=participants.late)
+        verdict = replace(verdict, report=report, warnings=found, late_ranks=participants.late)
+        repairs = report.fault and self._options.on_divergence == "repair"
+        return with_repair(verdict, participants, self.repaired) if repairs else verdict
 
     def conclude_job(
         self, lasts: Mapping[int, LastCheck], participants: Participants
@@ -146,6 +153,8 @@ class Analyzer:
         whole = read == len(participants.hosts)
         last, verdict = self._last, self.conclude(results, participants, whole=whole)
         report = verdict.report
+        report = replace(report, not_repaired=None)  # No rank hears this verdict in time.
+        verdict = replace(verdict, report=report, repair_from=None)
         if report.status is Status.DIVERGED:
             report = replace(report, from_history=comparison.from_history)
             return replace(verdict, report=report) if verdict.new_incident else None
@@ -153,7 +162,14 @@ class Analyzer:
         later &= report.step > last.step or last.status is not Status.IN_SYNC
         news = {each.topic for each in verdict.warnings if each.coded or each.topic == AT_THE_END}
         news.difference_update(last.warning_codes, SET_UP)
-        return verdict if later or news or saw_non_finite(report) > saw_non_finite(last) else None
+        return verdict if later or news or verdict.new_incident else None
+
+    def note_resume(self, *, failed: bool) -> None:
+        """After a failed resume no step is safe, until another resume has been verified."""
+        self._incidents.failed_resume = failed
+
+    def note_healthy_save(self, step: int) -> None:
+        self._safe_steps.add_saved(step)
 
     def forget_unraised(self) -> None:
         """Call when the ranks are about to raise for the last verdict, or to repair."""

@@ -1,4 +1,4 @@
-"""Follows each divergence from check to check, and finds the step to restart from."""
+"""Follows each fault from check to check, and finds the step to restart from."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from ddpwatch.core.report import (
     RESOLUTION,
     Cause,
     Drift,
+    FaultKind,
     Kind,
     Report,
     Status,
@@ -16,6 +17,7 @@ from ddpwatch.core.report import (
     Trend,
     saw_no_gather,
     saw_non_finite,
+    shows_finite_weights,
 )
 from ddpwatch.verdict.report_builder import likeliest
 from ddpwatch.verdict.results import GroupResult, Verdict
@@ -41,15 +43,30 @@ class _Incident:
 
 
 class Incidents:
-    """Holds the open incident of each group."""
+    """Holds the open divergence of each group, and the job's other faults."""
 
     def __init__(self) -> None:
+        self.failed_resume = False
+        self._non_finite = False
         self._open: dict[Group, _Incident] = {}
         self._in_parameters: set[Group] = set()
         self._damaged = False
         """Shards were updated wrongly. Every later step builds on that, though its check passes."""
 
-    def conclude(self, report: Report, results: Sequence[GroupResult]) -> Verdict:
+    def conclude(
+        self, report: Report, results: Sequence[GroupResult], *, non_finite: bool
+    ) -> Verdict:
+        """`non_finite` says that this check saw weights that have become NaN or Inf."""
+        verdict = self._follow_divergences(report, results)
+        begins = non_finite and not self._non_finite
+        self._non_finite = non_finite or (self._non_finite and not shows_finite_weights(report))
+        fault = FaultKind.NON_FINITE if non_finite else None
+        if report.status is Status.DIVERGED and (verdict.new_incident or not begins):
+            fault = FaultKind.DIVERGENCE
+        report = replace(verdict.report, fault=fault, failed_resume=self.failed_resume)
+        return replace(verdict, report=report, new_incident=verdict.new_incident or begins)
+
+    def _follow_divergences(self, report: Report, results: Sequence[GroupResult]) -> Verdict:
         for result in results:
             if result.cleared:
                 self._open.pop(result.check.group, None)
@@ -174,13 +191,20 @@ class SafeSteps:
 
     def advise(self, report: Report, ranks: int) -> Report:
         """Call with each report, in order, and with the number of ranks that have a monitor."""
-        if report.status is Status.DIVERGED or saw_non_finite(report):
+        if report.failed_resume:
+            self._discard_from(0)
+        elif report.status is Status.DIVERGED or saw_non_finite(report):
             self._discard_from(_earliest_in_doubt(report))
             self._faulty = True
         elif report.healthy and not (report.missing_ranks or saw_no_gather(report)):
             self._add(report, ranks)
         safe = self._steps[-1] if self._steps else None
         return replace(report, safe_step=safe, earlier_faults=self._ended_faults)
+
+    def add_saved(self, step: int) -> None:
+        """Counts a healthy check before a save, though under FSDP that sees only the shards."""
+        if not self._steps or self._steps[-1] < step:
+            self._steps.append(step)
 
     def _add(self, report: Report, ranks: int) -> None:
         found = self._partial.setdefault(report.step, set())

@@ -20,6 +20,7 @@ from ddpwatch.core.report import (
     Report,
     Status,
     Suspect,
+    SuspectDevice,
     Uncompared,
 )
 from ddpwatch.core.warnings import JobWarning
@@ -92,6 +93,7 @@ def build_report(
     non_finite = dict.fromkeys(name for p in infos.values() for name in p.non_finite)
     broken = _non_finite_ranks(participants)
     uncompared = _uncompared(list(infos.values()))
+    differing = {*outliers, *(rank for result in diverged for rank in result.unexamined)}
     return Report(
         status,
         participants.step,
@@ -102,7 +104,7 @@ def build_report(
         omitted_findings=len(found) - len(findings) + sum(r.omitted_findings for r in sources),
         max_drift=max((finding.drift or 0.0 for finding in found), default=0.0),
         diverged_tensors=len({f.name for f in found if f.kind in WEIGHTS}) if diverged else 0,
-        diverged_ranks=len({*outliers, *(r for o in diverged for r in o.unexamined)}),
+        diverged_ranks=len(differing),
         outliers=tuple(listed),
         hosts=_hosts([*outliers, *missing, *broken], infos if diverged else (), participants.hosts),
         ranks=ranks_of(infos),
@@ -117,6 +119,15 @@ def build_report(
         non_finite=tuple(non_finite)[:_MAX_NON_FINITE],
         non_finite_ranks=ranks_of(broken),
         coverage=0.0 if status is Status.INCONCLUSIVE else total_coverage(infos.values()).share,
+        suspect_devices=_devices(differing or broken, infos),
+    )
+
+
+def _devices(ranks: Iterable[int], infos: Mapping[int, RankInfo]) -> tuple[SuspectDevice, ...]:
+    known = ((rank, infos[rank]) for rank in sorted(ranks) if rank in infos)
+    return tuple(
+        SuspectDevice(rank=rank, host=info.host, device=info.device, uuid=info.uuid)
+        for rank, info in itertools.islice(known, _MAX_HOSTED_RANKS)
     )
 
 

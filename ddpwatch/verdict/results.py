@@ -224,7 +224,7 @@ class Verdict:
 
     report: Report
     new_incident: bool = False
-    """An incident begins with this report."""
+    """An incident begins with this report, whose `fault` says of which kind."""
     incident_open: bool = False
     """Some replica group is still diverged, though perhaps not one in this report."""
     committed: bool = False
@@ -233,6 +233,8 @@ class Verdict:
     """The report's warnings with their topics, for rank 0's log."""
     late_ranks: Ranks = NOBODY
     """The report's unresponsive ranks that are known to be alive."""
+    repair_from: int | None = None
+    """The rank to copy from, if the policy is "repair" and this fault allows one."""
 
 
 @dataclass(frozen=True)
@@ -270,6 +272,11 @@ class Participants:
     @property
     def joined(self) -> bool:
         return any(info.joined for info in self.infos.values())
+
+    @property
+    def non_finite_at_attach(self) -> bool:
+        """Whether the weights hold NaN or Inf only where they did at attach."""
+        return {i.non_finite_at_attach for i in self.infos.values() if i.non_finite} == {True}
 
     def lacks_training_rank(self, absent: Set[int]) -> bool:
         """Whether a rank that still trains is absent. One that has joined does not train."""

@@ -11,8 +11,9 @@ import torch.distributed as dist
 
 from ddpwatch.checkpoints.checkpoint import Source
 from ddpwatch.checkpoints.errors import CheckpointError
-from ddpwatch.compat.world import current_world, devices_of, members_of
+from ddpwatch.compat.world import current_world, devices_of, members_of, with_device
 from ddpwatch.core import codec
+from ddpwatch.core.context import World
 from ddpwatch.core.log import log
 from ddpwatch.core.options import UNSET, resolve, timeout_from_environment
 from ddpwatch.core.report import Report, Status
@@ -71,6 +72,21 @@ def verify(
     that do not. With `strict` or a manifest, a tensor that either side lacks is a finding too. If
     any rank cannot read the file, all raise CheckpointError. docs/checkpoints.md has recipes.
     """
+    report = verify_silently(model, path_or_state_dict, optimizer, strict, ignore, group)
+    if current_world().rank == min(members_of(checked_group(group))):
+        log_unless_in_sync(report)
+    return report
+
+
+def verify_silently(
+    model: Subject,
+    source: Source,
+    optimizer: Any,
+    strict: bool,
+    ignore: Iterable[str],
+    group: "dist.ProcessGroup | None",
+) -> Report:
+    """Like `verify`, for a caller that logs the report itself."""
     world, group = current_world(), checked_group(group)
     with roll_call("ddpwatch.verify()", world, group, timeout_from_environment()), torch.no_grad():
         try:
@@ -83,8 +99,8 @@ def verify(
             raise
         devices = list(dict.fromkeys(each.data.device for each in weights))
         transport = open_transport(world, group, devices)
-        call = _Call(transport, devices, world.host, patterns, strict=strict)
-        return call.run(weights, optimizer, path_or_state_dict, loader)
+        call = _Call(transport, devices, with_device(world, model), patterns, strict=strict)
+        return call.run(weights, optimizer, source, loader)
 
 
 class _Call:
@@ -101,12 +117,12 @@ class _Call:
         self,
         transport: CollectiveTransport,
         devices: list[torch.device],
-        host: str,
+        world: World,
         ignore: Sequence[str],
         *,
         strict: bool,
     ) -> None:
-        self._transport, self._devices, self._host = transport, devices, host
+        self._transport, self._devices, self._world = transport, devices, world
         self._ignore, self._strict = ignore, strict
 
     def run(
@@ -120,8 +136,6 @@ class _Call:
         report = report or self._step(self._pair_with_manifest)
         report = report or self._step(self._against_manifest)
         assert report is not None
-        if self._transport.rank == self._transport.root:
-            log_unless_in_sync(report)
         return report
 
     def _begin(
@@ -166,7 +180,7 @@ class _Call:
 
     def _compare_with(self, judge: Judge) -> RankAnswer:
         limit = max(_MIN_DIFFERENCES, _DIFFERENCE_BUDGET // len(self._transport.ranks))
-        result = self._comparison.result(judge, self._host, limit)
+        result = self._comparison.result(judge, self._world, limit)
         return RankAnswer(self._transport.rank, result)
 
     def _step(self, work: Callable[[], RankAnswer]) -> Report | None:

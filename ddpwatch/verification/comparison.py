@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -14,7 +15,8 @@ from ddpwatch.checkpoints.pairing import ABSENT, BASE_MODEL, is_adapter, likely_
 from ddpwatch.checkpoints.stored import Spec, split_blocks
 from ddpwatch.core import hyperparameters
 from ddpwatch.core.boxes import Box
-from ddpwatch.core.fingerprint import UNIT_BYTES, Fingerprint, relative_distance
+from ddpwatch.core.context import World
+from ddpwatch.core.fingerprint import Fingerprint, folded_parity, relative_distance
 from ddpwatch.core.hyperparameters import format_value
 from ddpwatch.core.records import Coverage, RankInfo
 from ddpwatch.core.report import WEIGHTS, Kind
@@ -90,7 +92,7 @@ class RankComparison:
         self._differences |= {each.name: each for each in changed if strict}
         self._changed = [each.words for each in changed if not strict]
 
-    def result(self, judge: Judge, host: str, limit: int) -> RankResult:
+    def result(self, judge: Judge, world: World, limit: int) -> RankResult:
         """Compares all tensors. The result lists only the `limit` worst differences."""
         pairs = self._paired.pairs
         for paired in pairs:
@@ -102,9 +104,8 @@ class RankComparison:
         nbytes = sum(tensor.nbytes for tensor in self._compared)
         missed = sum(each.nbytes for each in self._skipped if each.reason != TRANSIENT)
         texts = (*self._warnings(), *judge.warnings())
-        info = RankInfo(
-            host,
-            every=1,
+        info = replace(
+            RankInfo.of(world),
             compared_tensors=len({tensor.names for tensor in self._compared}),
             compared_bytes=nbytes,
             uncompared=by_reason(self._skipped),
@@ -129,6 +130,7 @@ class RankComparison:
             with_optimizer=settings or any(map(is_state, (*self._differences, *compared))),
             from_manifest=self._reference.is_manifest,
             other_heads=tuple(self._reference.other_heads(self._paired.spare)),
+            saved_during=self._reference.checkpoint.saved_during,
         )
 
     def _examine(self, paired: Paired, judge: Judge) -> None:
@@ -206,6 +208,8 @@ class RankComparison:
 
     def _warnings(self) -> Iterator[str]:
         pairs, saved = self._paired.pairs, list(self._reference.checkpoint.names)
+        if any(".lora_A." in key for key in self._paired.spare) and self._reference.is_manifest:
+            yield "the manifest lists LoRA's adapters. To describe them as merged, use merged=True"
         if not any(each.keys for each in pairs):
             if not self._is_idle():
                 yield _nothing_in_common([each.tensor.names[0] for each in pairs], saved)
@@ -532,14 +536,7 @@ def _is_reordered(held: Fingerprint, saved: Fingerprint, itemsize: int, drift: f
     if held.parity == saved.parity:
         return bool(held.parity)
     # A transpose moves elements within their units. One byte would too often agree by chance.
-    folded = _folded(held.parity, itemsize)
-    return itemsize > 1 and drift > _SHUFFLED and 0 != folded == _folded(saved.parity, itemsize)
-
-
-def _folded(parity: int, itemsize: int) -> int:
-    """Returns the XOR of all elements, given that of all 16-byte units."""
-    bits = 8 * UNIT_BYTES
-    while bits > 8 * itemsize:
-        bits //= 2
-        parity = parity >> bits ^ parity % (1 << bits)
-    return parity
+    folded = folded_parity(held.parity, itemsize)
+    return (
+        itemsize > 1 and drift > _SHUFFLED and 0 != folded == folded_parity(saved.parity, itemsize)
+    )

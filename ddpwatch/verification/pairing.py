@@ -1,11 +1,9 @@
 """Pairs a rank's tensors with a checkpoint's: by name, by the loader's rules, then by values."""
 
 import contextlib
-import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -14,7 +12,6 @@ from torch import Tensor
 from ddpwatch.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint
 from ddpwatch.checkpoints.containers import live_tensor
 from ddpwatch.checkpoints.errors import Unusable
-from ddpwatch.checkpoints.formats import read_path
 from ddpwatch.checkpoints.manifest import Fingerprinted
 from ddpwatch.checkpoints.pairing import ABSENT, LEFT_OUT, FusedExperts, Pairing, pair_names
 from ddpwatch.checkpoints.selection import Positions, state_beside, with_models_among
@@ -89,9 +86,7 @@ class Reference:
     def add_state(self, positions: Positions) -> None:
         """Adds the optimizer state that was saved beside the model."""
         keys = [[name and self.pairing.as_key(name) for name in each] for each in positions]
-        # Hugging Face's Trainer saves the optimizer into a file of its own.
-        beside = os.path.join(os.path.expanduser(self.checkpoint.label), "optimizer.pt")
-        more = read_path(Path(beside)).entries if os.path.isfile(beside) else []
+        more = self.checkpoint.optimizer_entries()
         self._use(self._tensors | state_beside(self.checkpoint.selection, keys, more))
 
     def discarded(self, keys: Sequence[str]) -> set[str]:

@@ -36,6 +36,8 @@ class RankResult:
     from_manifest: bool = False
     other_heads: tuple[str, ...] = ()
     """The `spare` tensors that are left out by design, and so never fail a strict comparison."""
+    saved_during: str | None = None
+    """The fault that was in force when the checkpoint was saved."""
 
 
 @dataclass(frozen=True)

@@ -67,11 +67,14 @@ def _report(rank_answers: Sequence[RankAnswer]) -> Report:
     certain = all(each.result and each.result.conclusive for each in rank_answers) and any(
         result.info.compared_tensors for result in results.values()
     )
-    status = Status.DIVERGED if outliers else Status.IN_SYNC if certain else Status.INCONCLUSIVE
+    fault = next((each.saved_during for each in results.values() if each.saved_during), None)
+    suspects = [_saved_during(fault)] if fault else []
+    suspects += [_diagnose(_Results(results))] if outliers else []
+    status = Status.DIVERGED if suspects else Status.IN_SYNC if certain else Status.INCONCLUSIVE
     found = Result(
         status,
         findings=tuple(_findings(results)),
-        suspects=(_diagnose(_Results(results)),) if outliers else (),
+        suspects=tuple(suspects),
         outliers=outliers,
     )
     infos = {rank: result.info for rank, result in results.items()}
@@ -89,6 +92,9 @@ def _report(rank_answers: Sequence[RankAnswer]) -> Report:
         warnings=(*_failures(rank_answers), *report.warnings, *_notes(results, spare)),
         coverage=total_coverage(infos.values()).share if infos else 0.0,
         optimizer_compared=any(result.with_optimizer for result in results.values()),
+        saved_during=fault,
+        # What is wrong on every rank comes from the file or the loader.
+        suspect_devices=report.suspect_devices if 0 < len(outliers) < len(results) else (),
     )
 
 
@@ -205,6 +211,15 @@ def _diagnose(case: _Results) -> Suspect:
     return next(filter(None, (rule(case) for rule in _RULES)), None) or _nobody(case)
 
 
+def _saved_during(fault: str) -> Suspect:
+    return Suspect(
+        Cause.INITIAL_STATE,
+        f"Its manifest records this: {fault}.",
+        "Load the checkpoint that `ddpwatch last-good` finds. To accept this one as it is, delete "
+        "its manifest.",
+    )
+
+
 def _shapes(case: _Results) -> Suspect | None:
     if not (names := case.names(DifferenceKind.SHAPE)):
         return None
@@ -312,15 +327,18 @@ def _missing(case: _Results) -> Suspect | None:
 def _single_element(case: _Results) -> Suspect | None:
     first, *others = case.differences
     change = first.change
-    if others or not change or change.index is None or change.elements < MIN_ELEMENTS:
+    if not change or change.index is None or change.elements < MIN_ELEMENTS:
         return None
-    host = printable(case.results[case.wrong[0]].info.host)
+    if any((each.name, _index(each)) != (first.name, change.index) for each in others):
+        return None
+    hosts = listed(list(dict.fromkeys(case.results[rank].info.host for rank in case.wrong)), 2)
     return Suspect(
         Cause.SINGLE_ELEMENT,
         f"Only element {list(change.index)} of {printable(first.name)} differs, on "
-        f"{format_ranks(case.wrong)} ({host}).",
-        "Load again. If no code writes that element and the difference comes back, test that "
-        "host's memory and its copy of the file.",
+        f"{format_ranks(case.wrong)} ({hosts}).",
+        "Suspect the storage first: `ddpwatch diff` of the checkpoint and its manifest shows "
+        "whether the file is damaged. If it is intact, and no code writes that element, load again "
+        "and test the memory of the hosts that are named.",
     )
 
 

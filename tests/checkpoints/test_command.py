@@ -48,7 +48,7 @@ def test_the_table_in_the_manual_is_what_the_command_prints(diff):
 def test_the_json_format(diff):
     a, b = {"w": torch.tensor([3.0, 4.0])}, {"w": torch.tensor([3.0, 6.0])}
     spec = {"dtype": "float32", "shape": [2], "sparse": False}
-    file = {"type": "torch_zip", "tensors": 1}
+    file = {"type": "torch_zip", "tensors": 1, "saved_during": None}
     assert diff({"model": a, "loss": torch.ones(())}, b, "--json").json == {
         "format": 1,
         "status": "different",

@@ -19,6 +19,11 @@ from tests.compatibility import record
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent.name for path in HERE.glob("*/surface.json"))
 REPORTS = ["report-first", "report-last"]
+CHANGED = {
+    f"ddpwatch.{trainer}.DDPWatchCallback(manifests)": "keyword-only, default True"
+    for trainer in ("lightning", "transformers")
+}
+"""What has changed on purpose. CHANGELOG.md has the upgrade step of each."""
 
 
 @pytest.fixture(params=RELEASES)
@@ -70,7 +75,10 @@ def offered_today(surface):
 
 @pytest.mark.parametrize("surface", record.SURFACES)
 def test_all_that_the_docs_showed_is_still_offered(release, surface):
-    assert_kept(stored(release, "surface")[surface.__name__], offered_today(surface))
+    old = stored(release, "surface")[surface.__name__]
+    assert_kept(
+        {name: CHANGED.get(name, each) for name, each in old.items()}, offered_today(surface)
+    )
 
 
 @pytest.mark.parametrize("name", REPORTS)
@@ -128,7 +136,7 @@ def test_a_pickled_report_loads(release):
     assert report == ddpwatch.Report.from_dict(stored(release, "report-last"))
     assert_kept(stored(release, "report-last"), report.to_dict())
     error = pickle.loads(pickle.dumps(ddpwatch.DivergenceError(report)))
-    assert (error.report, str(error)) == (report, str(report))
+    assert error.report == report and str(error).startswith(str(report).splitlines()[0])
 
 
 def test_a_pickled_fingerprint_loads(release):

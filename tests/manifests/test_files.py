@@ -211,6 +211,11 @@ def test_optimizer_state_is_never_passed_over_in_silence(diff):
     assert ddpwatch.verify(model, "m.json", optimizer=fresh).optimizer_compared
     numbered = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
     assert diff("m.json", numbered).code == 0
+    assert "the same 33 tensors" in diff("m.json", numbered, "--all").out
+    numbered["optimizer"]["state"][2]["exp_avg"].view(-1)[1] += 1
+    assert "differ in 1 of 33" in diff("m.json", numbered, "--all").out
+    without_numbers = ddpwatch.Manifest.load("m.json").to_dict() | {"optimizers": []}
+    ddpwatch.Manifest.from_dict(without_numbers).save("m.json")
     assert "only numbers its optimizer's state" in diff("m.json", numbered, "--all").trouble
 
 

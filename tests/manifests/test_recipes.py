@@ -19,7 +19,7 @@ from tests.training import inputs
 from tests.verification.models import agreed, assert_holds, wrong_ranks
 
 PAGE = (ROOT / "docs" / "manifests.md").read_text()
-OPENING, SAVE, RESUME, SEND, RECEIVE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+OPENING, SAVE, RESUME, SEND, RECEIVE, _MERGED = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 NOT_RESTORED, NEW_SCHEDULE, SWAPPED = re.findall(r"```text\n(.*?)```", PAGE, re.DOTALL)
 GIVEN = {"ddpwatch": ddpwatch, "torch": torch, "dist": dist, "dcp": dcp}
 GIVEN |= {"get_state_dict": get_state_dict, "set_state_dict": set_state_dict}

@@ -5,7 +5,7 @@ import time
 
 from ddpwatch.core.context import Stage
 from ddpwatch.core.ranks import ranks_of
-from ddpwatch.core.report import Cause, Finding, Host, Kind, Outlier, Report, Status
+from ddpwatch.core.report import Cause, FaultKind, Finding, Host, Kind, Outlier, Report, Status
 from ddpwatch.outputs.state import MonitorState
 
 AWKWARD_NAME = 'a"b\\c} 1\nddpwatch_diverged 0 {{ .Value }} <b>$job</b> ${run} é\udcff'
@@ -32,6 +32,24 @@ def attached(**changes) -> MonitorState:
     return dataclasses.replace(state, **changes)
 
 
+def gpu_of(rank):
+    host, index = f"node-{'ab'[rank // 2 % 2]}", rank % 2
+    return {"rank": rank, "host": host, "device": f"cuda:{index}", "uuid": f"GPU-{rank}"}
+
+
+def failed_resume() -> MonitorState:
+    report = Report(
+        Status.DIVERGED,
+        0,
+        checkpoint="out/checkpoint-8",
+        fault=FaultKind.FAILED_RESUME,
+        failed_resume=True,
+        suspect_devices=(gpu_of(3),),
+        last_good_checkpoint="/out/checkpoint-6",
+    )
+    return dataclasses.replace(checked(), failed_resume=report, faults=1)
+
+
 def checked(**changes) -> MonitorState:
     """After a check at step 200; `changes` are to its report."""
     report = Report(
@@ -50,11 +68,20 @@ def checked(**changes) -> MonitorState:
     changes.setdefault("missing_ranks", changes.get("unresponsive_ranks", report.missing_ranks))
     report = dataclasses.replace(report, **changes)
     incident = report if report.status is Status.DIVERGED else None
+    non_finite = FaultKind.NON_FINITE if report.non_finite_tensors else None
+    ranks = [outlier.rank for outlier in report.outliers] or report.non_finite_ranks
+    report = dataclasses.replace(
+        report,
+        fault=FaultKind.DIVERGENCE if incident else non_finite,
+        suspect_devices=tuple(map(gpu_of, ranks)),
+    )
+    incident = incident and report
     return attached(
         steps=report.step + 5,
         latest=report,
         incident=incident,
         incidents=int(incident is not None),
+        faults=int(report.fault is not None),
         checks={Status.IN_SYNC: 2} | {report.status: 3},
         training_seconds=0.5,
         background_seconds=0.25,
@@ -96,5 +123,6 @@ def wrecked(ranks: int, tensors: int) -> MonitorState:
         non_finite=names,
         ranks=ranks_of(range(ranks // 2)),
         non_finite_ranks=ranks_of(range(1, ranks // 2)),
+        last_good_checkpoint="/out/step-100",
     )
     return dataclasses.replace(state, world_size=ranks)

@@ -50,7 +50,7 @@ def test_a_scraper_of_another_make_counts_where_there_is_no_prometheus(watch, ba
 def test_a_scrape_of_an_earlier_incident_does_not_count(watch, background):
     watched = watch(states.diverged())
     scrape(watched.url, AS_PROMETHEUS)
-    watched.become(dataclasses.replace(watched.state, incidents=2))
+    watched.become(dataclasses.replace(watched.state, faults=2))
     delivery = background(watched.exporter.deliver, FOREVER)
     assert still_waiting(delivery)
     scrape(watched.url, AS_PROMETHEUS)

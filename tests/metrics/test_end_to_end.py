@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.metrics.jobs import SCRIPT
 from tests.metrics.servers import Stack, promtool
 from tests.network import scrape, until
 
@@ -84,6 +85,21 @@ def test_a_job_that_raises_waits_for_a_scrape_that_is_further_off_than_its_timeo
 ):
     with Stack() as slow:
         raise_and_page(slow.start(tmp_path_factory.mktemp("slow"), "10s"), launch, timeout=3)
+
+
+def test_a_failed_resume_reaches_the_webhook_before_the_job_dies(stack, launch):
+    instance = f"127.0.0.1:{(port := stack.ports.pop())}"
+    job = launch(SCRIPT, "--resume", port=port, on_divergence="raise")
+    passing = f'ddpwatch_failed_resume{{instance="{instance}"}} == 0'
+    job.until(lambda: stack.values(passing), "a scrape")
+    job.tell("load")
+    assert job.wait() == {1}
+    assert job.output.count("DivergenceError: ddpwatch: the resume FAILED") == 2
+    [alert, *others] = until(lambda: stack.notifications(instance=instance), "the notification")
+    assert {each["labels"]["alertname"] for each in (alert, *others)} == {"DdpwatchResumeFailed"}
+    assert (alert["status"], alert["labels"]["severity"]) == ("firing", "critical")
+    kept = job.folder / "ddpwatch-last-good" / "first.pt"
+    assert f"Last good checkpoint: {kept}\n" in alert["annotations"]["description"]
 
 
 def test_a_job_that_cannot_be_scraped_pages_through_the_pushgateway(stack, launch):

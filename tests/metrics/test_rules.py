@@ -74,6 +74,7 @@ MISSING = states.checked(unresponsive_ranks=ranks_of([2, 3]))
 NAN = states.checked(
     safe_step=100, non_finite_tensors=1, non_finite=("head.bias",), non_finite_ranks=ranks_of([3])
 )
+RESUME = states.failed_resume()
 ALONE = states.checked(status=Status.NOTHING_TO_COMPARE)
 UNANSWERED = states.checked(status=Status.INCONCLUSIVE)
 JOINED = states.checked(missing_ranks=ranks_of([3]))
@@ -106,6 +107,7 @@ STORIES = {
     "is repaired before any scrape": (counting(0, incidents=1), "Diverged", [1, 9], [12]),
     "is repaired and later replaced": (restarted, "Diverged", [5], [20, 42, 45]),
     "overflows and dies": (killed(20, during(20, 20, NAN)), "NonFiniteWeights", [20, 28], [31]),
+    "fails its resume": (killed(2, during(0, 2, RESUME)), "ResumeFailed", [1, 9], [13]),
     "has a rank that stops stepping": (during(20, 40, NOT_STEPPING), "Warning", [20, 48], [19, 51]),
     "dies of such a rank": (killed(20, during(20, 20, NOT_STEPPING)), "Warning", [20, 28], [31]),
     "is not fully checked": (during(20, 40, UNREAD), "Warning", [20, 48], [19, 51]),
@@ -192,6 +194,7 @@ def test_idle_peers_are_excused_for_three_hours(run_rules):
 
 
 LOG = "Rank 0's log has the fix and the path of the report."
+RANK_3 = "Rank: 3 on node-b, cuda:1, GPU-3\n"
 WHERE = "node-a (run r1)"
 RESTART = (
     "Restart from a checkpoint of step 100 or earlier.\n"
@@ -203,27 +206,39 @@ RESTART = (
     ("story", "alert", "severity", "summary", "description"),
     [
         (
-            killed(20, during(20, 20, states.diverged(states.AWKWARD_NAME))),
+            killed(
+                20,
+                during(20, 20, states.diverged(states.AWKWARD_NAME, last_good_checkpoint="/a <b>")),
+            ),
             "Diverged",
             "critical",
             f"Replicas diverged in {WHERE}",
             f"Cause: single_element\nFirst seen at step: 150\n{RESTART}"
+            "Last good checkpoint: /a <b>\n"
             f"Tensor: {states.AWKWARD_LABEL}[3, 5], drift 0.0024\n"
-            f"Rank: 3 on node-b\n{LOG}",
+            f"{RANK_3}{LOG}",
         ),
         (
-            counting(20, incidents=1),
+            counting(20, incidents=1, repairs=1),
             "Diverged",
             "critical",
             f"Replicas diverged in {WHERE}",
-            f"The replicas were back in sync before they were scraped.\n{LOG}",
+            f"The replicas were back in sync before they were scraped.\nRepairs so far: 1\n{LOG}",
         ),
         (
             killed(20, during(20, 20, NAN)),
             "NonFiniteWeights",
             "critical",
             f"NaN or Inf in the weights of {WHERE}",
-            f"Tensor: head.bias\nRank: 3 on node-b\n{RESTART}Tensors with NaN or Inf: 1",
+            f"Tensor: head.bias\n{RANK_3}{RESTART}Tensors with NaN or Inf: 1",
+        ),
+        (
+            killed(20, during(20, 20, RESUME)),
+            "ResumeFailed",
+            "critical",
+            f"The resume of {WHERE} failed verification",
+            "The job does not hold what was saved, or its checkpoint was saved during a fault.\n"
+            f"Last good checkpoint: /out/checkpoint-6\n{RANK_3}{LOG}",
         ),
         (
             during(20, 90, MISSING),
@@ -240,7 +255,7 @@ RESTART = (
             "Rank 0 is alive, but the last check was 22m 0s ago.",
         ),
     ],
-    ids=["diverged", "repaired", "non-finite", "missing", "stalled"],
+    ids=["diverged", "repaired", "non-finite", "resume", "missing", "stalled"],
 )
 def test_what_the_operator_reads(run_rules, story, alert, severity, summary, description):
     expected = {

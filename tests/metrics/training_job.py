@@ -46,15 +46,30 @@ def everyone_sees(file: str) -> bool:
     return bool(seen)
 
 
+def resume_from_a_damaged_file(model, monitor) -> None:
+    for path in ("first.pt", "second.pt"):
+        with monitor.checkpoint(path):
+            if dist.get_rank() == 0:
+                torch.save(model.state_dict(), path)
+    while not everyone_sees("load"):
+        time.sleep(0.02)
+    flip((state := torch.load("second.pt"))["module.0.weight"], (3, 5))
+    model.load_state_dict(state)
+    monitor.verify_resume("second.pt")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--workers", type=int, default=0)
-    workers = parser.parse_args().workers
+    parser.add_argument("--resume", action="store_true")
+    workers = (arguments := parser.parse_args()).workers
     dist.init_process_group("gloo")
     rank = dist.get_rank()
 
     model, optimizer = build()
     monitor = ddpwatch.attach(model, optimizer, every=2)
+    if arguments.resume:
+        resume_from_a_damaged_file(model, monitor)
     flipped = False
     for step, batch in enumerate(batches(workers), 1):
         train(model, optimizer, batch, skip=rank == 1 and Path("skip").exists())

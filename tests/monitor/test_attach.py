@@ -24,7 +24,7 @@ from tests.training import DDP, adam, backward, network, sgd, train, wrapped
         ({"every": 0}, ValueError, "every must be a whole number"),
         ({"every": 2.5}, TypeError, "every must be"),
         ({"every": True}, TypeError, "every must be"),
-        ({"on_divergence": "stop"}, ValueError, '"warn", "raise" or a callable'),
+        ({"on_divergence": "stop"}, ValueError, '"warn", "raise", "repair" or a callable'),
         ({"tolerance": float("nan")}, ValueError, "tolerance must be"),
         ({"tolerance": -1}, ValueError, "tolerance must be"),
         ({"ignore": [3]}, TypeError, "glob patterns"),

@@ -190,9 +190,10 @@ def test_each_incident_is_logged_and_written_once():
 
 def _exploding(rank):
     model, optimizer = wrapped()
-    monitor = ddpwatch.attach(model, optimizer, every=1, on_divergence="raise")
+    monitor = ddpwatch.attach(model, optimizer, every=1)
     model.module[2].bias.data[0] = float("nan")
     train(model, optimizer, 3)
+    monitor.flush()
     return monitor.reports[-1]
 
 

@@ -11,6 +11,7 @@ import pytest
 from ddpwatch import Report, Status
 from ddpwatch.cli import main
 from ddpwatch.core.context import Diagnostics
+from ddpwatch.core.report import FaultKind
 from ddpwatch.outputs.job_log import JobLog
 from ddpwatch.outputs.reporter import ReportFiles
 from ddpwatch.verdict.results import Verdict
@@ -71,10 +72,13 @@ def test_a_file_system_without_links_will_do(tmp_path, monkeypatch):
 
 
 def test_flapping_replicas_do_not_flood_the_log(caplog):
-    job_log = JobLog(Diagnostics(), 60)
+    job_log, diverged = (
+        JobLog(Diagnostics(), 60),
+        dataclasses.replace(REPORT, fault=FaultKind.DIVERGENCE),
+    )
     with caplog.at_level(logging.INFO, "ddpwatch"):
         for _ in range(500):
-            job_log.announce(Verdict(REPORT, new_incident=True, incident_open=True))
+            job_log.announce(Verdict(diverged, new_incident=True, incident_open=True))
             job_log.announce(Verdict(Report(Status.IN_SYNC, 9)))
     assert len(caplog.records) == 20
 

@@ -3,15 +3,19 @@
 import pytest
 
 from ddpwatch import Report, Status
+from ddpwatch.core.report import FaultKind
 from ddpwatch.runtime.policy import Policy
 from ddpwatch.verdict.results import Verdict
 
 
 def diverged(step=10, **fields):
-    return Verdict(Report(Status.DIVERGED, step), incident_open=True, **fields)
+    return Verdict(
+        Report(Status.DIVERGED, step, fault=FaultKind.DIVERGENCE), incident_open=True, **fields
+    )
 
 
 IN_SYNC = Verdict(Report(Status.IN_SYNC, 20))
+NAN = Verdict(Report(Status.IN_SYNC, 20, fault=FaultKind.NON_FINITE))
 SILENT_RANK = Verdict(Report(Status.IN_SYNC, 20, unresponsive_ranks=(1,)))
 WAITED, NOT_WAITED = True, False
 """A timeout of a check."""
@@ -28,6 +32,8 @@ WAITED, NOT_WAITED = True, False
         ([diverged(step=0)], True, False, False),
         ([diverged(committed=True)], False, False, True),
         ([diverged()], True, True, False),
+        ([NAN], True, True, False),
+        ([NAN, IN_SYNC], True, False, False),
         ([diverged(), IN_SYNC], True, False, False),
         ([diverged(), WAITED], True, True, False),
         ([diverged(), NOT_WAITED, NOT_WAITED, WAITED], True, True, False),

@@ -58,10 +58,13 @@ def with_zero(name, stage, dtype, **options):
         from tests.stacks.deepspeed_jobs import train
 
         engine, found = build(), {}
+        monitor = watch(engine, engine.optimizer)
         for step in (1, 2):
             train(engine, steps=[step])
-            engine.save_checkpoint(name)
+            with monitor.checkpoint(f"{name}/global_step{step}"):
+                engine.save_checkpoint(name)
         dist.barrier()
+        found["last good"] = str(ddpwatch.last_good_checkpoint(name))
         made = ddpwatch.manifest(engine, engine.optimizer)
         if name == "round-robin":  # Then its API for debugging reads the wrong elements.
             found["same"] = converted_by_deepspeed(name, made) == [True] * 7
@@ -113,9 +116,12 @@ def experts(rank, watch):
     from tests.stacks import deepspeed_jobs
 
     engine = deepspeed_jobs.build(1, "bf16", model=deepspeed_jobs.Net(experts=2))
+    monitor = watch(engine, engine.optimizer)
     deepspeed_jobs.train(engine, steps=[1])
-    engine.save_checkpoint("experts")
+    with monitor.checkpoint("experts"):
+        engine.save_checkpoint("experts")
     dist.barrier()
+    assert ddpwatch.last_good_checkpoint("experts")
     made = ddpwatch.manifest(engine, engine.optimizer)
     return list(made), ddpwatch.verify(engine, "experts", strict=True)
 
@@ -183,7 +189,12 @@ def with_megatron(name, **options):
 
         with megatron_on_cpu.patched():
             training = megatron_jobs.Training(**options)
+            monitor = watch(training.chunks, training.optimizer)
             training.train(steps=[1, 2])
+            os.makedirs(name, exist_ok=True)
+            with monitor.checkpoint(name):
+                torch.save([chunk.state_dict() for chunk in training.chunks], f"{name}/{rank}.pt")
+            dist.barrier()
             made = ddpwatch.manifest(training.chunks, training.optimizer)
             expected = ddpwatch.manifest(by_megatrons_own_account(training))
             own = {
@@ -202,6 +213,8 @@ def with_megatron(name, **options):
                     default=0,
                 ),
                 "verified": ddpwatch.verify(training.chunks, made, optimizer=training.optimizer),
+                "resumed": monitor.verify_resume(name),
+                "last good": ddpwatch.last_good_checkpoint(name),
                 "own file": ddpwatch.verify(training.chunks[0], own),
             }
 

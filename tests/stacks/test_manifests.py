@@ -30,6 +30,7 @@ def test_the_manifest_is_that_of_what_deepspeed_gathers(deepspeed, name):
 def test_a_folder_holds_the_model_and_its_optimizer(deepspeed, name):
     assert_holds(deepspeed[name]["file"])
     assert deepspeed[name]["file"].coverage == 1
+    assert deepspeed[name]["last good"] == f"{name}/global_step2"
     assert (deepspeed[name]["older"].status, deepspeed[name]["diff"]) == ("diverged", [1, 0])
 
 
@@ -67,4 +68,6 @@ def test_the_manifest_is_that_of_megatrons_sharded_state_dict(megatron, name):
     assert found["weights"] == found["expected"] and not found["same"]
     assert {"exp_avg", "exp_avg_sq"} <= found["state"] and found["masters"] < 0.01
     assert_holds(found["verified"])
+    assert_holds(found["resumed"])
+    assert found["last good"]
     assert found["own file"].status == "in_sync"

@@ -1,10 +1,15 @@
 """Adapters as the real PEFT saves them."""
 
+import copy
+
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
 
 import ddpwatch
 from ddpwatch.cli import main
+from tests.fsdp.jobs import mesh
+from tests.ranks import ROOT, run_ranks
 from tests.verification.models import assert_holds, wrong_ranks
 
 pytestmark = [pytest.mark.stacks, pytest.mark.filterwarnings("ignore")]
@@ -90,3 +95,61 @@ def test_a_lost_adapter_weight_is_no_base_weight(peft):
     }
     assert "LACKS 1 tensor" in ddpwatch.verify(model, state).warnings[0]
     assert "is a PEFT adapter" in ddpwatch.verify(llama(), "adapter").warnings[0]
+
+
+def perturbed(model):
+    for parameter in trained(model).values():
+        parameter.data += torch.randn_like(parameter) / 10
+    return model
+
+
+def send(model):
+    """Follows the recipe of docs/manifests.md."""
+    page = (ROOT / "docs/manifests.md").read_text().split("### With LoRA\n")[1]
+    exec(
+        page.split("```python\n")[1].split("```")[0],
+        names := {"ddpwatch": ddpwatch, "torch": torch, "model": model},
+    )
+    return ddpwatch.Manifest.from_dict(names["message"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", [kind for kind in CONFIGS if kind != "prompt"])
+def test_an_engine_verifies_only_with_the_merged_weights(peft, kind, dtype):
+    base = llama().to(dtype)
+    unmerged = copy.deepcopy(base).bfloat16()
+    model = perturbed(peft.get_peft_model(base, CONFIGS[kind](peft)))
+    before, message = ddpwatch.manifest(model), send(model)
+    assert ddpwatch.manifest(model) == before
+    assert ("merged=True" in str(ddpwatch.verify(unmerged, before))) == (kind != "IA3")
+
+    model.merge_adapter()
+    assert send(model) == message
+    engine = model.merge_and_unload().bfloat16()
+    report, stale = ddpwatch.verify(engine, message), ddpwatch.verify(unmerged, message)
+    assert_holds(report)
+    assert report.coverage == stale.coverage == 1
+    changed = {n for n, t in engine.state_dict().items() if not t.equal(unmerged.state_dict()[n])}
+    assert set(wrong_ranks(stale)) == changed != set()
+
+
+def sharded_lora(rank):
+    import peft
+
+    model = perturbed(peft.get_peft_model(llama(), CONFIGS["LoRA"](peft)))
+    expected = ddpwatch.manifest(copy.deepcopy(model).merge_and_unload(), dtype=torch.bfloat16)
+    for module in (*model.base_model.model.model.layers, model):
+        fully_shard(module, mesh=mesh())
+    return send(model) == expected
+
+
+def test_a_sharded_model_is_described_as_merged_too():
+    assert [rank.value for rank in run_ranks(sharded_lora, 2)] == [True, True]
+
+
+def test_merged_needs_an_adapter_and_no_optimizer(peft):
+    with pytest.raises(ValueError, match="needs a model with PEFT layers"):
+        ddpwatch.manifest(llama(), merged=True)
+    model = peft.get_peft_model(llama(), CONFIGS["LoRA"](peft))
+    with pytest.raises(ValueError, match="leave out the optimizer"):
+        ddpwatch.manifest(model, torch.optim.Adam(model.parameters()), merged=True)

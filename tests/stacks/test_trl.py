@@ -57,3 +57,10 @@ def test_accelerate_with_fsdp2_is_quiet(found):
 @pytest.mark.parametrize("name", ["fsdp2", "zero-2"])
 def test_another_learning_rate_is_found(found, name):
     assert_found(found[f"rate {name}"], "hyperparameters")
+
+
+@pytest.mark.parametrize("name", ["resumed fsdp2", "resumed zero-2", "resumed zero-3"])
+def test_a_sharded_trainer_resumes_from_its_last_good_checkpoint(found, name):
+    assert found[name].value == f"{name}/checkpoint-3", found[name].text
+    assert f"every rank holds {name}/checkpoint-2" in found[name].text
+    assert "leave out" not in found[name].text and "no file holds" not in found[name].text

@@ -19,6 +19,7 @@ from transformers import (
     PreTrainedTokenizerFast,
     TrainerCallback,
 )
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from trl.models import prepare_fsdp
 
@@ -168,12 +169,15 @@ def under_fsdp2(fault=None):
     return run
 
 
+def shard_dpo(trainer):
+    use_fsdp2(trainer.accelerator)
+    trainer.is_fsdp_enabled = True
+    trainer.ref_model = prepare_fsdp(trainer.ref_model, trainer.accelerator)
+
+
 def dpo_under_fsdp2(rank, watch):
     with fresh_accelerate():
-        trainer = dpo_trainer()
-        use_fsdp2(trainer.accelerator)
-        trainer.is_fsdp_enabled = True
-        trainer.ref_model = prepare_fsdp(trainer.ref_model, trainer.accelerator)
+        shard_dpo(trainer := dpo_trainer())
         fit(trainer, watch)
 
 
@@ -191,19 +195,23 @@ def deepspeed_on_cpu():
         mock.patch.object(PartialState, "_prepare_backend", return_value=backend),
     ):
         yield
+    unset_hf_deepspeed_config()
     dist.barrier()
 
 
-def with_deepspeed(stage, fault=None):
+def zero_config(stage):
     zero = {"stage": stage, "reduce_bucket_size": 100_000, "allgather_bucket_size": 100_000}
     zero["stage3_param_persistence_threshold"] = 100
     auto = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
-    config = {"zero_optimization": zero} | auto
+    return {"zero_optimization": zero} | auto
+
+
+def with_deepspeed(stage, fault=None):
     return dpo(
         fault,
         around=deepspeed_on_cpu,
         use_cpu=False,
-        deepspeed=config,
+        deepspeed=zero_config(stage),
         gradient_accumulation_steps=2,
     )
 
@@ -215,3 +223,27 @@ def other_rate(trainer, optimizer, **_):
 JOBS["healthy zero-2"], JOBS["rate zero-2"] = with_deepspeed(2), with_deepspeed(2, other_rate)
 JOBS["reference zero-2"] = with_deepspeed(2, lambda t, **_: flipped(t.ref_model, "up_proj.weight"))
 JOBS["healthy zero-3"] = with_deepspeed(3)
+
+
+def resuming(name, around=contextlib.nullcontext, prepare=lambda trainer: None, **more):
+    def run(rank, watch):
+        resumed = None
+        for steps in (2, 3):
+            with around():
+                trainer = dpo_trainer(save_strategy="steps", save_steps=2, max_steps=steps, **more)
+                trainer.args.output_dir = name
+                prepare(trainer)
+                callback = ddpwatch.transformers.DDPWatchCallback(on_divergence="raise")
+                trainer.add_callback(callback)
+                trainer.train(resume_from_checkpoint=resumed)
+            dist.barrier()
+            resumed = str(ddpwatch.last_good_checkpoint(name))
+        watch.adopt(*callback.monitors)
+        return resumed
+
+    JOBS[name] = run
+
+
+resuming("resumed fsdp2", fresh_accelerate, shard_dpo)
+for stage in (2, 3):
+    resuming(f"resumed zero-{stage}", deepspeed_on_cpu, use_cpu=False, deepspeed=zero_config(stage))

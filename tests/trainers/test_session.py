@@ -107,10 +107,11 @@ def test_only_the_users_own_error_passes_from_a_check():
 
 
 def reading_the_manifest_fails(rank):
-    watch, (model, optimizer) = TrainerSession({}, manifests=True), training.wrapped()
+    watch, (model, optimizer) = TrainerSession({}), training.wrapped()
     watch.start(model, [optimizer], 0)
+    Path("checkpoint.manifest.json").touch()
     with mock.patch.object(ddpwatch.Manifest, "load", side_effect=MemoryError("planted")):
-        watch.verify_resume("manifest.json", "checkpoint")
+        watch.verify_resume("checkpoint")
     watch.check(0)
     watch.stop()
     return watch.monitors[0].reports[-1].status

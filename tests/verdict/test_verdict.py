@@ -25,7 +25,7 @@ def verdict_on(analyzer, models, step, size=None):
     for model in models:
         tracker = LayoutTracker(model, World(0, size, "host", initialized=False), LayoutOverrides())
         sample = Sampler(tracker, dict, Options()).on_demand()
-        all_records.append(RecordBuilder("host", 1).read(sample, frozenset()))
+        all_records.append(RecordBuilder(World(0, size, "host"), 1).read(sample, frozenset()))
     all_records += all_records[:1] * (size - len(models))
     replicas, hosts = replicas_of(range(size)), {rank: f"node{rank // 8}" for rank in range(size)}
     digests = {rank: records.summary.digests[0] for rank, records in enumerate(all_records)}

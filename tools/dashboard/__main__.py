@@ -27,6 +27,7 @@ _STATUS = words(
         q.NOT_COMPARED: ("Not compared", "yellow"),
         q.RANKS_MISSING: ("Ranks missing", "orange"),
         q.STALLED: ("Stalled", "orange"),
+        q.FAILED_RESUME: ("Resume failed", "red"),
         q.NON_FINITE: ("NaN or Inf", "red"),
         q.DIVERGED: ("DIVERGED", "red"),
     }

@@ -2,7 +2,8 @@
 
 FILTER = 'job=~"$job", instance=~"$instance", run=~"$run"'
 
-ENDED, IN_SYNC, WARNED, NOT_COMPARED, RANKS_MISSING, STALLED, NON_FINITE, DIVERGED = range(8)
+ENDED, IN_SYNC, WARNED, NOT_COMPARED, RANKS_MISSING, STALLED = range(6)
+FAILED_RESUME, NON_FINITE, DIVERGED = range(6, 9)
 
 
 def now(metric: str, matcher: str = "") -> str:
@@ -43,6 +44,7 @@ def status(*, over_range: bool) -> str:
     cases = {
         DIVERGED: f"{read('diverged')} == 1",
         NON_FINITE: f"{read('non_finite_tensors')} > 0",
+        FAILED_RESUME: f"{read('failed_resume')} == 1",
         STALLED: f"{overdue} and {RUNNING}",
         RANKS_MISSING: f"{now('missing_ranks')} > 0 and {RUNNING}",
         NOT_COMPARED: f"(sum without (status) ({unproven}) > 0 or {now('last_check_step')} < 0)"

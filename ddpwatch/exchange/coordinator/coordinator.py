@@ -8,7 +8,6 @@ from ddpwatch.core.context import Stage
 from ddpwatch.core.last_check import LastCheck
 from ddpwatch.core.ranks import NOBODY, Ranks, group_ranks, ranks_of
 from ddpwatch.core.records import Channel, RankInfo
-from ddpwatch.core.report import Status
 from ddpwatch.exchange.coordinator.aggregator import StepAggregator, StepResults
 from ddpwatch.exchange.coordinator.details import DetailFetcher, ReceivedDetail
 from ddpwatch.exchange.coordinator.matcher import StepMatcher
@@ -235,7 +234,7 @@ class Coordinator:
             verdict = self._analyzer.conclude(list(results.by_group.values()), participants)
         if verdict is None:
             self._commands.append(CoordinatorMessage(finished=finished))
-        elif verdict.report.status is Status.DIVERGED and self._may_commit(results, participants):
+        elif verdict.report.fault and self._may_commit(results, participants):
             self._analyzer.forget_unraised()
             steps = [check.summary.step for check in results.checks]
             self._commands.append(Publish(verdict, finished, range(min(steps), max(steps) + 1)))

@@ -15,6 +15,7 @@ from ddpwatch.core.context import Stage
 from ddpwatch.core.report import (
     WEIGHTS,
     Cause,
+    FaultKind,
     Finding,
     Report,
     Status,
@@ -85,6 +86,11 @@ def _max_drift(state: MonitorState) -> float:
 def _last_good_step(state: MonitorState) -> float:
     steps = (_incident(state).last_good_step, _last_full(state).last_good_step)
     return max(-1 if step is None else step for step in steps)
+
+
+def _safe_step(state: MonitorState) -> float:
+    safe = shown_safe_step(state.failed_resume or _latest(state))
+    return -1 if safe is None else safe
 
 
 def _interval_seconds(state: MonitorState) -> float:
@@ -161,6 +167,32 @@ def _non_finite_tensors(report: Report) -> list[Point]:
     return _distinct(((name,), 1) for name in report.non_finite[:_MAX_SERIES])
 
 
+def _suspect_devices(state: MonitorState) -> list[Point]:
+    """Leaves out NaN that all ranks hold, which points to no device."""
+    points: list[Point] = [
+        (
+            (
+                str(report.fault),
+                str(each["rank"]),
+                each["host"],
+                each["device"],
+                each["uuid"] or "",
+            ),
+            1,
+        )
+        for report in state.in_force
+        if report.fault is not FaultKind.NON_FINITE or _non_finite_ranks(report)
+        for each in report.suspect_devices[:_MAX_SERIES]
+        if report.fault
+    ]
+    return _distinct(points)[:_MAX_SERIES]
+
+
+def _last_good_checkpoint(state: MonitorState) -> list[Point]:
+    known = [report for report in state.in_force if report.last_good_checkpoint]
+    return [((printable(r.last_good_checkpoint or "", 1000),), r.time) for r in known[:1]]
+
+
 FIXED = (
     _one(
         "diverged",
@@ -175,6 +207,12 @@ FIXED = (
         lambda s: {s.incident.cause or Cause.UNKNOWN: 1} if s.incident else {},
     ),
     _one("incidents_total", "Times that replicas have parted.", lambda s: s.incidents),
+    _one("repairs_total", "Divergences that the policy has repaired.", lambda s: s.repairs),
+    _one(
+        "failed_resume",
+        "1 if the job does not hold what its checkpoint's manifest lists, or that was faulty.",
+        lambda s: s.failed_resume is not None,
+    ),
     _one(
         "max_drift_ratio",
         "Largest estimated relative distance between replicas of a tensor, tolerated or not.",
@@ -219,7 +257,7 @@ FIXED = (
     _one(
         "safe_step",
         "Last step at which a whole check found the weights equal and finite, or -1.",
-        lambda s: -1 if (safe := shown_safe_step(_latest(s))) is None else safe,
+        _safe_step,
     ),
     _one(
         "steps_from_attach",
@@ -333,6 +371,18 @@ VARYING = (
         "1 for the first few ranks on which NaN or Inf was first seen, unless that is all of them.",
         lambda s: _non_finite_ranks(s.non_finite or _NO_CHECK),
         ("rank", "host"),
+    ),
+    Family(
+        "suspect_device",
+        "1 for the first few devices that may have caused a fault that is in force.",
+        _suspect_devices,
+        ("fault", "rank", "host", "device", "uuid"),
+    ),
+    Family(
+        "last_good_checkpoint_timestamp_seconds",
+        "When a report of a fault last named this checkpoint as the one to restart from.",
+        _last_good_checkpoint,
+        ("path",),
     ),
     Family(
         "build_info",

@@ -112,7 +112,7 @@ class Exporter:
                     publisher.request_last()
                 for publisher in self._publishers:
                     publisher.join(deadline)
-                if self._monitor.scrapes.was_scraped() and (state := self._read()).incidents:
+                if self._monitor.scrapes.was_scraped() and (state := self._read()).faults:
                     self._monitor.scrapes.wait(incident_state_of(state), deadline)
             finally:
                 self.url = None

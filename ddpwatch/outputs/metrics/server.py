@@ -145,7 +145,7 @@ class Server(socketserver.ThreadingTCPServer):
 
 def incident_state_of(state: MonitorState) -> IncidentState:
     """Returns a value that changes when an incident opens or closes, which is urgent to export."""
-    return state.incidents, state.incident is not None
+    return state.faults, bool(state.incident or state.non_finite or state.failed_resume)
 
 
 class ScrapeTracker:

@@ -1,0 +1,310 @@
+"""Guards a job's checkpoints: checks before a save, writes the manifest, and verifies a resume.
+
+`Monitor.checkpoint` and the trainers' callbacks both use it. Rank 0 does all reading and writing.
+"""
+
+import contextlib
+import functools
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ddpwatch.checkpoints import CheckpointError, Manifest
+from ddpwatch.checkpoints.manifest import as_text, extras_of, parse_manifest, with_record
+from ddpwatch.checkpoints.saves import (
+    Listing,
+    SaveRecord,
+    SaveVerdict,
+    find_manifest,
+    list_files,
+    local_path,
+    manifest_paths,
+    written_files,
+)
+from ddpwatch.core.context import Stage
+from ddpwatch.core.fingerprint import Fingerprint
+from ddpwatch.core.report import (
+    FaultKind,
+    Kind,
+    Report,
+    Status,
+    fault_in_force,
+    headline,
+    saw_no_gather,
+    shown_step,
+)
+from ddpwatch.core.text import describe_error, is_state, listed, printable
+from ddpwatch.layout.model_tensors import Subject
+from ddpwatch.manifests.assembly import WholeTensor
+from ddpwatch.manifests.collective import Wholes, as_manifest, fingerprint_wholes, problems
+from ddpwatch.outputs.job_log import log_unless_in_sync
+from ddpwatch.runtime.calls import MonitorCalls
+from ddpwatch.transport.roll_call import SaveBarrier
+from ddpwatch.transport.together import together
+from ddpwatch.verdict.results import Verdict
+from ddpwatch.verification.collective import verify_silently
+
+_UNUSED_BY_PEFT = "*.original_module.*"
+"""PEFT keeps a new head's random values beside the copy that it trains, and never saves them."""
+_UNCHECKED = "cannot check the weights before saving"
+_UNWRITTEN = "cannot write a checkpoint's manifest"
+_MAX_NON_FINITE = 16
+
+
+class SaveGuard:
+    """Every rank must make each call. Only the policy raises from here."""
+
+    def __init__(
+        self,
+        monitors: Sequence[MonitorCalls],
+        model: nn.Module | None = None,
+        optimizers: Sequence[Any] | None = None,
+    ) -> None:
+        """The manifests describe `model` and `optimizers`, or else what the monitor watches."""
+        self._monitors, self._model, self._optimizers = monitors, model, optimizers
+        self._first = first = monitors[0]
+        self._diagnostics, self._keeper = first.context.diagnostics, first.reporter.keeper
+        for each in monitors:
+            each.reporter.keeper = self._keeper
+        self._is_rank_0 = first.context.world.rank == 0
+        self._reports: list[Report] = []
+        """Each monitor's, of the last check. There are none if it failed."""
+        self._barrier: SaveBarrier | None = None
+        self._left_out: set[str] = set()
+        """The tensors whose replicas disagreed at the last save, though the check passed."""
+        self._masks: set[str] | None = None
+        self._non_finite = False
+        self._beside: set[Path] = set()
+        """The checkpoints whose manifests lie beside them, and so outlive them."""
+
+    def check(self) -> bool:
+        """Checks the weights that are to be saved, and applies the policy. False if that failed."""
+        self._reports = self._enforce(self._check())
+        return bool(self._reports)
+
+    @contextlib.contextmanager
+    def saving(self, checkpoint: str, *, optimizer: bool, beside: bool = False) -> Iterator[None]:
+        """Surrounds a save that follows `check`. With `beside`, no manifest goes into a folder."""
+        before = self.begin(checkpoint)
+        try:
+            yield
+        except BaseException:
+            self.finish(checkpoint, before, optimizer=optimizer, failed=True)
+            raise
+        self.finish(checkpoint, before, optimizer=optimizer, beside=beside)
+
+    def begin(self, checkpoint: str) -> Listing:
+        """Returns, on rank 0, the files that are already there. No rank writes before this ends."""
+        before: dict[str, tuple[int, int]] = {}
+
+        def prepare(_: object) -> bytes:
+            self._keeper.before_save(path := local_path(checkpoint))
+            before.update(list_files(path))
+            return b""
+
+        if self._reports and "://" not in checkpoint:
+            with self._diagnostics.guard(Stage.OUTPUT, _UNWRITTEN):
+                self._barrier = self._barrier or SaveBarrier(self._first.context.world)
+                together(self._first.transport(), bytes, prepare, senders=())
+        return before
+
+    def finish(
+        self,
+        checkpoint: str,
+        before: Listing,
+        *,
+        optimizer: bool,
+        beside: bool = False,
+        failed: bool = False,
+    ) -> None:
+        """Writes the manifest, once the save has ended on every rank and `failed` on none."""
+        if "://" in checkpoint:
+            return self._say("remote", "checkpoints that are not on a local path get no manifest")
+        path, verdicts = local_path(checkpoint), list[Verdict]()
+        with self._diagnostics.guard(Stage.OUTPUT, _UNWRITTEN):
+            # After a failure the other ranks may be inside the save's own collectives.
+            barrier = self._barrier if self._reports else None
+            if not (barrier and barrier.all_arrive(0, failed=failed)):
+                return (
+                    self._forget(path) if self._is_rank_0 and list_files(path) != before else None
+                )
+            wholes = self._read(optimizer=optimizer)
+            barrier.clean_up()
+            verdicts = self._check_again(wholes.tensors)
+            if self._is_rank_0:
+                self._write(path, wholes, before, beside=beside)
+        self._enforce(verdicts)
+
+    def verify_resume(self, checkpoint: str, *, has_manifest: bool = True) -> Report:
+        """Compares the job with the checkpoint's manifest, and treats a difference as a fault."""
+        report, verdicts = Report(Status.INCONCLUSIVE, 0, checkpoint=checkpoint), []
+        with self._diagnostics.guard(Stage.EXCHANGE, "cannot verify the resumed weights"):
+            text = together(
+                self._first.transport(),
+                bytes,
+                lambda _: self._load(checkpoint, has_manifest=has_manifest),
+                senders=(),
+            )
+            if text:
+                report = self._verify(parse_manifest(json.loads(text), checkpoint), checkpoint)
+                if report.failed_resume or self._first.reporter.history.failed_resume:
+                    verdicts.append(self._first.announce(report, new_incident=report.failed_resume))
+        return next(iter(self._enforce(verdicts)), report)
+
+    def delete_orphans(self) -> None:
+        """Deletes the manifests of checkpoints that the trainer has deleted."""
+        for path in [path for path in self._beside if not os.path.lexists(path)]:
+            self._beside.remove(path)
+            with self._diagnostics.guard(Stage.OUTPUT, "cannot delete an old manifest"):
+                manifest_paths(path)[1].unlink(missing_ok=True)
+
+    def _check(self) -> list[Verdict]:
+        with self._diagnostics.guard(Stage.EXCHANGE, _UNCHECKED):
+            verdicts = [each.check(each.stops_for) for each in self._monitors]
+            report = verdicts[0].report
+            if report.status is Status.NOTHING_TO_COMPARE and not saw_no_gather(report):
+                verdicts[0] = self._search_non_finite(report) or verdicts[0]
+            return verdicts
+        return []
+
+    def _enforce(self, verdicts: Sequence[Verdict]) -> list[Report]:
+        pairs = list(zip(self._monitors, verdicts, strict=False))
+        for each, _ in pairs:
+            each.stepper.call_back()
+        return [each.enforce(verdict) for each, verdict in pairs]
+
+    def _search_non_finite(self, report: Report) -> Verdict | None:
+        """A check reads no tensor that only one rank holds, as in a job on one GPU."""
+        wholes = self._read(optimizer=True).tensors
+        trained = {name: each for name, each in wholes.items() if each.trainers}
+        broken = {
+            name
+            for name, each in trained.items()
+            if not all(Fingerprint.from_bytes(v.fingerprint).finite for v in each.versions)
+        }
+        if self._masks is None:  # A few may hold Inf on purpose, and have from the start.
+            self._masks = broken if 2 * len(broken) < len(trained) else set()
+        known, self._non_finite = self._non_finite, not broken <= self._masks
+        if report.fault or not self._non_finite:
+            return None
+        names = tuple(sorted(broken)[:_MAX_NON_FINITE])
+        report = replace(
+            report, fault=FaultKind.NON_FINITE, non_finite=names, non_finite_tensors=len(broken)
+        )
+        return self._first.announce(report, new_incident=not known)
+
+    def _check_again(self, wholes: Mapping[str, WholeTensor]) -> list[Verdict]:
+        """Replicas that now disagree are rank-local, or a fault has begun since the check."""
+        broken = {name for name, whole in wholes.items() if whole.problem}
+        known, self._left_out = self._left_out, broken
+        if broken <= known or any(map(fault_in_force, self._reports)):
+            return []
+        verdicts = self._check()
+        self._reports = [verdict.report for verdict in verdicts]
+        return verdicts
+
+    def _subject(self) -> tuple[Subject, list[Any]]:
+        model = self._first.sampler().tracker.model if self._model is None else self._model
+        watched = self._first.stepper.optimizers.named().values()
+        return model, list(self._optimizers or watched)
+
+    def _read(self, *, optimizer: bool) -> Wholes:
+        model, optimizers = self._subject()
+        ignore = (*self._first.context.options.ignore, _UNUSED_BY_PEFT)
+        if optimizer and optimizers:
+            try:
+                return fingerprint_wholes(model, optimizers, None, ignore, None)
+            except Exception as error:  # Every rank gets one, as when the state is out of reach.
+                why = describe_error(error)
+                self._say("no state", f"the manifests leave out the optimizer ({why})")
+        return fingerprint_wholes(model, None, None, ignore, None)
+
+    def _write(self, path: Path, wholes: Wholes, before: Listing, *, beside: bool) -> None:
+        verdict, reason = self._judge()
+        broken = [whole for whole in wholes.tensors.values() if whole.problem]
+        if broken and verdict is SaveVerdict.HEALTHY:
+            self._say("left out", f"the manifests leave out {problems(broken)}")
+        step = shown_step(self._reports[0]) if self._reports else 0
+        files = written_files(path, before)
+        record = SaveRecord(verdict, step, time.time(), reason, bool(wholes.positions), files)
+        inner, outer = manifest_paths(path)
+        target, other = (inner, outer) if path.is_dir() and not beside else (outer, inner)
+        self._keeper.note(path, None)
+        with_record(as_manifest(wholes), record).save(target)
+        if os.path.isfile(other):
+            other.unlink()
+        self._keeper.note(path, record)
+        self._follow(path)
+        for each, report in zip(self._monitors, self._reports, strict=False):
+            if verdict is SaveVerdict.HEALTHY:
+                add = functools.partial(each.analyzer.note_healthy_save, report.step)
+                each.context.diagnostics.verdict_thread.call(add)
+
+    def _judge(self) -> tuple[SaveVerdict, str]:
+        """Returns the verdict on the save, and the reason unless that is `healthy`."""
+        if fault := next(filter(None, map(fault_in_force, self._reports)), None):
+            return SaveVerdict.FAULTY, fault
+        if not self._reports:
+            return SaveVerdict.UNPROVEN, "the check failed"
+        for each, report in zip(self._monitors, self._reports, strict=True):
+            periodic = each.reporter.history.last_full if saw_no_gather(report) else None
+            for check in filter(None, (report, periodic)):
+                if check.status is Status.INCONCLUSIVE:
+                    return SaveVerdict.UNPROVEN, headline(check)
+            local = each.context.diagnostics.verdict_thread.call(each.analyzer.rank_local).settings
+            state = (f.name for f in report.findings if f.kind is Kind.OPTIMIZER_STATE)
+            if unequal := [name for name in state if name not in local]:
+                return SaveVerdict.UNPROVEN, f"the replicas of {listed(unequal)} differed"
+        return SaveVerdict.HEALTHY, ""
+
+    def _forget(self, path: Path) -> None:
+        """Deletes the manifest of a checkpoint that has been overwritten without a new one."""
+        self._keeper.note(path, None)
+        for manifest in filter(os.path.isfile, manifest_paths(path)):
+            manifest.unlink()
+
+    def _follow(self, path: Path) -> None:
+        self.delete_orphans()
+        if path.exists():  # One that is saved in the background may not be there yet.
+            self._beside.add(path)
+
+    def _load(self, checkpoint: str, *, has_manifest: bool) -> bytes:
+        reason = "it was saved without a manifest"
+        try:
+            if has_manifest and (manifest := find_manifest(local_path(checkpoint))):
+                self._follow(local_path(checkpoint))
+                return as_text(Manifest.load(manifest)).encode()
+        except CheckpointError as error:
+            reason = str(error)
+        text = f"the resume from {printable(checkpoint, 1000)} is NOT VERIFIED: {reason}"
+        self._diagnostics.once(f"resumed {checkpoint}", text)
+        return b""
+
+    def _verify(self, manifest: Manifest, checkpoint: str) -> Report:
+        model, optimizers = self._subject()
+        recorded = any(is_state(name) or manifest.hyperparameters(name) for name in manifest)
+        ignore = self._first.context.options.ignore
+        report = verify_silently(model, manifest, optimizers * recorded, False, ignore, None)
+        failed = report.status is Status.DIVERGED
+        for each in self._monitors:
+            note = functools.partial(each.analyzer.note_resume, failed=failed)
+            each.context.diagnostics.verdict_thread.call(note)
+        if failed:
+            return replace(report, fault=FaultKind.FAILED_RESUME, failed_resume=True)
+        if self._is_rank_0:
+            log_unless_in_sync(report)
+            self._keeper.note(local_path(checkpoint), extras_of(manifest).save)
+            if report.status is Status.IN_SYNC and not report.warnings:
+                self._say(f"resumed {checkpoint}", headline(report))
+        return report
+
+    def _say(self, topic: str, text: str) -> None:
+        if self._is_rank_0:
+            self._diagnostics.once(topic, text, logging.INFO)
