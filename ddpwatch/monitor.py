@@ -189,8 +189,8 @@ class Monitor:
         saves the weights alone. Under "raise", a fault raises before the block runs.
         """
         checkpoint = _checked_path(path)
-        with self._calls.roll_call("monitor.checkpoint()"):
-            self._guard.check()
+        self._calls.leave_default_group()
+        self._guard.check()
         with self._guard.saving(checkpoint, optimizer=optimizer):
             yield
 

@@ -17,7 +17,14 @@ from typing import Any
 from torch import nn
 
 from ddpwatch.checkpoints import CheckpointError, Manifest
-from ddpwatch.checkpoints.manifest import as_text, extras_of, parse_manifest, with_record
+from ddpwatch.checkpoints.manifest import (
+    as_text,
+    delete_manifest,
+    extras_of,
+    parse_manifest,
+    read_record,
+    with_record,
+)
 from ddpwatch.checkpoints.saves import (
     Listing,
     SaveRecord,
@@ -28,9 +35,10 @@ from ddpwatch.checkpoints.saves import (
     manifest_paths,
     written_files,
 )
+from ddpwatch.compat.world import members_of
 from ddpwatch.core.context import Stage
-from ddpwatch.core.fingerprint import Fingerprint
 from ddpwatch.core.report import (
+    RESOLUTION,
     FaultKind,
     Kind,
     Report,
@@ -41,13 +49,14 @@ from ddpwatch.core.report import (
     shown_step,
 )
 from ddpwatch.core.text import describe_error, is_state, listed, printable
-from ddpwatch.layout.model_tensors import Subject
+from ddpwatch.fingerprints import start
+from ddpwatch.layout.model_tensors import Subject, held_tensors
 from ddpwatch.manifests.assembly import WholeTensor
 from ddpwatch.manifests.collective import Wholes, as_manifest, fingerprint_wholes, problems
 from ddpwatch.outputs.job_log import log_unless_in_sync
 from ddpwatch.runtime.calls import MonitorCalls
 from ddpwatch.transport.roll_call import SaveBarrier
-from ddpwatch.transport.together import together
+from ddpwatch.transport.together import Gathered, together
 from ddpwatch.verdict.results import Verdict
 from ddpwatch.verification.collective import verify_silently
 
@@ -102,17 +111,14 @@ class SaveGuard:
 
     def begin(self, checkpoint: str) -> Listing:
         """Returns, on rank 0, the files that are already there. No rank writes before this ends."""
-        before: dict[str, tuple[int, int]] = {}
-
-        def prepare(_: object) -> bytes:
-            self._keeper.before_save(path := local_path(checkpoint))
-            before.update(list_files(path))
-            return b""
-
+        before: Listing = {}
         if self._reports and "://" not in checkpoint:
             with self._diagnostics.guard(Stage.OUTPUT, _UNWRITTEN):
-                self._barrier = self._barrier or SaveBarrier(self._first.context.world)
-                together(self._first.transport(), bytes, prepare, senders=())
+                self._barrier = self._barrier or SaveBarrier(self._first.transport())
+                try:
+                    before = self._prepare(local_path(checkpoint)) if self._is_rank_0 else {}
+                finally:  # A copy may take longer than a collective is allowed to.
+                    self._barrier.all_arrive(0)
         return before
 
     def finish(
@@ -132,9 +138,8 @@ class SaveGuard:
             # After a failure the other ranks may be inside the save's own collectives.
             barrier = self._barrier if self._reports else None
             if not (barrier and barrier.all_arrive(0, failed=failed)):
-                return (
-                    self._forget(path) if self._is_rank_0 and list_files(path) != before else None
-                )
+                changed = self._is_rank_0 and list_files(path) != before
+                return self.forget(checkpoint) if changed else None
             wholes = self._read(optimizer=optimizer)
             barrier.clean_up()
             verdicts = self._check_again(wholes.tensors)
@@ -158,16 +163,32 @@ class SaveGuard:
                     verdicts.append(self._first.announce(report, new_incident=report.failed_resume))
         return next(iter(self._enforce(verdicts)), report)
 
+    def forget(self, checkpoint: str) -> None:
+        """Deletes the manifest of a checkpoint that has been overwritten without a new one."""
+        if self._is_rank_0:
+            with self._diagnostics.guard(Stage.OUTPUT, "cannot delete an old manifest"):
+                self._keeper.note(path := local_path(checkpoint), None)
+                for manifest in manifest_paths(path):
+                    delete_manifest(manifest)
+
     def delete_orphans(self) -> None:
         """Deletes the manifests of checkpoints that the trainer has deleted."""
         for path in [path for path in self._beside if not os.path.lexists(path)]:
             self._beside.remove(path)
-            with self._diagnostics.guard(Stage.OUTPUT, "cannot delete an old manifest"):
-                manifest_paths(path)[1].unlink(missing_ok=True)
+            self.forget(str(path))
+
+    def _prepare(self, path: Path) -> Listing:
+        """An old manifest stays, since the save may fail before it has touched the old files."""
+        self._keeper.before_save(path)
+        with contextlib.suppress(CheckpointError):
+            if (file := find_manifest(path)) and (record := read_record(file)):
+                with_record(Manifest.load(file), replace(record, superseded=True)).save(file)
+        return list_files(path)
 
     def _check(self) -> list[Verdict]:
         with self._diagnostics.guard(Stage.EXCHANGE, _UNCHECKED):
-            verdicts = [each.check(each.stops_for) for each in self._monitors]
+            with self._first.roll_call("the check before a save"):
+                verdicts = [each.check(each.stops_for) for each in self._monitors]
             report = verdicts[0].report
             if report.status is Status.NOTHING_TO_COMPARE and not saw_no_gather(report):
                 verdicts[0] = self._search_non_finite(report) or verdicts[0]
@@ -182,23 +203,35 @@ class SaveGuard:
 
     def _search_non_finite(self, report: Report) -> Verdict | None:
         """A check reads no tensor that only one rank holds, as in a job on one GPU."""
-        wholes = self._read(optimizer=True).tensors
-        trained = {name: each for name, each in wholes.items() if each.trainers}
-        broken = {
-            name
-            for name, each in trained.items()
-            if not all(Fingerprint.from_bytes(v.fingerprint).finite for v in each.versions)
-        }
-        if self._masks is None:  # A few may hold Inf on purpose, and have from the start.
-            self._masks = broken if 2 * len(broken) < len(trained) else set()
-        known, self._non_finite = self._non_finite, not broken <= self._masks
-        if report.fault or not self._non_finite:
+        model, ignore = self._subject()[0], self._first.context.options.ignore
+
+        def own() -> bytes:
+            return json.dumps(self._broken_parameters(model, ignore)).encode()
+
+        def join(gathered: Gathered) -> bytes:
+            names = {name for each in gathered.results.values() for name in json.loads(each)}
+            return json.dumps(sorted(names)).encode()
+
+        broken = json.loads(together(self._first.transport(), own, join))
+        known, self._non_finite = self._non_finite, bool(broken)
+        if report.fault or not broken:
             return None
-        names = tuple(sorted(broken)[:_MAX_NON_FINITE])
+        names = tuple(broken[:_MAX_NON_FINITE])
         report = replace(
             report, fault=FaultKind.NON_FINITE, non_finite=names, non_finite_tensors=len(broken)
         )
         return self._first.announce(report, new_incident=not known)
+
+    def _broken_parameters(self, model: Subject, ignore: Sequence[str]) -> list[str]:
+        """Inf in a few of them from the first save on is taken for a mask. NaN never is."""
+        held = held_tensors(model, members_of(None))
+        trained = [t for t in held if any(each.requires_grad for each in t.held_as)]
+        trained = [tensor for tensor in trained if not any(map(tensor.matches, ignore))]
+        found = [trained[at] for at in start([t.data for t in trained]).result().non_finite]
+        infinite = {tensor.names[0] for tensor in found if not tensor.data.isnan().any()}
+        if self._masks is None:
+            self._masks = infinite if 2 * len(found) < len(trained) else set()
+        return [t.names[0] for t in found if t.names[0] not in infinite & self._masks]
 
     def _check_again(self, wholes: Mapping[str, WholeTensor]) -> list[Verdict]:
         """Replicas that now disagree are rank-local, or a fault has begun since the check."""
@@ -220,11 +253,11 @@ class SaveGuard:
         ignore = (*self._first.context.options.ignore, _UNUSED_BY_PEFT)
         if optimizer and optimizers:
             try:
-                return fingerprint_wholes(model, optimizers, None, ignore, None)
+                return fingerprint_wholes(model, optimizers, None, ignore, self._first.group())
             except Exception as error:  # Every rank gets one, as when the state is out of reach.
                 why = describe_error(error)
                 self._say("no state", f"the manifests leave out the optimizer ({why})")
-        return fingerprint_wholes(model, None, None, ignore, None)
+        return fingerprint_wholes(model, None, None, ignore, self._first.group())
 
     def _write(self, path: Path, wholes: Wholes, before: Listing, *, beside: bool) -> None:
         verdict, reason = self._judge()
@@ -238,9 +271,8 @@ class SaveGuard:
         target, other = (inner, outer) if path.is_dir() and not beside else (outer, inner)
         self._keeper.note(path, None)
         with_record(as_manifest(wholes), record).save(target)
-        if os.path.isfile(other):
-            other.unlink()
-        self._keeper.note(path, record)
+        delete_manifest(other)
+        self._keeper.note(path, record, saved_here=True)
         self._follow(path)
         for each, report in zip(self._monitors, self._reports, strict=False):
             if verdict is SaveVerdict.HEALTHY:
@@ -264,12 +296,6 @@ class SaveGuard:
                 return SaveVerdict.UNPROVEN, f"the replicas of {listed(unequal)} differed"
         return SaveVerdict.HEALTHY, ""
 
-    def _forget(self, path: Path) -> None:
-        """Deletes the manifest of a checkpoint that has been overwritten without a new one."""
-        self._keeper.note(path, None)
-        for manifest in filter(os.path.isfile, manifest_paths(path)):
-            manifest.unlink()
-
     def _follow(self, path: Path) -> None:
         self.delete_orphans()
         if path.exists():  # One that is saved in the background may not be there yet.
@@ -291,7 +317,16 @@ class SaveGuard:
         model, optimizers = self._subject()
         recorded = any(is_state(name) or manifest.hyperparameters(name) for name in manifest)
         ignore = self._first.context.options.ignore
-        report = verify_silently(model, manifest, optimizers * recorded, False, ignore, None)
+        record = extras_of(manifest).save
+        if manifest:
+            group = self._first.group()
+            report = verify_silently(model, manifest, optimizers * recorded, False, ignore, group)
+        else:  # The ranks hold different models under the same names.
+            fault, why = record.fault if record else None, ("its manifest lists no tensors",)
+            status = Status.DIVERGED if fault else Status.INCONCLUSIVE
+            report = Report(status, 0, checkpoint=checkpoint, warnings=why, saved_during=fault)
+        if report.status is Status.DIVERGED and (why_not := _excuse(report, record)):
+            report = Report(Status.INCONCLUSIVE, 0, checkpoint=checkpoint, warnings=(why_not,))
         failed = report.status is Status.DIVERGED
         for each in self._monitors:
             note = functools.partial(each.analyzer.note_resume, failed=failed)
@@ -300,7 +335,7 @@ class SaveGuard:
             return replace(report, fault=FaultKind.FAILED_RESUME, failed_resume=True)
         if self._is_rank_0:
             log_unless_in_sync(report)
-            self._keeper.note(local_path(checkpoint), extras_of(manifest).save)
+            self._keeper.note(local_path(checkpoint), record if report.healthy else None)
             if report.status is Status.IN_SYNC and not report.warnings:
                 self._say(f"resumed {checkpoint}", headline(report))
         return report
@@ -308,3 +343,15 @@ class SaveGuard:
     def _say(self, topic: str, text: str) -> None:
         if self._is_rank_0:
             self._diagnostics.once(topic, text, logging.INFO)
+
+
+def _excuse(report: Report, record: SaveRecord | None) -> str | None:
+    """Returns the reason why a difference from the manifest shows no fault, if there is one."""
+    if not report.findings:
+        return None
+    if record and record.superseded:
+        return "a later save to this path ended before its manifest was written"
+    rounded = all(each.drift is not None and each.drift < RESOLUTION for each in report.findings)
+    if rounded and len(report.findings) > 1 and not report.saved_during:
+        return "the load has rounded the values, as Lightning does with float64"
+    return None

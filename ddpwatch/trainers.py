@@ -22,6 +22,7 @@ from ddpwatch.monitor import DisabledMonitor, Monitor, attach
 from ddpwatch.runtime import hooks
 from ddpwatch.runtime.attach_spec import AttachSpec
 from ddpwatch.save_guard import SaveGuard
+from ddpwatch.transport.collectives import open_transport
 from ddpwatch.transport.roll_call import SaveBarrier
 
 
@@ -92,7 +93,7 @@ class TrainerSession:
             )
             if world.rank == 0 and not hookable:
                 diagnostics.once("unhooked", text, logging.INFO)
-        barrier = SaveBarrier(world, options.timeout)
+        barrier = SaveBarrier(open_transport(world, None, ()), options.timeout)
         arguments = self._arguments | {"model": model}
         if options.start_step is None:
             arguments["start_step"] = step
@@ -142,6 +143,11 @@ class TrainerSession:
     def guard(self) -> SaveGuard | None:
         """The fit's guard, if manifests are wanted and all ranks came to the last check."""
         return self._fit.guard if self._manifests and self._fit and self._fit.all_saving else None
+
+    def forget(self, checkpoint: str) -> None:
+        """Call after a save that had no guard, since an older manifest would not describe it."""
+        if self._fit:
+            self._fit.guard.forget(checkpoint)
 
     def verify_resume(self, checkpoint: str, *, has_manifest: bool = True) -> None:
         """Every rank must call it."""

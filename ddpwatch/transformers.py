@@ -78,20 +78,22 @@ class DDPWatchCallback(TrainerCallback):
         if guard := self._session.guard:
             with self._stop_on_error():
                 guard.finish(_folder(args, state), {}, optimizer=not args.save_only_model)
+        else:
+            self._session.forget(_folder(args, state))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.load_best_model_at_end:
             self._checked_step = None
-        self._check(args, state)  # For the `save_model()` that usually follows.
+        self._check(args, state, saving=False)  # For the `save_model()` that usually follows.
         self._session.stop()
 
-    def _check(self, args: Any, state: Any) -> None:
+    def _check(self, args: Any, state: Any, *, saving: bool = True) -> None:
         # Once for each step: rank 0 may still be writing when the others come to the next event.
         if self._checked_step != state.global_step:
             self._checked_step = state.global_step
             with self._stop_on_error():
                 self._session.check(state.global_step)
-            if guard := self._session.guard:
+            if saving and (guard := self._session.guard):
                 guard.begin(_folder(args, state))
 
     @contextlib.contextmanager

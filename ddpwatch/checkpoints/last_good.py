@@ -12,11 +12,17 @@ from ddpwatch.checkpoints.formats import SUFFIXES
 from ddpwatch.checkpoints.intact import require_intact
 from ddpwatch.checkpoints.manifest import Manifest, read_record
 from ddpwatch.checkpoints.progress import ProgressBar
-from ddpwatch.checkpoints.saves import KEPT_FOLDER, SaveRecord, SaveVerdict, find_manifest
+from ddpwatch.checkpoints.saves import (
+    KEPT_FOLDER,
+    SaveRecord,
+    SaveVerdict,
+    find_manifest,
+    list_files,
+)
 from ddpwatch.core.log import log
-from ddpwatch.core.text import listed, printable
+from ddpwatch.core.text import is_state, listed, printable
 
-_MAX_DEPTH = 4
+_DEPTH = 4
 """Lightning's default, `lightning_logs/version_0/checkpoints/NAME.ckpt`, lies this deep."""
 _NO_MANIFEST = "it has no manifest, so its save did not finish or was not watched"
 
@@ -31,6 +37,14 @@ class Candidate(NamedTuple):
     """Why it cannot be good."""
 
 
+class _Reading(NamedTuple):
+    """What an intact checkpoint turned out to hold."""
+
+    resumable: bool
+    note: str
+    """It names the tensors that could not be verified."""
+
+
 def last_good_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
     """Returns the newest checkpoint that was healthy and is intact, or None if there is none.
 
@@ -41,25 +55,36 @@ def last_good_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
 
 
 def find_last_good(folder: str | os.PathLike[str], say: Callable[[str], object]) -> Path | None:
-    found, good = candidates_in(folder), None
+    """A job cannot resume from the weights alone, so those count only if there is nothing else."""
+    found = candidates_in(folder)
     objections = {each.path: each.objection for each in found}
-    # A job cannot resume from the weights alone, so those come last.
-    for each in sorted(found, key=lambda each: not (each.record and each.record.with_optimizer)):
-        if each.record and not each.objection:
-            try:
-                note, good = _read(each.path, each.record), each
-                break
-            except CheckpointError as error:
-                objections[each.path] = str(error).removeprefix(f"{each.path}: ")
-    for each in found[: found.index(good) if good else None]:
-        reason = objections[each.path] or "it was saved without the optimizer's state"
+    good: tuple[Candidate, _Reading] | None = None
+    for each in found:
+        if each.record is None or each.objection or (good and not _is_larger(each, good[0])):
+            continue
+        try:
+            reading = _read(each.path, each.record)
+        except CheckpointError as error:
+            objections[each.path] = str(error).removeprefix(f"{each.path}: ")
+            continue
+        good = (each, reading) if reading.resumable or not good else good
+        if reading.resumable:
+            break
+    for each in found[: found.index(good[0]) if good else None]:
+        reason = objections[each.path] or "it does not hold the optimizer's state"
         say(f"passed over {printable(str(each.path), 1000)}: {printable(reason, 1000)}")
-    if good and note:
-        say(f"in {printable(str(good.path), 1000)}, {note}")
-    return good.path if good else None
+    if good and good[1].note:
+        say(f"in {printable(str(good[0].path), 1000)}, {good[1].note}")
+    return good[0].path if good else None
 
 
-def candidates_in(folder: str | os.PathLike[str]) -> list[Candidate]:
+def _is_larger(one: Candidate, weights: Candidate) -> bool:
+    """Whether it has room for optimizer state besides such weights, and so is worth reading."""
+    sizes = [sum(size for size, _ in list_files(each.path).values()) for each in (one, weights)]
+    return bool(one.record and one.record.with_optimizer) and sizes[0] > 1.2 * sizes[1]
+
+
+def candidates_in(folder: str | os.PathLike[str], depth: int = _DEPTH) -> list[Candidate]:
     """Lists the checkpoints at or below `folder`, by the time of their save, newest first."""
     if not (label := os.fspath(folder)):
         raise CheckpointError("the folder's path is empty")
@@ -67,21 +92,21 @@ def candidates_in(folder: str | os.PathLike[str]) -> list[Candidate]:
         raise CheckpointError(f"{label}: a URL; only local folders can be read")
     with prefix_errors(label):
         root = Path(os.path.expanduser(label))
-        found = list(_walk(root, 0)) if root.exists() else []
+        found = list(_walk(root, depth, top=True)) if root.exists() else []
     return sorted(found, key=lambda each: (-each.time, KEPT_FOLDER in each.path.parts, each.path))
 
 
-def _walk(path: Path, depth: int) -> Iterator[Candidate]:
+def _walk(path: Path, depth: int, *, top: bool = False) -> Iterator[Candidate]:
     if manifest := find_manifest(path):
         yield _candidate(path, manifest)
     elif path.is_file():
         if path.suffix in (*SUFFIXES, ".distcp"):
             yield Candidate(path, path.stat().st_mtime, objection=_NO_MANIFEST)
-    elif depth < _MAX_DEPTH and path.is_dir() and (not depth or os.access(path, os.R_OK)):
+    elif depth and path.is_dir() and (top or os.access(path, os.R_OK)):
         # A link such as `latest` is skipped, unless it is the only way to its checkpoint.
         inner = (p for p in path.iterdir() if not (p.is_symlink() and _is_within(p, path)))
-        found = [each for p in inner if p.name[0] != "." for each in _walk(p, depth + 1)]
-        if depth and all(e.objection == _NO_MANIFEST for e in found) and _has_files(path, found):
+        found = [each for p in inner if p.name[0] != "." for each in _walk(p, depth - 1)]
+        if not top and all(e.objection == _NO_MANIFEST for e in found) and _has_files(path, found):
             yield Candidate(path, max(each.time for each in found), objection=_NO_MANIFEST)
         else:
             yield from found
@@ -110,8 +135,8 @@ def _candidate(path: Path, manifest: Path) -> Candidate:
     return Candidate(path, record.time, record, objection)
 
 
-def _read(path: Path, record: SaveRecord) -> str | None:
-    """Raises CheckpointError unless it is intact. Returns a note on what could not be verified."""
+def _read(path: Path, record: SaveRecord) -> _Reading:
+    """Raises CheckpointError unless it is intact."""
     manifest = Manifest.load(find_manifest(path) or path)
     with closing(ProgressBar(sys.stderr, f"reading {printable(path.name, 40)}")) as bar:
         absent = require_intact(path, manifest, record, bar)
@@ -120,4 +145,6 @@ def _read(path: Path, record: SaveRecord) -> str | None:
         for names, how in ((absent, "no file holds"), (manifest.ignored, "the manifest leaves out"))
         if names
     ]
-    return "; ".join(notes) or None
+    state = set(filter(is_state, manifest))
+    resumable = record.with_optimizer and not (state and state.issubset(absent))
+    return _Reading(resumable, "; ".join(notes))

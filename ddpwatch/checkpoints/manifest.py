@@ -211,6 +211,13 @@ def read_record(path: Path) -> SaveRecord | None:
         return _parse_extras(read_json(Region.of_file(path))).save
 
 
+def delete_manifest(path: Path) -> None:
+    """Deletes it if a monitor wrote it. A user's own file may have the same name."""
+    with contextlib.suppress(CheckpointError):
+        if read_record(path):
+            path.unlink()
+
+
 def record_of(checkpoint: Path) -> SaveRecord | None:
     """Returns the record of the save that wrote this checkpoint, or this file of a checkpoint."""
     for place in (checkpoint, Path(os.path.abspath(checkpoint)).parent):

@@ -60,6 +60,8 @@ class SaveRecord:
     """Why the verdict is not `healthy`."""
     with_optimizer: bool = False
     files: tuple[SavedFile, ...] = ()
+    superseded: bool = False
+    """A later save to the same path has begun, so the files may rightly hold other values."""
     kept: bool = False
     """The checkpoint is ddpwatch's own link to one, or copy of one, and so may be replaced."""
 

@@ -30,7 +30,9 @@ from ddpwatch.transport.roll_call import roll_call
 from ddpwatch.transport.together import Gathered, RankFailedError, failing, together
 
 ROUND_BYTES = 1 << 20
-"""About how many bytes of sums one gather brings together."""
+"""About how many bytes of sums one gather brings together, in a small job."""
+_ROUND_BYTES_PER_RANK = 1 << 12
+"""In a large job the rounds grow instead, or there would be about one for each rank."""
 _EXPLAINED = 3
 
 
@@ -189,8 +191,8 @@ def _assemble_in_rounds(
 
     def count_rounds(sizes: Gathered) -> bytes:
         # A gather pads what each rank sends to the longest.
-        nbytes = max(map(int, sizes.results.values())) * len(transport.ranks)
-        return b"%d" % (nbytes // ROUND_BYTES + 1)
+        longest, ranks = max(map(int, sizes.results.values())), len(transport.ranks)
+        return b"%d" % (longest * ranks // max(ROUND_BYTES, _ROUND_BYTES_PER_RANK * ranks) + 1)
 
     def assemble_own_rounds() -> bytes:
         wholes: list[WholeTensor] = []

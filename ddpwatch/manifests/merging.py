@@ -28,7 +28,8 @@ def as_merged(model: object, held: WithState) -> Iterator[Sequence[ModelTensor]]
     if not tuned:
         raise ValueError("ddpwatch: merged=True needs a model with PEFT layers, such as LoRA's")
     # In each of PEFT's layers, one module stays. It takes the layer's place.
-    stays = dict.fromkeys(tuned, _BASE) | {path: _saved_copy(each) for path, each in copied.items()}
+    stays = {path: _BASE * len(_nest(each)) for path, each in tuned.items()}
+    stays |= {path: _saved_copy(each) for path, each in copied.items()}
     to_merge: dict[str, list[tuple[str, ModelTensor]]] = {}
     unchanged = []
     for tensor in held.tensors:
@@ -62,8 +63,13 @@ def _saved_copy(wrapper: Any) -> str:
     return f"modules_to_save.{active[0]}." if active else "original_module."
 
 
+def _nest(layer: Any) -> list[Any]:
+    """Lists a layer and those within it. PEFT wraps a module once for each targeted parameter."""
+    return [layer, *_nest(layer.base_layer)] if hasattr(layer, "merged_adapters") else []
+
+
 def _is_unmerged(layer: Any) -> bool:
-    return layer is not None and not set(layer.active_adapters) <= set(layer.merged_adapters)
+    return any(not set(each.active_adapters) <= set(each.merged_adapters) for each in _nest(layer))
 
 
 def _place(name: str, stays: dict[str, str]) -> tuple[str, str] | None:
@@ -88,8 +94,9 @@ def _merged(layer: Any, tensors: Sequence[tuple[str, ModelTensor]]) -> Iterator[
             name = printable(tensor.names[0])
             raise ValueError(f"ddpwatch: this rank holds only a part of {name}. {_MERGE_FIRST}")
     copy = _with_own_tensors(layer)
-    copy.merge()
-    merged = dict(internals.named_tensors(copy.base_layer))
+    for each in _nest(copy):
+        each.merge()
+    merged = dict(internals.named_tensors(copy.get_base_layer()))
     for name, tensor in tensors:
         data = merged[name].detach()
         yield replace(tensor, data=data, shard=ShardSpec.all_of(data.shape))

@@ -1,5 +1,6 @@
 """Keeps the last good checkpoint from the trainer's rotation once a fault has begun."""
 
+import math
 import os
 import shutil
 import threading
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ddpwatch.checkpoints.last_good import candidates_in
-from ddpwatch.checkpoints.manifest import Manifest, read_record, with_record
+from ddpwatch.checkpoints.manifest import Manifest, delete_manifest, read_record, with_record
 from ddpwatch.checkpoints.saves import (
     KEPT_FOLDER,
     SaveRecord,
@@ -35,12 +36,14 @@ class _Good(NamedTuple):
 
     path: Path
     record: SaveRecord
+    saved_here: bool = False
+    """This run saved it. The steps of another run may be counted from another point."""
 
 
 class Keeper:
     """Knows this run's healthy checkpoints. Only rank 0 uses it, from any thread.
 
-    It links one checkpoint into KEPT_FOLDER, and deletes nothing but what it has put there.
+    It links the last into KEPT_FOLDER, and deletes nothing but what it has put there.
     """
 
     def __init__(self, diagnostics: Diagnostics) -> None:
@@ -49,47 +52,51 @@ class Keeper:
         self._diagnostics, self._lock = diagnostics, threading.Lock()
         self._good: list[_Good] = []
         """Oldest first."""
-        self._unfinished: _Good | None = None
-        """One that is being kept. It may have to be copied, or get more files from its save."""
+        self._keeping: list[_Good] = []
+        """Those of the last incident. They may yet be copied, or get more files from a save."""
 
-    def note(self, path: Path, record: SaveRecord | None) -> None:
+    def note(self, path: Path, record: SaveRecord | None, *, saved_here: bool = False) -> None:
         """Call after each save to `path`, and after a resume from it has been verified."""
         with self._lock:
             self._good = [each for each in self._good if each.path != path and each.path.exists()]
             del self._good[:-_REMEMBERED]
             if record and record.verdict is SaveVerdict.HEALTHY:
-                self._good.append(_Good(path, record))
+                self._good.append(_Good(path, record, saved_here))
 
     def keep(self, report: Report) -> str | None:
         """Call as an incident begins. It only links, which is quick. Returns a line to log."""
         with self._lock, self._diagnostics.guard(Stage.OUTPUT, _FAILED):
-            if report.checkpoint is not None:
-                self._good = _before_failed_resume(local_path(report.checkpoint))
             self._revoke(report)
+            resumed: list[_Good] = []
+            if report.checkpoint is not None:
+                self._good, resumed = _around_failed_resume(local_path(report.checkpoint))
             existing = [each for each in self._good if each.path.exists()]
             existing.sort(key=lambda each: each.record.with_optimizer)
-            self.last_good = None
-            return self._begin(existing[-1]) if existing else None
+            self.last_good, self._keeping = None, existing[-1:] + resumed
+            lines = [self._link(each) for each in self._keeping]
+            return lines[0] if lines else None
         return None
 
     def before_save(self, path: Path) -> None:
         """Makes the copies that are needed, since rotation comes with a save."""
         with self._lock, self._diagnostics.guard(Stage.OUTPUT, _FAILED):
-            good, self._unfinished = self._unfinished, None
-            if good and good.path.exists():
-                self._keep_files(good, _link_or_copy)
+            try:
+                for good in (each for each in self._keeping if each.path.exists()):
+                    self._keep_files(good, _link_or_copy)
+            finally:
+                self._keeping = []
             # A save writes into existing files, and so would write into their links too.
             kept = _kept_path(path)
             for name in list_files(path) if kept != path and kept.exists() else ():
                 if (kept / name).exists() and (kept / name).samefile(path / name):
                     _copy(path / name, kept / name)
 
-    def _begin(self, good: _Good) -> str:
-        self.last_good, kept = str(good.path), _kept_path(good.path)
+    def _link(self, good: _Good) -> str:
+        kept = _kept_path(good.path)
+        self.last_good, place = self.last_good or str(good.path), printable(str(kept), 1000)
         subject = f"the last good checkpoint, {printable(str(good.path), 1000)},"
-        if good.record.kept:
+        if good.path == kept:
             return f"{subject} is safe from rotation"
-        self._unfinished, place = good, printable(str(kept), 1000)
         try:
             self._keep_files(good, os.link)
         except FileExistsError:
@@ -103,8 +110,10 @@ class Keeper:
         return f"{subject} is kept from rotation as {place}. Delete that when you no longer need it"
 
     def _keep_files(self, good: _Good, place: _Place) -> None:
-        """Adds what the kept checkpoint lacks, and then deletes the one that was kept before."""
-        kept, record = _kept_path(good.path), replace(good.record, kept=True)
+        """Adds what the kept checkpoint lacks, and then deletes the older ones that were kept."""
+        if (kept := _kept_path(good.path)) == good.path:
+            return
+        record = replace(good.record, kept=True)
         if (earlier := _record_at(kept)) != record:
             if kept.exists() and not (earlier and earlier.kept):
                 raise FileExistsError(f"{kept} exists, and ddpwatch did not put it there")
@@ -114,32 +123,41 @@ class Keeper:
             if not (kept / name).exists():
                 (kept / name).parent.mkdir(parents=True, exist_ok=True)
                 place(good.path / name, kept / name)
-        for old in candidates_in(kept.parent):
-            if old.record and old.record.kept and old.path != kept:
+        oldest = min(each.record.time for each in self._keeping)
+        for old in candidates_in(kept.parent, depth=1):
+            if old.record and old.record.kept and old.time < oldest:
                 _delete(old.path)
-        self.last_good = str(kept)
+        if self.last_good == str(good.path):
+            self.last_good = str(kept)
         self._good = [_Good(kept, record) if each == good else each for each in self._good]
 
     def _revoke(self, report: Report) -> None:
         """A check of shards alone can pass, though the history later shows the fault before it."""
         first = shown_first_bad_step(report)
-        for each in [each for each in self._good if first and first <= each.record.step]:
+        for each in [e for e in self._good if e.saved_here and first and first <= e.record.step]:
             self._good.remove(each)
             if _record_at(each.path) == each.record:
                 faulty = replace(each.record, verdict=SaveVerdict.FAULTY, reason=summary(report))
                 _write_record(each.path, faulty, to=each.path)
 
 
-def _before_failed_resume(failed: Path) -> list[_Good]:
-    """Lists the older checkpoints beside it whose files look unchanged, oldest first."""
-    record, kept = _record_at(failed), _kept_path(failed).parent
-    return [
+def _around_failed_resume(failed: Path) -> tuple[list[_Good], list[_Good]]:
+    """Lists the checkpoints to fall back on, oldest first, and then this one if it may be sound.
+
+    Reading them would take too long, so it is not known whether the load or the files were wrong.
+    """
+    kept = _kept_path(failed).parent
+    found = [*candidates_in(kept, depth=1), *candidates_in(kept.parent, depth=1)]
+    sound = [
         _Good(each.path, each.record)
-        for each in reversed(candidates_in(kept.parent))
-        if each.record and not each.objection and each.path.parent in (kept, kept.parent)
-        if not (record and record.time <= each.time)
+        for each in sorted(found, key=lambda each: each.time)
+        if each.record and not each.objection
         if not any(file.damage(each.path) for file in each.record.files)
     ]
+    time = next((each.time for each in found if each.path == failed), math.inf)
+    others = [each for each in sound if each.record.time != time]
+    older = [each for each in others if each.record.time < time]
+    return older or others, [each for each in sound if each.path == failed]
 
 
 def _kept_path(path: Path) -> Path:
@@ -178,4 +196,4 @@ def _delete(kept: Path) -> None:
     if kept.is_dir():
         shutil.rmtree(kept)
     kept.unlink(missing_ok=True)
-    manifest_paths(kept)[1].unlink(missing_ok=True)
+    delete_manifest(manifest_paths(kept)[1])

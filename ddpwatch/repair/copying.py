@@ -23,7 +23,7 @@ from ddpwatch.layout.adapter import Unit
 from ddpwatch.repair.nested_values import Values, broadcast_values, is_copyable
 from ddpwatch.sampling.inputs import NOT_HYPERPARAMETERS
 from ddpwatch.sampling.selection import ComparedTensors, GroupTensors
-from ddpwatch.transport.collectives import GroupBroadcast, device_for, open_transport
+from ddpwatch.transport.collectives import CollectiveTransport, GroupBroadcast, device_for
 from ddpwatch.transport.together import Gathered, RankFailedError, together
 from ddpwatch.verdict.results import RankLocal
 
@@ -55,6 +55,7 @@ class _Plan:
 def copy_from(
     source: int,
     world: World,
+    transport: CollectiveTransport,
     model: object,
     prepare: Callable[[], TrainingState],
     rank_local: Callable[[], RankLocal],
@@ -66,7 +67,6 @@ def copy_from(
     RuntimeError that names it.
     """
     devices = devices_of(model)
-    transport = open_transport(world, None, devices)
     repair: _Repair
 
     def propose() -> bytes:

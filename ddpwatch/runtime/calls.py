@@ -6,6 +6,8 @@ import os
 import weakref
 from collections.abc import Callable
 
+import torch.distributed as dist
+
 from ddpwatch import fingerprints, repair
 from ddpwatch.compat.world import devices_of
 from ddpwatch.core import codec
@@ -18,7 +20,7 @@ from ddpwatch.runtime.blocking import BlockingCheck
 from ddpwatch.runtime.stepper import Stepper
 from ddpwatch.sampling.records import CheckRecords, RecordBuilder
 from ddpwatch.sampling.sampler import Sampler
-from ddpwatch.transport.collectives import CollectiveTransport, open_transport
+from ddpwatch.transport.collectives import CollectiveTransport, open_transport, own_group
 from ddpwatch.transport.roll_call import roll_call
 from ddpwatch.transport.together import failing, together
 from ddpwatch.verdict.analyzer import Analyzer
@@ -34,6 +36,7 @@ class MonitorCalls:
         self.context, self.analyzer, self.reporter = context, analyzer, stepper.reporter
         self._stepper, self._worker, self._pid = weakref.ref(stepper), worker, os.getpid()
         self._builder = RecordBuilder(context.world, context.options.every, worker.masks)
+        self._on_own_group = False
         stepper.repair = self.enforce
 
     @property
@@ -59,8 +62,16 @@ class MonitorCalls:
         self.sampler()
         return roll_call(call, self.context.world, None, self.context.options.timeout)
 
+    def leave_default_group(self) -> None:
+        """From now on, the calls stay clear of a save that goes on in the background."""
+        self._on_own_group = self.context.world.size > 1
+
+    def group(self) -> "dist.ProcessGroup | None":
+        return own_group() if self._on_own_group else None
+
     def transport(self) -> CollectiveTransport:
-        return open_transport(self.context.world, None, devices_of(self.sampler().tracker.model))
+        devices = devices_of(self.sampler().tracker.model)
+        return open_transport(self.context.world, self.group(), devices)
 
     def stops_for(self, report: Report) -> bool:
         return self.context.options.raises and report.fault is not None
@@ -145,9 +156,8 @@ class MonitorCalls:
             return call(self.analyzer.rank_local)
 
         with sampler.counter.collectives_counter.paused():
-            layout = repair.copy_from(
-                source, self.context.world, tracker.model, prepare, rank_local
-            )
+            world, model = self.context.world, tracker.model
+            layout = repair.copy_from(source, world, self.transport(), model, prepare, rank_local)
         for probe in sampler.probes:
             probe.on_repair()
         report = self.check().report

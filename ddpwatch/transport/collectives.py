@@ -1,7 +1,8 @@
 """Gathers and broadcasts among the ranks of a group, over the group itself or over the store."""
 
 import os
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, MutableMapping
 from typing import Protocol
 
 import torch
@@ -16,6 +17,7 @@ from ddpwatch.transport.store import StoreClient, agree_on_prefix
 
 _CPU = torch.device("cpu")
 _CHUNK = 64 << 20
+_own_groups: MutableMapping[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 
 
 class CollectiveTransport(Protocol):
@@ -53,6 +55,19 @@ def open_transport(
     if store.broadcast(bytes([usable]), store.root)[0] and device is not None:
         return _OverGroup(world, group, device)
     return store
+
+
+def own_group() -> dist.ProcessGroup | None:
+    """A collective. Returns a gloo group of all ranks, unless the job's default group lacks gloo.
+
+    An asynchronous save makes gloo collectives on the default group from another thread. Ranks
+    could make ours and those in different orders.
+    """
+    if "cpu" not in _backends(default := internals.default_group()):
+        return None
+    if default not in _own_groups:
+        _own_groups[default] = dist.new_group(backend="gloo")
+    return _own_groups[default]
 
 
 def device_for(group: dist.ProcessGroup, devices: Iterable[torch.device]) -> torch.device | None:

@@ -12,7 +12,7 @@ from ddpwatch.compat import internals
 from ddpwatch.core.context import World
 from ddpwatch.core.log import log
 from ddpwatch.core.ranks import format_ranks
-from ddpwatch.transport.collectives import open_transport
+from ddpwatch.transport.collectives import CollectiveTransport
 from ddpwatch.transport.store import StoreClient, StoreConnector, StoreUnreachable
 
 _POLLS, _ASKING_POLL = 10, 7
@@ -101,13 +101,14 @@ class SaveBarrier:
     paired with another rank's all-reduce, so this uses the store.
     """
 
-    def __init__(self, world: World, timeout: float | None = None) -> None:
+    def __init__(self, transport: CollectiveTransport, timeout: float | None = None) -> None:
         """A collective. The default `timeout` is that of the job's own store."""
         # Keys outlive a restart of the job, so the ranks agree on a fresh prefix.
-        token = open_transport(world, None, ()).broadcast(secrets.token_hex(8).encode(), 0)
+        token = transport.broadcast(secrets.token_hex(8).encode(), 0)
         self._prefix = f"dw/save/{token.decode()}"
-        self._world, self._timeout = world, timeout
+        self._rank, self._size, self._timeout = transport.rank, len(transport.ranks), timeout
         self._step, self._number = -1, 0
+        self._used: list[str] = []
 
     def all_arrive(self, step: int, *, failed: bool = False) -> bool:
         """Waits one timeout at most. Every rank that asks gets the same answer, however late.
@@ -115,24 +116,23 @@ class SaveBarrier:
         A rank that has `failed` does not count and does not wait, and then nor do the others.
         """
         self._step, self._number = step, self._number + 1 if step == self._step else 0
-        if self._world.size == 1:
+        if self._size == 1:
             return not failed
-        store, (count, answer) = internals.default_store(), self._keys()
-        last = not failed and store.add(count, 1) == self._world.size
+        store, key = internals.default_store(), f"{self._prefix}/{step}/{self._number}"
+        count, answer = f"{key}/count", f"{key}/answer"
+        last = not failed and store.add(count, 1) == self._size
         timeout, start = self._timeout or internals.timeout_of(store), time.monotonic()
         # The job's client serves one call at a time, so this polls instead of waiting on it.
         while not (last or failed or store.check([answer])):
             if (waited := time.monotonic() - start) >= timeout:
                 break
             time.sleep(max(_FIRST_PAUSE, waited * _PAUSE_SHARE))
-        return store.compare_set(answer, "", (_ALL if last else _SOME).decode()) == _ALL
+        everyone = store.compare_set(answer, "", (_ALL if last else _SOME).decode()) == _ALL
+        if everyone and self._rank == 0:  # Otherwise a rank may yet come and ask.
+            self._used += count, answer
+        return everyone
 
     def clean_up(self) -> None:
         """Deletes the keys. Call it after a collective, which shows that all have read them."""
-        if self._world.rank == 0 and self._world.size > 1:
-            for key in self._keys():
-                internals.default_store().delete_key(key)
-
-    def _keys(self) -> tuple[str, str]:
-        key = f"{self._prefix}/{self._step}/{self._number}"
-        return f"{key}/count", f"{key}/answer"
+        while self._used:
+            internals.default_store().delete_key(self._used.pop())

@@ -215,7 +215,9 @@ def test_weights_alone_are_good_unless_a_checkpoint_has_the_optimizer(job, last_
     job.save("out/b.pt")
     job.save("out/c.pt", weights, optimizer=False)
     found, reason = last_good()
-    assert found == "out/b.pt" and "out/c.pt: it was saved without the optimizer's state" in reason
+    assert found == "out/b.pt" and "out/c.pt: it does not hold the optimizer's state" in reason
+    job.save("out/d.pt", weights)
+    assert last_good()[0] == "out/b.pt"
 
 
 def test_the_order_is_that_of_the_saves_and_survives_a_copy(job, last_good):
@@ -299,6 +301,61 @@ def test_nan_in_one_process_is_not_saved_under_raise(start):
     assert caught.value.report.last_good_checkpoint.endswith("out/ddpwatch-last-good/a.pt")
 
 
+@pytest.mark.parametrize(("value", "good"), [(float("nan"), ""), (-float("inf"), "a.pt")])
+def test_at_the_first_save_only_inf_passes_for_a_mask(start, last_good, value, good):
+    model = training.network()
+    monitor = ddpwatch.attach(model, port=None)
+    model[0].bias.data[0] = value
+    with monitor.checkpoint("a.pt"):
+        torch.save(model.state_dict(), "a.pt")
+    monitor.detach()
+    assert last_good(".")[0] == good
+
+
+def test_a_users_own_file_is_not_taken_for_a_manifest(job):
+    (own := Path("a.manifest.json")).write_text('{"mine": 1}')
+    shutil.rmtree(job.save("a", two_files))
+    job.save("b", two_files)
+    assert own.exists()
+
+
+def test_a_manifest_that_a_killed_save_left_fails_no_resume(job):
+    def killed_after_writing(job, path):
+        one_file(job, path)
+        shutil.copy("last.pt.manifest.json", "left")
+
+    job.save("last.pt")
+    job.save("last.pt", killed_after_writing)
+    os.replace("left", "last.pt.manifest.json")
+    report = job.monitor.verify_resume("last.pt")
+    assert (report.status, report.fault) == ("inconclusive", None)
+
+
+def test_nor_does_a_load_that_rounds_float64(job):
+    job.model.double()
+    for parameter in job.model.parameters():
+        parameter.data *= 1 + 1e-9
+    with job.monitor.checkpoint("a.pt", optimizer=False):
+        torch.save(job.model.state_dict(), "a.pt")
+    job.model.float().double()
+    assert "rounded" in job.monitor.verify_resume("a.pt").warnings[0]
+
+
+@pytest.mark.parametrize("resumed", ["out/b.pt", "out/ddpwatch-last-good/b.pt"])
+def test_a_load_that_went_wrong_costs_no_checkpoint(start, last_good, resumed):
+    job = start()
+    job.save("out/a.pt")
+    job.save("out/b.pt")
+    if "last-good" in resumed:
+        job.weight.data.fill_(float("nan"))
+        job.save("out/b.pt")
+    report = start().monitor.verify_resume(resumed)
+    assert report.fault == "failed_resume" and report.last_good_checkpoint.endswith("good/a.pt")
+    for path in Path("out").glob("*.pt"):
+        path.unlink()
+    assert last_good()[0] == "out/ddpwatch-last-good/b.pt"
+
+
 def no_links(*_):
     raise PermissionError(1, "Operation not permitted")
 
@@ -374,6 +431,12 @@ def test_a_bad_path_is_refused_and_a_remote_one_is_saved_without_a_manifest(job)
     with job.monitor.checkpoint("s3://bucket/step-1"):
         pass
     assert not os.listdir() and not job.monitor.metrics()["ddpwatch/errors_total/output"]
+
+
+def test_a_detached_monitor_does_not_cost_the_save(job, caplog):
+    job.monitor.detach()
+    job.save("out/a.pt")
+    assert os.listdir("out") == ["a.pt"] and "this monitor was detached" in caplog.text
 
 
 def test_a_disabled_monitor_only_lets_the_block_save(start, monkeypatch):

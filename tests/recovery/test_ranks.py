@@ -18,8 +18,10 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 import ddpwatch
 from ddpwatch import DivergenceError
 from ddpwatch.checkpoints import saves
+from ddpwatch.outputs.listing import listing
 from tests import training
 from tests.fsdp import jobs
+from tests.recovery import recipe
 from tests.training import flip, train, wrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -167,6 +169,22 @@ def stages_with_the_same_names(rank, watch):
     os.makedirs("out/a", exist_ok=True)
     with monitor.checkpoint("out/a"):
         torch.save(model.state_dict(), f"out/a/{rank}.pt")
+    assert monitor.verify_resume("out/a").status == "inconclusive"
+    return last_good()
+
+
+@job
+def in_the_background(rank, watch):
+    """The save's own collectives, on the default group, run while the manifest is made."""
+    model = jobs.fsdp2()
+    monitor = watch(model, optimizer := training.adam(model))
+    for step in range(5):
+        train(model, optimizer, [step])
+        names = {"monitor": monitor, "dcp": dcp, "path": "out/a", "step": step}
+        exec(
+            recipe.ASYNCHRONOUS, names := names | {"state_at": lambda _: state_of(model, optimizer)}
+        )
+        names["future"].result()
     return last_good()
 
 
@@ -212,6 +230,7 @@ def test_a_fault_reaches_each_output_once_and_its_last_good_checkpoint_is_kept(f
     assert file["suspect_devices"] == [device]
     advice = f"restart from a checkpoint of step 102 or earlier: {file['last_good_checkpoint']}"
     assert found.text.count(advice) == 2  # In the message, and in the closing line.
+    assert f"next {advice[:40]}" in " ".join(listing(ddpwatch.Report.from_dict(file)).split())
     assert found.text.count("is kept from rotation") == 1
     assert found.metrics["ddpwatch/incidents_total"] == (fault == "divergence")
     assert verified.status == "diverged" and verified.saved_during
@@ -380,6 +399,27 @@ def test_a_job_that_trains_on_after_a_failed_resume_is_never_healthy():
     assert (check.status, check.healthy, check.safe_step) == ("in_sync", False, None)
     assert (found.metrics["ddpwatch/failed_resume"], found.metrics["ddpwatch/diverged"]) == (1, 0)
     assert found.log[-1].startswith("ddpwatch: the resume FAILED") and kept in found.log[-1]
+
+
+@job
+def fault_after_a_resume(rank, watch):
+    """Without `start_step`, the fault's step is lower than that of the checkpoint."""
+    model, optimizer = wrapped()
+    first = watch(model, optimizer)
+    train(model, optimizer, 6)
+    save_from_rank_0(first, model, optimizer, "out/6.pt")
+    first.detach()
+    (monitor := watch(model, optimizer)).verify_resume("out/6.pt")
+    train(model, optimizer, 2)
+    optimizer.param_groups[0]["lr"] += rank
+    train(model, optimizer, 2)
+    monitor.flush()
+    return last_good(), monitor.first_divergence.last_good_checkpoint
+
+
+def test_the_checkpoint_that_a_job_resumed_from_is_its_first_good_one():
+    found, named = outcome("fault_after_a_resume").value
+    assert found == "out/6.pt" and named.endswith("out/ddpwatch-last-good/6.pt")
 
 
 def repairing(plant, build, rank, watch):

@@ -133,6 +133,15 @@ def test_an_engine_verifies_only_with_the_merged_weights(peft, kind, dtype):
     assert set(wrong_ranks(stale)) == changed != set()
 
 
+def test_so_are_adapters_on_several_parameters_of_one_module(peft):
+    model = torch.nn.ModuleDict({"experts": torch.nn.Module()})
+    for name in ("up", "down"):
+        setattr(model.experts, name, torch.nn.Parameter(torch.randn(2, 6, 4)))
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.up", "experts.down"])
+    message = send(model := perturbed(peft.get_peft_model(model, config)))
+    assert_holds(ddpwatch.verify(model.merge_and_unload().bfloat16(), message))
+
+
 def sharded_lora(rank):
     import peft
 

@@ -15,6 +15,7 @@ from ddpwatch import fingerprints
 from ddpwatch.compat import internals
 from ddpwatch.compat.world import current_world
 from ddpwatch.trainers import TrainerSession
+from ddpwatch.transport.collectives import open_transport
 from ddpwatch.transport.roll_call import SaveBarrier
 from tests import network, training
 from tests.network import until
@@ -189,7 +190,7 @@ def two_barriers_and_a_late_rank(rank):
     if rank == 2:
         network.until(Path("rank-1").exists, "rank 1 to be making its barriers")
     Path(f"rank-{rank}").touch()
-    barriers = [SaveBarrier(current_world(), timeout=5) for _ in range(2)]
+    barriers = [SaveBarrier(open_transport(current_world(), None, ()), timeout=5) for _ in range(2)]
     answers = [barrier.all_arrive(0) for barrier in barriers]
     dist.barrier()  # Rank 0 hosts the store.
     return answers
