@@ -18,6 +18,7 @@ from ddpwatch.core.environment import DISABLED_NOTICE, announce_disabled
 from ddpwatch.core.options import UNSET, misspelt_variables
 from ddpwatch.core.report import DivergenceError, Report, Status
 from ddpwatch.exchange.thread import ExchangeThread
+from ddpwatch.guard import SaveGuard
 from ddpwatch.layout import Declared, LayoutTracker
 from ddpwatch.outputs.job_log import attach_line
 from ddpwatch.outputs.metrics import flat
@@ -33,7 +34,6 @@ from ddpwatch.runtime.optimizers import WatchedOptimizers
 from ddpwatch.runtime.outstanding import OutstandingChecks
 from ddpwatch.runtime.stepper import Stepper
 from ddpwatch.sampling.sampler import Sampler
-from ddpwatch.save_guard import SaveGuard
 from ddpwatch.verdict.analyzer import Analyzer
 from ddpwatch.verdict.results import GroupState
 

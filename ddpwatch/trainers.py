@@ -15,13 +15,13 @@ from ddpwatch.core import environment
 from ddpwatch.core.context import Diagnostics, Stage, World
 from ddpwatch.core.options import Options, resolve
 from ddpwatch.core.text import listed
+from ddpwatch.guard import SaveGuard
 from ddpwatch.layout import checked_group, declarations
 from ddpwatch.layout.overrides import OF_ANOTHER_OPTIMIZER, Exclusions
 from ddpwatch.layout.tensors import names_of, tensor_refs
 from ddpwatch.monitor import DisabledMonitor, Monitor, attach
 from ddpwatch.runtime import hooks
 from ddpwatch.runtime.attach_spec import AttachSpec
-from ddpwatch.save_guard import SaveGuard
 from ddpwatch.transport.collectives import open_transport
 from ddpwatch.transport.roll_call import SaveBarrier
 

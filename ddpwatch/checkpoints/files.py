@@ -16,6 +16,7 @@ from typing import Any
 from ddpwatch.checkpoints.errors import Unusable
 
 _MAX_JSON_BYTES = 200_000_000
+_BLOCK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Region:
     """The size and modification time of the file when it was opened."""
     start: int
     size: int
+    crc32: int = 0
+    """The checksum that an archive gives for exactly this range, or 0."""
 
     @classmethod
     def of_file(cls, path: Path) -> "Region":
@@ -44,7 +47,7 @@ class Region:
             raise Unusable("damaged: it gives a negative offset or length")
         if start + size > self.size:
             raise Unusable(f"truncated: {start + size:,} bytes are needed, {self.size:,} are there")
-        return replace(self, start=self.start + start, size=size)
+        return replace(self, start=self.start + start, size=size, crc32=0)
 
     def read(self, start: int, size: int) -> bytearray:
         position = self.part(start, size).start
@@ -54,6 +57,12 @@ class Region:
             if file.readinto(data) != size or _version(os.fstat(file.fileno())) != self.version:
                 raise Unusable("the file changed while it was read; is it still being written?")
         return data
+
+    def fails_checksum(self) -> bool:
+        crc32 = 0
+        for start in range(0, self.size if self.crc32 else 0, _BLOCK_BYTES):
+            crc32 = zlib.crc32(self.read(start, min(_BLOCK_BYTES, self.size - start)), crc32)
+        return crc32 != self.crc32
 
     def stream(self) -> io.BufferedReader:
         return io.BufferedReader(_RegionFile(self))

@@ -14,12 +14,13 @@ from pathlib import Path
 import torch
 
 from ddpwatch.checkpoints.errors import CheckpointError, Unusable, prefix_errors
+from ddpwatch.checkpoints.files import Region
 from ddpwatch.checkpoints.formats import read_all_files
 from ddpwatch.checkpoints.manifest import Fingerprinted, Manifest, tensors_of
 from ddpwatch.checkpoints.progress import ProgressBar
 from ddpwatch.checkpoints.saves import SaveRecord, list_files
 from ddpwatch.checkpoints.selection import select_model
-from ddpwatch.checkpoints.stored import KeyedTensor, Spec, StoredTensor
+from ddpwatch.checkpoints.stored import KeyedTensor, Spec, StoredTensor, Strided
 from ddpwatch.core.fingerprint import Fingerprint, folded_parity
 from ddpwatch.core.text import MASTER_ENTRY, is_state, listed, owner_of, state_name
 
@@ -78,6 +79,16 @@ class _Search:
         absent, spare = self._not_converted(missing, spare)
         if damaged := _with_other_values(absent, spare, _last_name):
             raise _damaged(damaged)
+        if unlisted := self._failing_checksums():
+            raise Unusable(f"damaged: the file's own checksum fails for {listed(unlisted)}")
+        if cast := [
+            e.name
+            for e in spare
+            if e.name in absent
+            and e.name in self._trained
+            and absent[e.name].spec.shape == e.spec.shape
+        ]:
+            raise Unusable(f"it has {listed(cast)} in another dtype, so it cannot be verified")
         if not self._saved or 0 < len(absent) == len(wanted):
             raise Unusable("it holds none of the manifest's tensors; the save did not finish")
         if lost := [name for name in absent if self._is_needed(name, absent, finished=finished)]:
@@ -120,15 +131,37 @@ class _Search:
         return missing, [each for each in spare if each.name not in self._ignored]
 
     def _damaged_copies(self, spare: Sequence[_Saved]) -> list[str]:
-        """Finds damage in a second copy of the model. A moving average differs nearly all over."""
+        """Finds damage that an equal tensor elsewhere hides, as in a second copy of the model.
+
+        A file holds the model if most trained weights match, which those of an average do not.
+        """
         equal: dict[Path, dict[str, bool]] = defaultdict(dict)
         unknown = set(spare)
         for each in self._saved:
-            twin = self._listed.get(each.name)
-            if each.in_model and twin and each.name in self._trained and twin.spec == each.spec:
+            if each.in_model and (twin := self._listed.get(each.name)) and twin.spec == each.spec:
                 equal[each.file][each.name] = each not in unknown
-        copies = (names for names in equal.values() if 2 * sum(names.values()) > len(names))
-        return [name for names in copies for name, same in names.items() if not same]
+        # Ranks that each save the model may have their own buffers.
+        somewhere = {name for names in equal.values() for name, same in names.items() if same}
+        damaged = []
+        for names in equal.values():
+            telling = [names[name] for name in names.keys() & self._trained] or [*names.values()]
+            if 2 * sum(telling) > len(telling):
+                wrong = (name for name, same in names.items() if not same)
+                damaged += [
+                    name for name in wrong if name in self._trained or name not in somewhere
+                ]
+        return damaged
+
+    def _failing_checksums(self) -> list[str]:
+        """Tests what the manifest does not list, such as an EMA copy, where torch.save wrote it."""
+        known = {tensor.fingerprint for tensor in self._listed.values()}
+        regions = {
+            each.tensor.blob: each.name
+            for each in self._saved
+            if self._read.get(each.tensor.identity) not in known
+            if isinstance(each.tensor, Strided) and isinstance(each.tensor.blob, Region)
+        }
+        return [name for region, name in regions.items() if region.fails_checksum()]
 
     def _not_converted(
         self, missing: dict[str, Fingerprinted], spare: list[_Saved]

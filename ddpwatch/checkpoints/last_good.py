@@ -13,10 +13,10 @@ from ddpwatch.checkpoints.intact import require_intact
 from ddpwatch.checkpoints.manifest import Manifest, read_record
 from ddpwatch.checkpoints.progress import ProgressBar
 from ddpwatch.checkpoints.saves import (
-    KEPT_FOLDER,
     SaveRecord,
     SaveVerdict,
     find_manifest,
+    kept_folders,
     list_files,
 )
 from ddpwatch.core.log import log
@@ -93,14 +93,19 @@ def candidates_in(folder: str | os.PathLike[str], depth: int = _DEPTH) -> list[C
     with prefix_errors(label):
         root = Path(os.path.expanduser(label))
         found = list(_walk(root, depth, top=True)) if root.exists() else []
-    return sorted(found, key=lambda each: (-each.time, KEPT_FOLDER in each.path.parts, each.path))
+        # Whoever has emptied the folder wants to start again.
+        if root.is_dir() and any(root.iterdir()):
+            found += _walk(kept_folders(root)[1], 1, top=True)
+    return sorted(
+        found, key=lambda each: (-each.time, bool(each.record and each.record.kept), each.path)
+    )
 
 
 def _walk(path: Path, depth: int, *, top: bool = False) -> Iterator[Candidate]:
     if manifest := find_manifest(path):
         yield _candidate(path, manifest)
     elif path.is_file():
-        if path.suffix in (*SUFFIXES, ".distcp"):
+        if path.suffix in (*SUFFIXES, ".distcp") and path.name != "training_args.bin":
             yield Candidate(path, path.stat().st_mtime, objection=_NO_MANIFEST)
     elif depth and path.is_dir() and (top or os.access(path, os.R_OK)):
         # A link such as `latest` is skipped, unless it is the only way to its checkpoint.

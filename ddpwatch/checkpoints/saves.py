@@ -5,12 +5,13 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ddpwatch.core.text import StrEnum, printable
 
 MANIFEST_NAME, MANIFEST_SUFFIX = "ddpwatch-manifest.json", ".manifest.json"
 KEPT_FOLDER = "ddpwatch-last-good"
-"""The folder, beside the checkpoints, in which the last good one is kept from rotation."""
+"""It ends the name of the folder in which the last good checkpoint is kept from rotation."""
 
 _END_BYTES = 1 << 19
 _MAX_CHECKSUMS = 256
@@ -76,9 +77,24 @@ def local_path(checkpoint: str | Path) -> Path:
     return path.resolve() if path.is_symlink() else path
 
 
-def manifest_paths(checkpoint: Path) -> tuple[Path, Path]:
-    """Returns the places for its manifest: inside it, and beside it or what it links to."""
-    return checkpoint / MANIFEST_NAME, Path(f"{local_path(checkpoint)}{MANIFEST_SUFFIX}")
+class ManifestPaths(NamedTuple):
+    """The places where a checkpoint's manifest may be."""
+
+    inside: Path
+    hidden: Path
+    """It is beside a file. A loop that rotates with a pattern such as `step-*` does not see it."""
+    beside: Path
+
+
+def manifest_paths(checkpoint: Path) -> ManifestPaths:
+    real = local_path(checkpoint)
+    hidden = real.parent / f".{real.name}{MANIFEST_SUFFIX}"
+    return ManifestPaths(checkpoint / MANIFEST_NAME, hidden, Path(f"{real}{MANIFEST_SUFFIX}"))
+
+
+def kept_folders(folder: Path) -> tuple[Path, Path]:
+    """Returns where a folder's last good checkpoint may be kept: within it, and beside it."""
+    return folder / KEPT_FOLDER, Path(f"{os.path.realpath(folder)}.{KEPT_FOLDER}")
 
 
 def find_manifest(checkpoint: Path) -> Path | None:

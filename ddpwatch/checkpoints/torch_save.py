@@ -145,7 +145,8 @@ def _blob(file: Region, info: zipfile.ZipInfo) -> Blob:
     data = file.part(start, info.compress_size)
     if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise Unusable("encrypted, or compressed in a way that torch does not read")
-    return data if info.compress_type == zipfile.ZIP_STORED else Deflated(data, info.file_size)
+    stored = info.compress_type == zipfile.ZIP_STORED
+    return replace(data, crc32=info.CRC) if stored else Deflated(data, info.file_size)
 
 
 def _contents(file: Region, info: zipfile.ZipInfo) -> bytearray:

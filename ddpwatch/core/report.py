@@ -379,8 +379,11 @@ def restart_advice(report: Report) -> str:
     """Only a whole check proves a step good, so the samples' first bad step has no part in it."""
     safe, path = shown_safe_step(report), printable(report.last_good_checkpoint or "", 1000)
     if report.failed_resume:
-        advice = "restart from the checkpoint that `ddpwatch last-good` finds"
-        return advice + f", probably {path}" * bool(path)
+        likely = f" (probably {path})" * bool(path)
+        return (
+            "if `ddpwatch last-good` passes over the checkpoint that was loaded, restart from the "
+            f"one that it finds{likely}. If not, fix the load"
+        )
     if safe is None and path:
         return f"restart from {path}"
     if safe is None:

@@ -27,6 +27,11 @@ def as_merged(model: object, held: WithState) -> Iterator[Sequence[ModelTensor]]
     copied = _modules(model, "peft.utils.other", "ModulesToSaveWrapper")
     if not tuned:
         raise ValueError("ddpwatch: merged=True needs a model with PEFT layers, such as LoRA's")
+    if _modules(model, "peft.utils.other", "TrainableTokensWrapper"):
+        raise ValueError(
+            "ddpwatch: merged=True does not support trainable_token_indices. Make the manifest of "
+            "the tensors that you send"
+        )
     # In each of PEFT's layers, one module stays. It takes the layer's place.
     stays = {path: _BASE * len(_nest(each)) for path, each in tuned.items()}
     stays |= {path: _saved_copy(each) for path, each in copied.items()}

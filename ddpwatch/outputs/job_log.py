@@ -92,7 +92,7 @@ class JobLog:
         alone = report.status is Status.NOTHING_TO_COMPARE and not saw_no_gather(report)
         if alone and report.step and not report.warning_codes:
             self._diagnostics.once("alone", NO_REPLICAS)
-        if report.non_finite and not report.fault:  # They were so at attach.
+        if report.non_finite and not (report.fault or self._logged):  # They were so at attach.
             text = f"{describe_non_finite(report)}; {restart_advice(report)}"
             self._diagnostics.once("non-finite", text)
         elif shows_finite_weights(report):

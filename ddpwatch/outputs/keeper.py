@@ -16,6 +16,7 @@ from ddpwatch.checkpoints.saves import (
     SaveRecord,
     SaveVerdict,
     find_manifest,
+    kept_folders,
     list_files,
     local_path,
     manifest_paths,
@@ -43,12 +44,15 @@ class _Good(NamedTuple):
 class Keeper:
     """Knows this run's healthy checkpoints. Only rank 0 uses it, from any thread.
 
-    It links the last into KEPT_FOLDER, and deletes nothing but what it has put there.
+    It links the last into a folder of its own, and deletes nothing but what it has put there.
     """
 
     def __init__(self, diagnostics: Diagnostics) -> None:
         self.last_good: str | None = None
         """The checkpoint to restart from, as of the last fault."""
+        self.saved_step: int | None = None
+        """The step of `last_good`, if this run saved it."""
+        self.under_trainer = False
         self._diagnostics, self._lock = diagnostics, threading.Lock()
         self._good: list[_Good] = []
         """Oldest first."""
@@ -63,16 +67,18 @@ class Keeper:
             if record and record.verdict is SaveVerdict.HEALTHY:
                 self._good.append(_Good(path, record, saved_here))
 
-    def keep(self, report: Report) -> str | None:
+    def keep(self, report: Report | None) -> str | None:
         """Call as an incident begins. It only links, which is quick. Returns a line to log."""
         with self._lock, self._diagnostics.guard(Stage.OUTPUT, _FAILED):
-            self._revoke(report)
             resumed: list[_Good] = []
-            if report.checkpoint is not None:
+            if report:
+                self._revoke(report)
+            if report and report.checkpoint is not None:
                 self._good, resumed = _around_failed_resume(local_path(report.checkpoint))
             existing = [each for each in self._good if each.path.exists()]
             existing.sort(key=lambda each: each.record.with_optimizer)
             self.last_good, self._keeping = None, existing[-1:] + resumed
+            self.saved_step = next((e.record.step for e in existing[-1:] if e.saved_here), None)
             lines = [self._link(each) for each in self._keeping]
             return lines[0] if lines else None
         return None
@@ -86,13 +92,25 @@ class Keeper:
             finally:
                 self._keeping = []
             # A save writes into existing files, and so would write into their links too.
-            kept = _kept_path(path)
-            for name in list_files(path) if kept != path and kept.exists() else ():
-                if (kept / name).exists() and (kept / name).samefile(path / name):
-                    _copy(path / name, kept / name)
+            for kept in (folder / path.name for folder in kept_folders(path.parent)):
+                for name in list_files(path) if kept.exists() else ():
+                    if (kept / name).exists() and (kept / name).samefile(path / name):
+                        _copy(path / name, kept / name)
+
+    def _kept_path(self, path: Path) -> Path:
+        """A script's own rotation may take every entry of its folder for a checkpoint.
+
+        So the kept one goes beside that folder, unless it is a mount or holds the job's own files.
+        """
+        if (folder := path.parent).name.endswith(KEPT_FOLDER):
+            return path
+        within, beside = kept_folders(folder)
+        shared = Path.cwd().is_relative_to(real := folder.resolve()) or self.under_trainer
+        usable = not (shared or os.path.ismount(real)) and os.access(beside.parent, os.W_OK)
+        return (beside if usable else within) / path.name
 
     def _link(self, good: _Good) -> str:
-        kept = _kept_path(good.path)
+        kept = self._kept_path(good.path)
         self.last_good, place = self.last_good or str(good.path), printable(str(kept), 1000)
         subject = f"the last good checkpoint, {printable(str(good.path), 1000)},"
         if good.path == kept:
@@ -111,7 +129,7 @@ class Keeper:
 
     def _keep_files(self, good: _Good, place: _Place) -> None:
         """Adds what the kept checkpoint lacks, and then deletes the older ones that were kept."""
-        if (kept := _kept_path(good.path)) == good.path:
+        if (kept := self._kept_path(good.path)) == good.path:
             return
         record = replace(good.record, kept=True)
         if (earlier := _record_at(kept)) != record:
@@ -146,8 +164,8 @@ def _around_failed_resume(failed: Path) -> tuple[list[_Good], list[_Good]]:
 
     Reading them would take too long, so it is not known whether the load or the files were wrong.
     """
-    kept = _kept_path(failed).parent
-    found = [*candidates_in(kept, depth=1), *candidates_in(kept.parent, depth=1)]
+    home = Path(str(failed.parent).removesuffix(KEPT_FOLDER).removesuffix("."))
+    found = [*candidates_in(home, depth=1), *candidates_in(kept_folders(home)[0], depth=1)]
     sound = [
         _Good(each.path, each.record)
         for each in sorted(found, key=lambda each: each.time)
@@ -158,10 +176,6 @@ def _around_failed_resume(failed: Path) -> tuple[list[_Good], list[_Good]]:
     others = [each for each in sound if each.record.time != time]
     older = [each for each in others if each.record.time < time]
     return older or others, [each for each in sound if each.path == failed]
-
-
-def _kept_path(path: Path) -> Path:
-    return path if path.parent.name == KEPT_FOLDER else path.parent / KEPT_FOLDER / path.name
 
 
 def _record_at(checkpoint: Path) -> SaveRecord | None:
@@ -196,4 +210,5 @@ def _delete(kept: Path) -> None:
     if kept.is_dir():
         shutil.rmtree(kept)
     kept.unlink(missing_ok=True)
-    delete_manifest(manifest_paths(kept)[1])
+    for manifest in manifest_paths(kept):
+        delete_manifest(manifest)

@@ -146,6 +146,9 @@ class Reporter:
         kept = self.keeper.keep(report) if verdict.new_incident else None
         if fault_in_force(report):
             report = replace(report, last_good_checkpoint=self.keeper.last_good)
+            # With several optimizers, a trainer's count at a save is ahead of that in the step.
+            if (safe := report.safe_global_step) is not None:
+                report = replace(report, safe_global_step=max(safe, self.keeper.saved_step or 0))
         if verdict.new_incident:
             self._alert, self._incident_path = None, self._write(report)
         if report.fault:

@@ -1,10 +1,11 @@
-"""A monitor's collective calls: a blocking check, a repair, and a fault found outside a check."""
+"""A monitor's collective calls: a blocking check, a repair, and the report on a resume."""
 
 import contextlib
 import dataclasses
 import os
 import weakref
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch.distributed as dist
 
@@ -25,6 +26,8 @@ from ddpwatch.transport.roll_call import roll_call
 from ddpwatch.transport.together import failing, together
 from ddpwatch.verdict.analyzer import Analyzer
 from ddpwatch.verdict.results import RankLocal, Verdict
+
+T = TypeVar("T")
 
 
 class MonitorCalls:
@@ -76,6 +79,18 @@ class MonitorCalls:
     def stops_for(self, report: Report) -> bool:
         return self.context.options.raises and report.fault is not None
 
+    def after_earlier_checks(self, work: Callable[[], T]) -> Callable[[], T]:
+        """Finishes them, and returns `work`, or else work that tells the other ranks the error.
+
+        Call it before any wait for those ranks, whose steps may wait for this one.
+        """
+        try:  # A failed GPU delivers no earlier check, so that is found out first.
+            fingerprints.wait_for_devices(devices_of(self.sampler().tracker.model))
+            self._finish_step()
+        except Exception as error:
+            return failing(error)
+        return work
+
     def check(self, raises_for: Callable[[Report], bool] = lambda _: False) -> Verdict:
         """If the caller `raises_for` the report, rank 0 first waits until it has been exported."""
         sampler = self.sampler()
@@ -87,12 +102,7 @@ class MonitorCalls:
             with fingerprints.raise_if_gpu_failed(devices):
                 return self._builder.read(sampler.on_demand(), self._worker.auto_ignored)
 
-        work: Callable[[], CheckRecords] = read
-        try:  # This comes before any wait for the other ranks, whose steps may wait for this one.
-            fingerprints.wait_for_devices(devices)  # A failed GPU delivers no earlier check either.
-            self._finish_step(sampler)
-        except Exception as error:
-            work = failing(error)
+        work = self.after_earlier_checks(read)
         check = BlockingCheck(
             self.transport(),
             self.analyzer,
@@ -101,9 +111,9 @@ class MonitorCalls:
         )
         return self._take(check.run(work))
 
-    def announce(self, report: Report, *, new_incident: bool) -> Verdict:
-        """Reports what was found outside a check. Each rank gives the same report."""
-        self._finish_step(self.sampler())
+    def announce(self, report: Report) -> Verdict:
+        """Publishes the report on a resume, which is the same on each rank."""
+        self._finish_step()
         options, steps = self.context.options, self.stepper.counter.steps
         why = "no replica has sound weights" if options.on_divergence == "repair" else None
         report = dataclasses.replace(
@@ -113,7 +123,7 @@ class MonitorCalls:
         def publish(_: object) -> bytes:
             is_open = self.reporter.history.incident is not None
             return codec.encode(
-                self._publish(Verdict(report, new_incident, is_open), self.stops_for)
+                self._publish(Verdict(report, bool(report.fault), is_open), self.stops_for)
             )
 
         answer = together(self.transport(), bytes, publish, senders=())
@@ -146,13 +156,14 @@ class MonitorCalls:
         tracker = sampler.tracker
 
         def prepare() -> repair.TrainingState:
-            self._finish_step(sampler)
+            self._finish_step()
             optimizers = repair.optimizers_of(tracker.model, self.stepper.optimizers.named())
             live = tracker.live(optimizers)
             return repair.TrainingState(live, optimizers, [each.unit for each in tracker.units])
 
         def rank_local() -> RankLocal:
             call(self.analyzer.forget_unraised)
+            call(lambda: self.analyzer.note_non_finite(()))
             return call(self.analyzer.rank_local)
 
         with sampler.counter.collectives_counter.paused():
@@ -164,9 +175,9 @@ class MonitorCalls:
         self.stepper.policy.reset()
         return report, layout
 
-    def _finish_step(self, sampler: Sampler) -> None:
+    def _finish_step(self) -> None:
         """Verdicts build on each other, so those of earlier checks come before a blocking one."""
-        sampler.tracker.finish_gather()
+        self.sampler().tracker.finish_gather()
         self.stepper.send_deferred()
         self.stepper.flush()
 

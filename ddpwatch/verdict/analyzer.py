@@ -19,7 +19,13 @@ from ddpwatch.verdict.dating import scope_of
 from ddpwatch.verdict.incidents import Incidents, SafeSteps
 from ddpwatch.verdict.last_check import LastComparison
 from ddpwatch.verdict.repairs import with_repair
-from ddpwatch.verdict.report_builder import merge, total_coverage, with_warnings, without_set_aside
+from ddpwatch.verdict.report_builder import (
+    merge,
+    total_coverage,
+    with_non_finite,
+    with_warnings,
+    without_set_aside,
+)
 from ddpwatch.verdict.results import (
     GroupCheck,
     GroupResult,
@@ -60,6 +66,7 @@ class Analyzer:
         """Whether the group's weights differed at its last check, which may await its result."""
         self._incidents, self._safe_steps = Incidents(), SafeSteps()
         self._last = Report(Status.INCONCLUSIVE, -1)
+        self._non_finite_at_save: Sequence[str] = ()
         self._about_steps: list[JobWarning] = []
         self._unraised: list[GroupResult] = []
         """Faults in shards for which the ranks have yet to raise. No later check finds them."""
@@ -133,6 +140,12 @@ class Analyzer:
         found = self._warnings(report, results, participants)
         report = with_warnings(report, found)
         non_finite = saw_non_finite(report) and not participants.non_finite_at_attach
+        if non_finite:  # The checks see it too, and so will see when it is over.
+            self._non_finite_at_save = ()
+        elif self._non_finite_at_save:
+            # It may have been undone since the search, so no step raises for it.
+            report = with_non_finite(report, self._non_finite_at_save)
+            non_finite = participants.between_steps
         verdict = self._incidents.conclude(report, results, non_finite=non_finite)
         report = self._last = self._safe_steps.advise(verdict.report, len(participants.hosts))
         verdict = replace(verdict, report=report, warnings=found, late_ranks=participants.late)
@@ -166,7 +179,11 @@ class Analyzer:
 
     def note_resume(self, *, failed: bool) -> None:
         """After a failed resume no step is safe, until another resume has been verified."""
-        self._incidents.failed_resume = failed
+        self._incidents.failed_resume, self._non_finite_at_save = failed, ()
+
+    def note_non_finite(self, names: Sequence[str]) -> None:
+        """Takes what the search before a save has found. It holds until the next such search."""
+        self._non_finite_at_save = names
 
     def note_healthy_save(self, step: int) -> None:
         self._safe_steps.add_saved(step)

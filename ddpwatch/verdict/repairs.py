@@ -8,6 +8,9 @@ from ddpwatch.core.report import WEIGHTS, Cause, FaultKind, Report, Status
 from ddpwatch.verdict.cohorts import majority
 from ddpwatch.verdict.results import Participants, Verdict
 
+_HUGE_DRIFT = 100.0
+"""A flip of a high bit of the exponent exceeds this by far, and no other comes near it."""
+
 
 def with_repair(verdict: Verdict, participants: Participants, repaired: Set[int]) -> Verdict:
     """Adds the rank to copy from, or the reason why the ranks must raise instead."""
@@ -40,7 +43,10 @@ def _obstacle(
     if absent := {*report.missing_ranks, *participants.hosts} - participants.infos.keys():
         return f"{format_ranks(absent)} took no part in the check"
     if report.cause is not Cause.SINGLE_ELEMENT or any(each.index is None for each in weights):
-        return "the fault is not one corrupted element, and would probably recur"
+        return "the cause is not single_element, so the fault would probably recur"
+    used = report.last_good_step != report.step
+    if used and not broken and report.max_drift > _HUGE_DRIFT:
+        return "the bad value is so large that its gradients may have ruined every replica"
     if not trusted or report.unexamined_ranks:
         return "no majority of the replicas agrees"
     if again := suspects & repaired:

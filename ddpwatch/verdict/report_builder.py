@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import astuple, replace
 
-from ddpwatch.core.ranks import group_ranks, ranks_of
+from ddpwatch.core.ranks import NOBODY, group_ranks, ranks_of
 from ddpwatch.core.records import Coverage, RankInfo
 from ddpwatch.core.report import (
     FOUND_LOCAL,
@@ -51,6 +51,11 @@ def merge(results: Sequence[GroupResult], participants: Participants) -> Report:
 def with_warnings(report: Report, warnings: Sequence[JobWarning]) -> Report:
     codes = tuple(dict.fromkeys(str(warning.topic) for warning in warnings if warning.coded))
     return replace(report, warnings=tuple(map(str, warnings)), warning_codes=codes)
+
+
+def with_non_finite(report: Report, names: Sequence[str]) -> Report:
+    shown = tuple(names[:_MAX_NON_FINITE])
+    return replace(report, non_finite=shown, non_finite_tensors=len(names), non_finite_ranks=NOBODY)
 
 
 def without_set_aside(participants: Participants, results: Sequence[GroupResult]) -> Participants:

@@ -1,5 +1,7 @@
 """Checkpoints that one process saves, damages and searches."""
 
+import copy
+import glob
 import json
 import os
 import shutil
@@ -74,7 +76,7 @@ def last_good(capsys):
         out, err = capsys.readouterr()
         assert code == (0 if out else 1), err
         assert ddpwatch.last_good_checkpoint(folder) == (Path(out.strip()) if out else None)
-        return out.strip(), err
+        return out.strip().removeprefix(f"{os.getcwd()}/"), err
 
     return run
 
@@ -159,6 +161,57 @@ def test_one_flipped_bit_in_a_file_is_found_however_it_was_saved(job, last_good,
     name = {"weight": "0.weight", "moment": "optimizer.state.0.weight.exp_avg"}[part]
     assert found == "out/a"
     assert f"passed over out/b: damaged: other values than the manifest's in {name}" in reasons
+
+
+@pytest.mark.parametrize(("key", "reason"), [("model", "other values"), ("ema", "own checksum")])
+def test_an_average_hides_no_damage_and_is_verified_too(job, last_good, key, reason):
+    """The average of the frozen bias equals the model's."""
+    job.model[2].bias.data.copy_(torch.tensor([0.123, 0.456]))
+
+    def saver(job, path):
+        average = {
+            n: p.data * (0.9 if p.requires_grad else 1) for n, p in job.model.named_parameters()
+        }
+        states = {"model": job.model.state_dict(), "ema": average}
+        torch.save(states | {"optimizer": job.optimizer.state_dict()}, path)
+
+    path = job.save("out/a.pt", saver)
+    assert last_good()[0] == "out/a.pt"
+    damage(path, job.model[2].bias if key == "model" else job.weight * 0.9)
+    assert reason in last_good()[1]
+
+
+def test_a_cast_is_not_called_damage(job, last_good):
+    job.save("out/a.pt", lambda job, path: torch.save(copy.deepcopy(job.model).half(), path))
+    assert "in another dtype" in last_good()[1]
+
+
+@pytest.mark.parametrize("name", ["exp_avg_sq", "running_var"])
+def test_inf_in_moments_or_statistics_is_a_fault_too(job, last_good, name):
+    job.model.register_buffer("running_var", torch.ones(3))
+    job.save("out/a.pt")
+    state = job.optimizer.state[job.weight]
+    state.get(name, job.model.running_var).view(-1)[1] = float("inf")
+    job.save("out/b.pt")
+    found, reason = last_good()
+    assert found == "out/a.pt" and f"{name} at step 2" in reason
+    assert job.monitor.check().fault == "non_finite"
+
+
+def test_a_loops_own_rotation_sees_only_its_checkpoints(job, last_good):
+    for step in range(4):
+        job.weight.data += float("nan") if step == 1 else 0
+        job.save(f"out/step-{step}.pt")
+        job.save(f"folders/step-{step}", two_files)
+        for old in sorted(glob.glob("out/step-*"))[:-1]:
+            os.remove(old)
+    assert glob.glob("out/*") == ["out/step-3.pt"]
+    assert sorted(os.listdir("folders")) == [f"step-{step}" for step in range(4)]
+    shutil.rmtree("folders/step-0")
+    assert last_good("folders")[0] == "folders.ddpwatch-last-good/step-0"
+    shutil.rmtree("folders")
+    os.mkdir("folders")
+    assert last_good("folders")[0] == ""
 
 
 def test_one_of_several_equal_tensors_is_not_hidden_by_the_others(job, last_good):
@@ -253,7 +306,7 @@ def test_a_save_that_fails_gets_no_manifest(job, last_good):
     for path in ("out/new.pt", "out/last.pt"):
         with pytest.raises(OSError, match="disk full"):
             job.save(path, fail)
-    assert sorted(os.listdir("out")) == ["last.pt", "last.pt.manifest.json"]
+    assert sorted(os.listdir("out")) == [".last.pt.manifest.json", "last.pt"]
     assert last_good()[0] == "out/last.pt"
     with pytest.raises(OSError, match="disk full"):
         job.save("out/last.pt", fail_halfway)
@@ -263,7 +316,7 @@ def test_a_save_that_fails_gets_no_manifest(job, last_good):
 def test_the_manifests_of_deleted_files_go_too(job):
     job.save("out/a.pt").unlink()
     job.save("out/b.pt")
-    assert sorted(os.listdir("out")) == ["b.pt", "b.pt.manifest.json"]
+    assert sorted(os.listdir("out")) == [".b.pt.manifest.json", "b.pt"]
 
 
 @pytest.mark.parametrize("overwrites", [False, True])
@@ -298,7 +351,7 @@ def test_nan_in_one_process_is_not_saved_under_raise(start):
     with pytest.raises(ddpwatch.DivergenceError, match="NaN or Inf in") as caught:
         job.save("out/b.pt")
     assert not Path("out/b.pt").exists()
-    assert caught.value.report.last_good_checkpoint.endswith("out/ddpwatch-last-good/a.pt")
+    assert caught.value.report.last_good_checkpoint.endswith("out.ddpwatch-last-good/a.pt")
 
 
 @pytest.mark.parametrize(("value", "good"), [(float("nan"), ""), (-float("inf"), "a.pt")])
@@ -322,11 +375,11 @@ def test_a_users_own_file_is_not_taken_for_a_manifest(job):
 def test_a_manifest_that_a_killed_save_left_fails_no_resume(job):
     def killed_after_writing(job, path):
         one_file(job, path)
-        shutil.copy("last.pt.manifest.json", "left")
+        shutil.copy(".last.pt.manifest.json", "left")
 
     job.save("last.pt")
     job.save("last.pt", killed_after_writing)
-    os.replace("left", "last.pt.manifest.json")
+    os.replace("left", ".last.pt.manifest.json")
     report = job.monitor.verify_resume("last.pt")
     assert (report.status, report.fault) == ("inconclusive", None)
 
@@ -341,7 +394,7 @@ def test_nor_does_a_load_that_rounds_float64(job):
     assert "rounded" in job.monitor.verify_resume("a.pt").warnings[0]
 
 
-@pytest.mark.parametrize("resumed", ["out/b.pt", "out/ddpwatch-last-good/b.pt"])
+@pytest.mark.parametrize("resumed", ["out/b.pt", "out.ddpwatch-last-good/b.pt"])
 def test_a_load_that_went_wrong_costs_no_checkpoint(start, last_good, resumed):
     job = start()
     job.save("out/a.pt")
@@ -353,7 +406,7 @@ def test_a_load_that_went_wrong_costs_no_checkpoint(start, last_good, resumed):
     assert report.fault == "failed_resume" and report.last_good_checkpoint.endswith("good/a.pt")
     for path in Path("out").glob("*.pt"):
         path.unlink()
-    assert last_good()[0] == "out/ddpwatch-last-good/b.pt"
+    assert last_good()[0] == "out.ddpwatch-last-good/b.pt"
 
 
 def no_links(*_):
@@ -370,7 +423,7 @@ def test_the_kept_checkpoint_outlives_saves_to_its_own_path(job, last_good, capl
         job.save("out/last", saver)
         job.save("out/last", saver)
     found, reasons = last_good()
-    assert found == "out/ddpwatch-last-good/last" and "saved during a fault: NaN" in reasons
+    assert found == "out.ddpwatch-last-good/last" and "saved during a fault: NaN" in reasons
     assert ddpwatch.verify(good, found, strict=True).healthy
     assert caplog.text.count("the last good checkpoint") == 1
 
@@ -378,12 +431,12 @@ def test_the_kept_checkpoint_outlives_saves_to_its_own_path(job, last_good, capl
 def test_one_checkpoint_is_kept_and_only_ddpwatchs_own_are_deleted(start, last_good):
     for name in "abc":
         job = start()
-        job.save("out/ddpwatch-last-good/mine.pt")
+        job.save("out.ddpwatch-last-good/mine.pt")
         path = job.save(f"out/{name}.pt")
         job.weight.data.fill_(float("inf"))
         job.save("out/bad.pt")
-        assert path.samefile(f"out/ddpwatch-last-good/{name}.pt")
-    kept = sorted(path.name for path in Path("out/ddpwatch-last-good").glob("*.pt"))
+        assert path.samefile(f"out.ddpwatch-last-good/{name}.pt")
+    kept = sorted(path.name for path in Path("out.ddpwatch-last-good").glob("*.pt"))
     assert kept == ["c.pt", "mine.pt"] and len(list(Path("out").glob("*.pt"))) == 4
 
 

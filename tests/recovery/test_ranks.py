@@ -75,7 +75,7 @@ def last_good():
     dist.barrier()
     found = ddpwatch.last_good_checkpoint("out")
     dist.barrier()
-    return found and str(found)
+    return found and os.path.relpath(found)
 
 
 def state_of(model, optimizer):
@@ -191,6 +191,7 @@ def in_the_background(rank, watch):
 @pytest.mark.parametrize(
     "name",
     [
+        "in_the_background",
         "a_file_for_each_rank",
         "gathered_by_fsdp1",
         "partitioned_state",
@@ -213,7 +214,7 @@ def rotating(fault, rank, watch):
         if rank == 0:
             Path(f"out/{step - 2}.pt").unlink(missing_ok=True)
     files = [json.loads(path.read_text()) for path in Path("reports").iterdir()]
-    return last_good(), files, ddpwatch.verify(model, "out/6.pt.manifest.json")
+    return last_good(), files, ddpwatch.verify(model, "out/.6.pt.manifest.json")
 
 
 FAULTS = {"divergence": lambda w: flip(w, (3, 4)), "non_finite": lambda w: w.data[3].fill_(NAN)}
@@ -224,7 +225,7 @@ JOBS |= {name: functools.partial(rotating, fault) for name, fault in FAULTS.item
 def test_a_fault_reaches_each_output_once_and_its_last_good_checkpoint_is_kept(fault):
     found = outcome(fault)
     kept, (file,), verified = found.value
-    assert kept == "out/ddpwatch-last-good/2.pt" and file["last_good_checkpoint"].endswith(kept)
+    assert kept == "out.ddpwatch-last-good/2.pt" and file["last_good_checkpoint"].endswith(kept)
     assert (file["fault"], file["healthy"], file["safe_global_step"]) == (fault, False, 102)
     device = {"rank": 1, "host": socket.gethostname(), "device": "cpu", "uuid": None}
     assert file["suspect_devices"] == [device]
@@ -308,6 +309,7 @@ def test_unequal_optimizer_state_and_a_flip_during_the_save_make_no_good_checkpo
     found = outcome("faults_around_a_save")
     assert found.value == "out/good.pt"
     assert "out/during.pt: it was saved during a fault: replicas DIVERGED" in found.text
+    assert "out/state.pt does not count as a good checkpoint" in found.text
     assert "out/state.pt: it was not proved healthy at its save: the replicas of" in found.text
 
 
@@ -325,7 +327,7 @@ def failing_on_one_rank(rank, watch):
         except OSError:
             failed.append(culprit)
     save_from_rank_0(monitor, model, optimizer, "out/a.pt")
-    return failed, list(Path().glob("*.json")), last_good()
+    return failed, list(Path().glob(".*.json")), last_good()
 
 
 def test_a_save_that_fails_on_one_rank_leaves_no_manifest_and_no_rank_waiting():
@@ -395,10 +397,10 @@ def test_a_failed_resume_raises_and_is_over_once_another_is_verified():
 def test_a_job_that_trains_on_after_a_failed_resume_is_never_healthy():
     found = outcome("resume warn")
     kept, check = found.value
-    assert kept == "out/ddpwatch-last-good/1.pt"
+    assert kept == "out.ddpwatch-last-good/2.pt"  # The file is intact, and the load was wrong.
     assert (check.status, check.healthy, check.safe_step) == ("in_sync", False, None)
     assert (found.metrics["ddpwatch/failed_resume"], found.metrics["ddpwatch/diverged"]) == (1, 0)
-    assert found.log[-1].startswith("ddpwatch: the resume FAILED") and kept in found.log[-1]
+    assert found.log[-1].startswith("ddpwatch: the resume FAILED") and "good/1.pt" in found.log[-1]
 
 
 @job
@@ -419,7 +421,7 @@ def fault_after_a_resume(rank, watch):
 
 def test_the_checkpoint_that_a_job_resumed_from_is_its_first_good_one():
     found, named = outcome("fault_after_a_resume").value
-    assert found == "out/6.pt" and named.endswith("out/ddpwatch-last-good/6.pt")
+    assert found == "out/6.pt" and named.endswith("out.ddpwatch-last-good/6.pt")
 
 
 def repairing(plant, build, rank, watch):
@@ -446,6 +448,27 @@ def other_rate(rank, step, weight, optimizer):
     optimizer.param_groups[0]["lr"] *= 1 + ((rank, step) == (1, 3))
 
 
+def nan_after_the_step(rank, step, weight, optimizer):
+    def write(*_):
+        if optimizer.state[optimizer.param_groups[0]["params"][0]]["step"] == 5:
+            weight[1, 2] = NAN
+
+    if (rank, step) == (1, 5):
+        optimizer.register_step_post_hook(write)
+
+
+def exponent_flip(rank, step, weight, _):
+    if (rank, step) == (1, 4):
+        flip(weight, (1, 2), bit=30)
+
+
+def with_a_dead_unit():
+    """The flipped weight's unit never fires, so no NaN spreads before the check."""
+    model, optimizer = wrapped()
+    model.module[0].bias.data[1] = -3e38
+    return model, optimizer
+
+
 def in_pairs():
     groups = [dist.new_group([0, 1]), dist.new_group([2, 3])]
     return wrapped(process_group=groups[dist.get_rank() // 2])
@@ -461,12 +484,14 @@ REPAIRED = {
     "in a step": (flips((2, 3)), 1),
     "on rank 0": (flips((0, 4)), 1),
     "before a save": (flips((1, 5)), 1),
+    "NaN before it spreads": (nan_after_the_step, 1),
     "on two devices": (flips((1, 3), (2, 7)), 2),
 }
 REFUSED = {
     "twice": (flips((1, 3), (1, 7)), "rank 1 needed a repair before"),
     "two against two": (flips((0, 3), (1, 3)), "no majority"),
     "a bug": (other_rate, "would probably recur"),
+    "a huge value": (exponent_flip, "so large", with_a_dead_unit),
     "in a pair": (flips((1, 3)), "no majority", in_pairs),
     "in a shard": (flips((1, 3)), "a shard that has no replica", frozen_shards),
 }

@@ -1,11 +1,7 @@
-"""Guards a job's checkpoints: checks before a save, writes the manifest, and verifies a resume.
-
-`Monitor.checkpoint` and the trainers' callbacks both use it. Rank 0 does all reading and writing.
-"""
+"""Checks before a save, and writes the manifest with the verdict after it."""
 
 import contextlib
 import functools
-import json
 import logging
 import os
 import time
@@ -17,14 +13,7 @@ from typing import Any
 from torch import nn
 
 from ddpwatch.checkpoints import CheckpointError, Manifest
-from ddpwatch.checkpoints.manifest import (
-    as_text,
-    delete_manifest,
-    extras_of,
-    parse_manifest,
-    read_record,
-    with_record,
-)
+from ddpwatch.checkpoints.manifest import delete_manifest, read_record, with_record
 from ddpwatch.checkpoints.saves import (
     Listing,
     SaveRecord,
@@ -35,11 +24,9 @@ from ddpwatch.checkpoints.saves import (
     manifest_paths,
     written_files,
 )
-from ddpwatch.compat.world import members_of
 from ddpwatch.core.context import Stage
+from ddpwatch.core.log import log
 from ddpwatch.core.report import (
-    RESOLUTION,
-    FaultKind,
     Kind,
     Report,
     Status,
@@ -48,27 +35,24 @@ from ddpwatch.core.report import (
     saw_no_gather,
     shown_step,
 )
-from ddpwatch.core.text import describe_error, is_state, listed, printable
-from ddpwatch.fingerprints import start
-from ddpwatch.layout.model_tensors import Subject, held_tensors
+from ddpwatch.core.text import describe_error, listed, printable
+from ddpwatch.guard.non_finite import NonFiniteSearch
+from ddpwatch.guard.resumes import verify_resume
+from ddpwatch.layout.model_tensors import Subject
 from ddpwatch.manifests.assembly import WholeTensor
 from ddpwatch.manifests.collective import Wholes, as_manifest, fingerprint_wholes, problems
-from ddpwatch.outputs.job_log import log_unless_in_sync
 from ddpwatch.runtime.calls import MonitorCalls
 from ddpwatch.transport.roll_call import SaveBarrier
-from ddpwatch.transport.together import Gathered, together
 from ddpwatch.verdict.results import Verdict
-from ddpwatch.verification.collective import verify_silently
 
 _UNUSED_BY_PEFT = "*.original_module.*"
 """PEFT keeps a new head's random values beside the copy that it trains, and never saves them."""
 _UNCHECKED = "cannot check the weights before saving"
 _UNWRITTEN = "cannot write a checkpoint's manifest"
-_MAX_NON_FINITE = 16
 
 
 class SaveGuard:
-    """Every rank must make each call. Only the policy raises from here."""
+    """Every rank must make each call. Rank 0 reads and writes, and only the policy raises."""
 
     def __init__(
         self,
@@ -76,20 +60,21 @@ class SaveGuard:
         model: nn.Module | None = None,
         optimizers: Sequence[Any] | None = None,
     ) -> None:
-        """The manifests describe `model` and `optimizers`, or else what the monitor watches."""
+        """A trainer passes its `model` and `optimizers`. By default, they are the monitor's."""
         self._monitors, self._model, self._optimizers = monitors, model, optimizers
         self._first = first = monitors[0]
         self._diagnostics, self._keeper = first.context.diagnostics, first.reporter.keeper
         for each in monitors:
             each.reporter.keeper = self._keeper
+        self._keeper.under_trainer = model is not None
         self._is_rank_0 = first.context.world.rank == 0
         self._reports: list[Report] = []
         """Each monitor's, of the last check. There are none if it failed."""
+        self._last_verdict = SaveVerdict.HEALTHY
         self._barrier: SaveBarrier | None = None
         self._left_out: set[str] = set()
         """The tensors whose replicas disagreed at the last save, though the check passed."""
-        self._masks: set[str] | None = None
-        self._non_finite = False
+        self._non_finite = NonFiniteSearch(first)
         self._beside: set[Path] = set()
         """The checkpoints whose manifests lie beside them, and so outlive them."""
 
@@ -100,7 +85,7 @@ class SaveGuard:
 
     @contextlib.contextmanager
     def saving(self, checkpoint: str, *, optimizer: bool, beside: bool = False) -> Iterator[None]:
-        """Surrounds a save that follows `check`. With `beside`, no manifest goes into a folder."""
+        """Surrounds a save, after `check`. With `beside`, its manifest is NAME.manifest.json."""
         before = self.begin(checkpoint)
         try:
             yield
@@ -151,16 +136,15 @@ class SaveGuard:
         """Compares the job with the checkpoint's manifest, and treats a difference as a fault."""
         report, verdicts = Report(Status.INCONCLUSIVE, 0, checkpoint=checkpoint), []
         with self._diagnostics.guard(Stage.EXCHANGE, "cannot verify the resumed weights"):
-            text = together(
-                self._first.transport(),
-                bytes,
-                lambda _: self._load(checkpoint, has_manifest=has_manifest),
-                senders=(),
+            self._follow(local_path(checkpoint))
+            report = verify_resume(
+                self._monitors, *self._subject(), checkpoint, has_manifest=has_manifest
             )
-            if text:
-                report = self._verify(parse_manifest(json.loads(text), checkpoint), checkpoint)
-                if report.failed_resume or self._first.reporter.history.failed_resume:
-                    verdicts.append(self._first.announce(report, new_incident=report.failed_resume))
+            was_failed = (
+                report.status is Status.IN_SYNC and self._first.reporter.history.failed_resume
+            )
+            if report.fault or was_failed:
+                verdicts.append(self._first.announce(report))
         return next(iter(self._enforce(verdicts)), report)
 
     def forget(self, checkpoint: str) -> None:
@@ -186,13 +170,11 @@ class SaveGuard:
         return list_files(path)
 
     def _check(self) -> list[Verdict]:
-        with self._diagnostics.guard(Stage.EXCHANGE, _UNCHECKED):
-            with self._first.roll_call("the check before a save"):
-                verdicts = [each.check(each.stops_for) for each in self._monitors]
-            report = verdicts[0].report
-            if report.status is Status.NOTHING_TO_COMPARE and not saw_no_gather(report):
-                verdicts[0] = self._search_non_finite(report) or verdicts[0]
-            return verdicts
+        guard, call = self._diagnostics.guard, "the check before a save"
+        with guard(Stage.EXCHANGE, _UNCHECKED), self._first.roll_call(call):
+            with guard(Stage.FINGERPRINT, "cannot search for NaN and Inf"):
+                self._non_finite.run(*self._subject())
+            return [each.check(each.stops_for) for each in self._monitors]
         return []
 
     def _enforce(self, verdicts: Sequence[Verdict]) -> list[Report]:
@@ -200,38 +182,6 @@ class SaveGuard:
         for each, _ in pairs:
             each.stepper.call_back()
         return [each.enforce(verdict) for each, verdict in pairs]
-
-    def _search_non_finite(self, report: Report) -> Verdict | None:
-        """A check reads no tensor that only one rank holds, as in a job on one GPU."""
-        model, ignore = self._subject()[0], self._first.context.options.ignore
-
-        def own() -> bytes:
-            return json.dumps(self._broken_parameters(model, ignore)).encode()
-
-        def join(gathered: Gathered) -> bytes:
-            names = {name for each in gathered.results.values() for name in json.loads(each)}
-            return json.dumps(sorted(names)).encode()
-
-        broken = json.loads(together(self._first.transport(), own, join))
-        known, self._non_finite = self._non_finite, bool(broken)
-        if report.fault or not broken:
-            return None
-        names = tuple(broken[:_MAX_NON_FINITE])
-        report = replace(
-            report, fault=FaultKind.NON_FINITE, non_finite=names, non_finite_tensors=len(broken)
-        )
-        return self._first.announce(report, new_incident=not known)
-
-    def _broken_parameters(self, model: Subject, ignore: Sequence[str]) -> list[str]:
-        """Inf in a few of them from the first save on is taken for a mask. NaN never is."""
-        held = held_tensors(model, members_of(None))
-        trained = [t for t in held if any(each.requires_grad for each in t.held_as)]
-        trained = [tensor for tensor in trained if not any(map(tensor.matches, ignore))]
-        found = [trained[at] for at in start([t.data for t in trained]).result().non_finite]
-        infinite = {tensor.names[0] for tensor in found if not tensor.data.isnan().any()}
-        if self._masks is None:
-            self._masks = infinite if 2 * len(found) < len(trained) else set()
-        return [t.names[0] for t in found if t.names[0] not in infinite & self._masks]
 
     def _check_again(self, wholes: Mapping[str, WholeTensor]) -> list[Verdict]:
         """Replicas that now disagree are rank-local, or a fault has begun since the check."""
@@ -267,11 +217,16 @@ class SaveGuard:
         step = shown_step(self._reports[0]) if self._reports else 0
         files = written_files(path, before)
         record = SaveRecord(verdict, step, time.time(), reason, bool(wholes.positions), files)
-        inner, outer = manifest_paths(path)
-        target, other = (inner, outer) if path.is_dir() and not beside else (outer, inner)
+        places = manifest_paths(path)
+        target = places.beside if beside else places.inside if path.is_dir() else places.hidden
         self._keeper.note(path, None)
         with_record(as_manifest(wholes), record).save(target)
-        delete_manifest(other)
+        for other in set(places) - {target}:
+            delete_manifest(other)
+        if verdict is SaveVerdict.UNPROVEN and self._last_verdict is not verdict:
+            text = f"{printable(str(path), 1000)} does not count as a good checkpoint: {reason}"
+            log.warning("ddpwatch: %s", "; ".join(filter(None, (text, self._keeper.keep(None)))))
+        self._last_verdict = verdict
         self._keeper.note(path, record, saved_here=True)
         self._follow(path)
         for each, report in zip(self._monitors, self._reports, strict=False):
@@ -298,60 +253,9 @@ class SaveGuard:
 
     def _follow(self, path: Path) -> None:
         self.delete_orphans()
-        if path.exists():  # One that is saved in the background may not be there yet.
+        if self._is_rank_0 and os.path.exists(path):  # An asynchronous save has yet to make it.
             self._beside.add(path)
-
-    def _load(self, checkpoint: str, *, has_manifest: bool) -> bytes:
-        reason = "it was saved without a manifest"
-        try:
-            if has_manifest and (manifest := find_manifest(local_path(checkpoint))):
-                self._follow(local_path(checkpoint))
-                return as_text(Manifest.load(manifest)).encode()
-        except CheckpointError as error:
-            reason = str(error)
-        text = f"the resume from {printable(checkpoint, 1000)} is NOT VERIFIED: {reason}"
-        self._diagnostics.once(f"resumed {checkpoint}", text)
-        return b""
-
-    def _verify(self, manifest: Manifest, checkpoint: str) -> Report:
-        model, optimizers = self._subject()
-        recorded = any(is_state(name) or manifest.hyperparameters(name) for name in manifest)
-        ignore = self._first.context.options.ignore
-        record = extras_of(manifest).save
-        if manifest:
-            group = self._first.group()
-            report = verify_silently(model, manifest, optimizers * recorded, False, ignore, group)
-        else:  # The ranks hold different models under the same names.
-            fault, why = record.fault if record else None, ("its manifest lists no tensors",)
-            status = Status.DIVERGED if fault else Status.INCONCLUSIVE
-            report = Report(status, 0, checkpoint=checkpoint, warnings=why, saved_during=fault)
-        if report.status is Status.DIVERGED and (why_not := _excuse(report, record)):
-            report = Report(Status.INCONCLUSIVE, 0, checkpoint=checkpoint, warnings=(why_not,))
-        failed = report.status is Status.DIVERGED
-        for each in self._monitors:
-            note = functools.partial(each.analyzer.note_resume, failed=failed)
-            each.context.diagnostics.verdict_thread.call(note)
-        if failed:
-            return replace(report, fault=FaultKind.FAILED_RESUME, failed_resume=True)
-        if self._is_rank_0:
-            log_unless_in_sync(report)
-            self._keeper.note(local_path(checkpoint), record if report.healthy else None)
-            if report.status is Status.IN_SYNC and not report.warnings:
-                self._say(f"resumed {checkpoint}", headline(report))
-        return report
 
     def _say(self, topic: str, text: str) -> None:
         if self._is_rank_0:
             self._diagnostics.once(topic, text, logging.INFO)
-
-
-def _excuse(report: Report, record: SaveRecord | None) -> str | None:
-    """Returns the reason why a difference from the manifest shows no fault, if there is one."""
-    if not report.findings:
-        return None
-    if record and record.superseded:
-        return "a later save to this path ended before its manifest was written"
-    rounded = all(each.drift is not None and each.drift < RESOLUTION for each in report.findings)
-    if rounded and len(report.findings) > 1 and not report.saved_during:
-        return "the load has rounded the values, as Lightning does with float64"
-    return None
