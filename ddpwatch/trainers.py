@@ -105,11 +105,8 @@ class TrainerSession:
             )
             for optimizer, others in _split_by_optimizer(model, hookable)
         ]
-        calls, whole = (
-            [each._calls for each in self.monitors],
-            model if wrapped is None else wrapped,
-        )
-        guard = SaveGuard(calls, whole, hookable or optimizers)
+        whole = model if wrapped is None else wrapped
+        guard = SaveGuard([each._calls for each in self.monitors], whole, hookable or optimizers)
         self._fit = _Fit(options, diagnostics, barrier, bool(hookable), step, guard)
         if companions and world.rank == 0:
             names = listed(list(companions), limit=8)

@@ -72,9 +72,8 @@ class DDPWatchCallback(TrainerCallback):
             self._check(args, state)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._check(
-            args, state
-        )  # If a later callback asked for the checkpoint, no check has run yet.
+        # If a later callback asked for the checkpoint, no check has run yet.
+        self._check(args, state)
         if guard := self._session.guard:
             with self._stop_on_error():
                 guard.finish(_folder(args, state), {}, optimizer=not args.save_only_model)

@@ -13,6 +13,7 @@ from ddpwatch.checkpoints.intact import require_intact
 from ddpwatch.checkpoints.manifest import Manifest, read_record
 from ddpwatch.checkpoints.progress import ProgressBar
 from ddpwatch.checkpoints.saves import (
+    MANIFEST_SUFFIX,
     SaveRecord,
     SaveVerdict,
     find_manifest,
@@ -24,6 +25,7 @@ from ddpwatch.core.text import is_state, listed, printable
 
 _DEPTH = 4
 """Lightning's default, `lightning_logs/version_0/checkpoints/NAME.ckpt`, lies this deep."""
+OF_AN_EARLIER_RUN = "it was kept from a folder that has since been emptied"
 _NO_MANIFEST = "it has no manifest, so its save did not finish or was not watched"
 
 
@@ -93,9 +95,9 @@ def candidates_in(folder: str | os.PathLike[str], depth: int = _DEPTH) -> list[C
     with prefix_errors(label):
         root = Path(os.path.expanduser(label))
         found = list(_walk(root, depth, top=True)) if root.exists() else []
-        # Whoever has emptied the folder wants to start again.
-        if root.is_dir() and any(root.iterdir()):
-            found += _walk(kept_folders(root)[1], 1, top=True)
+        in_use = found or any(root.glob(f".*{MANIFEST_SUFFIX}"))
+        for each in _walk(kept_folders(root)[1], 1, top=True):
+            found.append(each if in_use else each._replace(objection=OF_AN_EARLIER_RUN))
     return sorted(
         found, key=lambda each: (-each.time, bool(each.record and each.record.kept), each.path)
     )
@@ -137,7 +139,7 @@ def _candidate(path: Path, manifest: Path) -> Candidate:
         SaveVerdict.FAULTY: f"it was saved during a fault: {record.reason}",
         SaveVerdict.UNPROVEN: f"it was not proved healthy at its save: {record.reason}",
     }[record.verdict]
-    return Candidate(path, record.time, record, objection)
+    return Candidate(path, record.time, record, record.reason if record.kept else objection)
 
 
 def _read(path: Path, record: SaveRecord) -> _Reading:

@@ -48,11 +48,10 @@ _UNCONFIRMED_CHECKS = 3
 
 def log_unless_in_sync(report: Report) -> None:
     """Logs the result of a call without a monitor, since its caller may not look at it."""
-    if report.status is not Status.IN_SYNC or report.warnings or report.fault:
-        level = (
-            logging.ERROR if report.status is Status.DIVERGED or report.fault else logging.WARNING
-        )
-        log.log(level, "%s", message(report))
+    if report.status is Status.DIVERGED or report.fault:
+        log.error("%s", message(report))
+    elif report.status is not Status.IN_SYNC or report.warnings:
+        log.warning("%s", message(report))
 
 
 class JobLog:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ddpwatch.checkpoints.last_good import candidates_in
+from ddpwatch.checkpoints.last_good import OF_AN_EARLIER_RUN, candidates_in
 from ddpwatch.checkpoints.manifest import Manifest, delete_manifest, read_record, with_record
 from ddpwatch.checkpoints.saves import (
     KEPT_FOLDER,
@@ -58,10 +58,13 @@ class Keeper:
         """Oldest first."""
         self._keeping: list[_Good] = []
         """Those of the last incident. They may yet be copied, or get more files from a save."""
+        self._from_scratch = True
+        """The job has neither resumed nor saved."""
 
     def note(self, path: Path, record: SaveRecord | None, *, saved_here: bool = False) -> None:
         """Call after each save to `path`, and after a resume from it has been verified."""
         with self._lock:
+            self._from_scratch = False
             self._good = [each for each in self._good if each.path != path and each.path.exists()]
             del self._good[:-_REMEMBERED]
             if record and record.verdict is SaveVerdict.HEALTHY:
@@ -74,6 +77,7 @@ class Keeper:
             if report:
                 self._revoke(report)
             if report and report.checkpoint is not None:
+                self._from_scratch = False
                 self._good, resumed = _around_failed_resume(local_path(report.checkpoint))
             existing = [each for each in self._good if each.path.exists()]
             existing.sort(key=lambda each: each.record.with_optimizer)
@@ -86,6 +90,8 @@ class Keeper:
     def before_save(self, path: Path) -> None:
         """Makes the copies that are needed, since rotation comes with a save."""
         with self._lock, self._diagnostics.guard(Stage.OUTPUT, _FAILED):
+            if self._from_scratch:
+                _retire_earlier_run(path.parent)
             try:
                 for good in (each for each in self._keeping if each.path.exists()):
                     self._keep_files(good, _link_or_copy)
@@ -157,6 +163,16 @@ class Keeper:
             if _record_at(each.path) == each.record:
                 faulty = replace(each.record, verdict=SaveVerdict.FAULTY, reason=summary(report))
                 _write_record(each.path, faulty, to=each.path)
+
+
+def _retire_earlier_run(folder: Path) -> None:
+    """What was kept beside a folder outlives it, and must not pass for a new run's checkpoint."""
+    beside = kept_folders(folder)[1]
+    found = candidates_in(folder, depth=1) if beside.exists() else []
+    for each in found if all(each.path.parent == beside for each in found) else ():
+        if each.record and each.record.kept:
+            retired = replace(each.record, verdict=SaveVerdict.UNPROVEN, reason=OF_AN_EARLIER_RUN)
+            _write_record(each.path, retired, to=each.path)
 
 
 def _around_failed_resume(failed: Path) -> tuple[list[_Good], list[_Good]]:

@@ -409,6 +409,31 @@ def test_a_load_that_went_wrong_costs_no_checkpoint(start, last_good, resumed):
     assert last_good()[0] == "out.ddpwatch-last-good/b.pt"
 
 
+@pytest.mark.parametrize("saver", [one_file, two_files])
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_new_run_does_not_restart_from_an_earlier_runs_checkpoint(
+    start, last_good, saver, resumes
+):
+    kept, earlier = "out.ddpwatch-last-good/a.pt", start()
+    earlier.save("out/a.pt", saver)
+    good = copy.deepcopy((earlier.model.state_dict(), earlier.optimizer.state_dict()))
+    earlier.weight.data.fill_(float("inf"))
+    earlier.save("out/b.pt", saver)
+    shutil.rmtree("out")
+    Path("out").mkdir()
+    Path("out/train.log").touch()
+    assert last_good()[0] == "" and "has since been emptied" in last_good()[1]
+    job = start()
+    if resumes:
+        job.model.load_state_dict(good[0])
+        job.optimizer.load_state_dict(good[1])
+        assert job.monitor.verify_resume(kept).fault is None
+    with pytest.raises(OSError), job.monitor.checkpoint("out/c.pt"):
+        Path("out/c.pt").touch()
+        raise OSError
+    assert last_good()[0] == kept * resumes and Path(kept).exists()
+
+
 def no_links(*_):
     raise PermissionError(1, "Operation not permitted")
 

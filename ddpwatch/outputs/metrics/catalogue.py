@@ -170,20 +170,11 @@ def _non_finite_tensors(report: Report) -> list[Point]:
 def _suspect_devices(state: MonitorState) -> list[Point]:
     """Leaves out NaN that all ranks hold, which points to no device."""
     points: list[Point] = [
-        (
-            (
-                str(report.fault),
-                str(each["rank"]),
-                each["host"],
-                each["device"],
-                each["uuid"] or "",
-            ),
-            1,
-        )
+        ((str(fault), str(each["rank"]), each["host"], each["device"], each["uuid"] or ""), 1)
         for report in state.in_force
-        if report.fault is not FaultKind.NON_FINITE or _non_finite_ranks(report)
+        if (fault := report.fault)
+        and (fault is not FaultKind.NON_FINITE or _non_finite_ranks(report))
         for each in report.suspect_devices[:_MAX_SERIES]
-        if report.fault
     ]
     return _distinct(points)[:_MAX_SERIES]
 
