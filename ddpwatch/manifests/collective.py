@@ -29,10 +29,6 @@ from ddpwatch.transport.collectives import CollectiveTransport, open_transport
 from ddpwatch.transport.roll_call import roll_call
 from ddpwatch.transport.together import Gathered, RankFailedError, failing, together
 
-ROUND_BYTES = 1 << 20
-"""About how many bytes of sums one gather brings together, in a small job."""
-_ROUND_BYTES_PER_RANK = 1 << 12
-"""In a large job the rounds grow instead, or there would be about one for each rank."""
 _EXPLAINED = 3
 
 
@@ -192,7 +188,7 @@ def _assemble_in_rounds(
     def count_rounds(sizes: Gathered) -> bytes:
         # A gather pads what each rank sends to the longest.
         longest, ranks = max(map(int, sizes.results.values())), len(transport.ranks)
-        return b"%d" % (longest * ranks // max(ROUND_BYTES, _ROUND_BYTES_PER_RANK * ranks) + 1)
+        return b"%d" % (longest * ranks // round_bytes(ranks) + 1)
 
     def assemble_own_rounds() -> bytes:
         wholes: list[WholeTensor] = []
@@ -207,6 +203,14 @@ def _assemble_in_rounds(
 
     count = int(together(transport, measure, count_rounds))
     return codec.decode(_Assembled, together(transport, assemble_own_rounds, concatenate)).wholes
+
+
+def round_bytes(ranks: int) -> int:
+    """Returns about how many bytes of sums one gather brings together.
+
+    That grows in a large job, or there would be about one round for each rank.
+    """
+    return max(1 << 20, 4096 * ranks)
 
 
 def _exchange_rounds(

@@ -101,7 +101,7 @@ def other_forms(rank):
     found |= {"gathered": ddpwatch.manifest(sharded), "gathered 1": ddpwatch.manifest(old)}
     if rank % 2:
         found["group"] = ddpwatch.manifest(jobs.fsdp1(network(), process_group=pair), group=pair)
-    with mock.patch.object(collective, "ROUND_BYTES", 1000):
+    with mock.patch.object(collective, "round_bytes", return_value=1000):
         found["many rounds"] = ddpwatch.manifest(sharded)
     return {name: dict(each) for name, each in found.items()}
 

@@ -93,7 +93,7 @@ def manifests():
     torch.manual_seed(0)
     model = network()
     saved = ddpwatch.manifest(model)
-    with mock.patch(f"{MANIFESTS}.ROUND_BYTES", 1000):
+    with mock.patch(f"{MANIFESTS}.round_bytes", return_value=1000):
         for scene, fault in MANIFEST_FAULTS.items():
             with broken(*fault):
                 yield f"manifest, {scene}", attempt(ddpwatch.manifest, model)
