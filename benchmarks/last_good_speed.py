@@ -15,7 +15,7 @@ import warnings
 from pathlib import Path
 
 FORMATS = ("trainer", "distributed")
-LAYERS, WIDTH = 32, 4096
+LAYERS, WIDTH, RUNS = 32, 4096, 7
 
 
 def write(case: str, folder: Path, total_bytes: int) -> None:
@@ -53,17 +53,14 @@ def write(case: str, folder: Path, total_bytes: int) -> None:
     shutil.copytree(path, folder / "copy")
 
 
-def run(*arguments: object) -> tuple[float, float]:
-    """Returns the peak resident MiB and the CPU seconds of the fastest of three runs."""
-    runs = []
-    for _ in range(3):
-        command = [sys.executable, "-m", "ddpwatch", *map(str, arguments)]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as child:
-            _, status, usage = os.wait4(child.pid, 0)
-        if status:
-            sys.exit(f"{command} failed")
-        runs.append((usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024))
-    return min(runs)[::-1]
+def run(arguments: list[object]) -> tuple[float, float]:
+    """Returns the CPU seconds and the peak resident MiB."""
+    command = [sys.executable, "-m", "ddpwatch", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as child:
+        _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(f"{command} failed")
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
 def measure(case: str, total_bytes: int, parent: Path | None) -> dict[str, tuple[float, float]]:
@@ -74,11 +71,14 @@ def measure(case: str, total_bytes: int, parent: Path | None) -> dict[str, tuple
         writer.start()
         writer.join()
         path = folder / "out" / "step-1"
-        return {
-            "last-good": run("last-good", folder / "out"),
-            "diff with its manifest": run("diff", path, path / "ddpwatch-manifest.json", "--all"),
-            "diff with a copy": run("diff", path, folder / "copy", "--all"),
+        commands = {
+            "last-good": ["last-good", folder / "out"],
+            "diff with its manifest": ["diff", path, path / "ddpwatch-manifest.json", "--all"],
+            "diff with a copy": ["diff", path, folder / "copy", "--all"],
         }
+        # They take turns, so that a slow spell of the machine affects each alike.
+        rounds = [{name: run(each) for name, each in commands.items()} for _ in range(RUNS)]
+        return {name: min(each[name] for each in rounds) for name in commands}
 
 
 def main() -> None:
@@ -89,8 +89,8 @@ def main() -> None:
     floors = measure(FORMATS[0], 0, arguments.folder)
     for case in FORMATS:
         found = measure(case, int(arguments.gib * 2**30), arguments.folder)
-        for name, (peak, seconds) in found.items():
-            memory, start_up = floors[name]
+        for name, (seconds, peak) in found.items():
+            start_up, memory = floors[name]
             speed = arguments.gib / (seconds - start_up)
             print(
                 f"  {name:24} {speed:5.2f} GiB/s of one checkpoint, peak {peak - memory:+4.0f} MiB"
