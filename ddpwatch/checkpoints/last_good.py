@@ -139,7 +139,8 @@ def _candidate(path: Path, manifest: Path) -> Candidate:
         SaveVerdict.FAULTY: f"it was saved during a fault: {record.reason}",
         SaveVerdict.UNPROVEN: f"it was not proved healthy at its save: {record.reason}",
     }[record.verdict]
-    return Candidate(path, record.time, record, record.reason if record.kept else objection)
+    retired = record.reason == OF_AN_EARLIER_RUN
+    return Candidate(path, record.time, record, OF_AN_EARLIER_RUN if retired else objection)
 
 
 def _read(path: Path, record: SaveRecord) -> _Reading:

@@ -17,7 +17,7 @@ import torch
 
 from ddpwatch.checkpoints.errors import CheckpointError, Unusable, prefix_errors
 from ddpwatch.checkpoints.files import Region, read_json, require_inside
-from ddpwatch.checkpoints.saves import SaveRecord, find_manifest
+from ddpwatch.checkpoints.saves import SaveRecord, find_manifest, manifest_paths
 from ddpwatch.checkpoints.stored import KeyedTensor, Spec, StoredTensor
 from ddpwatch.core import codec
 from ddpwatch.core.drafts import drafted
@@ -211,6 +211,20 @@ def read_record(path: Path) -> SaveRecord | None:
         return _parse_extras(read_json(Region.of_file(path))).save
 
 
+def record_at(checkpoint: Path) -> SaveRecord | None:
+    """Returns the record in the checkpoint's own manifest, whatever its files now hold."""
+    return read_record(manifest) if (manifest := find_manifest(checkpoint)) else None
+
+
+def write_record(checkpoint: Path, record: SaveRecord, *, to: Path | None = None) -> None:
+    """Gives the checkpoint's manifest another record, in place or as the manifest of `to`."""
+    places = zip(manifest_paths(checkpoint), manifest_paths(to or checkpoint), strict=True)
+    for source, target in places:
+        if os.path.isfile(source):
+            return with_record(Manifest.load(source), record).save(target)
+    raise FileNotFoundError(f"the manifest of {checkpoint} is gone")
+
+
 def delete_manifest(path: Path) -> None:
     """Deletes it if a monitor wrote it. A user's own file may have the same name."""
     with contextlib.suppress(CheckpointError):
@@ -222,7 +236,7 @@ def record_of(checkpoint: Path) -> SaveRecord | None:
     """Returns the record of the save that wrote this checkpoint, or this file of a checkpoint."""
     for place in (checkpoint, Path(os.path.abspath(checkpoint)).parent):
         with contextlib.suppress(CheckpointError, OSError):
-            if (path := find_manifest(place)) and (record := read_record(path)):
+            if record := record_at(place):
                 files = [
                     f
                     for f in record.files

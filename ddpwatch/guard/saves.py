@@ -12,13 +12,12 @@ from typing import Any
 
 from torch import nn
 
-from ddpwatch.checkpoints import CheckpointError, Manifest
-from ddpwatch.checkpoints.manifest import delete_manifest, read_record, with_record
+from ddpwatch.checkpoints import CheckpointError
+from ddpwatch.checkpoints.manifest import delete_manifest, record_at, with_record, write_record
 from ddpwatch.checkpoints.saves import (
     Listing,
     SaveRecord,
     SaveVerdict,
-    find_manifest,
     list_files,
     local_path,
     manifest_paths,
@@ -165,8 +164,8 @@ class SaveGuard:
         """An old manifest stays, since the save may fail before it has touched the old files."""
         self._keeper.before_save(path)
         with contextlib.suppress(CheckpointError):
-            if (file := find_manifest(path)) and (record := read_record(file)):
-                with_record(Manifest.load(file), replace(record, superseded=True)).save(file)
+            if record := record_at(path):
+                write_record(path, replace(record, superseded=True))
         return list_files(path)
 
     def _check(self) -> list[Verdict]:

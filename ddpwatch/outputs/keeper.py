@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ddpwatch.checkpoints.last_good import OF_AN_EARLIER_RUN, candidates_in
-from ddpwatch.checkpoints.manifest import Manifest, delete_manifest, read_record, with_record
+from ddpwatch.checkpoints.manifest import delete_manifest, record_at, write_record
 from ddpwatch.checkpoints.saves import (
     KEPT_FOLDER,
     SaveRecord,
     SaveVerdict,
-    find_manifest,
     kept_folders,
     list_files,
     local_path,
@@ -138,11 +137,11 @@ class Keeper:
         if (kept := self._kept_path(good.path)) == good.path:
             return
         record = replace(good.record, kept=True)
-        if (earlier := _record_at(kept)) != record:
+        if (earlier := record_at(kept)) != record:
             if kept.exists() and not (earlier and earlier.kept):
                 raise FileExistsError(f"{kept} exists, and ddpwatch did not put it there")
             _delete(kept)
-            _write_record(good.path, record, to=kept)  # First, since it marks what is ddpwatch's.
+            write_record(good.path, record, to=kept)  # First, since it marks what is ddpwatch's.
         for name in list_files(good.path):
             if not (kept / name).exists():
                 (kept / name).parent.mkdir(parents=True, exist_ok=True)
@@ -160,19 +159,21 @@ class Keeper:
         first = shown_first_bad_step(report)
         for each in [e for e in self._good if e.saved_here and first and first <= e.record.step]:
             self._good.remove(each)
-            if _record_at(each.path) == each.record:
+            if record_at(each.path) == each.record:
                 faulty = replace(each.record, verdict=SaveVerdict.FAULTY, reason=summary(report))
-                _write_record(each.path, faulty, to=each.path)
+                write_record(each.path, faulty)
 
 
 def _retire_earlier_run(folder: Path) -> None:
     """What was kept beside a folder outlives it, and must not pass for a new run's checkpoint."""
     beside = kept_folders(folder)[1]
     found = candidates_in(folder, depth=1) if beside.exists() else []
-    for each in found if all(each.path.parent == beside for each in found) else ():
+    if any(each.path.parent != beside for each in found):
+        return  # The folder still has checkpoints, so this is not known to be a new run.
+    for each in found:
         if each.record and each.record.kept:
             retired = replace(each.record, verdict=SaveVerdict.UNPROVEN, reason=OF_AN_EARLIER_RUN)
-            _write_record(each.path, retired, to=each.path)
+            write_record(each.path, retired)
 
 
 def _around_failed_resume(failed: Path) -> tuple[list[_Good], list[_Good]]:
@@ -192,18 +193,6 @@ def _around_failed_resume(failed: Path) -> tuple[list[_Good], list[_Good]]:
     others = [each for each in sound if each.record.time != time]
     older = [each for each in others if each.record.time < time]
     return older or others, [each for each in sound if each.path == failed]
-
-
-def _record_at(checkpoint: Path) -> SaveRecord | None:
-    return read_record(manifest) if (manifest := find_manifest(checkpoint)) else None
-
-
-def _write_record(checkpoint: Path, record: SaveRecord, *, to: Path) -> None:
-    """Writes the checkpoint's manifest, with another record, as the manifest of `to`."""
-    for source, target in zip(manifest_paths(checkpoint), manifest_paths(to), strict=True):
-        if os.path.isfile(source):
-            return with_record(Manifest.load(source), record).save(target)
-    raise FileNotFoundError(f"the manifest of {checkpoint} is gone")
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
