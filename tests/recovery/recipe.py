@@ -21,16 +21,10 @@ _TORCHRUN = """torchrun() {
 """
 
 
-def requeued(folder, script, job, *, disturbed):
-    """Returns the checkpoint that each launch was given, and the whole log."""
-    folder.mkdir()
-    (folder / "train.py").write_text(script)
-    (folder / "my_job.py").write_text(f"from tests.recovery.{job} import *")
-    if disturbed:
-        (folder / "disturbed").touch()
+def run_loop(folder):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     with network.private():
-        done = subprocess.run(
+        return subprocess.run(
             ["bash", "-c", _TORCHRUN % network.free_port() + LOOP],
             cwd=folder,
             env=environment(PATH=path, HF_HUB_OFFLINE=1, ACCELERATE_USE_CPU=1),
@@ -39,6 +33,16 @@ def requeued(folder, script, job, *, disturbed):
             text=True,
             timeout=5 * network.PATIENCE,
         )
+
+
+def requeued(folder, script, job, *, disturbed):
+    """Returns the checkpoint that each launch was given, and the whole log."""
+    folder.mkdir()
+    (folder / "train.py").write_text(script)
+    (folder / "my_job.py").write_text(f"from tests.recovery.{job} import *")
+    if disturbed:
+        (folder / "disturbed").touch()
+    done = run_loop(folder)
     print(done.stdout)
     assert done.returncode == 0
     return (folder / "launches").read_text().splitlines(), done.stdout
