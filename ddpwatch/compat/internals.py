@@ -5,6 +5,7 @@ Each reader degrades when its attribute is absent.
 
 import contextlib
 import functools
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -167,9 +168,8 @@ without_overrides = torch._C.DisableTorchFunction
 """Turns off `__torch_function__`, which slows each tensor method under `set_default_device`."""
 
 
-def version_of(tensor: Tensor) -> int:
-    """Returns a counter that rises with each change in place, except one through `.data`."""
-    return tensor._version
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+"""Returns a counter that rises with each change in place, except one through `.data`."""
 
 
 def renormalises(module: nn.Module) -> bool:
@@ -229,9 +229,19 @@ def outside_graph(
             if_traced()
         return whole
 
+    is_compiling = torch.compiler.is_dynamo_compiling
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+
     def hook(*arguments: object) -> None:
-        if not (torch.compiler.is_dynamo_compiling() and must_not_end()):
-            disabled(*arguments)
+        if is_compiling():
+            if not must_not_end():
+                disabled(*arguments)
+            return
+        compiler = set_eval_frame(None)  # This is all that `disabled` does here, but much quicker.
+        try:
+            function(*arguments)
+        finally:
+            set_eval_frame(compiler)
 
     never_compile(hook)
     return hook
