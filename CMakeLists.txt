@@ -9,14 +9,15 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(Threads REQUIRED)
 
 Python_add_library(_native MODULE
+  csrc/listing.cpp
   csrc/module.cpp
-  csrc/sample_reader.cpp
+  csrc/step_recorder.cpp
   csrc/cpu/kernels.cpp
   csrc/cpu/portable.cpp
   csrc/cpu/scalar.cpp
   csrc/cpu/threads.cpp)
 target_include_directories(_native SYSTEM PRIVATE "${PYBIND11_HEADERS}")
-target_link_libraries(_native PRIVATE Threads::Threads)
+target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(_native PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>")
 set_target_properties(_native PROPERTIES
   CXX_STANDARD 17

@@ -21,7 +21,17 @@ namespace {
 
 using Table = std::vector<uint64_t>;
 
-std::vector<Span> parse_spans(const Table& table, const Table& rows) {
+using PackedStrides = std::vector<std::string>;
+
+Table table_of(py::handle array) {
+  const py::buffer_info info = array.cast<py::buffer>().request();
+  if (info.itemsize != sizeof(uint64_t))
+    throw std::invalid_argument("the table needs 64-bit items");
+  const auto* const first = static_cast<const uint64_t*>(info.ptr);
+  return {first, first + info.size};
+}
+
+std::vector<Span> parse_spans(const Table& table, const Table& rows, const PackedStrides& strides) {
   if (table.size() % 4) throw std::invalid_argument("the table needs four numbers for each span");
   if (!rows.empty() && 2 * rows.size() != table.size()) {
     throw std::invalid_argument("the rows need two numbers for each span");
@@ -44,6 +54,12 @@ std::vector<Span> parse_spans(const Table& table, const Table& rows) {
     spans.push_back({reinterpret_cast<const uint8_t*>(address), nbytes, offset, Format(format),
                      (table[i + 3] & kChecksumRequest) != 0, row_bytes, pitch});
   }
+  if (!strides.empty() && strides.size() != spans.size()) {
+    throw std::invalid_argument("either every span has strides, or none");
+  }
+  for (size_t i = 0; i < strides.size(); ++i) {
+    strides[i].copy(reinterpret_cast<char*>(&spans[i].strides), sizeof(Strides));
+  }
   return spans;
 }
 
@@ -53,14 +69,14 @@ py::dict cpu_kernels() {
   return usable;
 }
 
-py::bytes cpu_read(const std::string& name, const Table& table, unsigned threads,
-                   const Table& rows) {
+py::bytes cpu_read(const std::string& name, py::handle table, unsigned threads, const Table& rows,
+                   const PackedStrides& strides) {
   cpu::ReadSpan read = nullptr;
   for (const cpu::Kernel& kernel : cpu::kernels()) {
     if (kernel.usable && name == kernel.name) read = kernel.read;
   }
   if (!read) throw std::invalid_argument("this processor has no kernel named " + name);
-  const std::vector<Span> spans = parse_spans(table, rows);
+  const std::vector<Span> spans = parse_spans(table_of(table), rows, strides);
   // Not yet a bytes object: a thread that Python ends would let go of it without the GIL.
   std::vector<Sums> results(spans.size());
   without_gil([&] { cpu::read_spans(read, spans, results.data(), threads); });
@@ -108,16 +124,18 @@ void bind_cuda(py::module_& module) {
   module.def("cuda_results_offset", [](size_t count) { return cuda::Layout(count).results; });
   module.def(
       "cuda_launch",
-      [](const Table& table, int device, uintptr_t stream, uintptr_t pinned, uintptr_t scratch,
-         const Table& rows) {
+      [](py::handle table, int device, uintptr_t stream, uintptr_t pinned, uintptr_t scratch,
+         const Table& rows, const PackedStrides& strides) {
+        const std::vector<Span> spans = parse_spans(table_of(table), rows, strides);
         // A launch blocks while the driver's queue is full: for good, behind a collective that
         // hangs.
         without_gil([&] {
-          cuda::launch(parse_spans(table, rows), device, reinterpret_cast<void*>(stream),
+          cuda::launch(spans, device, reinterpret_cast<void*>(stream),
                        reinterpret_cast<uint8_t*>(pinned), reinterpret_cast<uint8_t*>(scratch));
         });
       },
-      py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg("rows") = Table());
+      py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg("rows") = Table(),
+      py::arg("strides") = PackedStrides());
 #else
   module.attr("CUDA_BUILD") = py::none();
 #endif
@@ -133,9 +151,10 @@ PYBIND11_MODULE(_native, module) {
   module.attr("CHECKSUM_REQUEST") = ddpwatch::kChecksumRequest;
   module.def("cpu_kernels", ddpwatch::cpu_kernels);
   module.def("cpu_read", ddpwatch::cpu_read, py::arg(), py::arg(), py::arg(),
-             py::arg("rows") = ddpwatch::Table());
+             py::arg("rows") = ddpwatch::Table(), py::arg("strides") = ddpwatch::PackedStrides());
   module.def("combine", ddpwatch::combine);
   module.def("flag_is_set", ddpwatch::flag_is_set);
-  ddpwatch::bind_sample_reader(module);
+  ddpwatch::bind_tensors(module);
+  ddpwatch::bind_step_history(module);
   ddpwatch::bind_cuda(module);
 }

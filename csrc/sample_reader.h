@@ -1,5 +1,6 @@
-// Finds the memory of tensors and samples it. This runs at every step, where Python takes three
-// times as long. It asks the tensors through their Python methods, so it links to no torch.
+// Finds the memory of tensors and samples it. This runs at every step.
+#pragma once
+
 #include <pybind11/stl.h>
 
 #include <stdexcept>
@@ -7,83 +8,104 @@
 #include <utility>
 #include <vector>
 
-#include "python.h"
 #include "sample.h"
+#include "tensors.h"
 #ifdef DDPWATCH_CUDA_ARCHITECTURES
 #include "cuda/launch.h"
 #endif
 
 namespace ddpwatch {
-namespace {
 
-// Never freed: a static py::object would outlive the interpreter.
-PyObject* name(const char* text) { return PyUnicode_InternFromString(text); }
+using Request = std::tuple<uint16_t, uint8_t, std::vector<py::object>>;
 
-py::object checked(PyObject* result) {
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
+// Takes one step of a path. What is missing is None.
+inline py::object follow(py::handle value, py::handle key, bool first) {
+  static PyObject* const kGet = name("get");
+  if (value.is_none()) return py::none();
+  if (PyLong_CheckExact(key.ptr())) {
+    return checked(PySequence_GetItem(value.ptr(), Py_ssize_t(number_of(key))));
+  }
+  if (first) return get(value, key.ptr());
+  if (!PyDict_Check(value.ptr())) {
+    return checked(PyObject_CallMethodOneArg(value.ptr(), kGet, key.ptr()));
+  }
+  PyObject* const found = PyDict_GetItemWithError(value.ptr(), key.ptr());
+  if (!found && PyErr_Occurred()) throw py::error_already_set();
+  return py::reinterpret_borrow<py::object>(found ? found : Py_None);
 }
-
-py::object get(py::handle object, PyObject* attribute) {
-  return checked(PyObject_GetAttr(object.ptr(), attribute));
-}
-
-py::object call(py::handle object, PyObject* method) {
-  return checked(PyObject_CallMethodNoArgs(object.ptr(), method));
-}
-
-// Saves looking the method up on the object.
-py::object call_on(const py::object& method, py::handle object) {
-  return checked(PyObject_CallOneArg(method.ptr(), object.ptr()));
-}
-
-bool is_true(const py::object& value) { return value.ptr() == Py_True; }
 
 // ddpwatch/_native.pyi documents it.
 class SampleReader {
  public:
-  SampleReader(const std::vector<std::tuple<uint16_t, uint8_t, int>>& requests, uintptr_t rows,
-               int device, py::tuple plain_types, py::dict formats, py::object stream_of)
-      : rows_(reinterpret_cast<uint64_t*>(rows)),
+  SampleReader(py::object torch, const std::vector<Request>& requests, uintptr_t rows, int device,
+               py::object stream_of)
+      : held_(std::move(torch)),
+        torch_(held_.cast<const Tensors&>()),
+        rows_(reinterpret_cast<uint64_t*>(rows)),
         device_(device),
-        plain_types_(std::move(plain_types)),
-        formats_(std::move(formats)),
-        stream_of_(std::move(stream_of)),
-        data_ptr_(plain_types_[0].attr("data_ptr")),
-        is_contiguous_(plain_types_[0].attr("is_contiguous")) {
-    for (const auto& [column, runs, item] : requests) {
+        stream_of_(std::move(stream_of)) {
+    for (const auto& [column, runs, path] : requests) {
+      if (path.size() > kLongestPath) throw std::invalid_argument("a path is too long");
       tasks_.push_back({nullptr, 0, Format::kOpaque, column, runs, kUnreadable});
-      items_.push_back(item);
+      paths_.push_back(path);
     }
   }
 
   void read(const py::list& values, size_t start) {
     if (values.size() != tasks_.size()) throw std::invalid_argument("each request needs a value");
-    for (size_t i = 0; i < tasks_.size(); ++i) find(values, i, rows_ + start, false);
-    sample(tasks_.size(), rows_ + start);
+    read_first(values, start);
   }
 
-  void read_again(const py::list& values, size_t start) {
+  // The same for the first few requests.
+  void read_first(const py::list& values, size_t start) {
     if (values.size() > tasks_.size()) throw std::invalid_argument("each value needs a request");
-    for (size_t i = 0; i < values.size(); ++i) find(values, i, rows_ + start, true);
+    torch_.without_overrides([&] { locate_all(values, rows_ + start); });
     sample(values.size(), rows_ + start);
   }
 
  private:
-  // Completes the i-th task. A number needs none, and goes straight into the row.
-  void find(const py::list& values, size_t i, uint64_t* row, bool again) {
-    SampleTask& task = tasks_[i];
-    try {
-      py::object value = values[i];
-      if (items_[i] >= 0) value = checked(PySequence_GetItem(value.ptr(), items_[i]));
-      if (task.runs || !(PyFloat_Check(value.ptr()) || PyLong_Check(value.ptr()))) {
-        return locate(std::move(value), task, again);
+  static constexpr size_t kLongestPath = 4;
+
+  // The objects along the last path that was followed. Neighbours share most of theirs.
+  struct Trail {
+    PyObject* root = nullptr;
+    PyObject* keys[kLongestPath] = {};
+    py::object found[kLongestPath + 1];
+    size_t length = 0;
+
+    py::handle end_of(py::handle value, const std::vector<py::object>& path) {
+      if (path.empty()) return value;
+      if (value.ptr() != root) {
+        found[0] = PyWeakref_CheckRef(value.ptr()) ? target_of(value)
+                                                   : py::reinterpret_borrow<py::object>(value);
+        root = value.ptr();
+        length = 0;
       }
-      row[task.column] = word_of(py::float_(value));
-    } catch (py::error_already_set& error) {  // It is sparse or nested, or has no storage.
-      if (!error.matches(PyExc_Exception)) throw;
+      for (size_t i = 0; i < path.size(); ++i) {
+        if (i < length && keys[i] == path[i].ptr()) continue;
+        length = i;
+        found[i + 1] = follow(found[i], path[i], i == 0);
+        keys[length++] = path[i].ptr();
+      }
+      return found[path.size()];
     }
-    task.place = kUnreadable;
+  };
+
+  void locate_all(const py::list& values, uint64_t* row) {
+    Trail trail;
+    for (size_t i = 0; i < values.size(); ++i) {
+      SampleTask& task = tasks_[i];
+      const bool located = unless_it_raises([&] {
+        const py::handle value = trail.end_of(PyList_GET_ITEM(values.ptr(), i), paths_[i]);
+        if (task.runs || !(PyFloat_Check(value.ptr()) || PyLong_Check(value.ptr()))) {
+          return locate(py::reinterpret_borrow<py::object>(value), task);
+        }
+        // A number needs no task, and goes straight into the row.
+        row[task.column] = word_of(py::float_(py::reinterpret_borrow<py::object>(value)));
+        return false;
+      });
+      if (!located) task.place = kUnreadable;
+    }
   }
 
   void sample(size_t count, uint64_t* row) const {
@@ -96,56 +118,23 @@ class SampleReader {
     if (!on_device.empty()) launch(on_device, row);
   }
 
-  bool is_plain(py::handle tensor) const {
-    for (const py::handle type : plain_types_) {
-      if (type.ptr() == reinterpret_cast<PyObject*>(Py_TYPE(tensor.ptr()))) return true;
-    }
-    return false;
-  }
-
-  // Storage may be freed or moved at any time, so the last answer is never taken on trust. Only
-  // within one update, `again`, is the same address enough.
-  void locate(py::object tensor, SampleTask& task, bool again) const {
-    static PyObject *const kLocal = name("_local_tensor"), *const kBytes = name("nbytes");
+  // Storage may be freed or moved at any time, so the last answer is never used again.
+  bool locate(py::object tensor, SampleTask& task) const {
+    static PyObject* const kLocal = name("_local_tensor");
     if (tensor.is_none()) {
-      task = {nullptr, 0, Format::kOpaque, task.column, task.runs, task.runs ? kHost : kUnreadable};
-      return;
+      task = {nullptr, 0, Format::kOpaque, task.column, task.runs, kHost};
+      return task.runs;
     }
-    if (!is_plain(tensor)) tensor = py::getattr(tensor, py::handle(kLocal), py::none());
-    const Place place = std::exchange(task.place, kUnreadable);
-    if (!is_plain(tensor)) return;
-    const auto* data =
-        reinterpret_cast<const uint8_t*>(call_on(data_ptr_, tensor).cast<uintptr_t>());
-    bool unmoved = place != kUnreadable && data && data == task.data;
-    if (!(unmoved && again)) {
-      if (!is_true(call_on(is_contiguous_, tensor))) return;
-      const auto nbytes = get(tensor, kBytes).cast<uint64_t>();
-      unmoved &= std::exchange(task.nbytes, nbytes) == nbytes;
-    }
-    task.data = data;
-    task.place = unmoved ? place : examine(tensor, task);
-  }
-
-  // For a tensor that is not where it was. Sets the task's format.
-  Place examine(py::handle tensor, SampleTask& task) const {
-    static PyObject *const kDtype = name("dtype"), *const kOffset = name("storage_offset"),
-                           *const kItemSize = name("itemsize"), *const kBytes = name("nbytes"),
-                           *const kStorage = name("untyped_storage"), *const kCpu = name("is_cpu"),
-                           *const kCuda = name("is_cuda"), *const kIndex = name("get_device");
-    const py::object dtype = get(tensor, kDtype);
-    task.format = Format(formats_[dtype].cast<uint32_t>());
-    const bool is_scalar = (task.format == Format::kFloat32 && task.nbytes == 4) ||
-                           (task.format == Format::kFloat64 && task.nbytes == 8);
-    auto offset = call(tensor, kOffset).cast<uint64_t>();
-    if (offset) offset *= get(dtype, kItemSize).cast<uint64_t>();
-    // Without memory (meta, or freed) the address is null plus the offset.
-    if (!(task.runs || is_scalar) || reinterpret_cast<uintptr_t>(task.data) <= offset ||
-        offset + task.nbytes > call(call(tensor, kStorage), kBytes).cast<uint64_t>()) {
-      return kUnreadable;
-    }
-    if (is_true(get(tensor, kCpu))) return kHost;
-    const bool ours = is_true(get(tensor, kCuda)) && call(tensor, kIndex).cast<int>() == device_;
-    return ours ? kDevice : kUnreadable;
+    if (!torch_.is_plain(tensor)) tensor = py::getattr(tensor, py::handle(kLocal), py::none());
+    Memory memory;
+    if (!torch_.describe(tensor, memory) || memory.span.strides.item_bytes) return false;
+    const Span& span = memory.span;
+    const Place place = memory.device_type == kCpu ? kHost : kDevice;
+    task = {span.data, span.nbytes, span.format, task.column, task.runs, place};
+    const bool is_scalar = (span.format == Format::kFloat32 && span.nbytes == 4) ||
+                           (span.format == Format::kFloat64 && span.nbytes == 8);
+    const bool ours = memory.device_type == kCuda && memory.device_index == device_;
+    return (task.runs || is_scalar) && (place == kHost || ours);
   }
 
   void launch([[maybe_unused]] const std::vector<SampleTask>& tasks,
@@ -159,24 +148,15 @@ class SampleReader {
   }
 
   static constexpr size_t kLastQueued = 1;
+  static constexpr int32_t kCpu = 0, kCuda = 1;  // c10::DeviceType
 
+  const py::object held_;
+  const Tensors& torch_;
   uint64_t* const rows_;
   const int device_;
-  const py::tuple plain_types_;
-  const py::dict formats_;
-  const py::object stream_of_, data_ptr_, is_contiguous_;
+  const py::object stream_of_;
   std::vector<SampleTask> tasks_;
-  std::vector<int> items_;
+  std::vector<std::vector<py::object>> paths_;
 };
-
-}  // namespace
-
-void bind_sample_reader(py::module_& module) {
-  py::class_<SampleReader>(module, "SampleReader", py::module_local())
-      .def(py::init<const std::vector<std::tuple<uint16_t, uint8_t, int>>&, uintptr_t, int,
-                    py::tuple, py::dict, py::object>())
-      .def("read", &SampleReader::read)
-      .def("read_again", &SampleReader::read_again);
-}
 
 }  // namespace ddpwatch

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "formats.h"
+#include "strides.h"
 
 namespace ddpwatch {
 
@@ -23,6 +24,8 @@ struct Span {
   // and lie `pitch` bytes apart in the tensor. `offset` may then be that of any value. A word that
   // a row holds only in part is left out of `mixed` and `moment`, for the caller to complete.
   uint64_t row_bytes = 0, pitch = 0;
+  // If it has an item size, the span is a whole tensor that is not contiguous, and has no rows.
+  Strides strides = {};
 };
 
 // Added to a span's format where Python passes it as a number.

@@ -29,6 +29,7 @@ from ddpwatch.runtime.attach_spec import AttachSpec
 from ddpwatch.runtime.averagers import ScriptAveragers
 from ddpwatch.runtime.calls import MonitorCalls
 from ddpwatch.runtime.engines import Engines, count_manual_step
+from ddpwatch.runtime.graphs import Graphs
 from ddpwatch.runtime.lifetime import Lifetime
 from ddpwatch.runtime.optimizers import WatchedOptimizers
 from ddpwatch.runtime.outstanding import OutstandingChecks
@@ -118,6 +119,7 @@ class Monitor:
         self._lifetime = Lifetime(context, exchange, reporter, stepper)
         for number, optimizer in optimizers.numbered().items():
             stepper.hook(number, optimizer)
+        stepper.on_captured_step = Graphs(stepper).note_captured_step
         stepper.sources.append(ScriptAveragers(stepper))
         if tracker.engines:
             stepper.sources.append(Engines(stepper, tracker))

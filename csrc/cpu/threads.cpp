@@ -1,9 +1,12 @@
 #include "threads.h"
 
 #include <algorithm>
+#include <memory>
 #include <mutex>
 #include <system_error>
 #include <thread>
+
+#include "strided.h"
 
 namespace ddpwatch::cpu {
 namespace {
@@ -20,19 +23,20 @@ class Work {
   Work(ReadSpan read, const std::vector<Span>& spans, Sums* results)
       : read_(read), spans_(spans), results_(results) {}
 
-  void run() {
+  // `buffer` is this thread's own, for spans with strides.
+  void run(uint8_t* buffer) {
     std::unique_lock lock(mutex_);
     while (next_ < spans_.size()) {
       if (spans_[next_].nbytes > kTaskBytes) {
-        read_piece_of_large_span(lock);
+        read_piece_of_large_span(lock, buffer);
       } else {
-        read_small_spans(lock);
+        read_small_spans(lock, buffer);
       }
     }
   }
 
  private:
-  void read_piece_of_large_span(std::unique_lock<std::mutex>& lock) {
+  void read_piece_of_large_span(std::unique_lock<std::mutex>& lock, uint8_t* buffer) {
     const size_t index = next_;
     const Span& span = spans_[index];
     const uint64_t row = span.row_bytes;
@@ -45,18 +49,28 @@ class Work {
     }
     lock.unlock();
     Sums sums = {};
-    read_(piece, sums);
+    if (span.strides.item_bytes) {
+      read_strided(read_, span, piece.offset, piece.offset + piece.nbytes, buffer, sums);
+    } else {
+      read_(piece, sums);
+    }
     lock.lock();
     merge(results_[index], sums);
   }
 
-  void read_small_spans(std::unique_lock<std::mutex>& lock) {
+  void read_small_spans(std::unique_lock<std::mutex>& lock, uint8_t* buffer) {
     const size_t begin = next_;
     uint64_t nbytes = 0;
     while (next_ < spans_.size() && (nbytes += spans_[next_].nbytes) <= kTaskBytes) ++next_;
     const size_t end = next_;
     lock.unlock();
-    for (size_t i = begin; i < end; ++i) read_(spans_[i], results_[i]);
+    for (size_t i = begin; i < end; ++i) {
+      if (spans_[i].strides.item_bytes) {
+        read_strided(read_, spans_[i], 0, spans_[i].nbytes, buffer, results_[i]);
+      } else {
+        read_(spans_[i], results_[i]);
+      }
+    }
     lock.lock();
   }
 
@@ -77,15 +91,20 @@ void read_spans(ReadSpan read, const std::vector<Span>& spans, Sums* results,
   for (const Span& span : spans) nbytes += span.nbytes;
   const uint64_t wanted = std::min<uint64_t>(max_threads, nbytes / kBytesPerThread);
 
+  const uint64_t each = !spans.empty() && spans[0].strides.item_bytes ? kStridedBufferBytes : 0;
+  const std::unique_ptr<uint8_t[]> buffers(new uint8_t[each * std::max<uint64_t>(wanted, 1)]);
+
   Work work(read, spans, results);
   std::vector<std::thread> helpers;
   helpers.reserve(wanted);
   try {
-    while (helpers.size() + 1 < wanted) helpers.emplace_back([&work] { work.run(); });
+    while (helpers.size() + 1 < wanted) {
+      helpers.emplace_back(&Work::run, &work, buffers.get() + each * (helpers.size() + 1));
+    }
   } catch (const std::system_error&) {
     // The process is at its limit of threads. Those that started share the work.
   }
-  work.run();
+  work.run(buffers.get());
   for (std::thread& helper : helpers) helper.join();
 }
 

@@ -4,6 +4,7 @@
 #include "launch.h"
 #include "rows.cuh"
 #include "sample.cuh"
+#include "strided.cuh"
 
 namespace ddpwatch::cuda {
 namespace {
@@ -75,7 +76,9 @@ void launch(const std::vector<Span>& spans, int device, void* stream_handle, uin
   check(cudaMemsetAsync(results, 0, result_bytes, stream), "clear the results");
   if (grid.blocks > 0) {
     const cudaLaunchConfig_t config = configure(grid.blocks, kThreads, stream);
-    const auto kernel = spans[0].row_bytes ? rows_kernel : fingerprint_kernel;
+    const auto kernel = spans[0].row_bytes            ? rows_kernel
+                        : spans[0].strides.item_bytes ? strided_kernel
+                                                      : fingerprint_kernel;
     check(cudaLaunchKernelEx(&config, kernel, tasks, uint32_t(spans.size()), grid.chunk_bytes,
                              results),
           "launch the kernel");

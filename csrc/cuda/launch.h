@@ -21,7 +21,7 @@ struct Layout {
 // Queues the read on `stream` without waiting for it, and makes `device` the current one.
 // `pinned` is page-locked host memory whose first byte is 0; that byte is set once the results
 // are in it. `scratch` is device memory. Throws std::runtime_error if CUDA refuses.
-// Either every span has rows, or none.
+// Either every span has rows, or none. The same goes for strides.
 void launch(const std::vector<Span>& spans, int device, void* stream, uint8_t* pinned,
             uint8_t* scratch);
 

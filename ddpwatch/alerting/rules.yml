@@ -125,7 +125,7 @@ groups:
       # of it, so the window is that of a divergence.
       - alert: DdpwatchWarning
         expr: |
-          max_over_time(ddpwatch_warning{code!~"low_coverage|rounding_noise"}[10m]) == 1
+          max_over_time(ddpwatch_warning{code!~"low_coverage|graph_hides_gathers|rounding_noise"}[10m]) == 1
           and ignoring (code) ddpwatch:recent
         labels:
           severity: warning
@@ -168,12 +168,17 @@ groups:
           runbook: docs/runbook.md#ddpwatchranksmissing
 
       # Under Join, the rank with the most data ends each epoch alone. Peers that stay idle for
-      # three hours are no longer excused: they may have detached, or lost the schedule.
+      # three hours are no longer excused: they may have detached, or lost the schedule. FSDP in a
+      # CUDA graph has its shards checked, and gets DdpwatchSetupWarning.
       - alert: DdpwatchNothingCompared
         expr: |
           sum without (status) (ddpwatch_last_check_status{status=~"inconclusive|nothing_to_compare"}) > 0
           and ddpwatch:running
           unless (ddpwatch_idle_ranks > 0 and min_over_time(ddpwatch_idle_ranks[3h]) == 0)
+          unless (
+            sum without (status) (ddpwatch_last_check_status{status="nothing_to_compare"}) > 0
+            and ignoring (code) ddpwatch_warning{code="graph_hides_gathers"} == 1
+          )
         for: 15m
         labels:
           severity: warning
@@ -185,7 +190,7 @@ groups:
       # These describe how the job is set up, and hold for as long as it runs. Page nobody for them.
       - alert: DdpwatchSetupWarning
         expr: |
-          ddpwatch_warning{code=~"low_coverage|rounding_noise"} == 1
+          ddpwatch_warning{code=~"low_coverage|graph_hides_gathers|rounding_noise"} == 1
           and ignoring (code) ddpwatch:running
         for: 5m
         labels:

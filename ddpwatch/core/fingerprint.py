@@ -47,9 +47,9 @@ class Sums(NamedTuple):
         return cls(mixed, moment, int.from_bytes(parity, "little"), nbytes, flags, fields[5:])
 
 
-def flags_of(records: bytes) -> list[int]:
+def flags_of(records: bytes) -> bytes:
     """Returns each record's flags, without unpacking the rest."""
-    return list(records[struct.calcsize(f"<2Q{UNIT_BYTES}sQ") :: RECORD_BYTES])
+    return records[struct.calcsize(f"<2Q{UNIT_BYTES}sQ") :: RECORD_BYTES]
 
 
 @dataclass(frozen=True)

@@ -257,6 +257,13 @@ def saw_no_gather(report: Report) -> bool:
     return awaited and report.status in (Status.IN_SYNC, Status.NOTHING_TO_COMPARE)
 
 
+def passed_in_graph(report: Report) -> bool:
+    """Whether all ranks' shards passed, and only a CUDA graph kept it from comparing them."""
+    hidden = WarningCode.GRAPH_HIDES_GATHERS in report.warning_codes
+    passed = shows_finite_weights(report) and not fault_in_force(report)
+    return hidden and passed and report.status is Status.NOTHING_TO_COMPARE
+
+
 def saw_non_finite(report: Report) -> bool:
     """Whether weights hold NaN or Inf. As a job ends, the samples alone may show that."""
     return bool(report.non_finite_tensors) or WarningCode.NON_FINITE_SOURCE in report.warning_codes
@@ -334,7 +341,8 @@ def headline(report: Report) -> str:
         compared += f", {format_share(report.coverage)} of the model"
     if report.status is Status.IN_SYNC:
         return f"{counted(len(report.ranks), 'rank')} in sync {at} ({compared})"
-    if report.status is Status.NOTHING_TO_COMPARE and saw_no_gather(report):
+    unseen = saw_no_gather(report) or WarningCode.GRAPH_HIDES_GATHERS in report.warning_codes
+    if report.status is Status.NOTHING_TO_COMPARE and unseen:
         return f"only the shards were checked {at}, since no gather was seen"
     if report.status is Status.NOTHING_TO_COMPARE:
         return f"nothing to compare {at}: each parameter lacks a replica or is left out"

@@ -36,6 +36,8 @@ LAST_LAYERS = range(8, 12)
 """Tokens of two local gradients, in the first and the last backward pass, just before a check."""
 CLEARED, HAS_STATE = 12, 13
 """A bit for each optimizer that had lost state since its last step, or else that had any state."""
+REPLAYED = 14
+"""A CUDA graph made the passes, so the counts of collectives are only those of its capture."""
 ENTERING, GRADIENT, LEAVING, STATE = (16 + n * MAX_SENTINELS for n in range(4))
 """Each of these begins a run of tokens, in the order of the sentinels."""
 STATE_ENTRIES = 2

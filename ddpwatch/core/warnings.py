@@ -10,6 +10,7 @@ class WarningCode(StrEnum):
 
     LOW_COVERAGE = "low_coverage"
     NOT_FULLY_CHECKED = "not_fully_checked"
+    GRAPH_HIDES_GATHERS = "graph_hides_gathers"
     RANK_NOT_STEPPING = "rank_not_stepping"
     NO_STEPS_SEEN = "no_steps_seen"
     WEIGHTS_NOT_UPDATING = "weights_not_updating"
@@ -19,7 +20,7 @@ class WarningCode(StrEnum):
     NON_FINITE_SOURCE = "non_finite_source"
 
 
-SET_UP = (WarningCode.LOW_COVERAGE, WarningCode.ROUNDING_NOISE)
+SET_UP = (WarningCode.LOW_COVERAGE, WarningCode.GRAPH_HIDES_GATHERS, WarningCode.ROUNDING_NOISE)
 """The codes that describe how a job is set up. They do not say that anything has gone wrong."""
 
 SHARDS_ONLY = "shards only"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -87,13 +87,25 @@ def rows_kernel_for(device: torch.device) -> Kernel | None:
     for kernel in (kernel_for(device), *(cpu.KERNELS.values() if device == _CPU else ())):
         if kernel.name == staged.NAME:
             continue
-        if (failure := _test_on_rows(kernel, device)) is None:
+        if (failure := _test_on(_read_rows, kernel, device)) is None:
             return kernel
         log.warning(
             f"ddpwatch: the {kernel.name} kernel cannot read shards on {device}: {failure.reason}. "
             "Falling back to a slower way, which gives the same hashes."
         )
     return reference.KERNEL if device == _CPU else None
+
+
+@functools.cache
+def reads_strides(kernel: Kernel, device: torch.device) -> bool:
+    """Whether it can read permuted tensors where they lie. The first call waits for the device."""
+    if kernel.takes_strides and (failure := _test_on(_read_permuted, kernel, device)):
+        log.warning(
+            f"ddpwatch: the {kernel.name} kernel cannot read non-contiguous tensors on {device}: "
+            f"{failure.reason}. Falling back to copies, which give the same hashes."
+        )
+        return False
+    return kernel.takes_strides
 
 
 def prepare(devices: Iterable[torch.device]) -> str:
@@ -250,13 +262,21 @@ def _known_answer_test(kernel: Kernel, device: torch.device) -> Failure | None:
     return None
 
 
-def _test_on_rows(kernel: Kernel, device: torch.device) -> Failure | None:
-    """Runs the known-answer test on spans with rows, which only manifests need."""
+def _test_on(
+    read: Callable[[Kernel, torch.device], Batch], kernel: Kernel, device: torch.device
+) -> Failure | None:
+    """Runs a known-answer test of a kind of span that only some jobs need."""
     try:
-        found = _read_rows(kernel, device)
+        found = read(kernel, device)
     except (RuntimeError, TimeoutError, MemoryError) as error:
         return Failure(first_line(error) or type(error).__name__, transient=True)
-    return _wrong_sample(found, _read_rows(reference.KERNEL, torch.device("cpu")))
+    return _wrong_sample(found, read(reference.KERNEL, _CPU))
+
+
+def _read_permuted(kernel: Kernel, device: torch.device) -> Batch:
+    whole = _samples(device)[: len(_SAMPLE_DTYPES)]
+    permuted = [each[1:].view(-1, 3, 25).permute(0, 2, 1) for each in whole]
+    return planner.read(permuted, lambda _: kernel).result()
 
 
 def _read_rows(kernel: Kernel, device: torch.device) -> Batch:

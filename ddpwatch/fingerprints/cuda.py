@@ -144,6 +144,7 @@ def _read(spans: Spans) -> Poll:
                 transfer.address,
                 scratch.data_ptr(),
                 spans.rows,
+                spans.strides,
             )
         except RuntimeError:
             pool.abandon(transfer)
@@ -151,4 +152,4 @@ def _read(spans: Spans) -> Poll:
     return Queued(transfer.poll, lambda: wait_for(stream))
 
 
-KERNEL = Kernel("cuda", _read)
+KERNEL = Kernel("cuda", _read, takes_strides=True)

@@ -11,20 +11,19 @@ from ddpwatch.compat import internals, subclasses
 from ddpwatch.core.fingerprint import SPARSE, Sums
 from ddpwatch.core.text import first_line
 from ddpwatch.fingerprints import plain, reference
-from ddpwatch.fingerprints.plain import PLAIN_TYPES, UnreadableError, plain_tensors
+from ddpwatch.fingerprints.plain import UnreadableError, plain_tensors
 from ddpwatch.fingerprints.spans import (
     DTYPE_OF_FORMAT,
     FORMAT_OF_DTYPE,
     OPAQUE,
-    UNQUANTIZED_FORMATS,
+    TENSORS,
     Kernel,
     Pending,
     Poll,
     Spans,
 )
 
-_SCALAR_BYTES = 8
-"""A fingerprint gives the size of a scalar, such as Adam's `step`, so those always get one."""
+ReadsStrides = Callable[[Kernel, torch.device], bool]
 
 
 def read(
@@ -32,12 +31,15 @@ def read(
     kernel_for: Callable[[torch.device], Kernel],
     *,
     checksums: bool = False,
+    reads_strides: ReadsStrides = lambda kernel, _: kernel.takes_strides,
 ) -> Pending:
     """Starts reading the tensors, with one call of each device's kernel if all are contiguous."""
-    planner = _Planner(kernel_for, checksums)
+    planner = _Planner(kernel_for, reads_strides, checksums)
     unreadable: dict[int, str] = {}
+    with internals.without_overrides():
+        others = TENSORS.add_spans(list(tensors), checksums, planner.spans_for)
     with torch.no_grad():
-        for position in planner.add_ordinary(tensors):
+        for position in others:
             try:
                 planner.add(position, tensors[position])
             except UnreadableError as error:
@@ -51,44 +53,23 @@ def read(
 class _Planner:
     """Sorts tensors into the reads that each device's kernel makes."""
 
-    def __init__(self, kernel_for: Callable[[torch.device], Kernel], checksums: bool) -> None:
+    def __init__(
+        self,
+        kernel_for: Callable[[torch.device], Kernel],
+        reads_strides: ReadsStrides,
+        checksums: bool,
+    ) -> None:
         self.parts: list[tuple[list[int], Poll]] = []
-        self._kernel_for = kernel_for
+        self._kernel_for, self._reads_strides = kernel_for, reads_strides
         self._checksum = _native.CHECKSUM_REQUEST * checksums
-        self._waiting: dict[torch.device, Spans] = {}
+        self._waiting: dict[tuple[torch.device, bool], Spans] = {}
         self._copied_bytes = 0
 
-    def add_ordinary(self, tensors: Sequence[torch.Tensor]) -> list[int]:
-        """Adds the plain, contiguous tensors, and returns the positions of the others.
-
-        This loop is most of a check's host time, so it calls nothing of ours for each tensor.
-        """
-        others = []
-        spans = None
-        checksum = self._checksum
-        for position, tensor in enumerate(tensors):
-            try:
-                if (
-                    type(tensor) in PLAIN_TYPES
-                    and tensor.is_contiguous()
-                    and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
-                ):
-                    dtype, nbytes, address = tensor.dtype, tensor.nbytes, tensor.data_ptr()
-                    start = tensor.storage_offset() * dtype.itemsize
-                    # Without memory (meta, or freed) the address is null plus the offset.
-                    if address > start and start + nbytes <= tensor.untyped_storage().nbytes():
-                        device = tensor.device
-                        if spans is None or device != spans.device:
-                            spans = self._spans_on(device)
-                        request = UNQUANTIZED_FORMATS[dtype] + checksum * (nbytes > _SCALAR_BYTES)
-                        spans.table += (address, nbytes, 0, request)
-                        spans.tensors.append(tensor)
-                        spans.positions.append(position)
-                        continue
-            except (RuntimeError, KeyError):
-                pass  # sparse, quantized or without storage: `add` knows what to do
-            others.append(position)
-        return others
+    def spans_for(self, device: torch.device, strided: bool) -> Spans | None:
+        """Returns None if the device's kernel needs copies of tensors that are not contiguous."""
+        if strided and not self._reads_strides(self._kernel_for(device), device):
+            return None
+        return self._spans_on(device, strided)
 
     def add(self, position: int, tensor: torch.Tensor) -> None:
         """Adds any tensor. Its parts follow each other, each from a multiple of SPAN_ALIGNMENT."""
@@ -100,7 +81,7 @@ class _Planner:
             # A large scale beside the values would hide their drift.
             parts[1:] = [(part, OPAQUE) for part, _ in parts[1:]]
         checksum = self._checksum
-        if checksum and sum(part.nbytes for part, _ in parts) <= _SCALAR_BYTES:
+        if checksum and sum(part.nbytes for part, _ in parts) <= _native.SCALAR_BYTES:
             checksum = 0
         offset = 0
         for part, number_format in parts:
@@ -123,10 +104,10 @@ class _Planner:
         return [(tensor.values(), OPAQUE), (tensor.indices(), OPAQUE)]
 
     def launch(self) -> None:
-        for device, spans in list(self._waiting.items()):
+        for key, spans in list(self._waiting.items()):
             if spans.positions:
-                self.parts.append((spans.positions, self._kernel_for(device).read(spans)))
-            del self._waiting[device]
+                self.parts.append((spans.positions, self._kernel_for(spans.device).read(spans)))
+            del self._waiting[key]
         self._copied_bytes = 0
 
     def _add_strided(self, position: int, tensor: torch.Tensor, offset: int, request: int) -> None:
@@ -144,10 +125,10 @@ class _Planner:
         if self._copied_bytes >= plain.COPY_BYTES:
             self.launch()
 
-    def _spans_on(self, device: torch.device) -> Spans:
-        if device not in self._waiting:
-            self._waiting[device] = Spans(device)
-        return self._waiting[device]
+    def _spans_on(self, device: torch.device, strided: bool = False) -> Spans:
+        if (key := (device, strided)) not in self._waiting:
+            self._waiting[key] = Spans(device)
+        return self._waiting[key]
 
 
 def _quantized_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar, Generic, TypeVar
 
@@ -13,6 +14,9 @@ from ddpwatch.fingerprints import backends, cuda, faults, planner
 from ddpwatch.fingerprints.spans import Batch, Pending
 
 _TENSORS_PER_READ = 4096
+# By the flags of a record:
+_IS_NON_ZERO = bytes(bool(flags & NON_ZERO) for flags in range(256))
+_IS_SCALAR = bytes(not flags & CHECKSUM_ONLY for flags in range(256))
 
 
 def start(tensors: Sequence[torch.Tensor], *, checksums: bool = False) -> Pending:
@@ -24,7 +28,9 @@ def start(tensors: Sequence[torch.Tensor], *, checksums: bool = False) -> Pendin
     With `checksums`, all but scalars get a checksum, which is faster and tells only equality.
     """
     cuda.refuse_capture()
-    return planner.read(tensors, backends.kernel_for, checksums=checksums)
+    return planner.read(
+        tensors, backends.kernel_for, checksums=checksums, reads_strides=backends.reads_strides
+    )
 
 
 def fingerprint(tensors: Iterable[torch.Tensor]) -> list[Fingerprint]:
@@ -89,15 +95,16 @@ class ChecksumTable:
         """The absolute value of each scalar, such as a learning rate in a tensor, by checksum."""
 
     def extend(self, batch: Batch) -> None:
+        first, flags = len(self.values), flags_of(batch.records)
         self.values.extend(batch.hashes)
-        for position, flags in enumerate(flags_of(batch.records)):
-            if not (checksum := batch.hashes[position]) or flags & CHECKSUM_ONLY:
-                self.non_zero.append(bool(checksum and flags & NON_ZERO))
-                continue
-            if checksum not in self.sizes:
+        self.non_zero += flags.translate(_IS_NON_ZERO)
+        for position in itertools.compress(itertools.count(), flags.translate(_IS_SCALAR)):
+            if (checksum := batch.hashes[position]) not in self.sizes:
                 scalar = batch[position]
                 self.sizes[checksum] = scalar.norm() if scalar else 0.0
-            self.non_zero.append(self.sizes[checksum] > 0)
+            self.non_zero[first + position] = self.sizes[checksum] > 0
+        for position in batch.unreadable:
+            self.non_zero[first + position] = False
 
 
 Table = TypeVar("Table", FingerprintTable, ChecksumTable)

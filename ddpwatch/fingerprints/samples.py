@@ -17,7 +17,7 @@ from ddpwatch.core.step_history import MAX_ROWS
 from ddpwatch.fingerprints import cuda
 from ddpwatch.fingerprints.backends import kernel_for
 from ddpwatch.fingerprints.plain import PLAIN_TYPES
-from ddpwatch.fingerprints.spans import UNQUANTIZED_FORMATS
+from ddpwatch.fingerprints.spans import TENSORS, UNQUANTIZED_FORMATS
 
 _LAST_QUEUED = 1
 _WIDTH_UNIT = 128
@@ -31,12 +31,16 @@ class Request(NamedTuple):
     word: int
     runs: int = 4
     """The number of 64-byte runs to hash, which are spread over the tensor."""
-    item: int = -1
+    path: tuple[object, ...] = ()
+    """Leads from the value that is given, or from the target of a weak reference, to what is read.
+
+    A first string names an attribute. The rest are indices and keys, and a missing key gives None.
+    """
 
     @classmethod
-    def value(cls, word: int, item: int | None) -> "Request":
-        """Requests a number or a scalar tensor, or one item of a sequence of them, as a float64."""
-        return cls(word, 0, -1 if item is None else item)
+    def value(cls, word: int, *path: object) -> "Request":
+        """Requests a number or a scalar tensor, as a float64."""
+        return cls(word, 0, path)
 
 
 def can_sample(tensor: Tensor) -> bool:
@@ -59,7 +63,7 @@ class RowMemory:
         else:
             memory = (ctypes.c_char * size).from_address(cuda.pool.lend(range(size, size)).address)
             ctypes.memset(memory, 0, size)
-        self._address = ctypes.addressof(memory)
+        self.address = ctypes.addressof(memory)
         self.words = memoryview(memory).cast("B").cast("Q")
         if gpu is not None:
             weakref.finalize(self, _give_back, self.words).atexit = False
@@ -77,9 +81,7 @@ class RowMemory:
     def reader(self, requests: Sequence[Request]) -> _native.SampleReader:
         """Returns a reader that writes to this memory. The caller must keep this object alive."""
         device, stream_of = -1 if self.gpu is None else self.gpu.index, internals.raw_stream
-        return _native.SampleReader(
-            requests, self._address, device, PLAIN_TYPES, UNQUANTIZED_FORMATS, stream_of
-        )
+        return _native.SampleReader(TENSORS, requests, self.address, device, stream_of)
 
 
 def _is_delivered(words: memoryview) -> bool:

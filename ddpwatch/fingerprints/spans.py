@@ -1,7 +1,9 @@
-"""A kernel's input and output: contiguous spans of tensors, and a batch of fingerprints."""
+"""A kernel's input and output: spans of tensors, and a batch of fingerprints."""
 
 from __future__ import annotations
 
+import array
+import ctypes
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +12,9 @@ from typing import overload
 import torch
 
 from ddpwatch import _native
+from ddpwatch.compat import internals
 from ddpwatch.core.fingerprint import CHECKSUM_ONLY, Fingerprint, Sums
+from ddpwatch.fingerprints.plain import PLAIN_TYPES
 
 # In the order of `Format` in csrc/formats.h. Older versions of torch lack some of them.
 _FORMAT_NAMES = (
@@ -54,6 +58,13 @@ FORMAT_OF_DTYPE: dict[torch.dtype, int] = {
 UNQUANTIZED_FORMATS = {
     dtype: code for dtype, code in FORMAT_OF_DTYPE.items() if not str(dtype).startswith("torch.q")
 }
+TENSORS = _native.Tensors(
+    PLAIN_TYPES,
+    torch.empty(0, device="cpu"),
+    ctypes.CDLL(torch._C.__file__)._handle,
+    UNQUANTIZED_FORMATS,
+    internals.without_overrides,
+)
 
 
 Poll = Callable[[], "bytes | None"]
@@ -82,7 +93,7 @@ class Spans:
     """Spans on one device, as parallel lists because an object for each would double the cost."""
 
     device: torch.device
-    table: list[int] = field(default_factory=list)
+    table: array.array[int] = field(default_factory=lambda: array.array("Q"))
     """Address, length, offset and request of each span. A request is a format, which
     `_native.CHECKSUM_REQUEST` may be added to."""
     tensors: list[torch.Tensor] = field(default_factory=list)
@@ -91,9 +102,11 @@ class Spans:
     """Which of the caller's tensors each span belongs to."""
     rows: list[int] = field(default_factory=list)
     """Each span's row length and the distance between its rows, in bytes. Empty without rows."""
+    strides: list[bytes] = field(default_factory=list)
+    """Each span's `Strides` of csrc/strides.h. Empty if the spans are contiguous."""
 
     def add(self, position: int, tensor: torch.Tensor, offset: int, request: int) -> None:
-        self.table += (tensor.data_ptr(), tensor.nbytes, offset, request)
+        self.table.extend((tensor.data_ptr(), tensor.nbytes, offset, request))
         self.tensors.append(tensor)
         self.positions.append(position)
 
@@ -108,6 +121,7 @@ class Kernel:
 
     name: str
     read: Callable[[Spans], Poll]
+    takes_strides: bool = False
 
 
 _FIRST_PAUSE = 20e-6

@@ -95,6 +95,10 @@ class TensorEnumerator:
         self.adapters = walk.adapters
         return walk.refs
 
+    def sees_only_registered(self) -> bool:
+        """Whether none of the last call's wrappers holds tensors or puts others in their place."""
+        return not any(any(_held_by(adapter)) for adapter in self.adapters.values())
+
 
 class _ModuleWalk:
     """One pass over a model. Like `state_dict`, it enters a shared module by each of its paths."""

@@ -3,7 +3,7 @@
 import array
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from ddpwatch.compat.world import members_of
 from ddpwatch.core.context import World
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import bare_name
+from ddpwatch.fingerprints.spans import TENSORS
 from ddpwatch.layout.adapter import Adapter
 from ddpwatch.layout.entries import Layout, TensorInfo
 from ddpwatch.layout.overrides import LayoutOverrides
@@ -47,6 +48,25 @@ class LiveTensors:
     """The local data of the shards that have no replica."""
 
 
+class _Listing(NamedTuple):
+    """The `tensor` and the `data` of each of the model's refs, and a hash of the form of each."""
+
+    objects: list[Tensor]
+    data: list[Tensor]
+    forms: Sequence[int]
+    refs: Sequence[TensorRef]
+    """Empty if they did not have to be made."""
+
+
+class _KnownModel(NamedTuple):
+    """What the refs were when the extension last gave this hash."""
+
+    hash: int
+    positions: Sequence[int]
+    """Where each ref's tensor is in the extension's list."""
+    forms: Sequence[int]
+
+
 class LayoutTracker:
     """Keeps one model's layout up to date."""
 
@@ -57,6 +77,7 @@ class LayoutTracker:
         self._enumerator, self._planner = TensorEnumerator(), LayoutPlanner(world, overrides)
         self._enclosure = Enclosure(model) if isinstance(model, nn.Module) else None
         self._signature: list[Any] = []
+        self._known: _KnownModel | None = None
         self.late_gatherers: Sequence[Adapter] = ()
         """The wrappers under which a step leaves the weights unequal until the next forward."""
 
@@ -90,25 +111,22 @@ class LayoutTracker:
             self._enclosure = search_enclosure(model)
 
     def live(self, optimizers: OptimizerView) -> LiveTensors:
-        refs, held = self._refs(), [parameter for *_, parameter in optimizers.parameters()]
-        forms = (
-            hash((r.path, id(r.tensor), shape_of(r.data), r.data.dtype, r.tensor.requires_grad))
-            for r in refs
-        )
+        listing, held = self._listing(), optimizers.tensors()
         wrappers = [(a, a.active, a.obstacle) for a in self._enumerator.adapters.values()]
         ids = array.array("Q", map(id, held))
         ids.extend(master.tensor.numel() for master in optimizers.masters.values())
         unread = optimizers.obstacles, optimizers.hidden_steps
-        signature = [array.array("q", forms), ids, wrappers, unread, self._enclosure]
+        signature = [listing.forms, ids, wrappers, unread, self._enclosure]
         if (plan := self.plan) is None or signature != self._signature:
             pipelined = bool(self._enclosure and self._enclosure.pipelined)
+            refs = listing.refs or self._refs()
             plan = self.plan = self._planner.plan(refs, optimizers, pipelined)
             self._signature = signature
-        data = [ref.data for ref in refs] + held
+        data = listing.data + held
         tensors = [data[position] for position in plan.sources]
         if plan.distributed:
             tensors = list(map(internals.local_tensor, tensors))
-        objects = [ref.tensor for ref in refs] + held if plan.shard_sources else []
+        objects = listing.objects + held if plan.shard_sources else []
         shards = zip(plan.layout.shards, plan.shard_sources, strict=True)
         return LiveTensors(
             plan.layout,
@@ -140,6 +158,30 @@ class LayoutTracker:
         return [p for entry, p in found if entry.optimizer_index is not None] or [
             p for _, p in found
         ]
+
+    def _listing(self) -> _Listing:
+        """Most checks find the model unchanged, which the extension tells without making refs."""
+        registered = None
+        if (around := self._enclosure) and self._enumerator.sees_only_registered():
+            with internals.without_overrides():
+                modules = [around.root, *self._overrides.companions.values()]
+                registered = TENSORS.registered_in(modules)
+        if registered and (known := self._known) and known.hash == registered[1]:
+            tensors = list(map(registered[0].__getitem__, known.positions))
+            return _Listing(tensors, tensors, known.forms, ())
+        refs, self._known = self._refs(), None
+        forms = array.array(
+            "q",
+            (
+                hash((r.path, id(r.tensor), shape_of(r.data), r.data.dtype, r.tensor.requires_grad))
+                for r in refs
+            ),
+        )
+        if registered and self._enumerator.sees_only_registered():
+            places = {id(tensor): at for at, tensor in enumerate(registered[0])}
+            positions = array.array("q", (places[id(ref.tensor)] for ref in refs))
+            self._known = _KnownModel(registered[1], positions, forms)
+        return _Listing([r.tensor for r in refs], [r.data for r in refs], forms, refs)
 
     def _refs(self) -> list[TensorRef]:
         if around := self._enclosure:

@@ -18,6 +18,7 @@ from ddpwatch.core.report import (
     describe_trend,
     headline,
     message,
+    passed_in_graph,
     restart_advice,
     saw_no_gather,
     shown_step,
@@ -40,6 +41,7 @@ _TORCHFT = (
     "torchft's replica groups CANNOT BE COMPARED with each other, since each has its own store and "
     "world. Only the ranks within one group can"
 )
+_NOTES = (SHARDS_ONLY, WarningCode.GRAPH_HIDES_GATHERS)
 _UNTHROTTLED_INCIDENTS = 10
 _QUIET_SECONDS = 60.0
 _LINES_PER_TOPIC = 3
@@ -125,7 +127,7 @@ class JobLog:
                 self._lines[topic] += 1
                 self._warned.update(warning.text for warning in same)
                 more = f" ({len(same) - 1} more like this in the report)" * (len(same) > 1)
-                level = logging.INFO if topic == SHARDS_ONLY else logging.WARNING
+                level = logging.INFO if topic in _NOTES else logging.WARNING
                 log.log(level, "ddpwatch: %s%s", printable(str(same[0]), 2000), more)
 
     def _log_unconfirmed(self, verdict: Verdict) -> None:
@@ -227,6 +229,11 @@ def _describe_doubts(state: MonitorState) -> Iterator[str]:
 def _describe_last_check(state: MonitorState) -> str:
     last, latest = state.last_compared, state.latest
     steps = max(state.steps, latest.step if latest else 0)
+    if (full := state.last_full) and passed_in_graph(full):
+        return (
+            f"the shards passed the check at step {shown_step(full)}, which saw no gather; "
+            f"{counted(steps - full.step, 'later step')} went unchecked (every={state.every})"
+        )
     if last is None:
         unchecked = f"{counted(steps, 'step')} went unchecked"
         share = format_share((latest and latest.coverage) or 0)

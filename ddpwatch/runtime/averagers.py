@@ -33,11 +33,15 @@ class ScriptAveragers(StepSource):
         """The optimizers that have stepped since the last step ended."""
         self._kinds: tuple[type, ...] = ()
         self._counts, self._searches = (0, 0), 0
+        stepper.has_new_source = self._has_changed
+
+    def _has_changed(self) -> bool:
+        return _MODULE in sys.modules and self._count() != self._counts
 
     def claims(self, stepper: Stepper, number: int | None) -> bool:
         if number is None or (sampler := stepper.sampler) is None:
             return False
-        if self._count() != self._counts:
+        if self._has_changed():
             self._search(stepper.optimizers.named().values(), checked=sampler.expects_check())
         if not (self._stepped or self._counts[1]):  # Most jobs have no averager.
             return False

@@ -47,13 +47,16 @@ class Engines(StepSource):
 
 
 def count_manual_step(stepper: Stepper) -> None:
-    """Counts a call of `monitor.step()`, unless the hooks on an engine's optimizer count steps."""
+    """Counts a call of `monitor.step()`, unless a replay or an engine's hooks count that step."""
+    if stepper.counted_replay:
+        stepper.counted_replay = False
+        return
     pending = False
     if (sampler := stepper.sampler) and sampler.tracker.engines:
-        if stepper.optimizers.named() and not stepper.replayed:
+        if stepper.optimizers.named() and not stepper.misses_replays:
             return
         pending = sampler.tracker.gather_pending()
-        if not (pending or stepper.replayed) and stepper.reporter.exporter:
+        if not (pending or stepper.misses_replays) and stepper.reporter.exporter:
             stepper.diagnostics.once("by hand", _BY_HAND, logging.INFO)
     stepper.step()
     if pending:

@@ -66,6 +66,9 @@ class WatchedOptimizers:
     def name(self, number: int) -> str:
         return self._members[number].name
 
+    def is_single(self) -> bool:
+        return len(self._members) == 1
+
     def holds(self, optimizer: object) -> bool:
         return any(member.optimizer() is optimizer for member in self._members.values())
 

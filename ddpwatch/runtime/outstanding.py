@@ -38,6 +38,7 @@ class OutstandingChecks:
         self._queues, self._counter, self._report_timeout = queues, counter, report_timeout
         self._rank, self._timeout = context.world.rank, context.options.timeout
         self._diagnostics, self._clock = context.diagnostics, context.clock
+        self.has_no_events = queues.events.empty
         self._after_gap = False
         self._waited_step: int | None = None
 
@@ -85,7 +86,7 @@ class OutstandingChecks:
 
     def flush(self) -> None:
         until = self._clock() + self._timeout
-        self._counter.flushed = True
+        self._counter.flushed, self._counter.ordinary_until = True, 0
         self._queues.wake()
         for step in list(self.deadlines):
             self.wait(step, until)
@@ -112,6 +113,7 @@ class OutstandingChecks:
         return True
 
     def _apply(self, event: Event) -> None:
+        self._counter.ordinary_until = 0
         match event:
             case Verdict():
                 self.policy.on_verdict(event, self._counter.steps)

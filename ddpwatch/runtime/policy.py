@@ -40,6 +40,10 @@ class Policy:
         should_wait = self._everyone_answers or self.force_check
         return self._raises and should_wait and self._raise_next is None
 
+    def is_idle(self) -> bool:
+        """Whether the next steps have nothing to do for it, unless another verdict comes."""
+        return not (self._uncommitted or self._raise_next or self._incidents)
+
     def on_verdict(self, verdict: Verdict, steps: int) -> None:
         """`steps` are those that this rank has completed."""
         report = verdict.report

@@ -3,9 +3,9 @@
 import contextlib
 import os
 import sys
-import time
 import weakref
 from collections.abc import Callable, Iterator
+from time import perf_counter
 from typing import Any
 
 from ddpwatch import fingerprints
@@ -24,10 +24,12 @@ from ddpwatch.sampling.sampler import LayoutError, Sampler
 from ddpwatch.verdict.results import Verdict
 
 _LAST_READINGS_SECONDS = 3.0
-_REPLAYED = (
-    "steps that are replayed from a CUDA graph run no hooks, so they are NOT CHECKED. To check "
-    f"them, {hooks.OWN_STEP}"
+_UNFOLLOWED_GRAPH = (
+    "a step was captured into a CUDA graph whose replays ddpwatch cannot see, so they are NOT "
+    f"CHECKED. Capture it with torch.cuda.graph after attach(), or {hooks.OWN_STEP}"
 )
+_ORDINARY = Update(None, closure=False, ends_step=True, late=False, settings_only=False)
+"""Stands for the update of a step that takes the short path."""
 
 
 class StepSource:
@@ -64,8 +66,12 @@ class Stepper:
         self.calling_back = False
         self.holds_policy = False
         """While this is True, no step raises or calls back. `apply_policy` does that later."""
-        self.replayed = False
-        """The hooks last ran while a CUDA graph was captured."""
+        self.on_captured_step: Callable[[int | None], bool] = lambda number: False
+        """Returns whether the replays of the step that is being captured will be counted."""
+        self.counted_replay = False
+        """The last step was an optimizer's in a replay, and no `monitor.step()` has followed."""
+        self.misses_replays = False
+        """The hooks last ran in the capture of a graph whose replays are not counted."""
         self.repair: Callable[[Verdict], object] | None = None
         """Repairs the replicas together with the other ranks, or raises DivergenceError."""
         self._callback = callback
@@ -74,6 +80,9 @@ class Stepper:
         """The last step was meant to leave the replicas equal."""
         self._update: Update | None = None
         self._hooked = False
+        self._has_no_events, self._began = checks.has_no_events, 0.0
+        self.has_new_source: Callable[[], bool] = bool
+        """Whether a source may now claim steps. The short path does not ask `sources`."""
         self._undo: list[Callable[[], object]] = []
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -103,37 +112,56 @@ class Stepper:
     def note_unseen_steps(self, why: str, *, certain: bool = True) -> None:
         """The note stays until a step is seen. Unless `certain`, it is said only at the end."""
         counter, known = self.counter, self.counter.announced()
+        counter.ordinary_until = 0
         counter.unseen = JobWarning(WarningCode.NOT_FULLY_CHECKED if certain else AT_THE_END, why)
         if certain and not known:
             counter.backward.on_change()
 
-    def before(self, number: int | None, *, closure: bool, inputs: bool = True) -> None:
+    def before(
+        self, number: int | None, *, closure: bool, inputs: bool = True, settings_only: bool = False
+    ) -> None:
         """`number` is the optimizer's, or None for a step that no hook saw."""
-        self._update, self._hooked = None, number is not None
         if (sampler := self.sampler) is None:
+            self._update = None
             return
-        if self._hooked and sampler.tracker.late_gatherers:
+        counter = self.counter
+        if counter.steps < counter.ordinary_until and not closure and number is not None:
+            started = perf_counter()
+            try:
+                usual = self._has_no_events() and not (
+                    fingerprints.capturing() or self.has_new_source()
+                )
+                if usual and sampler.begin_ordinary_step():
+                    self._update, self._began = _ORDINARY, perf_counter() - started
+                    return
+            except Exception:  # The long path meets it again, and logs it.
+                pass
+        self._update, self._hooked = None, (hooked := number is not None)
+        counter.ordinary_until = 0
+        if sampler.tracker.late_gatherers and hooked:
             sampler.tracker.note_update(ended=False)
-        if sampler.deferred and self._hooked:
+        if sampler.deferred and hooked and not fingerprints.capturing():
             self.send_deferred(waiting=self.policy.waits)
-        started = time.perf_counter()
+        started, optimizers = perf_counter(), self.optimizers
         try:
             if fingerprints.capturing():
-                self.replayed = True
-                return self.note_unseen_steps(_REPLAYED)
-            self.replayed &= number is None
+                self.misses_replays = not self.on_captured_step(number)
+                return self.note_unseen_steps(_UNFOLLOWED_GRAPH) if self.misses_replays else None
+            if hooked:
+                self.misses_replays = self.counted_replay = False
             for source in self.sources:
                 if source.claims(self, number):
                     self._comparable = False
                     return
-            self.counter.unseen = None
-            ends_step, missed, late = ENDS_STEP if number is None else self.optimizers.turn(number)
-            name = self.optimizers.name(number) if inputs and number is not None else None
-            update = self._update = Update(name, closure, ends_step, late)
+            counter.unseen, name = None, None
+            ends_step, missed, late = ENDS_STEP if number is None else optimizers.turn(number)
+            if inputs and number is not None:
+                name = optimizers.name(number)
+            update = self._update = Update(name, closure, ends_step, late, settings_only)
             if missed:
                 sampler.count_missed_step()
             if ends_step:
-                self.counter.stepping = True
+                counter.stepping = True
                 self.checks.resume()
                 due = sampler.begin(force_check=self.policy.force_check)
             else:
@@ -144,12 +172,17 @@ class Stepper:
                 sampler.before_update(update, checked=due)
         except Exception as error:
             self._fault(error)
-        self.diagnostics.training_seconds += time.perf_counter() - started
+        self.diagnostics.training_seconds += perf_counter() - started
 
     def after(self, *, comparable: bool = True) -> None:
         if (sampler := self.sampler) is None or (update := self._update) is None:
             return
-        started = time.perf_counter()
+        started = perf_counter()
+        if update is _ORDINARY:
+            self._update = None
+            sampler.end_ordinary_step()
+            self.diagnostics.training_seconds += perf_counter() - started + self._began
+            return
         try:
             if self._hooked and sampler.tracker.late_gatherers:
                 sampler.tracker.note_update(ended=True)
@@ -158,11 +191,14 @@ class Stepper:
             if snapshot := sampler.after_update(update, comparable=comparable):
                 self.checks.apply_events()
                 self._submit(snapshot, waiting=self.policy.waits)
+            plain = comparable and update.optimizer is not None and not update.closure
+            if plain and self.optimizers.is_single() and self.policy.is_idle():
+                sampler.allow_ordinary_steps(update.optimizer or "")
         except Exception as error:
             self._fault(error)
         finally:
             self._update, self.counter.stepping = None, sampler.deferred is not None
-            self.diagnostics.training_seconds += time.perf_counter() - started
+            self.diagnostics.training_seconds += perf_counter() - started
         if update.ends_step and not self.holds_policy:
             self.apply_policy()
 
@@ -263,13 +299,13 @@ class Stepper:
     @contextlib.contextmanager
     def _contained(self) -> Iterator[None]:
         """Times the block and contains its faults. `before` and `after` do so inline, for speed."""
-        started = time.perf_counter()
+        started = perf_counter()
         try:
             yield
         except Exception as error:
             self._fault(error)
         finally:
-            self.diagnostics.training_seconds += time.perf_counter() - started
+            self.diagnostics.training_seconds += perf_counter() - started
 
     def _fault(self, error: Exception) -> None:
         if isinstance(error, LayoutError):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, MutableMapping
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -55,6 +56,8 @@ class _Relation(enum.Enum):
 _followers: "tuple[weakref.ref[Succession], ...]" = ()
 _latest: "weakref.ref[Succession] | None" = None
 """On rank 0, the latest monitor's. If it is freed without a detach, the next step logs a line."""
+_watched_by_all: Callable[[], Optimizer | None] = type(None)
+"""An optimizer whose steps are news to no follower. Most jobs have only this one."""
 
 
 def _warn_if_freed(follower: "Succession | None") -> None:
@@ -69,14 +72,18 @@ def _install_global_hook() -> None:
     register_optimizer_step_pre_hook(_before_any_step)
 
 
-def _before_any_step(optimizer: Optimizer, *_: object) -> None:
-    if torch.compiler.is_compiling():  # Another optimizer's compiled step must stay one graph.
+def _before_any_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+    global _watched_by_all
+    # Another optimizer's compiled step must stay one graph.
+    if is_dynamo_compiling() or optimizer is _watched_by_all() or torch.compiler.is_compiling():
         return
     followers = [follower for each in _followers if (follower := each())]
     if _latest and not (followers or _latest()):
         _warn_if_freed(None)
         log.warning(_AFTER_THE_END, printable(type(optimizer).__name__))
     others = [follower for follower in followers if not follower.optimizers.holds(optimizer)]
+    if followers and not others:
+        _watched_by_all = weakref.ref(optimizer)
     for follower in others:
         follower.on_other_step(optimizer, watched=len(others) < len(followers))
 
@@ -95,7 +102,7 @@ class Succession(StepSource):
 
     def __init__(self, stepper: Stepper, monitor: object, end: Callable[[], None]) -> None:
         """It hears of every optimizer's steps for as long as it lives. `end` stops the monitor."""
-        global _followers
+        global _followers, _watched_by_all
         self.optimizers, self._diagnostics = stepper.optimizers, stepper.diagnostics
         self._stepper, self._monitor, self._end = weakref.ref(stepper), weakref.ref(monitor), end
         self._relations: MutableMapping[Optimizer, _Relation] = weakref.WeakKeyDictionary()
@@ -111,6 +118,7 @@ class Succession(StepSource):
         self._new_engine: str | None = None
         """The class of a training library's optimizer that has taken over, with a new wrapper."""
         _install_global_hook()
+        _watched_by_all = type(None)
         _followers = (*(each for each in _followers if each()), weakref.ref(self))
         _warn_if_freed(self if stepper.reporter.logs_the_job else None)
         for optimizer in self.optimizers.named().values():
@@ -135,6 +143,7 @@ class Succession(StepSource):
         if not ((stepper := self._stepper()) and (sampler := stepper.sampler)):
             return
         with self._diagnostics.guard(Stage.LAYOUT, "cannot follow a new optimizer"):
+            sampler.counter.ordinary_until = 0  # `claims` must hear of the next watched step.
             related = self._is_related(optimizer, sampler)
             if watched:
                 if related:

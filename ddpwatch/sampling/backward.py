@@ -1,13 +1,17 @@
 """Counts the backward passes since the last step, to tell a rank that skips from one that waits."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
 from ddpwatch import fingerprints
 from ddpwatch.compat import internals
+from ddpwatch.compat.internals import version_of
 from ddpwatch.compat.method_hooks import HookedMethod
 from ddpwatch.fingerprints import Pending
 
@@ -60,10 +64,19 @@ class BackwardCounter:
         """True after STALLED_PASSES backward passes without a step, if the weights change."""
         self.on_change: Callable[[], None] = lambda: None
         self.on_fault: Callable[[Exception], None] = lambda error: None
+        self.reached: set[_PassCounter] = set()
+        """The counters that have had a pass since the last step."""
+        self.counting: set[_PassCounter] = set()
+        """Those that have had more than one."""
+        self.accumulates = True
+        """Recent steps had several passes, so the first must read the versions for the second."""
+        self._passes = 1.0
         self._every = every
-        self._hooks: list[_PassCounter] = []
+        self._watched: list[weakref.ref[Tensor]] = []
         self._installed = GradientHooks()
-        self._passes = self._longest = 0.0
+        self._replays: dict[int, _PassCounter] = {}
+        """By the id of each graph that was replayed since the last step."""
+        self._longest = 0.0
         self._usual = 1.0
         self._blind = False
         """Steps have ended, and no hook has ever run. FSDP1 runs none of a parameter's hooks."""
@@ -71,34 +84,52 @@ class BackwardCounter:
     @property
     def ran(self) -> bool:
         """Whether a pass has run since the last step. True if that cannot be seen."""
-        return self._passes > 0 or self._blind or not self._hooks
+        return bool(self.reached) or self._blind or not self._watched
 
     def watch(self, parameters: Sequence[Tensor], *, accumulating: bool = False) -> None:
         """`accumulating` says that gradients add up elsewhere than in `.grad`."""
         usable = [p for p in parameters if p.is_leaf and not _is_offloaded(p)]
         chosen = {id(p): p for p in usable[:1] + usable[len(usable) // 2 :][:1] + usable[-1:]}
         if self._installed.renew(list(chosen)):
-            self._hooks = [_PassCounter(self._count, self.on_fault, accumulating) for _ in chosen]
-            for parameter, hook in zip(chosen.values(), self._hooks, strict=True):
-                self._installed.hook_parameter(parameter, hook.run)
+            self._watched = list(map(weakref.ref, chosen.values()))
+            for parameter in chosen.values():
+                self._installed.hook_parameter(parameter, _PassCounter(self, accumulating).run)
 
     def unwatch(self) -> None:
-        self._hooks = []
+        self._watched = []
         self._installed.close()
+
+    def count_replay(self, graph: int) -> None:
+        """Counts a pass that a CUDA graph makes without the hooks."""
+        if not self.reached:
+            self._replays.clear()
+        if self._watched and (parameter := self._watched[-1]()) is not None:
+            self._replays.setdefault(graph, _PassCounter(self, accumulating=False)).run(parameter)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[Callable[[], bool]]:
+        """Leaves out the block's passes. It yields a function that tells whether there was one."""
+        before = self.reached, self.counting, self._passes
+        self.reached, self.counting = set(), set()
+        try:
+            yield lambda: bool(self.reached)
+        finally:
+            self.reached, self.counting, self._passes = before
 
     def reset(self) -> None:
         """Call as each step ends."""
-        if passes := self._passes:
-            self._usual, self._longest = max(passes, 1.0), max(passes, self._longest)
-            self._passes = 0.0
-            for hook in self._hooks:
-                hook.reset()
+        if not (self.counting or self.accumulates) and self.reached:  # The usual single pass.
+            return self.reached.clear()
+        if self.reached:
+            self._usual, self._longest = self._passes, max(self._passes, self._longest)
+            self.accumulates, self._passes = bool(self.counting), 1.0
+            self.reached, self.counting = set(), set()
         self._blind = not self._longest
         if self.skipping:
             self.skipping = self.stalled = False
             self.on_change()
 
-    def _count(self, passes: float, trains: bool) -> None:
+    def count(self, passes: float, trains: bool) -> None:
         self._passes = max(passes, self._passes)
         if passes > _FEWEST_SKIPPED and not self.stalled:
             self.stalled = trains and passes >= max(STALLED_PASSES, 4 * self._longest)
@@ -111,38 +142,38 @@ class BackwardCounter:
 class _PassCounter:
     """Counts the passes that have reached one parameter."""
 
-    def __init__(
-        self,
-        count: Callable[[float, bool], None],
-        on_fault: Callable[[Exception], None],
-        accumulating: bool,
-    ) -> None:
+    def __init__(self, total: BackwardCounter, accumulating: bool) -> None:
         self.passes, self._accumulating = 0.0, accumulating
-        self._count, self._on_fault = count, on_fault
-        self._version = self._weight_version = -1
+        self._total = total
+        self._versions = -1, -1
+        """Of the gradient and of the weight, at the last pass that read them."""
         self._readings: list[Pending] = []
         """The first and the latest fingerprints of the weight and its gradient since a step."""
         self._next_reading = _PASSES_PER_READING
 
-    def reset(self) -> None:
-        self.passes, self._readings, self._next_reading = 0.0, [], _PASSES_PER_READING
-
     def run(self, parameter: Tensor) -> None:
-        if torch.compiler.is_compiling():  # Compiled autograd then finds nothing to guard on.
+        if is_dynamo_compiling():  # Compiled autograd then finds nothing to guard on.
             return
+        total = self._total
+        if not (total.accumulates or self in total.reached):
+            return total.reached.add(self)
         try:
             self._note_pass(parameter)
         except Exception as error:
-            self._on_fault(error)
+            total.on_fault(error)
 
     def _note_pass(self, parameter: Tensor) -> None:
-        gradient = parameter.grad
-        version = 0 if gradient is None else internals.version_of(gradient)
-        weight_version = internals.version_of(parameter)
-        adds = version > self._version and weight_version == self._weight_version
-        self.passes += _ACCUMULATED if self.passes and (adds or self._accumulating) else 1
-        self._version, self._weight_version = version, weight_version
-        self._count(self.passes, self.passes >= _PASSES_PER_READING and self._trains(parameter))
+        total, before, gradient = self._total, self._versions, parameter.grad
+        self._versions = 0 if gradient is None else version_of(gradient), version_of(parameter)
+        if self not in total.reached:
+            return total.reached.add(self)
+        if self not in total.counting:
+            total.counting.add(self)
+            self.passes, self._readings, self._next_reading = 1.0, [], _PASSES_PER_READING
+        adds = self._versions[0] > before[0] and self._versions[1] == before[1]
+        self.passes += _ACCUMULATED if adds or self._accumulating else 1
+        trains = self.passes >= _PASSES_PER_READING and self._trains(parameter)
+        self._total.count(self.passes, trains)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _trains(self, parameter: Tensor) -> bool:

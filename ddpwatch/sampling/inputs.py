@@ -20,12 +20,14 @@ from ddpwatch.fingerprints.reading import PendingChecksums, start_checksums
 from ddpwatch.layout import Layout, LiveTensors
 from ddpwatch.layout.tracker import LayoutTracker
 from ddpwatch.sampling.gather_readings import CopyReading, CopyRow
+from ddpwatch.sampling.schedule import StepCounter
 from ddpwatch.sampling.selection import token
 
 _FEW_GRADIENTS = 4
 NOT_HYPERPARAMETERS = ("params", "param_names")
 _SCALAR_NAMES = ("lr", "step")
 _MAX_TEXT = 80
+_PAGED = "is_paged"
 
 
 @dataclass(frozen=True)
@@ -136,25 +138,42 @@ class InputReader:
     """Collects the inputs of each optimizer that steps in a checked step."""
 
     def __init__(
-        self, tracker: LayoutTracker, optimizers: Callable[[], Named], options: Options
+        self,
+        tracker: LayoutTracker,
+        counter: StepCounter,
+        optimizers: Callable[[], Named],
+        options: Options,
     ) -> None:
         self.reducers_after_step: list[object] | None = None
         """The reducers' states as the last step ended, if they were read then."""
         self._tracker, self._optimizers, self._few = tracker, optimizers, options.parameters_only
+        self._counter = counter
         self.stepping: _Stepping | None = None
         self._inputs: dict[str, Inputs] = {}
         self._layout: Layout | None = None
 
     def reducer_states(self) -> list[object]:
-        plan = self._tracker.plan
-        return [wrapper.reducer_state() for wrapper in plan.reducers] if plan else []
+        """None stands for an unknown state. A replay changes none, although it reduces."""
+        reducers = plan.reducers if (plan := self._tracker.plan) else ()
+        return [None if self._counter.passes_replayed else e.reducer_state() for e in reducers]
 
-    def begin(self, name: str, live: LiveTensors, *, closure: bool, just_checked: bool) -> None:
+    def begin(
+        self,
+        name: str,
+        live: LiveTensors,
+        *,
+        closure: bool,
+        just_checked: bool,
+        settings_only: bool,
+    ) -> None:
         """Call before the optimizer of this name runs, which may overwrite the gradients."""
         optimizer = self._optimizers()[name]
         if live.layout is not self._layout:
             self._inputs, self._layout = {}, live.layout
         view, entering = OptimizerView({name: optimizer}), None
+        if settings_only:
+            self._inputs[name] = replace(read_settings(live, view, with_state=False), closure=True)
+            return
         inputs = read_settings(live, view, with_state=not self._few)
         # The entering weights tell something only if they were compared after the last step.
         if just_checked and not self._few:
@@ -220,16 +239,22 @@ class StepInputs(NamedTuple):
 
 def read_settings(live: LiveTensors, optimizers: OptimizerView, *, with_state: bool) -> Inputs:
     """Reads the hyperparameters, and the state if asked to."""
-    held = {id(parameter) for *_, parameter in optimizers.parameters()}
+    held, keys = set(map(id, optimizers.tensors())), list(map(id, live.parameters))
     group_of = optimizers.updating_group_of()
-    indices: Sequence[int] = range(len(live.parameters))
-    if not held.issuperset(map(id, live.parameters)):
-        indices = [index for index in indices if id(live.parameters[index]) in held]
+    indices: Sequence[int] = range(len(keys))
+    if not held.issuperset(keys):
+        indices = [index for index in indices if keys[index] in held]
+        keys = [keys[index] for index in indices]
     state, states = None, optimizers.states() if with_state else {}
     if with_state:
-        keys = ((index, id(live.parameters[index])) for index in indices)
-        state = _read(((s, states.get(key)) for s, key in keys if key not in optimizers.owners), ())
-    hyperparameters = _read(enumerate(optimizers.settings()), NOT_HYPERPARAMETERS)
+        whole = (
+            {k: v for k, v in states.items() if k not in optimizers.owners}
+            if optimizers.owners
+            else states
+        )
+        state = _read(indices, list(map(whole.get, keys, itertools.repeat({}))))
+    settings = list(optimizers.settings())
+    hyperparameters = _read(range(len(settings)), settings, NOT_HYPERPARAMETERS)
     sharded = live.layout.shard_groups
     return Inputs(
         indices,
@@ -239,7 +264,7 @@ def read_settings(live: LiveTensors, optimizers: OptimizerView, *, with_state: b
         state,
         optimizers.hides_state,
         shards=_read_shard_inputs(live, optimizers, group_of, states) if sharded else None,
-        group_numbers=array.array("i", (group_of.get(id(live.parameters[s]), -1) for s in indices)),
+        group_numbers=array.array("i", map(group_of.get, keys, itertools.repeat(-1))),
     )
 
 
@@ -249,13 +274,14 @@ def _read_shard_inputs(
     group_of: Mapping[int, int],
     states: Mapping[int, Any],
 ) -> ShardInputs:
-    groups, steps = {}, []
+    groups, steps = {}, {}
     for at, key in enumerate(map(id, live.shard_parameters)):
         if key in group_of and key not in optimizers.masters:
             groups[at], state = group_of[key], states.get(key)
             if live.layout.shards[at].stepped_everywhere and isinstance(state, Mapping):
-                steps += [(at, {"step": state["step"]})] if "step" in state else []
-    return ShardInputs(groups, _read(steps, ()), _read(_group_steps(optimizers, states), ()))
+                steps[at] = {"step": state["step"]} if "step" in state else {}
+    by_group = dict(_group_steps(optimizers, states))
+    return ShardInputs(groups, _read(steps, steps.values()), _read(by_group, by_group.values()))
 
 
 def _group_steps(
@@ -302,20 +328,30 @@ def _read_gradients(
     if few:
         own = filter(set(indices).__contains__, live.layout.indices_by_size)
         indices = list(itertools.islice(own, _FEW_GRADIENTS))
-    gradients = zip(indices, optimizers.gradients(live.parameters[s] for s in indices), strict=True)
-    found = {index: gradient for index, gradient in gradients if gradient is not None}
+    gradients = optimizers.gradients(map(live.parameters.__getitem__, indices))
+    found = {i: each for i, each in zip(indices, gradients, strict=True) if each is not None}
     measured = {index: found.pop(index) for index in live.layout.measured_indices if index in found}
     checksums = start_checksums(_local(found.values()))
     prints = fingerprints.start(_local(measured.values()))
     return Gradients(indices, list(found), checksums, list(measured), prints, reduced)
 
 
-def _read(owners: Iterable[tuple[int, object]], skipped: tuple[str, ...]) -> Values:
+def _read(owners: Iterable[int], held: Collection[Any], skipped: tuple[str, ...] = ()) -> Values:
+    """`held` has each owner's mapping of named values."""
+    chain = itertools.chain.from_iterable
+    if set(map(type, held)) == {dict}:
+        flat = list(chain(map(dict.values, held)))
+        # Most state is nothing but tensors, and needs no loop in Python.
+        if set(map(type, flat)) == {Tensor} and not any(
+            map(hasattr, flat, itertools.repeat(_PAGED))
+        ):
+            repeated = list(chain(map(itertools.repeat, owners, map(len, held))))
+            return Values(repeated, list(chain(held)), start_checksums(flat), [], frozenset())
     numbers: list[int] = []
     names: list[str] = []
     tensors: list[Tensor] = []
     scalars, paged = [], set()
-    for number, values in owners:
+    for number, values in zip(owners, held, strict=True):
         for key, value in values.items() if isinstance(values, Mapping) else ():
             if _is_paged(value):
                 paged.add(number)
@@ -352,7 +388,7 @@ def _leaves(name: str, value: object) -> Iterator[tuple[str, Tensor | str]]:
 
 def _is_paged(value: object) -> bool:
     """bitsandbytes' paged state is managed memory: reading it would move it off the GPU."""
-    return getattr(value, "is_paged", False) is True
+    return getattr(value, _PAGED, False) is True
 
 
 def _local(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ddpwatch.compat.optimizers import Named
 from ddpwatch.core import hyperparameters
@@ -109,16 +110,27 @@ class ProbeContext:
     """None without a monitor, when there is one check and no step."""
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Update:
     """One call of an optimizer's `step`. A training step has one for each of its optimizers."""
 
     optimizer: str | None
     """Its name. None for a step that no hook saw, such as one of `monitor.step()`."""
     closure: bool
+    """The passes run within it: in a closure, or in the same CUDA graph."""
     ends_step: bool
     late: bool
     """It belongs to a training step that has been counted already."""
+    settings_only: bool
+    """A replay has made it already, so of its inputs only the hyperparameters can be read."""
+
+
+class OrdinaryStep(NamedTuple):
+    """All that a probe does in a step of one optimizer, without a closure and far from a check."""
+
+    begin: Callable[[int | None, bool], bool] = lambda collectives, replayed: True
+    """It returns False, and does nothing, if the step needs the probe's methods after all."""
+    end: Callable[[], None] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -183,6 +195,10 @@ class Probe:
 
     def take_alarm(self, seconds: float = 0.0) -> tuple[int, ProbeResult] | None:
         """Returns the step and the faults that must not wait for the next check."""
+        return None
+
+    def ordinary_step(self, optimizer: str) -> OrdinaryStep | None:
+        """Returns two calls that can stand for all of those above, or None if there are none."""
         return None
 
     # Now and then

@@ -1,7 +1,8 @@
 """Follows the training thread through its steps, and has the probes read where a check is due."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch.distributed as dist
 
@@ -13,7 +14,7 @@ from ddpwatch.core.records import StepLabel
 from ddpwatch.layout.entries import Layout
 from ddpwatch.layout.tracker import LayoutTracker, LiveTensors
 from ddpwatch.sampling.inputs import InputReader, Inputs, StepInputs, read_settings
-from ddpwatch.sampling.probe import CheckRequest, MidStep, Probe, ProbeContext, Update
+from ddpwatch.sampling.probe import CheckRequest, MidStep, OrdinaryStep, Probe, ProbeContext, Update
 from ddpwatch.sampling.probes import make_probes
 from ddpwatch.sampling.records import Snapshot
 from ddpwatch.sampling.schedule import StepCounter
@@ -21,6 +22,22 @@ from ddpwatch.sampling.schedule import StepCounter
 
 class LayoutError(Exception):
     """Finding the model's tensors failed in a step or at attach. Its cause says why."""
+
+
+class _StepCalls:
+    """For each event of a step, the methods of the probes that do something in it."""
+
+    def __init__(self, probes: Sequence[Probe]) -> None:
+        def overriding(name: str) -> list[Callable[..., Any]]:
+            own = (p for p in probes if getattr(type(p), name) is not getattr(Probe, name))
+            return [getattr(probe, name) for probe in own]
+
+        self.before_update, self.after_update = (
+            overriding("before_update"),
+            overriding("after_update"),
+        )
+        self.end_step, self.begin_step = overriding("end_step"), overriding("begin_step")
+        self.take_alarm, self.probes = overriding("take_alarm"), probes
 
 
 class Sampler:
@@ -40,12 +57,12 @@ class Sampler:
         self.tracker, self.counter = tracker, StepCounter(options.every)
         context = ProbeContext(tracker, self.counter, options, optimizers, diagnostics)
         self.probes = make_probes(context)
-        self._in_steps: list[Probe] = []
-        """The probes that follow every step."""
-        self.inputs = InputReader(tracker, optimizers, options)
+        self._in_steps = _StepCalls(())
+        self.inputs = InputReader(tracker, self.counter, optimizers, options)
         self.deferred: StepInputs | None = None
         """A check whose weights are not final until the next forward pass has gathered them."""
         self._optimizers, self._diagnostics = optimizers, diagnostics
+        self._collectives, self._ordinary = self.counter.collectives_counter, OrdinaryStep()
         self._due, self._regular = False, True
         self._label: StepLabel | None = None
         self._last_checked = -1
@@ -53,11 +70,12 @@ class Sampler:
 
     def live(self) -> LiveTensors:
         """Lists the model's tensors, which takes time in proportion to their number."""
+        self.counter.ordinary_until, self._ordinary = 0, OrdinaryStep()
         live = self.tracker.live(OptimizerView(self._optimizers()))
         self.counter.collectives_counter.follow(self._gradient_group())
         for probe in self.probes:
             probe.on_layout()
-        self._in_steps = [probe for probe in self.probes if probe.follows_steps]
+        self._in_steps = _StepCalls([probe for probe in self.probes if probe.follows_steps])
         return live
 
     # Checks outside a step
@@ -110,8 +128,8 @@ class Sampler:
 
     def take_alarm(self, seconds: float = 0.0) -> Snapshot | None:
         """Returns a fault that a probe has found. It waits up to `seconds` for the device."""
-        for probe in self._in_steps:
-            if (found := probe.take_alarm(seconds)) and self.tracker.plan:
+        for take in self._in_steps.take_alarm:
+            if (found := take(seconds)) and self.tracker.plan:
                 return Snapshot(found[0], (found[1],), self.tracker.plan.layout, alarm=True)
         return None
 
@@ -124,7 +142,7 @@ class Sampler:
     def begin(self, *, force_check: bool = False) -> bool:
         """Call as a step's last update begins. Returns whether a check is due."""
         self.inputs.stepping = None  # An update that raised has never returned.
-        self._label = self.counter.collectives_counter.tick()
+        self._label = self._collectives.tick(self._collectives.collectives())
         schedule, step = self.counter.schedule, self.counter.steps + 1
         # A check stays due until a step ends with the replicas meant to agree.
         if schedule.due(step, self._label) or force_check:
@@ -136,14 +154,16 @@ class Sampler:
         return self._due
 
     def before_update(self, update: Update, *, checked: bool) -> None:
-        for probe in self._in_steps:
-            probe.before_update(
-                update, self._label if update.ends_step else None, self._guarded_live
-            )
+        for call in self._in_steps.before_update:
+            call(update, self._label if update.ends_step else None, self._guarded_live)
         if checked and update.optimizer is not None:
             live, just_checked = self._guarded_live(), self._last_checked == self.counter.steps
             self.inputs.begin(
-                update.optimizer, live, closure=update.closure, just_checked=just_checked
+                update.optimizer,
+                live,
+                closure=update.closure,
+                just_checked=just_checked,
+                settings_only=update.settings_only,
             )
 
     def after_update(self, update: Update, *, comparable: bool = True) -> Snapshot | None:
@@ -152,8 +172,8 @@ class Sampler:
         If the update ends a step, this returns that step's check or alarm, if it has one.
         """
         final = comparable and not self.tracker.late_gatherers
-        for probe in self._in_steps:
-            probe.after_update(update, final=final)
+        for call in self._in_steps.after_update:
+            call(update, final=final)
         if not update.ends_step:
             self.inputs.finish(self._guarded_live)
             return None
@@ -165,10 +185,11 @@ class Sampler:
             self.inputs.clear()
             checks_next = self._begin_next_step()
         self.inputs.reducers_after_step = self.inputs.reducer_states() if checks_next else None
-        return snapshot or (self.take_alarm() if self._in_steps else None)
+        return snapshot or (self.take_alarm() if self._in_steps.take_alarm else None)
 
     def count_missed_step(self) -> None:
         """Counts a step that ended unnoticed. A check that was due is made at the next step."""
+        self.counter.ordinary_until = 0
         self._count_step()
         if self.counter.schedule.regular(self.counter.steps):
             self._due = self._regular = True
@@ -178,9 +199,37 @@ class Sampler:
             probe.on_missed_step()
 
     def close(self) -> None:
+        self.counter.ordinary_until, self._ordinary = 0, OrdinaryStep()
         for probe in self.probes:
             probe.close()
         self.counter.backward.unwatch()
+
+    # The short path, which does the same for a step in which only the history has work
+
+    def allow_ordinary_steps(self, optimizer: str) -> None:
+        """Call after a step of the only optimizer, if nothing else waits for the next."""
+        counter, probes = self.counter, self._in_steps.probes
+        count = counter.schedule.steps_far_from_check(counter.steps + 1)
+        if count <= 0 or len(probes) > 1 or self._due or self.tracker.late_gatherers:
+            return
+        if calls := probes[0].ordinary_step(optimizer) if probes else OrdinaryStep():
+            self._ordinary, counter.ordinary_until = calls, counter.steps + count
+
+    def begin_ordinary_step(self) -> bool:
+        """Returns False if the step needs `begin` after all."""
+        counter, schedule = self.counter, self.counter.schedule
+        counter.stepping, count = True, self._collectives.collectives()
+        if count == schedule.expected or not self._ordinary.begin(count, counter.passes_replayed):
+            return False
+        self._label, schedule.previous = self._collectives.tick(count), count
+        return True
+
+    def end_ordinary_step(self) -> None:
+        counter = self.counter
+        self._ordinary.end()
+        counter.backward.reset()
+        counter.steps += 1
+        counter.stepping = counter.passes_replayed = False
 
     def _check_step(self) -> Snapshot | None:
         defers = self.tracker.late_gatherers and self._optimizers()
@@ -196,15 +245,16 @@ class Sampler:
         return self._snapshot(live, self.inputs.collected().for_layout(live.layout))
 
     def _count_step(self) -> None:
-        for probe in self._in_steps:
-            probe.end_step()
+        for call in self._in_steps.end_step:
+            call()
         self.counter.steps += 1
 
     def _begin_next_step(self) -> bool:
         """Returns whether that step is one of the schedule's."""
+        self.counter.passes_replayed = False
         regular = self.counter.schedule.regular(self.counter.steps + 1)
-        for probe in self._in_steps:
-            probe.begin_step(checked=regular or self._due)
+        for call in self._in_steps.begin_step:
+            call(checked=regular or self._due)
         return regular
 
     def _snapshot(

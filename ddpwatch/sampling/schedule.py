@@ -1,15 +1,19 @@
 """Tells where a rank is in the job, and at which steps it checks."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 
 from ddpwatch.compat import internals
-from ddpwatch.core.records import MAX_EXTRA_CHECKS, StepLabel
+from ddpwatch.core.records import BATCH_STEPS, MAX_EXTRA_CHECKS, StepLabel
 from ddpwatch.core.warnings import JobWarning
 from ddpwatch.sampling.backward import BackwardCounter
 from ddpwatch.sampling.history.ring import StepRing
+
+_label: Callable[[tuple[int, int]], StepLabel] = functools.partial(tuple.__new__, StepLabel)
+"""It saves the Python frame of a NamedTuple's constructor."""
 
 
 class CollectiveCounter:
@@ -31,11 +35,18 @@ class CollectiveCounter:
     def backdate(self, origin: int) -> None:
         self._origin = min(origin, self._origin)  # The group may have been made anew.
 
+    def started(self) -> int:
+        """Returns the group's own count, which a capture raises and a replay does not."""
+        return internals.sequence_number(self._group()) or 0
+
+    def add(self, collectives: int) -> None:
+        """Counts those of a CUDA graph's replay."""
+        self._origin -= collectives
+
     def collectives(self) -> int | None:
-        group = self._group()
-        count = None if group is None else internals.sequence_number(group)
-        if (paused_at := self._paused_at) is not None:
-            return paused_at
+        count = internals.sequence_number(self._group())
+        if self._paused_at is not None:
+            return self._paused_at
         return None if count is None else count - self._origin
 
     @contextlib.contextmanager
@@ -54,13 +65,13 @@ class CollectiveCounter:
         last = self._last
         return last.since if count == last.collectives and self._ticked else -1
 
-    def tick(self) -> StepLabel | None:
-        """Call once in each step."""
-        if (count := self.collectives()) is None:
+    def tick(self, count: int | None) -> StepLabel | None:
+        """Call once in each step, with `collectives()`."""
+        if count is None:
             return None
-        last, self._ticked = self._last, True
-        self._last = StepLabel(count, last.since + 1 if count == last.collectives else 0)
-        return self._last
+        (before, since), self._ticked = self._last, True
+        self._last = label = _label((count, since + 1 if count == before else 0))
+        return label
 
 
 class Schedule:
@@ -70,9 +81,11 @@ class Schedule:
         self.every = every
         self.offset = 0
         self._ordered_offset = 0
-        self._previous = 0
+        self.previous: int | None = 0
+        """The count of collectives at the last step."""
         self._last_regular: int | None = None
-        self._expected: int | None = None
+        self.expected = -1
+        """The count of collectives at which the next check should fall, or -1."""
         self._stride = 1
         self._extras = 0
         self.first_steps = 1
@@ -88,14 +101,14 @@ class Schedule:
     def due(self, step: int, label: StepLabel | None) -> bool:
         """Call once in each step."""
         if self.offset != self._ordered_offset:
-            self.offset, self._last_regular, self._expected = self._ordered_offset, None, None
+            self.offset, self._last_regular, self.expected = self._ordered_offset, None, -1
         if label is None:
             return self.regular(step)
-        now, previous, self._previous = label.collectives, self._previous, label.collectives
+        now, previous, self.previous = label.collectives, self.previous or 0, label.collectives
         if self.regular(step):
             if step > self.first_steps:
                 last, self._last_regular = self._last_regular, now
-                self._expected = None if last is None else 2 * now - last
+                self.expected = -1 if last is None else 2 * now - last
             return True
         if now == previous:
             return False
@@ -104,7 +117,12 @@ class Schedule:
             return True
         # As many collectives have passed as an interval usually has, but fewer steps. If this
         # rank alone skipped one, the others are checking right now.
-        return now == self._expected
+        return now == self.expected
+
+    def steps_far_from_check(self, step: int) -> int:
+        """Returns how many steps from this one on need not prepare for a check, or ask `due`."""
+        settled = step > self.first_steps and self.offset == self._ordered_offset
+        return self.steps_to_check(step) - BATCH_STEPS if settled and not self._extras else 0
 
     def realign(self, stride: int) -> None:
         """Checks, for a while, at points that all ranks pass whatever their step counts."""
@@ -124,6 +142,10 @@ class StepCounter:
         """True from the start of a step until its check, if it has one, is handed over."""
         self.flushed = False
         """True from a call of `flush` until the next step."""
+        self.ordinary_until = 0
+        """Below this count, steps take the short path. Whatever needs the long one sets it to 0."""
+        self.passes_replayed = False
+        """In this step, a CUDA graph has replayed a backward pass or a collective."""
         self.collectives_counter = CollectiveCounter()
         self.backward = BackwardCounter(every)
         self.schedule = Schedule(every)

@@ -211,10 +211,12 @@ class Analyzer:
             if new is None or new.status is not Status.DIVERGED:
                 by_group[old.check.group] = replace(old, check=new.check) if new else old
         # Only now is it known whether a shard group was in sync.
+        topics = {each.topic for info in participants.infos.values() for each in info.warnings}
+        in_graph = WarningCode.GRAPH_HIDES_GATHERS in topics
         for group, result in by_group.items():
             if result.check.group.sharded:
                 state = self._states.get(group, self._prior)
-                if good := result.check.complete and _is_good(result, state):
+                if good := result.check.complete and _is_good(result, state, in_graph=in_graph):
                     gathers = state.compared or result.status is Status.IN_SYNC
                     state = replace(state, last_good=result.check.step, compared=gathers)
                     self._states[group] = state
@@ -235,9 +237,14 @@ class Analyzer:
         found += self._about_steps  # A check between two steps does not see them.
         found += (warning for result in results for warning in result.warnings)
         # At attach, lazy modules are still empty. One rank alone has no replicas to miss.
-        if (report.step or participants.between_steps) and len(participants.hosts) > 1:
+        trained, topics = report.step or participants.between_steps, {each.topic for each in found}
+        if (
+            trained
+            and len(participants.hosts) > 1
+            and WarningCode.GRAPH_HIDES_GATHERS not in topics
+        ):
             coverage = total_coverage(participants.infos.values())
-            unread = any(each.topic == WarningCode.NOT_FULLY_CHECKED for each in found)
+            unread = WarningCode.NOT_FULLY_CHECKED in topics
             found += warnings.about_coverage(coverage, report.uncompared, unread=unread)
         if report.status is not Status.DIVERGED:
             found += warnings.about_noise([s.noise for s in self._states.values() if s.noise])
@@ -246,9 +253,9 @@ class Analyzer:
         return warnings.combined([*found, *warnings.about_non_finite(participants, self._shown)])
 
 
-def _is_good(result: GroupResult, state: GroupState) -> bool:
-    """Whether a shard group has passed. If it never gathers, equal settings are enough."""
+def _is_good(result: GroupResult, state: GroupState, *, in_graph: bool) -> bool:
+    """Whether a shard group has passed. Equal settings are enough if no gather can be seen."""
     if result.status is not Status.NOTHING_TO_COMPARE:
         return result.status is Status.IN_SYNC
     gathered = state.compared or any(result.check.hashes(Channel.GATHERS).values())
-    return result.check.step > 0 and not gathered
+    return result.check.step > 0 and (in_graph or not gathered)

@@ -252,6 +252,8 @@ def _was_written(onset: Onset, side: int) -> bool:
 def _reducer_ran(onset: Onset, side: int) -> bool | None:
     """Compares the step's counts of collectives with those of the healthy steps before it."""
     now, earlier = onset.rows[side], _earlier(onset, side)
+    if now[row.REPLAYED]:
+        return None
 
     def usual(word: int) -> list[int]:
         return [each[word] for each in earlier if each[word] and now[word]]

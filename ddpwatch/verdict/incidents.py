@@ -15,6 +15,7 @@ from ddpwatch.core.report import (
     Status,
     Suspect,
     Trend,
+    passed_in_graph,
     saw_no_gather,
     saw_non_finite,
     shows_finite_weights,
@@ -196,7 +197,9 @@ class SafeSteps:
         elif report.status is Status.DIVERGED or saw_non_finite(report):
             self._discard_from(_earliest_in_doubt(report))
             self._faulty = True
-        elif report.healthy and not (report.missing_ranks or saw_no_gather(report)):
+        elif (report.healthy and not (report.missing_ranks or saw_no_gather(report))) or (
+            passed_in_graph(report) and not saw_no_gather(report)
+        ):
             self._add(report, ranks)
         safe = self._steps[-1] if self._steps else None
         return replace(report, safe_step=safe, earlier_faults=self._ended_faults)

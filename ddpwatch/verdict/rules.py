@@ -373,7 +373,8 @@ def _perhaps_written(case: Evidence) -> Match | None:
         return None
     if case.closure and case.just_equal:
         return Match(
-            "The step ran a closure, so the forward pass may have changed the weights.",
+            "The forward pass ran within the step, in a closure or a CUDA graph, and may have "
+            "changed the weights.",
             "Look for writes to weights in forward, such as Embedding(max_norm=...).",
             proven=False,
         )

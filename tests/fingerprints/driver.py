@@ -38,13 +38,20 @@ def build(folder: Path, compiler: str, flags: list[str], machine: str = platform
     return str(folder / "driver")
 
 
+def _reach(tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.nbytes and (last + 1) * tensor.itemsize
+
+
 def as_kernel(*command: str, leading_zeros: int = 0) -> Kernel:
     def read(spans: Spans) -> Poll:
         rows = spans.rows or [0] * 2 * len(spans.tensors)
         message = b"".join(
             struct.pack("<5Q", tensor.nbytes, offset, code, tensor.data_ptr() % 64, leading_zeros)
             + struct.pack("<2Q", *rows[2 * index : 2 * index + 2])
-            + ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+            + struct.pack("<Q40s", _reach(tensor), spans.strides[index] if spans.strides else b"")
+            + ctypes.string_at(tensor.data_ptr(), _reach(tensor))
             for index, (tensor, offset, code) in enumerate(spans)
         )
         # The driver leaves its input to the operating system to free.
@@ -55,4 +62,4 @@ def as_kernel(*command: str, leading_zeros: int = 0) -> Kernel:
         assert done.returncode == 0 and not done.stderr, done.stderr.decode()
         return lambda: done.stdout
 
-    return Kernel(" ".join(command), read)
+    return Kernel(" ".join(command), read, takes_strides=True)

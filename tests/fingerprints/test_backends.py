@@ -33,7 +33,8 @@ def spoiled(**wrong):
 
 
 def ignoring_requests(spans):
-    spans.table[3::4] = [request & ~_native.CHECKSUM_REQUEST for request in spans.table[3::4]]
+    for at in range(3, len(spans.table), 4):
+        spans.table[at] &= ~_native.CHECKSUM_REQUEST
     return by_reference.kernel.read(spans)
 
 

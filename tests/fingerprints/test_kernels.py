@@ -1,5 +1,6 @@
 """Every compiled kernel against the reference."""
 
+import array
 import math
 
 import pytest
@@ -73,7 +74,7 @@ def test_offsets_past_32_bits(compiled):
 )
 def test_the_extension_refuses_a_malformed_table(table, cause):
     with pytest.raises(ValueError, match=cause):
-        _native.cpu_read("portable", table, 1)
+        _native.cpu_read("portable", array.array("Q", table), 1)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The CPU kernels inside a process that has other things to do."""
 
+import array
 import multiprocessing
 import os
 import subprocess
@@ -49,7 +50,7 @@ def test_uses_as_many_threads_as_torch(tensors, threads):
 
 
 def test_releases_the_gil(tensors):
-    table = [tensors[1].data_ptr(), tensors[1].nbytes, 0, 1] * 100
+    table = array.array("Q", [tensors[1].data_ptr(), tensors[1].nbytes, 0, 1]) * 100
     go, ran = threading.Event(), []
     other = threading.Thread(target=lambda: ran.append(go.wait()))
     interval = sys.getswitchinterval()
@@ -92,7 +93,7 @@ def test_python_may_exit_while_a_daemon_thread_reads():
 import array, threading
 from ddpwatch import _native
 values, reading = array.array("f", [1]) * (1 << 22), threading.Event()
-table = [values.buffer_info()[0], 4 * len(values), 0, 1] * 4
+table = array.array("Q", [values.buffer_info()[0], 4 * len(values), 0, 1]) * 4
 def read():
     while _native.cpu_read("portable", table, 2):
         reading.set()

@@ -1,5 +1,6 @@
 """The Python side of a CUDA launch, with the test playing the GPU."""
 
+import array
 import contextlib
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
@@ -95,7 +96,7 @@ def test_a_list_is_one_launch_that_nobody_waits_for(without_a_device, monkeypatc
 @needs_cuda_build
 def test_the_real_runtime_reports_a_missing_device():
     with pytest.raises(RuntimeError, match=r"CUDA [\d.]+ could not select the device: \w"):
-        _native.cuda_launch([], 9999, 0, 0, 0)
+        _native.cuda_launch(array.array("Q"), 9999, 0, 0, 0)
 
 
 def test_nothing_is_read_during_a_graph_capture(monkeypatch):

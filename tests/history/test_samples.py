@@ -104,25 +104,8 @@ def test_a_parameter_is_followed_to_its_new_storage(token):
     assert token(parameter) == token(torch.zeros(70))
 
 
-def test_a_second_reading_sees_an_update_a_move_and_freed_storage(token):
-    reader, parameter = Reader(Request(0), Request(1)), torch.nn.Parameter(torch.ones(500))
-
-    def again():
-        reader.step += 1
-        reader.reader.read_again([parameter], reader.memory.start_of(reader.step))
-        return reader.words()
-
-    reader(parameter, None)
-    parameter.data.mul_(2)
-    assert again() == [token(torch.full([500], 2.0)), 0]
-    parameter.data = torch.zeros(70)
-    assert again() == [token(torch.zeros(70)), 0]
-    parameter.untyped_storage().resize_(0)
-    assert again() == [0, 0]
-
-
 def test_values_of_numbers_and_of_scalar_tensors():
-    reader = Reader(Request.value(0, None), Request.value(1, 1))
+    reader = Reader(Request.value(0), Request.value(1, 1))
     for value in (0.25, 0, True, torch.tensor(0.25), torch.zeros(1, dtype=torch.float64)):
         words = reader(value, (None, value))
         assert all(words) and list(map(setting_value, words)) == [float(value)] * 2
@@ -136,7 +119,7 @@ def test_pinned_memory_is_lent_again_only_after_the_last_token_has_arrived(monke
     for arrived in (False, True, True):
         memory = RowMemory(torch.device("cuda", 0))
         memory.words[1], memory.words[500] = 500, arrived  # As a launch leaves them.
-        addresses.append(memory._address)
+        addresses.append(memory.address)
         del memory
         gc.collect()
     assert addresses[0] != addresses[1] == addresses[2]

@@ -6,19 +6,20 @@ So are those of a head on all-gathered features. But there, the first layer's ar
 so its norms must agree too. They need do so only within 1%, since a GPU may not repeat their bits.
 """
 
-import functools
+import operator
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ddpwatch import fingerprints
+from ddpwatch._native import StepRecorder
 from ddpwatch.compat import internals
 from ddpwatch.core import step_history as row
-from ddpwatch.core.records import BATCH_STEPS
 from ddpwatch.fingerprints import Pending
 from ddpwatch.fingerprints.samples import Request, RowMemory
 from ddpwatch.layout.adapter import Unit
@@ -30,8 +31,7 @@ from ddpwatch.sampling.backward import GradientHooks
 from ddpwatch.sampling.history.plan import Parameters, is_embedding
 
 _RUNS = 32
-_LAST_PASS = len(row.FIRST_LAYER) - 1
-_is_capturing = torch.cuda.is_current_stream_capturing
+_gradient_of = operator.attrgetter("grad")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ class GradientSource:
     parameter: Tensor
     ranks: int
     """The key of the group whose ranks should each have read another batch."""
-    group: Callable[[], dist.ProcessGroup | None] = lambda: None
+    group: Callable[[], dist.ProcessGroup | None] | None = None
     """Under DDP, the process group on which the reducer's collectives are counted."""
     unit: Unit | None = None
     place: int = 0
@@ -80,8 +80,10 @@ def gradient_sources(parameters: Parameters, units: Sequence[PlannedUnit]) -> li
             )
         elif (group := _hooked_group(ref)) is not None:
             key = replicas_of_group(group).key
-            counted = None if internals.sequence_number(group) is None else group
-            sources.append(GradientSource(ref.tensor, key, internals.weak_group(counted)))
+            counted = (
+                None if internals.sequence_number(group) is None else internals.weak_group(group)
+            )
+            sources.append(GradientSource(ref.tensor, key, counted))
     return sources
 
 
@@ -91,97 +93,60 @@ def _hooked_group(ref: TensorRef) -> dist.ProcessGroup | None:
     return ref.wrappers[0].averages_after_hooks()
 
 
-class BackwardPasses:
-    """What the hooks write to. The model holds them, so this must keep no monitor alive.
+class _Callbacks(NamedTuple):
+    """What the recorder calls during a backward pass."""
 
-    Autograd's thread calls it, while the training thread waits in `backward`. A compiled training
-    step makes that call while the compiler looks for frames, so these methods call no other
-    that it could compile.
+    measure: Callable[[Tensor], None]
+    on_fault: Callable[[Exception], None]
+    is_capturing: Callable[[], bool] = torch.cuda.is_current_stream_capturing
+    after_backward: Callable[[Callable[[], None]], None] = internals.after_backward
+
+
+def make_recorder(
+    memory: RowMemory, first_layers: deque[Pending], on_fault: Callable[[Exception], None]
+) -> StepRecorder:
+    """The model's hooks hold it, so `on_fault` must keep no monitor alive.
+
+    `first_layers` gets the first layer's gradient, of the first pass of each step before a check.
     """
 
-    def __init__(self, memory: RowMemory, on_fault: Callable[[Exception], None]) -> None:
-        self.memory, self.on_fault = memory, on_fault
-        self._first = [memory.reader([Request(column, _RUNS)]) for column in row.FIRST_LAYER]
-        self._last = [memory.reader([Request(column, _RUNS)]) for column in row.LAST_LAYERS]
-        self.step = self.start = self.done = 0
-        """The step, where its row begins, and its passes so far. The probe sets them."""
-        self.reads_last_layers = False
-        self.first_layers: deque[Pending] = deque(maxlen=BATCH_STEPS)
-        """The first layer's gradient, in the first pass of each step just before a check."""
-        self._measure = torch.compiler.disable(functools.partial(_measure, self.first_layers))
-        self._last_read = [0] * 3
-        """By source, the step in which it was last read."""
-        self._counter: Callable[[], int] | None = None
-        self._count = 0
-        """What that counter of collectives gave as this pass reached the first layer."""
+    def measure(gradient: Tensor) -> None:
+        if (memory.gpu or gradient.is_cpu) and not fingerprints.capturing():
+            with internals.unobserved():
+                first_layers.append(fingerprints.start([internals.local_tensor(gradient)]))
 
-    def on_gradient(self, gradient: Tensor | None, number: int, group: object) -> None:
-        try:
-            if gradient is None or (self.memory.gpu and _is_capturing()):
-                return
-            if number:
-                at = 2 * (number - 1) + (self._last_read[number] == self.step)
-                self._last_read[number] = self.step
-                return self._last[at].read([gradient], self.start)
-            self._first[min(self.done, _LAST_PASS)].read([gradient], self.start)
-            if self.reads_last_layers and not self.done and (self.memory.gpu or gradient.is_cpu):
-                self._measure(gradient)
-            self.done += 1
-            # DDP's own record of a reduction takes time in proportion to the number of tensors.
-            if group is not None:
-                self._counter = counter = getattr(group, internals.SEQUENCE_NUMBER)
-                self._count = counter()
-                internals.after_backward(self.after_pass)
-        except Exception as error:
-            self.on_fault(error)
-
-    def after_pass(self) -> None:
-        counter, self._counter = self._counter, None  # It holds the process group.
-        try:
-            if counter:
-                self.memory.words[self.start + row.IN_BACKWARD] = 1 + counter() - self._count
-        except Exception as error:
-            self.on_fault(error)
-
-
-def _measure(into: deque[Pending], gradient: Tensor) -> None:
-    with internals.unobserved():
-        into.append(fingerprints.start([internals.local_tensor(gradient)]))
+    first = [memory.reader([Request(column, _RUNS)]) for column in row.FIRST_LAYER]
+    last = [memory.reader([Request(column, _RUNS)]) for column in row.LAST_LAYERS]
+    callbacks = _Callbacks(torch.compiler.disable(measure), torch.compiler.disable(on_fault))
+    return StepRecorder(row, memory, callbacks, first, last)
 
 
 def follow_sources(
-    hooks: GradientHooks, sources: Sequence[GradientSource], target: list[BackwardPasses]
+    hooks: GradientHooks, sources: Sequence[GradientSource], target: list[StepRecorder]
 ) -> None:
     """Hooks these sources. The hooks write to whatever `target` holds when they run."""
-    if hooks.renew([(id(each.parameter), id(each.group())) for each in sources]):
+    if hooks.renew([(id(each.parameter), id(each.group and each.group())) for each in sources]):
         for number, source in enumerate(sources):
             _install(hooks, source, number, target)
 
 
 def _install(
-    hooks: GradientHooks, source: GradientSource, number: int, target: list[BackwardPasses]
+    hooks: GradientHooks, source: GradientSource, number: int, target: list[StepRecorder]
 ) -> None:
+    """Autograd's thread runs the hook, perhaps while the compiler looks for frames to compile."""
     unit, place, group = source.unit, source.place, source.group
     is_compiling = torch.compiler.is_dynamo_compiling
 
     def on_parameter(parameter: Tensor) -> None:
-        if not is_compiling():  # Compiled autograd then finds nothing to guard on.
-            for passes in target:
-                if passes.reads_last_layers or not number:
-                    passes.on_gradient(parameter.grad, number, group())
+        if not is_compiling() and target:  # Compiled autograd then finds nothing to guard on.
+            target[0].on_gradient(_gradient_of, parameter, number, group)
 
     def on_unit() -> None:
-        if is_compiling() or unit is None:
-            return
-        for passes in target:
-            try:
-                if passes.reads_last_layers or not number:
-                    passes.on_gradient(unit.local_gradient(place), number, None)
-            except Exception as error:
-                passes.on_fault(error)
+        if not is_compiling() and target and unit:
+            target[0].on_gradient(unit.local_gradient, place, number, None)
 
-    for function in (on_parameter, on_unit, BackwardPasses.on_gradient, BackwardPasses.after_pass):
-        internals.never_compile(function)
+    internals.never_compile(on_parameter)
+    internals.never_compile(on_unit)
     if unit and unit.reduces:
         internals.never_compile(unit.local_gradient)
         hooks.hook_method(unit.owner, unit.reduces, on_unit)

@@ -1,101 +1,130 @@
 """Writes what goes into one optimizer's step, and what comes out, into the step's row."""
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from ddpwatch._native import OptimizerState, SampleReader, StepRecorder
+from ddpwatch.compat.internals import without_overrides
 from ddpwatch.core import step_history as row
 from ddpwatch.fingerprints.samples import Request, RowMemory
-from ddpwatch.sampling.history.plan import Holder, OptimizerPlan
+from ddpwatch.sampling.history.plan import OptimizerPlan
+from ddpwatch.sampling.probe import OrdinaryStep, Update
 
-_NO_STATE = [None] * row.STATE_ENTRIES
-_gradient_of = operator.attrgetter("grad")
+_Sample = tuple[object, Request]
+"""A request, and the object at which its path begins."""
 
 
 class OptimizerSampler:
     """Samples one optimizer's update. Its cost grows only with the number of parameter groups."""
 
-    def __init__(self, plan: OptimizerPlan, tensors: Sequence[Tensor], memory: RowMemory) -> None:
-        self._plan, self._memory, self.bit = plan, memory, 1 << plan.bit
-        self.weights: list[object] = [tensors[at] for at in plan.sentinels]
-        self._trained = [tensors[at] for at in plan.with_gradient]
-        self._holders = [_HolderReader(holder, tensors) for holder in plan.holders.values()]
-        self._stateful: list[Callable[[], Any]] = [each.optimizer for each in self._holders]
-        self._stateful += plan.partitions
-        entering = [Request(row.ENTERING + at) for at in plan.sentinels]
-        entering += (Request(word) for each in self._holders for word in each.state_words)
-        late = [Request(row.GRADIENT + at) for at in plan.with_gradient]
-        late += (request for each in self._holders for request in each.setting_requests)
-        leaving = [Request(row.LEAVING + at) for at in plan.sentinels]
-        self.reader = memory.reader(entering + late)
-        # A closure runs the passes only within the step.
-        self._before_closure = memory.reader(entering)
-        self._after_closure = memory.reader(leaving + late)
+    def __init__(
+        self,
+        plan: OptimizerPlan,
+        tensors: Sequence[Tensor],
+        memory: RowMemory,
+        recorder: StepRecorder,
+        *,
+        even: bool,
+    ) -> None:
+        """`even` says that every rank keeps optimizer state for the same parameters."""
+        self._plan, self._tensors, self._memory, self._recorder = plan, tensors, memory, recorder
+        self.bit, holders = 1 << plan.bit, [each.optimizer for each in plan.holders.values()]
+        self.state = OptimizerState(self.bit, even, holders, [*holders, *plan.partitions])
+        self._weights = [tensors[at] for at in plan.sentinels]
+        self._entries: dict[int, list[str]] = {}
+        """By sentinel, the entries of its state that are sampled, once it has a state."""
+        self._make_readers()
 
-    def state_size(self) -> int:
-        """The number of parameters that have a state."""
-        return sum([len(optimizer.state) for each in self._stateful if (optimizer := each())])
+    def before(self, update: Update, collectives: int | None, replayed: bool) -> bool:
+        """Returns False, and writes nothing, if a parameter group has been added or removed."""
+        if (size := self.state.size()) != self.state.planned_size:
+            self.state.planned_size = size
+            self._find_entries()
+        samples, recorder = self._before_closure if update.closure else self._before, self._recorder
+        reader = None if update.settings_only else samples.reader
+        if not recorder.before_update(
+            self.state, reader, self._values(samples), collectives, replayed
+        ):
+            return False
+        if update.late:  # It belongs to the last step, although it goes into this row.
+            self._memory.words[recorder.start + row.LATE] |= self.bit
+        return True
 
-    def has_other_groups(self) -> bool:
-        """Whether the script has added or removed a parameter group since the plan was made."""
-        return any(len(each.optimizer().param_groups) != each.groups for each in self._holders)
+    def after(self, update: Update) -> None:
+        reader = None if update.closure else self._before.reader
+        self._recorder.after_update(self.state, reader, self._weights)
+        if update.closure:  # It has run the passes only within the step.
+            samples = self._settings_only if update.settings_only else self._after_closure
+            samples.reader.read(self._values(samples), self._recorder.start)
 
-    def before(self, start: int, closure: bool) -> None:
-        words, values = self._memory.words, self.weights.copy()
-        words[start + row.STEPPED] |= self.bit
-        for holder in self._holders:
-            if holder.add_state(values):
-                words[start + row.RESET] |= self.bit
-        if closure:
-            self._before_closure.read(values, start)
-        else:
-            self.reader.read(self._with_late_inputs(values), start)
+    def ordinary_step(self) -> OrdinaryStep | None:
+        if self._plan.adapter:
+            return None
+        common, recorder = (self.state, self._before.reader), self._recorder
+        return OrdinaryStep(
+            functools.partial(recorder.before_update, *common, self._before.values),
+            functools.partial(recorder.end_ordinary_step, *common, self._weights),
+        )
 
-    def after_closure(self, start: int) -> None:
-        self._after_closure.read(self._with_late_inputs(self.weights.copy()), start)
+    def _values(self, samples: "_Samples") -> list[Any]:
+        if not ((adapter := self._plan.adapter) and (count := samples.gradients)):
+            return samples.values
+        with without_overrides():
+            found = map(adapter(self._plan.optimizer()).gradient, samples.values[-count:])
+            return [*samples.values[:-count], *found]
 
-    def _with_late_inputs(self, values: list[object]) -> list[object]:
-        """Adds the inputs that a closure may still change: gradients and hyperparameters."""
-        adapter = self._plan.adapter
-        gradient_of = adapter(self._plan.optimizer()).gradient if adapter else _gradient_of
-        values += map(gradient_of, self._trained)
-        for holder in self._holders:
-            groups = holder.optimizer().param_groups
-            for index, keys in holder.settings:
-                values += map((groups[index] if index < len(groups) else {}).get, keys)
-        return values
+    def _find_entries(self) -> None:
+        known = len(self._entries)
+        for holder in self._plan.holders.values():
+            optimizer: Any = holder.optimizer()
+            for at in set(holder.with_state) - self._entries.keys():
+                if (entries := optimizer.state.get(self._tensors[at])) and isinstance(
+                    entries, dict
+                ):
+                    self._entries[at] = _sampled_entries(entries)
+        if len(self._entries) > known:
+            self._make_readers()
 
-
-class _HolderReader:
-    """Finds the state and the hyperparameters in one torch optimizer."""
-
-    def __init__(self, holder: Holder, tensors: Sequence[Tensor]) -> None:
-        self.optimizer: Callable[[], Any] = holder.optimizer
-        self.state_words = [word for at in holder.with_state for word in row.state_columns(at)]
-        sources = sorted(holder.settings, key=lambda each: each.group)
-        self.setting_requests = [Request.value(row.SETTINGS + s.position, s.item) for s in sources]
-        groups = dict.fromkeys(each.group for each in sources)
-        self.settings = [(g, [each.key for each in sources if each.group == g]) for g in groups]
-        self._entries: list[tuple[Tensor, list[str]]] = [
-            (tensors[at], []) for at in holder.with_state
+    def _make_readers(self) -> None:
+        plan, tensors, memory = self._plan, self._tensors, self._memory
+        entering: list[_Sample] = [
+            (tensors[at], Request(row.ENTERING + at)) for at in plan.sentinels
         ]
-        optimizer: Any = self.optimizer()
-        self.groups, self._identity = len(optimizer.param_groups), 0
-        self.add_state([])
+        leaving: list[_Sample] = [(tensors[at], Request(row.LEAVING + at)) for at in plan.sentinels]
+        settings: list[_Sample] = []
+        for holder in plan.holders.values():
+            for at in holder.with_state:
+                names = self._entries.get(at) or _sampled_entries({})
+                for word, name in zip(row.state_columns(at), names, strict=True):
+                    request = Request(word, path=("state", tensors[at], name))
+                    entering.append((holder.optimizer if name else None, request))
+            for each in sorted(holder.settings, key=lambda each: each.group):
+                path = "param_groups", each.group, each.key, *[each.item] * (each.item is not None)
+                settings.append(
+                    (holder.optimizer, Request.value(row.SETTINGS + each.position, *path))
+                )
+        to_gradient = () if plan.adapter else ("grad",)
+        gradients = [
+            (tensors[at], Request(row.GRADIENT + at, path=to_gradient)) for at in plan.with_gradient
+        ]
+        self._before = _Samples(memory, entering + settings, gradients)
+        self._before_closure = _Samples(memory, entering)
+        self._after_closure = _Samples(memory, leaving + settings, gradients)
+        self._settings_only = _Samples(memory, leaving + settings)
 
-    def add_state(self, values: list[object]) -> bool:
-        """Returns whether another state was loaded since the last call."""
-        state = self.optimizer().state
-        for parameter, names in self._entries:
-            if (entries := state.get(parameter)) and isinstance(entries, dict):
-                names += () if names else _sampled_entries(entries)
-                values += map(entries.get, names)
-            else:
-                values += _NO_STATE
-        was_loaded, self._identity = id(state) != self._identity, id(state)
-        return was_loaded
+
+class _Samples:
+    """What is read at one point of a step. The values end with those that have `gradients`."""
+
+    def __init__(
+        self, memory: RowMemory, samples: Sequence[_Sample], gradients: Sequence[_Sample] = ()
+    ) -> None:
+        self.reader: SampleReader = memory.reader([each for _, each in (*samples, *gradients)])
+        self.values: list[Any] = [value for value, _ in (*samples, *gradients)]
+        self.gradients = len(gradients)
 
 
 def _sampled_entries(entries: Mapping[Any, Any]) -> list[str]:

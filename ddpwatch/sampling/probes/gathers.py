@@ -34,9 +34,12 @@ from ddpwatch.sampling.unit_watch import UnitWatch, WatchState
 
 _POLL_SECONDS = 0.005
 _MISREAD = "the first gather did not hold this rank's shard where ddpwatch expects it"
-_UNSEEN = (
-    "a checked step made no call of {} that ddpwatch could read, as when gathers are compiled or "
-    "replayed from a CUDA graph"
+_UNSEEN = "a checked step made no call of {} that ddpwatch could read, as when gathers are compiled"
+_IN_GRAPH = JobWarning(
+    WarningCode.GRAPH_HIDES_GATHERS,
+    "the gathers are replayed from a CUDA graph, where ddpwatch cannot read them. The shards are "
+    "still checked for NaN and Inf, for unequal hyperparameters and step counts, and against any "
+    "replicas. A stale or corrupted gather goes unseen",
 )
 
 _Row = tuple[CopyRow, Batch, int]
@@ -68,6 +71,8 @@ class _GatherResult(ProbeResult):
     """Why some gathers could not be read."""
     if_misread: str | None = None
     """The obstacle, should one of `slices` be misread. A GPU may not have delivered them yet."""
+    replayed: bool = False
+    """A CUDA graph has made passes of this step."""
 
     def done(self) -> bool:
         copies = all(each.read.done() for each in self.copies or ())
@@ -92,6 +97,9 @@ class _GatherResult(ProbeResult):
         check.gathered = None if copies is None else hashes
         check.faults += faults_of(self.slices)
         check.non_finite_early = any(each.has_non_finite_shard() for each in self.slices)
+        gathered = (each.tensor for each in check.compared.layout.shards if each.gatherers)
+        if self.replayed and any(each.trainable and each.name not in hashes for each in gathered):
+            check.warnings.append(_IN_GRAPH)
         if obstacle := self.if_misread if misread else self.obstacle:
             check.warnings.append(
                 JobWarning(WarningCode.NOT_FULLY_CHECKED, gathers_unread(obstacle))
@@ -160,8 +168,12 @@ class GatherProbe(Probe):
         foreseen = shared.armed and (shared.step > 1 or bool(shared.copies))
         copies = list(shared.copies) if foreseen and not request.between_steps else None
         if_misread = _explain(self._units[0], _MISREAD) if self._units else None
-        obstacle = self._take_obstacle(unseen=copies == [])
-        return _GatherResult(before_step, copies, self._take_slices(), counts, obstacle, if_misread)
+        replayed = copies is not None and self._counter.passes_replayed
+        obstacle, slices = (
+            self._take_obstacle(unseen=copies == [] and not replayed),
+            self._take_slices(),
+        )
+        return _GatherResult(before_step, copies, slices, counts, obstacle, if_misread, replayed)
 
     def take_alarm(self, seconds: float = 0.0) -> tuple[int, ProbeResult] | None:
         """It gives one alarm at most between two checks. Later faults go with the next check."""

@@ -4,14 +4,12 @@ import array
 import functools
 import math
 import weakref
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from ddpwatch._native import SampleReader
-from ddpwatch.compat import internals
+from ddpwatch._native import SampleReader, StepRecorder
 from ddpwatch.core import step_history as row
 from ddpwatch.core.context import Stage
 from ddpwatch.core.records import BATCH_STEPS, BatchSign, Channel, StepLabel
@@ -20,10 +18,10 @@ from ddpwatch.fingerprints.samples import Request, RowMemory, works_on
 from ddpwatch.layout import Layout, LayoutTracker, LiveTensors
 from ddpwatch.sampling.backward import GradientHooks
 from ddpwatch.sampling.history.local_gradients import (
-    BackwardPasses,
     GradientSource,
     follow_sources,
     gradient_sources,
+    make_recorder,
 )
 from ddpwatch.sampling.history.optimizer_sampler import OptimizerSampler
 from ddpwatch.sampling.history.plan import HistoryPlanner
@@ -31,6 +29,7 @@ from ddpwatch.sampling.history.ring import StepRing
 from ddpwatch.sampling.probe import (
     CheckReadings,
     CheckRequest,
+    OrdinaryStep,
     Probe,
     ProbeContext,
     ProbeResult,
@@ -38,7 +37,6 @@ from ddpwatch.sampling.probe import (
     Update,
 )
 
-_TO_LEAVING = row.LEAVING - row.ENTERING
 _FAILED = "cannot record the step history, so a divergence may not be dated"
 
 
@@ -79,28 +77,21 @@ class HistoryProbe(Probe):
         self._counter, self._diagnostics = (counter := context.counter), context.diagnostics
         self._count = counter.collectives_counter.collectives
         self._hooks = GradientHooks()
-        self._target: list[BackwardPasses] = []
+        self._target: list[StepRecorder] = []
         """What the hooks write to. It changes without hooking anew."""
-        self._passes: BackwardPasses | None = None
+        self._recorder: StepRecorder | None = None
+        """None while nothing is recorded."""
+        self._first_layers: deque[Pending] = deque(maxlen=BATCH_STEPS)
         self._sources: list[GradientSource] = []
         """Held so that no other parameter takes the id of a hooked one."""
         weakref.finalize(self, self._hooks.close).atexit = False
         self._memory: RowMemory | None = None
         self._layout: Layout | None = None
         self._optimizers: list[weakref.ref[Any]] = []
-        self._samplers: dict[str, OptimizerSampler] = {}
+        self._samplers: dict[str | None, OptimizerSampler] = {}
         self._sentinels: list[object] = []
         self._weight_reader: SampleReader | None = None
         self._stepping: OptimizerSampler | None = None
-        self._name = ""
-        self._state_sizes: dict[str, int] = {}
-        """How many parameters had a state after each optimizer's last step, by its name."""
-        self._even = True
-        """Every rank keeps optimizer state for the same parameters."""
-        self._empty_row = memoryview(b"").cast("Q")
-        self._start = self._at_last_update = 0
-        self._at_update: int | None = None
-        """The count of collectives at this step's update. `_at_last_update` is the last step's."""
 
     @classmethod
     def applies(cls, context: ProbeContext) -> bool:
@@ -110,13 +101,12 @@ class HistoryProbe(Probe):
         ring = self._counter.ring  # It has the rows from before any change of the model.
         if not request.last:
             self._follow(request.live)
-        elif self._memory and self._weight_reader:
+        elif self._recorder and self._weight_reader:
             # Sampled into the unused next row, they show any change since the last step.
-            self._weight_reader.read(self._sentinels, self._start)
-        first_layers = tuple(self._passes.first_layers) if self._passes else ()
+            self._weight_reader.read(self._sentinels, self._recorder.start)
         # Two intervals are covered, since the last check may have been late or inconclusive.
         steps = 2 * self.context.options.every
-        return _HistoryResult(ring, steps, first_layers) if ring else None
+        return _HistoryResult(ring, steps, tuple(self._first_layers)) if ring else None
 
     def on_attach(self, live: LiveTensors) -> None:
         self._follow(live)
@@ -139,80 +129,65 @@ class HistoryProbe(Probe):
     def close(self) -> None:
         """The ring stays, for the job's last check."""
         self._hooks.close()
-        self._memory, self._samplers, self._sentinels, self._sources = None, {}, [], []
+        self._memory = self._recorder = None
+        self._samplers, self._sentinels, self._sources = {}, [], []
         self._target.clear()
 
     def before_update(
         self, update: Update, label: StepLabel | None, live: Callable[[], LiveTensors]
     ) -> None:
-        name = update.optimizer
-        if name is not None and self._has_other_groups(name):
-            self._layout = None
-            self._follow(live())
         self._stepping = None
-        if (memory := self._memory) is None:
+        if self._recorder is None:
             return
         try:
-            words, start = memory.words, self._start
-            count = self._at_update = label.collectives if label else self._count()
-            if count is not None and not words[start + row.COLLECTIVES]:
-                words[start + row.COLLECTIVES] = 1 + count
-            if name is None or (sampler := self._samplers.get(name)) is None:
-                return
-            with internals.without_overrides():
-                sampler.before(start, update.closure)
-            size = sampler.state_size()
-            if size < self._state_sizes.get(name, 0):
-                words[start + row.RESET] |= sampler.bit
-                words[start + row.CLEARED] |= sampler.bit * (self._even or not size)
-            elif size:
-                words[start + row.HAS_STATE] |= sampler.bit
-            if update.late:  # It belongs to the last step, although it goes into this row.
-                words[start + row.LATE] |= sampler.bit
-            self._stepping, self._name = sampler, name
+            count = label.collectives if label else self._count()
+            if not self._record_start(update, count):
+                self._layout = None
+                self._follow(live())
+                self._record_start(update, count)
         except Exception as error:
             self._fault(error)
 
     def after_update(self, update: Update, *, final: bool) -> None:
         sampler, self._stepping = self._stepping, None
-        if (memory := self._memory) is None or not final:
+        if (recorder := self._recorder) is None or not final:
             return
         try:
             if sampler:
-                self._state_sizes[self._name] = sampler.state_size()
-            with internals.without_overrides():
-                if sampler and not update.closure:
-                    sampler.reader.read_again(sampler.weights, self._start + _TO_LEAVING)
-                elif sampler:
-                    sampler.after_closure(self._start)
-                    memory.words[self._start + row.CLOSURE], self._at_update = 1, self._count()
-                elif self._weight_reader and update.optimizer is None:
-                    self._weight_reader.read(self._sentinels, self._start)
+                sampler.after(update)
+                if update.closure and self._memory:
+                    self._memory.words[recorder.start + row.CLOSURE] = 1
+                    recorder.at_update = self._count()
+            elif self._weight_reader and update.optimizer is None:
+                self._weight_reader.read(self._sentinels, recorder.start)
         except Exception as error:
             self._fault(error)
 
     def end_step(self) -> None:
         """Other threads expect a row for each step that has been counted."""
-        if (memory := self._memory) is None:
-            return
-        words, start, step = memory.words, self._start, self._counter.steps + 1
-        if (count := self._at_update) is not None and count >= self._at_last_update:
-            words[start + row.BEFORE_UPDATE] = 1 + count - self._at_last_update
-            self._at_last_update = count
-        words[start + row.STEP] = step
-        self._begin_row(memory, step + 1)
+        if self._recorder:
+            self._recorder.end_step(self._is_before_check(self._counter.steps + 2))
 
-    def _has_other_groups(self, name: str) -> bool:
-        try:
-            return (sampler := self._samplers.get(name)) is not None and sampler.has_other_groups()
-        except Exception as error:
-            self._fault(error)
-            return False
+    def ordinary_step(self, optimizer: str) -> OrdinaryStep | None:
+        return sampler.ordinary_step() if (sampler := self._samplers.get(optimizer)) else None
+
+    def _record_start(self, update: Update, count: int | None) -> bool:
+        """Returns False if the optimizer has other parameter groups than the plan."""
+        replayed, self._stepping = (
+            self._counter.passes_replayed,
+            self._samplers.get(update.optimizer),
+        )
+        if self._stepping:
+            return self._stepping.before(update, count, replayed)
+        return not self._recorder or self._recorder.before_update(None, None, [], count, replayed)
+
+    def _is_before_check(self, step: int) -> bool:
+        return self._counter.schedule.steps_to_check(step) < BATCH_STEPS
 
     def _mark(self, word: int, name: str) -> None:
         """Sets the bit of the optimizer of this name, for what another does in its place."""
-        if self._memory and (sampler := self._samplers.get(name)):
-            self._memory.words[self._start + word] |= sampler.bit
+        if self._memory and self._recorder and (sampler := self._samplers.get(name)):
+            self._memory.words[self._recorder.start + word] |= sampler.bit
 
     def _follow(self, live: LiveTensors) -> None:
         """Plans anew if the model or an optimizer has changed. Call it between two updates."""
@@ -226,19 +201,14 @@ class HistoryProbe(Probe):
         except Exception as error:
             self._fault(error)
 
-    def _begin_row(self, memory: RowMemory, step: int) -> None:
-        self._start = start = memory.start_of(step)
-        memory.words[start : start + memory.row_words] = self._empty_row
-        if passes := self._passes:
-            passes.step, passes.start, passes.done = step, start, 0
-            passes.reads_last_layers = self._counter.schedule.steps_to_check(step) < BATCH_STEPS
-
-    def _move_row(self, memory: RowMemory, step: int) -> None:
+    def _move_row(self, memory: RowMemory, recorder: StepRecorder, step: int) -> None:
         """Begins the row anew, but keeps the counts of an optimizer that has stepped in it."""
-        old, start = self._memory, self._start
-        counts = array.array("Q", old.words[start : start + row.ENTERING] if old else ())
-        self._begin_row(memory, step)
-        memory.words[self._start : self._start + len(counts)] = memoryview(counts)
+        counts = array.array("Q")
+        if self._memory and (old := self._recorder):
+            counts.extend(self._memory.words[old.start : old.start + row.ENTERING])
+            recorder.at_update, recorder.at_last_update = old.at_update, old.at_last_update
+        recorder.begin_row(step, self._is_before_check(step))
+        memory.words[recorder.start : recorder.start + len(counts)] = memoryview(counts)
 
     def _plan(
         self, tracker: LayoutTracker, live: LiveTensors, optimizers: Mapping[str, Any]
@@ -252,13 +222,15 @@ class HistoryProbe(Probe):
         devices = [*(each.device for each in plan.tensors), *(each.device() for each in sources)]
         gpu = next(filter(works_on, dict.fromkeys(devices)), None)
         ring, data_parallel_group_key = self._counter.ring, sources[0].ranks if sources else 0
-        memory = self._memory
-        if not memory or memory.gpu != gpu or memory.row_words < plan.header.row_words:
+        memory, recorder = self._memory, self._recorder
+        if (
+            not (memory and recorder)
+            or memory.gpu != gpu
+            or memory.row_words < plan.header.row_words
+        ):
             memory = RowMemory(gpu, plan.header.row_words)
-            self._empty_row = memoryview(bytes(8 * memory.row_words)).cast("Q")
-        if not self._passes or self._passes.memory is not memory:
             on_fault = functools.partial(self._diagnostics.fault, Stage.FINGERPRINT, what=_FAILED)
-            self._passes = BackwardPasses(memory, torch.compiler.disable(on_fault))
+            recorder = make_recorder(memory, self._first_layers, on_fault)
         if not ring or (ring.memory, ring.header, ring.data_parallel_group_key) != (
             memory,
             plan.header,
@@ -269,18 +241,23 @@ class HistoryProbe(Probe):
             self._counter.ring = StepRing(
                 memory, plan.header, data_parallel_group_key, step, accumulates, earlier
             )
-            self._move_row(memory, step)
-        self._even = {shard.stepped_everywhere for shard in live.layout.shards} == {True}
-        self._memory, self._sentinels = memory, list(plan.tensors)
+            self._move_row(memory, recorder, step)
+        even = {shard.stepped_everywhere for shard in live.layout.shards} == {True}
+        self._memory, self._recorder = memory, recorder
+        self._sentinels, old = list(plan.tensors), self._samplers
         self._samplers = {
-            n: OptimizerSampler(p, plan.tensors, memory) for n, p in plan.optimizers.items()
+            name: OptimizerSampler(each, plan.tensors, memory, recorder, even=even)
+            for name, each in plan.optimizers.items()
         }
+        for name in old.keys() & self._samplers.keys():  # A new optimizer has lost that state.
+            self._samplers[name].state.last_size = old[name].state.last_size
         leaving = range(row.LEAVING, row.LEAVING + len(plan.tensors))
         self._weight_reader = memory.reader(list(map(Request, leaving)))
-        self._target[:] = [self._passes]
+        self._target[:] = [recorder]
         follow_sources(self._hooks, sources, self._target)
         self._sources = sources
 
     def _fault(self, error: Exception) -> None:
         self._diagnostics.fault(Stage.FINGERPRINT, error, _FAILED)
-        self._memory, self._layout, self._samplers = None, None, {}
+        self._memory = self._recorder = self._layout = self._stepping = None
+        self._samplers = {}

@@ -24,6 +24,8 @@ struct Header {
   uint64_t misalignment;
   uint64_t leading_zeros;  // bytes that precede those on standard input
   uint64_t row_bytes, pitch;
+  uint64_t reach;  // bytes on standard input; with strides, they need not be `nbytes`
+  Strides strides;
 };
 
 // The data ends where its allocation does, so that AddressSanitizer sees any read past it.
@@ -33,18 +35,19 @@ static Span receive(const Header& header) {
   if (header.leading_zeros) {
     memory = mmap(nullptr, header.misalignment + nbytes, PROT_READ | PROT_WRITE,
                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  } else if (posix_memalign(&memory, 64, header.misalignment + nbytes)) {
+  } else if (posix_memalign(&memory, 64, header.misalignment + header.reach)) {
     abort();
   }
   uint8_t* data = static_cast<uint8_t*>(memory) + header.misalignment;
-  if (fread(data + header.leading_zeros, 1, header.nbytes, stdin) != header.nbytes) abort();
+  if (fread(data + header.leading_zeros, 1, header.reach, stdin) != header.reach) abort();
   return {data,
           nbytes,
           header.offset,
           Format(header.format & ~kChecksumRequest),
           (header.format & kChecksumRequest) != 0,
           header.row_bytes,
-          header.pitch};
+          header.pitch,
+          header.strides};
 }
 
 #ifdef EMULATE_CUDA
