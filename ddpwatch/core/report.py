@@ -257,11 +257,15 @@ def saw_no_gather(report: Report) -> bool:
     return awaited and report.status in (Status.IN_SYNC, Status.NOTHING_TO_COMPARE)
 
 
-def passed_in_graph(report: Report) -> bool:
-    """Whether all ranks' shards passed, and only a CUDA graph kept it from comparing them."""
+def saw_only_graph(report: Report) -> bool:
+    """Whether it compared no parameter because FSDP's gathers are replayed from a CUDA graph."""
     hidden = WarningCode.GRAPH_HIDES_GATHERS in report.warning_codes
-    passed = shows_finite_weights(report) and not fault_in_force(report)
-    return hidden and passed and report.status is Status.NOTHING_TO_COMPARE
+    return hidden and report.status is Status.NOTHING_TO_COMPARE
+
+
+def passed_in_graph(report: Report) -> bool:
+    """Whether such a check found all ranks' shards finite and updated alike."""
+    return saw_only_graph(report) and shows_finite_weights(report) and not fault_in_force(report)
 
 
 def saw_non_finite(report: Report) -> bool:
@@ -341,8 +345,9 @@ def headline(report: Report) -> str:
         compared += f", {format_share(report.coverage)} of the model"
     if report.status is Status.IN_SYNC:
         return f"{counted(len(report.ranks), 'rank')} in sync {at} ({compared})"
-    unseen = saw_no_gather(report) or WarningCode.GRAPH_HIDES_GATHERS in report.warning_codes
-    if report.status is Status.NOTHING_TO_COMPARE and unseen:
+    if saw_only_graph(report) or (
+        report.status is Status.NOTHING_TO_COMPARE and saw_no_gather(report)
+    ):
         return f"only the shards were checked {at}, since no gather was seen"
     if report.status is Status.NOTHING_TO_COMPARE:
         return f"nothing to compare {at}: each parameter lacks a replica or is left out"

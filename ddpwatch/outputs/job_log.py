@@ -21,6 +21,7 @@ from ddpwatch.core.report import (
     passed_in_graph,
     restart_advice,
     saw_no_gather,
+    saw_only_graph,
     shown_step,
     shows_finite_weights,
     with_hosts,
@@ -229,11 +230,10 @@ def _describe_doubts(state: MonitorState) -> Iterator[str]:
 def _describe_last_check(state: MonitorState) -> str:
     last, latest = state.last_compared, state.latest
     steps = max(state.steps, latest.step if latest else 0)
-    if (full := state.last_full) and passed_in_graph(full):
-        return (
-            f"the shards passed the check at step {shown_step(full)}, which saw no gather; "
-            f"{counted(steps - full.step, 'later step')} went unchecked (every={state.every})"
-        )
+    if (full := state.last_full) and saw_only_graph(full):
+        passed = f"the shards passed the check at step {shown_step(full)}, which saw no gather; "
+        unchecked = f"{counted(steps - full.step, 'later step')} went unchecked"
+        return f"{passed * passed_in_graph(full)}{unchecked} (every={state.every})"
     if last is None:
         unchecked = f"{counted(steps, 'step')} went unchecked"
         share = format_share((latest and latest.coverage) or 0)

@@ -91,15 +91,15 @@ class Graphs:
 
     def replay(self, graph: object, run: Callable[[], object]) -> object:
         """Only the replay itself and the user's own policy raise from here."""
-        counter, steps = self._counter, []
+        counter, stepper, steps = self._counter, self.stepper, []
         with self._guard():
             contents = self._known.get(graph) or _Contents()
             counter.passes_replayed |= contents.has_backward or contents.has_collectives
             counter.collectives_counter.add(contents.reductions)
-            if contents.has_backward:
-                counter.backward.count_replay(id(graph))
+            if contents.has_backward and stepper and stepper.sampler and stepper.sampler.trained:
+                counter.backward.count_replay(id(graph), stepper.sampler.trained[-1])
             steps = contents.steps
-        return _replay_steps(stepper, steps, run) if steps and (stepper := self.stepper) else run()
+        return _replay_steps(stepper, steps, run) if steps and stepper else run()
 
     @contextlib.contextmanager
     def _capturing(self, graph: object) -> Iterator[None]:
@@ -164,15 +164,11 @@ def _follow_gradient(optimizer: OptimizerView) -> Callable[[], bool]:
     parameter = next((each for each in optimizer.tensors() if each.grad is not None), None)
     if parameter is None or parameter.grad is None:
         return lambda: False
-    owner, identity = weakref.ref(parameter), id(parameter.grad)
-    version = internals.version_of(parameter.grad)
+    marks = id(parameter.grad), internals.version_of(parameter.grad)
 
     def is_intact() -> bool:
-        gradient = getattr(owner(), "grad", None)
-        return gradient is not None and (id(gradient), internals.version_of(gradient)) == (
-            identity,
-            version,
-        )
+        gradient = parameter.grad
+        return gradient is not None and (id(gradient), internals.version_of(gradient)) == marks
 
     return is_intact
 

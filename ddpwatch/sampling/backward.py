@@ -1,7 +1,6 @@
 """Counts the backward passes since the last step, to tell a rank that skips from one that waits."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -11,7 +10,6 @@ from torch.utils.hooks import RemovableHandle
 
 from ddpwatch import fingerprints
 from ddpwatch.compat import internals
-from ddpwatch.compat.internals import version_of
 from ddpwatch.compat.method_hooks import HookedMethod
 from ddpwatch.fingerprints import Pending
 
@@ -72,7 +70,7 @@ class BackwardCounter:
         """Recent steps had several passes, so the first must read the versions for the second."""
         self._passes = 1.0
         self._every = every
-        self._watched: list[weakref.ref[Tensor]] = []
+        self._hooked = False
         self._installed = GradientHooks()
         self._replays: dict[int, _PassCounter] = {}
         """By the id of each graph that was replayed since the last step."""
@@ -84,27 +82,28 @@ class BackwardCounter:
     @property
     def ran(self) -> bool:
         """Whether a pass has run since the last step. True if that cannot be seen."""
-        return bool(self.reached) or self._blind or not self._watched
+        return bool(self.reached) or self._blind or not self._hooked
 
     def watch(self, parameters: Sequence[Tensor], *, accumulating: bool = False) -> None:
         """`accumulating` says that gradients add up elsewhere than in `.grad`."""
         usable = [p for p in parameters if p.is_leaf and not _is_offloaded(p)]
         chosen = {id(p): p for p in usable[:1] + usable[len(usable) // 2 :][:1] + usable[-1:]}
         if self._installed.renew(list(chosen)):
-            self._watched = list(map(weakref.ref, chosen.values()))
+            self._hooked = bool(chosen)
             for parameter in chosen.values():
                 self._installed.hook_parameter(parameter, _PassCounter(self, accumulating).run)
 
     def unwatch(self) -> None:
-        self._watched = []
+        self._hooked = False
         self._installed.close()
 
-    def count_replay(self, graph: int) -> None:
-        """Counts a pass that a CUDA graph makes without the hooks."""
+    def count_replay(self, graph: int, parameter: Tensor) -> None:
+        """Counts a pass that a CUDA graph makes without the hooks. Any trained parameter will do."""
         if not self.reached:
             self._replays.clear()
-        if self._watched and (parameter := self._watched[-1]()) is not None:
-            self._replays.setdefault(graph, _PassCounter(self, accumulating=False)).run(parameter)
+        if graph not in self._replays:
+            self._replays[graph] = _PassCounter(self, accumulating=False)
+        self._replays[graph].run(parameter)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[Callable[[], bool]]:
@@ -164,7 +163,10 @@ class _PassCounter:
 
     def _note_pass(self, parameter: Tensor) -> None:
         total, before, gradient = self._total, self._versions, parameter.grad
-        self._versions = 0 if gradient is None else version_of(gradient), version_of(parameter)
+        self._versions = (
+            0 if gradient is None else internals.version_of(gradient),
+            internals.version_of(parameter),
+        )
         if self not in total.reached:
             return total.reached.add(self)
         if self not in total.counting:

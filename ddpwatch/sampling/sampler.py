@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from ddpwatch.compat import internals
 from ddpwatch.compat.optimizers import Named, OptimizerView
@@ -67,6 +68,8 @@ class Sampler:
         self._label: StepLabel | None = None
         self._last_checked = -1
         self._hooked_layout: Layout | None = None
+        self.trained: Sequence[Tensor] = ()
+        """One trained parameter, if there is any. A weak reference would stop `swap_tensors`."""
 
     def live(self) -> LiveTensors:
         """Lists the model's tensors, which takes time in proportion to their number."""
@@ -282,7 +285,8 @@ class Sampler:
         if self._diagnostics and layout is not self._hooked_layout:
             self._hooked_layout, tracker = layout, self.tracker
             with self._diagnostics.guard(Stage.LAYOUT, "cannot count backward passes"):
-                self.counter.backward.watch(tracker.hookable(), accumulating=bool(tracker.engines))
+                self.trained = (hookable := tracker.hookable())[-1:]
+                self.counter.backward.watch(hookable, accumulating=bool(tracker.engines))
 
     def _guarded_live(self) -> LiveTensors:
         with _layout_errors():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import math
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -96,7 +97,23 @@ def every_byte(device: str = "cpu") -> list[torch.Tensor]:
     return [tensor.to(device) for tensor in tensors]
 
 
-SUITES = [every_dtype, boundary_lengths, unaligned_views, extreme_values, every_byte]
+def strided_views(device: str = "cpu") -> list[torch.Tensor]:
+    """Permuted, sliced and expanded, with every item size. Some are too irregular for a kernel."""
+    chance, views = random.Random(0), []
+    for dtype in (*VECTORISED, torch.int8, torch.float64, torch.complex64, torch.complex128):
+        views.append(
+            normal(24, 19, 3, 3, dtype=dtype).to(device, memory_format=torch.channels_last)
+        )
+        for dims in range(1, 7):
+            shape = [chance.randint(1, 2 + 60 // dims**2) for _ in range(dims)]
+            view = normal(*shape, dtype=dtype).to(device).permute(chance.sample(range(dims), dims))
+            views += view, view[..., 1::2], view[:1].expand(3, *view.shape[1:])
+    wide = normal(301, 257).to(device)
+    wide[200, 100] = math.inf
+    return [*views, wide.t(), wide[:, 3:], wide[1, 1].expand(70)]
+
+
+SUITES = [every_dtype, boundary_lengths, unaligned_views, extreme_values, every_byte, strided_views]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The choice of kernel, and the fallback when one is wrong."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -166,3 +168,23 @@ def test_self_test_passes_whatever_can_run():
     ]
     assert all(s.passed is (True if s.usable else None) for s in statuses)
     assert {s.name for s in statuses if s.usable} >= {*cpu.KERNELS, "reference"}
+
+
+def test_permuted_tensors_are_read_in_one_call_without_a_copy(monkeypatch):
+    weights = [normal(8, 4, 3, 3, seed=n).to(memory_format=torch.channels_last) for n in range(9)]
+    expected, calls = fingerprint([each.contiguous() for each in weights]), []
+    fingerprint(weights)  # The first call tests the kernel.
+    read = _native.cpu_read
+    monkeypatch.setattr(_native, "cpu_read", lambda *given: calls.append(given) or read(*given))
+    assert_same(fingerprint(weights), expected)
+    ((_, table, *_),) = calls
+    assert table[::4].tolist() == [each.data_ptr() for each in weights]
+
+
+def test_a_kernel_that_misreads_permuted_tensors_gets_copies(monkeypatch, caplog):
+    right = cpu.KERNELS[FASTEST].read
+    wrong = Kernel(FASTEST, lambda spans: right(replace(spans, strides=[])), takes_strides=True)
+    monkeypatch.setitem(cpu.KERNELS, FASTEST, wrong)
+    view = normal(40, 50).t()
+    assert_same(fingerprint([view, view]), by_reference(view, view))
+    assert caplog.text.count("cannot read non-contiguous tensors") == 1

@@ -13,7 +13,14 @@ from ddpwatch.core.step_history import NON_FINITE
 from ddpwatch.fingerprints import Pending, reference
 from ddpwatch.fingerprints.spans import FORMAT_OF_DTYPE, Spans
 from tests.fingerprints import cuts, driver
-from tests.fingerprints.samples import SUITES, Backend, assert_same, by_reference, normal
+from tests.fingerprints.samples import (
+    SUITES,
+    Backend,
+    assert_same,
+    by_reference,
+    normal,
+    strided_views,
+)
 
 LARGEST_CHUNK = 512 << 10
 
@@ -40,6 +47,7 @@ def test_checksums_agree_with_the_reference(sanitized, kernel):
     data = normal(70_000, dtype=torch.int8)
     tensors = [data[start : start + n] for start in (0, 1, 2, 4) for n in (9, 4096, 20_011)]
     tensors += [normal(300_001), torch.full([5000], -0.0), torch.eye(70)[69:], torch.eye(1, 5000)]
+    tensors += [*strided_views()[::5], torch.full([70, 70], -0.0).t(), torch.eye(70)[:, 69]]
     found = Backend(driver.as_kernel(sanitized, kernel)).checksums(tensors)
     assert found == by_reference.checksums(tensors)
 
@@ -91,6 +99,8 @@ def test_cpu_threads_share_large_and_small_spans(sanitized):
     assert_agrees(
         [normal(9), normal(1_200_001), *normal(400_000).split(9001)], sanitized, "portable"
     )
+    permuted = [normal(1100, 1001).t(), normal(3, 400_003).t(), normal(400_003, 3).t()]
+    assert_agrees(permuted, sanitized, "portable")
 
 
 def test_the_last_blocks_of_a_span_over_4_gib(sanitized):

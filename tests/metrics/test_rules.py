@@ -82,6 +82,7 @@ ALL_JOINED = states.checked(status=Status.INCONCLUSIVE, missing_ranks=ranks_of([
 NOT_STEPPING = states.checked(warning_codes=("rank_not_stepping",))
 UNREAD = states.checked(warning_codes=("not_fully_checked",))
 SHARDED = states.checked(warning_codes=("low_coverage",))
+IN_GRAPH = states.checked(status=Status.NOTHING_TO_COMPARE, warning_codes=("graph_hides_gathers",))
 NOISY = states.checked(warning_codes=("rounding_noise",))
 FAULT = {Stage.EXCHANGE: 1}
 
@@ -113,6 +114,7 @@ STORIES = {
     "is not fully checked": (during(20, 40, UNREAD), "Warning", [20, 48], [19, 51]),
     "is noisy": (exits(40, during(0, 90, NOISY)), "SetupWarning", [8, 40], [5, 42]),
     "is sharded": (exits(40, during(0, 90, SHARDED)), "SetupWarning", [8, 40], [5, 42]),
+    "gathers in a graph": (exits(40, during(0, 90, IN_GRAPH)), "SetupWarning", [8, 40], [5, 42]),
     "hangs": (lambda m: at(min(m, 20)), "ChecksStalled", [40, 90], [35]),
     "hangs and is killed": (killed(50, lambda m: at(min(m, 20))), "ChecksStalled", [50], [55]),
     "never steps": (lambda m: at(START), "ChecksStalled", [20], [15]),

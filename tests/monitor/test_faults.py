@@ -17,7 +17,7 @@ from ddpwatch.exchange.endpoints import lobby
 from ddpwatch.exchange.messages import DetailMessage, DigestMessage, frame
 from tests.network import until
 from tests.ranks import run_ranks
-from tests.training import flip, network, sgd, train, weights, wrapped
+from tests.training import flip, loss_of, network, sgd, train, weights, wrapped
 
 TIMEOUT = 3
 
@@ -237,8 +237,8 @@ def test_malformed_records_in_the_store():
 
 
 _STAGES = {
-    "layout.tensors.TensorEnumerator.refs": "layout",
-    "compat.internals.version_of": "layout",
+    "layout.tensors.TensorEnumerator.sees_only_registered": "layout",
+    "sampling.backward._PassCounter._note_pass": "layout",
     "fingerprints.reading.start": "fingerprint",
     "sampling.records.CheckRecords": "fingerprint",
     "exchange.endpoints.frame": "exchange",
@@ -255,6 +255,7 @@ def _broken(rank, target):
     dist.barrier()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(f"ddpwatch.{target}", lambda *_, **__: 1 / 0)
+        loss_of(model, 0).backward()  # A step's only pass is counted without `_note_pass`.
         train(model, optimizer, range(1, 4), stream=0)
         monitor.flush()
         dist.barrier()
