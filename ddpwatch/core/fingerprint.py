@@ -129,8 +129,9 @@ class Fingerprint:
             raise ValueError(f"this ddpwatch reads fingerprints of format {FORMAT}, not {version}")
         if flags & ~(NON_FINITE | SPARSE):
             raise ValueError(f"the fingerprint has unknown flags {flags:#x}")
-        sums = Sums(0, moment, int.from_bytes(parity, "little"), nbytes, flags, tuple(sketch))
-        return cls.from_sums(tensor_hash, sums)
+        finite, sparse = not flags & NON_FINITE, bool(flags & SPARSE)
+        parity = int.from_bytes(parity, "little")
+        return cls(tensor_hash, nbytes, finite, sparse, moment, parity, tuple(sketch))
 
 
 def relative_distance(reference: Fingerprint, others: Sequence[Fingerprint]) -> float:

@@ -58,13 +58,14 @@ def _plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _check_storage(tensor: torch.Tensor) -> None:
-    if not tensor.numel():
+    if not (reach := tensor.numel()):
         return
-    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
-    needed //= _VALUES_PER_BYTE.get(str(tensor.dtype), 1)
+    if not tensor.is_contiguous():
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        reach = 1 + sum((size - 1) * step for size, step in steps)
+    needed = (tensor.storage_offset() + reach) * tensor.element_size()
     held = tensor.untyped_storage().nbytes()
-    if held < needed:
+    if held < needed and held < needed // _VALUES_PER_BYTE.get(str(tensor.dtype), 1):
         raise UnreadableError("its storage was freed or shrunk")
     if not tensor.data_ptr():
         raise UnreadableError("it has no memory behind it")

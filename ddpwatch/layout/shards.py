@@ -46,7 +46,7 @@ class ShardSpec:
 
     @classmethod
     def all_of(cls, shape: Sequence[int]) -> "ShardSpec":
-        return cls(tuple(shape), tuple(_joined([range(size)]) for size in shape))
+        return _after((), tuple(shape))
 
     @classmethod
     def of(cls, placed: internals.MeshPlacement | None, local_shape: Sequence[int]) -> "ShardSpec":
@@ -69,11 +69,7 @@ class ShardSpec:
         cls, cuts: Iterable[AxisCut], whole: Sequence[int], local_shape: Sequence[int]
     ) -> "ShardSpec":
         """Returns what the cuts leave. Raises UnknownShardError if that has another local shape."""
-        axes = list(cls.all_of(whole).axes)
-        for axis, stripes, count, own in cuts:
-            cut = (_chunk(axes[axis], stripes, stripe) for stripe in range(stripes))
-            axes[axis] = _joined([run for runs in cut for run in _chunk(runs, count, own)])
-        shard = cls(tuple(whole), tuple(axes))
+        shard = _after(tuple(cuts), tuple(whole))
         if shard.box != tuple(local_shape) and (shard.size or math.prod(local_shape)):
             raise UnknownShardError("its local shape is not the one that its placements imply")
         return shard
@@ -88,7 +84,7 @@ class ShardSpec:
     def box(self) -> tuple[int, ...]:
         return tuple(sum(map(len, runs)) for runs in self.axes)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(self.box) if self.window is None else len(self.window)
 
@@ -160,6 +156,15 @@ class ShardSpec:
         for box in flattened.window(self.window.start, self.window.stop):
             values, rest = rest[: box.numel].view(box.size), rest[box.numel :]
             yield Box(*map(self._from_order, (box.offset, box.size))), values.permute(back)
+
+
+@functools.lru_cache(maxsize=1024)  # A model has many tensors, but few shapes.
+def _after(cuts: tuple[AxisCut, ...], whole: tuple[int, ...]) -> ShardSpec:
+    axes = [_joined([range(size)]) for size in whole]
+    for axis, stripes, count, own in cuts:
+        cut = (_chunk(axes[axis], stripes, stripe) for stripe in range(stripes))
+        axes[axis] = _joined([run for runs in cut for run in _chunk(runs, count, own)])
+    return ShardSpec(whole, tuple(axes))
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -196,6 +196,8 @@ def distinct(refs: Sequence[TensorRef]) -> list[TensorRef]:
     found = list(map(_first_of_tied, tied.values()))
     # A module of the user's that is called `module` can make two bare names alike.
     uses = Counter(name for ref in found for name in ref.names)
+    if uses.total() == len(uses):
+        return found
     for ref, same in zip(found, tied.values(), strict=True):
         if any(uses[name] > 1 for name in ref.names):
             names = (r.path if uses[name := bare_name(r.path)] > 1 else name for r in same)
@@ -205,13 +207,19 @@ def distinct(refs: Sequence[TensorRef]) -> list[TensorRef]:
 
 def _first_of_tied(same: Sequence[TensorRef]) -> TensorRef:
     """Prefers a ref from inside a wrapper, since the wrapper knows the tensor's replicas."""
+    if len(same) == 1:  # The usual case.
+        (ref,) = same
+        ref.names, ref.paths, ref.persistent = (bare_name(ref.path),), (ref.path,), _persists(ref)
+        return ref
     first = next((ref for ref in same if ref.wrappers), same[0])
     first.names = tuple(dict.fromkeys(bare_name(ref.path) for ref in same))
     first.paths = tuple(ref.path for ref in first_visits(same))
-    first.persistent = any(
-        ref.module is None or internals.is_persistent(ref.module, ref.attribute) for ref in same
-    )
+    first.persistent = any(map(_persists, same))
     return first
+
+
+def _persists(ref: TensorRef) -> bool:
+    return ref.module is None or internals.is_persistent(ref.module, ref.attribute)
 
 
 def names_of(refs: Sequence[TensorRef], ids: Container[int]) -> frozenset[str]:
