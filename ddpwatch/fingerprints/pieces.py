@@ -2,6 +2,9 @@
 
 An 8-byte word is hashed whole. If a cut goes through one, its parts travel as *edges* until they
 can be joined.
+
+Small pieces with the same shape, place and dtype are copied into one *stack*, a matrix with a row
+for each. Casts, copies and the search for edges then happen once for the stack.
 """
 
 from __future__ import annotations
@@ -10,8 +13,8 @@ import ctypes
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,19 +28,25 @@ from ddpwatch.fingerprints.spans import FORMAT_OF_DTYPE, Pending, Poll, Spans, b
 
 WORD_BYTES = 8
 
+PartialSums = bytes
+"""What a piece adds to its tensor's fingerprint: a record of `Sums`, and then its edges."""
+
 Edges = Tensor
 """An int64 table on the CPU, with a row for each part of a word.
 
-The columns are the word's index in its tensor, the bytes of it that are known (with zeros for the
-others), and the number of those bytes.
+The columns are the position of its piece, the word's index in its tensor, the bytes of it that are
+known (with zeros for the others), and the number of those bytes. `PartialSums` omit the first.
 """
+_EDGE_BYTES = 3 * WORD_BYTES
 
 _LONG_ROW = 64 << 10
 """A single row of this many bytes or more gets a span of its own for its aligned part."""
+_SMALL_PIECE = 256 << 10
+"""A CPU copies this many bytes in about the time that Python spends on a piece of its own."""
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     """One box of a tensor."""
 
     data: Tensor
@@ -48,33 +57,38 @@ class Piece:
     """The data is read as if cast to this."""
 
 
-@dataclass(frozen=True)
-class PartialSums:
-    """What a piece adds to the fingerprint of its tensor."""
-
-    record: bytes
-    edges: bytes = b""
-    """The parts of words that it shares with other pieces."""
-
-    @property
-    def exact(self) -> bytes:
-        """The bytes that are equal for pieces with the same data at the same place."""
-        return self.record[:EXACT_BYTES] + self.edges
+def exact_part(sums: PartialSums) -> bytes:
+    """Returns the bytes that are equal for pieces with the same data at the same place."""
+    return sums[:EXACT_BYTES] + sums[RECORD_BYTES:]
 
 
 def read_pieces(pieces: Sequence[Piece]) -> list[PartialSums]:
     """Returns each piece's sums. It waits for the devices."""
     cuda.refuse_capture()
-    reader = _PieceReader(len(pieces))
-    # Only as a whole can a sparse or a quantized tensor be read.
-    whole = {n: p.data for n, p in enumerate(pieces) if p.box.size == p.whole and not _is_cast(p)}
-    batch = reading.start(list(whole.values())).result()
+    whole: dict[int, Tensor] = {}
+    alike: dict[Hashable, list[int]] = defaultdict(list)
+    for position, (data, box, shape, dtype) in enumerate(pieces):
+        if box.size == shape and dtype == data.dtype:
+            whole[position] = data
+        elif data.layout is not torch.strided or data.is_quantized:
+            raise UnreadableError(
+                "it is sparse or quantized, and so cannot be cast or read in pieces"
+            )
+        elif data.is_conj() or data.is_neg():
+            alike[position].append(position)
+        else:
+            form = box.offset, box.size, shape, dtype, data.dtype, data.shape, data.device
+            alike[form].append(position)
+    reader, started = _PieceReader(len(pieces)), reading.start(list(whole.values()))
+    for same in alike.values():
+        height = _stack_height(first := pieces[same[0]])
+        for begin in range(0, len(same), height):
+            positions = same[begin : begin + height]
+            reader.add(positions, first, _stacked([pieces[n].data for n in positions], first.dtype))
+    batch = started.result()
     for reason in batch.unreadable.values():
         raise UnreadableError(reason)
     reader.parts.append((list(whole), lambda: batch.records))
-    for position, piece in enumerate(pieces):
-        if position not in whole:
-            reader.add(position, piece, _contiguous(piece))
     return reader.finish()
 
 
@@ -82,35 +96,52 @@ def read_stream(blocks: Iterable[Tensor], numel: int, dtype: torch.dtype) -> Fin
     """Returns the fingerprint of flat CPU tensors laid end to end, and cast to `dtype`."""
     reader = _PieceReader(1)
     piece = Piece(torch.empty(0, device="cpu"), Box.all_of([numel]), (numel,), dtype)
-    reader.add(0, piece, ((block.to(dtype), True) for block in blocks))
+    reader.add([0], piece, ((block.to(dtype), True) for block in blocks))
     return join(reader.finish())
 
 
 def join(parts: Sequence[PartialSums]) -> Fingerprint:
     """Returns a tensor's fingerprint, from the sums of pieces that hold each element once."""
-    shared, rest = _join_edges([_unpack_edges(part.edges) for part in parts if part.edges])
+    return join_each([parts])[0]
+
+
+def join_each(tensors: Sequence[Sequence[PartialSums]]) -> list[Fingerprint]:
+    """Does what `join` does for many tensors at once."""
+    owners = [position for position, parts in enumerate(tensors) for _ in parts]
+    parts = list(itertools.chain.from_iterable(tensors))
+    shared, rest = _join_edges(_unpack_edges(owners, parts))
     if rest:
         raise ValueError("the pieces do not make up the tensor")
-    records = b"".join([shared.pack(), *(part.record for part in parts)])
-    total, (tensor_hash,), _ = _native.combine(1, [([0] * (len(parts) + 1), records)])
-    return Fingerprint.from_sums(tensor_hash, Sums.unpack(total, 0))
+    records = b"".join([*shared.values(), *(part[:RECORD_BYTES] for part in parts)])
+    totals, hashes, _ = _native.combine(len(tensors), [([*shared, *owners], records)])
+    return [Fingerprint.from_sums(each, Sums.unpack(totals, n)) for n, each in enumerate(hashes)]
 
 
-def _is_cast(piece: Piece) -> bool:
-    return piece.dtype != piece.data.dtype
-
-
-def _contiguous(piece: Piece) -> Iterator[tuple[Tensor, bool]]:
-    """Yields the piece as consecutive flat tensors, each with whether it is a copy."""
+def _stack_height(piece: Piece) -> int:
+    """Returns how many pieces like this one to read together."""
     data = piece.data
-    if data.layout is not torch.strided or data.is_quantized:
-        raise UnreadableError("it is sparse or quantized, and so cannot be cast or read in pieces")
-    if not plain.is_flat(data):
+    nbytes = data.numel() * max(data.itemsize, piece.dtype.itemsize)
+    copied_anyway = piece.dtype != data.dtype or not data.is_contiguous()
+    if not nbytes or (nbytes > _SMALL_PIECE and not copied_anyway):
+        return 1
+    return max(plain.COPY_BYTES // 2 // nbytes, 1)  # A stack and its cast exist at the same time.
+
+
+def _stacked(tensors: Sequence[Tensor], dtype: torch.dtype) -> Iterator[tuple[Tensor, bool]]:
+    """Yields flat tensors, each with whether it is a copy: one stack, or the parts of one piece."""
+    data = tensors[0]
+    if len(tensors) > 1:
+        # Integers copy bit for bit, and every device can copy them.
+        bits = _INTEGERS.get(data.itemsize, data.dtype)
+        together = torch.cat if data.dim() else torch.stack
+        stack = together([each.view(bits) for each in tensors]).reshape(-1)
+        yield stack.view(data.dtype).to(dtype), True
+    elif not plain.is_flat(data):
         for copy in plain.contiguous_copies(data):
-            yield copy.view(-1).view(data.dtype).to(piece.dtype), True
-    elif _is_cast(piece):
-        step = plain.COPY_BYTES // max(data.itemsize, piece.dtype.itemsize)
-        yield from ((chunk.to(piece.dtype), True) for chunk in data.view(-1).split(step))
+            yield copy.view(-1).view(data.dtype).to(dtype), True
+    elif dtype != data.dtype:
+        step = plain.COPY_BYTES // max(data.itemsize, dtype.itemsize)
+        yield from ((chunk.to(dtype), True) for chunk in data.view(-1).split(step))
     else:
         yield data.view(-1), False
 
@@ -128,78 +159,104 @@ def _row_sets(box: Box, whole: Sequence[int]) -> Iterator[tuple[int, int, int, i
         yield start + shift, rows, length, math.prod(whole[last:])
 
 
+class _PartsOfWords(NamedTuple):
+    """The same bytes of evenly spaced words, in each piece of a stack."""
+
+    positions: Sequence[int]
+    known: Tensor
+    """The bytes by piece and word, on the piece's device."""
+    offset: int
+    """The place of the first byte in its tensor."""
+    pitch: int
+
+
 class _PieceReader:
-    """Turns pieces into spans, and launches them before their copies pile up."""
+    """Turns stacks into spans, and launches them before their copies pile up."""
 
     def __init__(self, count: int) -> None:
         self.parts: list[tuple[list[int], Poll]] = []
         self._count = count
         self._waiting: dict[tuple[torch.device, bool], Spans] = {}
-        self._edges: dict[int, list[Edges]] = defaultdict(list)
+        self._edges: dict[torch.device, list[_PartsOfWords]] = defaultdict(list)
         self._copied_bytes = 0
 
-    def add(self, position: int, piece: Piece, chunks: Iterable[tuple[Tensor, bool]]) -> None:
+    def add(
+        self, positions: Sequence[int], piece: Piece, chunks: Iterable[tuple[Tensor, bool]]
+    ) -> None:
+        """Adds the pieces at these positions, all of which are like `piece`."""
         done, size = 0, piece.dtype.itemsize
         nbytes, request = math.prod(piece.whole) * size, FORMAT_OF_DTYPE[piece.dtype]
-        for chunk, copied in chunks:
-            for box in piece.box.window(done, done + len(chunk)):
+        for chunk, copied in (each for each in chunks if len(each[0])):
+            stack, at = bytes_of(chunk).view(len(positions), -1), 0
+            for box in piece.box.window(done, done + len(chunk) // len(positions)):
                 for start, rows, length, pitch in _row_sets(box, piece.whole):
-                    data, chunk = bytes_of(chunk[: rows * length]), chunk[rows * length :]
-                    self._add_rows(position, data, start * size, request, rows, pitch * size)
+                    data = stack.narrow(1, at, rows * length * size)
+                    self._add_rows(positions, data, start * size, request, rows, pitch * size)
+                    at += rows * length * size
                     if (start + (rows - 1) * pitch + length) * size == nbytes:
-                        self._edges[position] += _edges_of_padding(nbytes)
+                        self._add_padding(positions, nbytes)
                 done += box.numel
-                self._copied_bytes += box.numel * size * copied
+            self._copied_bytes += chunk.nbytes * copied
             if self._copied_bytes >= plain.COPY_BYTES:
                 self._launch()
 
     def finish(self) -> list[PartialSums]:
         self._launch()
-        shared = {position: _join_edges(found) for position, found in self._edges.items()}
-        settled = b"".join(sums.pack() for sums, _ in shared.values())
+        shared, rest = _join_edges([t for each in self._edges.values() for t in _fetch_edges(each)])
+        settled = b"".join(shared.values())
         records = Pending(self._count, [*self.parts, (list(shared), lambda: settled)], {}).result()
-        return [
-            PartialSums(
-                records.records[position * RECORD_BYTES : (position + 1) * RECORD_BYTES],
-                shared[position][1] if position in shared else b"",
-            )
-            for position in range(self._count)
-        ]
+        starts = range(0, self._count * RECORD_BYTES, RECORD_BYTES)
+        found = [records.records[start : start + RECORD_BYTES] for start in starts]
+        for position, edges in rest.items():
+            found[position] += edges
+        return found
 
     def _add_rows(
-        self, position: int, data: Tensor, offset: int, request: int, rows: int, pitch: int
+        self, positions: Sequence[int], data: Tensor, at: int, request: int, rows: int, pitch: int
     ) -> None:
-        row_bytes = len(data) // rows
+        """`at` is the place of the first byte in its tensor."""
+        row_bytes = data.shape[1] // rows
         if row_bytes < (_LONG_ROW if rows == 1 else _native.LONGEST_ROW):
-            self._add_short_rows(position, data, offset, request, row_bytes, pitch)
+            self._add_short_rows(positions, data, at, request, row_bytes, pitch)
             return
-        for row in data.split(row_bytes) if rows > 1 else [data]:
-            head = -offset % _native.SPAN_ALIGNMENT
+        for row in data.split(row_bytes, 1) if rows > 1 else [data]:
+            head = -at % _native.SPAN_ALIGNMENT
             tail = row_bytes - (row_bytes - head) % UNIT_BYTES
-            self._spans(row.device, False).add(position, row[head:tail], offset + head, request)
+            self._add_spans(positions, row[:, head:tail], at + head, request, ())
             for begin, end in ((0, head), (tail, row_bytes)):
                 if begin < end:
-                    self._add_rows(position, row[begin:end], offset + begin, request, 1, 0)
-            offset += pitch
+                    self._add_rows(positions, row[:, begin:end], at + begin, request, 1, 0)
+            at += pitch
 
     def _add_short_rows(
-        self, position: int, data: Tensor, offset: int, request: int, row_bytes: int, pitch: int
+        self, positions: Sequence[int], data: Tensor, at: int, request: int, width: int, pitch: int
     ) -> None:
         if backends.rows_kernel_for(data.device) is None:
             # The stride keeps each copy within the bound on scratch memory.
-            stride = plain.COPY_BYTES // row_bytes
-            for number, part in enumerate(data.split(stride * row_bytes)):
-                start = offset + number * stride * pitch
-                self._add_short_rows(position, part.cpu(), start, request, row_bytes, pitch)
+            stride = plain.COPY_BYTES // width
+            for number, part in enumerate(data.split(stride * width, 1)):
+                start = at + number * stride * pitch
+                self._add_short_rows(positions, part.cpu(), start, request, width, pitch)
                 self._launch()
             return
-        spans = self._spans(data.device, True)
-        spans.add(position, data, offset, request)
-        spans.rows += row_bytes, pitch
-        self._edges[position] += _edges_of_rows(data, offset, row_bytes, pitch)
+        self._add_spans(positions, data, at, request, (width, pitch))
+        self._edges[data.device] += _edges_of_rows(positions, data, at, width, pitch)
 
-    def _spans(self, device: torch.device, with_rows: bool) -> Spans:
-        return self._waiting.setdefault((device, with_rows), Spans(device))
+    def _add_spans(
+        self, positions: Sequence[int], data: Tensor, at: int, request: int, rows: tuple[int, ...]
+    ) -> None:
+        spans = self._waiting.setdefault((data.device, bool(rows)), Spans(data.device))
+        for position, own in zip(positions, data.unbind(), strict=True):
+            spans.add(position, own, at, request)
+        spans.rows += rows * len(positions)
+
+    def _add_padding(self, positions: Sequence[int], end: int) -> None:
+        """Adds the zeros that follow a tensor's last byte."""
+        while end % UNIT_BYTES:
+            count = WORD_BYTES - end % WORD_BYTES
+            zeros = torch.zeros(len(positions), 1, count, dtype=torch.uint8, device="cpu")
+            self._edges[zeros.device].append(_PartsOfWords(positions, zeros, end, 0))
+            end += count
 
     def _launch(self) -> None:
         for (device, with_rows), spans in self._waiting.items():
@@ -210,48 +267,74 @@ class _PieceReader:
         self._waiting, self._copied_bytes = {}, 0
 
 
-def _edges_of_rows(data: Tensor, offset: int, row_bytes: int, pitch: int) -> Iterator[Edges]:
+def _edges_of_rows(
+    positions: Sequence[int], data: Tensor, offset: int, row_bytes: int, pitch: int
+) -> Iterator[_PartsOfWords]:
     """Yields the partial words that a kernel leaves out of a span with rows."""
-    rows = data.view(-1, row_bytes)
     # Rows that are this far apart begin at the same place in a word.
     period = next(n for n in (1, 2, 4, 8) if n * pitch % WORD_BYTES == 0)
-    for first in range(min(period, len(rows))):
+    for first in range(min(period, data.shape[1] // row_bytes)):
         start = offset + first * pitch
         head = min(-start % WORD_BYTES, row_bytes)
         tail = (row_bytes - head) % WORD_BYTES
         for at, count in ((0, head), (row_bytes - tail, tail)):
             if count:
-                known = rows[first::period, at : at + count].cpu()
-                index, place = divmod(start + at, WORD_BYTES)
-                words = known.new_zeros(len(known), WORD_BYTES)
-                words[:, place : place + count] = known
-                indices = torch.arange(len(known), device="cpu") * (period * pitch // WORD_BYTES)
-                counts = torch.full_like(indices, count)
-                yield torch.stack([index + indices, words.view(torch.int64)[:, 0], counts], dim=1)
+                known = data.view(len(positions), -1, row_bytes)[:, first::period, at : at + count]
+                # A view would keep the whole stack alive.
+                known = known.clone(memory_format=torch.contiguous_format)
+                yield _PartsOfWords(positions, known, start + at, period * pitch)
 
 
-def _edges_of_padding(nbytes: int) -> Iterator[Edges]:
-    """Yields the zeros that follow a tensor's last byte."""
-    if padding := -nbytes % UNIT_BYTES:
-        counts = filter(None, (padding % WORD_BYTES, padding // WORD_BYTES * WORD_BYTES))
-        words = [[nbytes // WORD_BYTES + n, 0, count] for n, count in enumerate(counts)]
-        yield torch.tensor(words, device="cpu")
+def _fetch_edges(found: Sequence[_PartsOfWords]) -> Iterator[Edges]:
+    """Brings one device's partial words to the host in one copy."""
+    flat = [each.known.view(-1) for each in found]
+    fetched = torch.cat(flat).cpu().split(list(map(len, flat))) if found else ()
+    for (positions, known, offset, pitch), values in zip(found, fetched, strict=True):
+        (pieces, words, count), (index, place) = known.shape, divmod(offset, WORD_BYTES)
+        table = torch.zeros(pieces, words, 4, dtype=torch.int64, device="cpu")
+        table[..., 0] = torch.tensor(positions, device="cpu")[:, None]
+        table[..., 1] = index + torch.arange(words, device="cpu") * (pitch // WORD_BYTES)
+        table[..., 2:3].view(torch.uint8)[..., place : place + count] = values.view(known.shape)
+        table[..., 3] = count
+        yield table.view(-1, 4)
 
 
-def _join_edges(edges: Sequence[Edges]) -> tuple[Sums, bytes]:
-    """Returns the sums of the words that are complete, and the rest, packed in order."""
+def _join_edges(edges: Sequence[Edges]) -> tuple[dict[int, bytes], dict[int, bytes]]:
+    """Returns by position a record of the complete words, and the other edges, packed in order."""
     if not edges:
-        return Sums(), b""
+        return {}, {}
     found = torch.cat(list(edges))
-    indices, which = found[:, 0].unique(return_inverse=True)
+    indices, nth_index = found[:, 1].unique(return_inverse=True)
+    keys, which = (found[:, 0] * len(indices) + nth_index).unique(return_inverse=True)
     # The parts of a word have no byte in common, so adding them joins them.
-    joined = found.new_zeros(len(indices), 3).index_add_(0, which, found)
-    joined[:, 0] = indices
-    complete = joined[:, 2] == WORD_BYTES
-    rest = joined[~complete]
+    joined = found.new_zeros(len(keys), 4).index_add_(0, which, found)
+    joined[:, 0], joined[:, 1] = keys // len(indices), indices[keys % len(indices)]
+    complete = joined[:, 3] == WORD_BYTES
+    return _hash_words(joined[complete]), _pack_edges(joined[~complete])
+
+
+def _hash_words(words: Edges) -> dict[int, bytes]:
+    """Does what `reference.hash_words` does, for each position."""
+    positions, which = words[:, 0].unique(return_inverse=True)
+    mixed = reference.mix(words[:, 2] + reference.key(words[:, 1]))
+    terms = torch.stack([mixed, mixed * (words[:, 1] // 2)], dim=1)
+    totals = terms.new_zeros(len(positions), 2).index_add_(0, which, terms).tolist()
+    records = (Sums(total % 2**64, moment % 2**64).pack() for total, moment in totals)
+    return dict(zip(positions.tolist(), records, strict=True))
+
+
+def _pack_edges(edges: Edges) -> dict[int, bytes]:
+    positions, counts = edges[:, 0].unique_consecutive(return_counts=True)
+    rest = edges[:, 1:].contiguous()
     packed = ctypes.string_at(rest.data_ptr(), rest.nbytes)
-    return reference.hash_words(joined[complete, 1], indices[complete]), packed
+    bounds = itertools.pairwise([0, *(counts.cumsum(0) * _EDGE_BYTES).tolist()])
+    return {n: packed[a:b] for n, (a, b) in zip(positions.tolist(), bounds, strict=True)}
 
 
-def _unpack_edges(packed: bytes) -> Edges:
-    return torch.frombuffer(bytearray(packed), dtype=torch.int64).view(-1, 3)
+def _unpack_edges(positions: Sequence[int], parts: Sequence[PartialSums]) -> list[Edges]:
+    if not (packed := b"".join([part[RECORD_BYTES:] for part in parts])):
+        return []
+    counts = [(len(part) - RECORD_BYTES) // _EDGE_BYTES for part in parts]
+    owners, repeats = torch.tensor([positions, counts], device="cpu")
+    rest = torch.frombuffer(bytearray(packed), dtype=torch.int64).view(-1, 3)
+    return [torch.cat([owners.repeat_interleave(repeats)[:, None], rest], dim=1)]

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -29,11 +29,15 @@ from ddpwatch.layout.tensors import (
 )
 
 PLACEHOLDER = "it is an empty placeholder, as under ZeRO-3; pass the engine"
+_PLAIN = (Tensor, nn.Parameter)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class ModelTensor:
-    """This rank's data of one tensor, or one piece of it, as `verify` and `manifest` read it."""
+    """This rank's data of one tensor, or one piece of it, as `verify` and `manifest` read it.
+
+    It is not frozen, since that would make each of thousands several times slower to build.
+    """
 
     names: tuple[str, ...]
     """Its names in the state dict: several, if it is tied."""
@@ -79,8 +83,10 @@ class ModelTensor:
 
 def model_tensors(model: nn.Module, present: Container[int]) -> list[ModelTensor]:
     """Lists the model's tensors. All `present` ranks call it, since it may complete a gather."""
-    emptied = any(internals.placeholder_elements(t) for _, t in internals.named_tensors(model))
-    hidden = parameters_are_hidden(model) or (emptied and not adapter_for(type(model)))
+    modules = dict(internals.named_modules(model))
+    hidden = parameters_are_hidden(model) or (
+        not adapter_for(type(model)) and any(map(_has_placeholder, modules.values()))
+    )
     around, enumerator = search_enclosure(model) if hidden else Enclosure(model), TensorEnumerator()
     refs = enumerator.refs(around.root, around.prefix)
     for adapter in enumerator.adapters.values():
@@ -100,16 +106,19 @@ def model_tensors(model: nn.Module, present: Container[int]) -> list[ModelTensor
             )
         by_memory[key] = tensor
     parallelism, kinds = ModelParallelism(), list(adapter_types())
-    for path, module in internals.named_modules(model):
+    for path, module in modules.items():
+        bare_path = bare_name(f"{path}.")[:-1]
         for kind in kinds:
-            kind.find_parallelism(bare_name(f"{path}.")[:-1], module, parallelism)
-    found = [_in_whole_model(tensor, parallelism) for tensor in by_memory.values()]
-    return [*found, *_packed_tensors(model)]
+            kind.find_parallelism(bare_path, module, parallelism)
+    found = list(by_memory.values())
+    if parallelism != ModelParallelism():
+        found = [_in_whole_model(tensor, parallelism) for tensor in found]
+    return [*found, *_packed_tensors(modules)]
 
 
 def unwrapped(tensor: ModelTensor, *, saved_whole: bool) -> list[ModelTensor]:
     """Returns a wrapper subclass as a checkpoint has it: whole, or as its inner tensors."""
-    if not (inner := subclasses.inner_tensors(tensor.data)):
+    if type(tensor.data) in _PLAIN or not (inner := subclasses.inner_tensors(tensor.data)):
         return [tensor]
     if (values := subclasses.without_wrapper(tensor.data)) is not tensor.data:
         aliases = tuple(f"{name}.{path}" for name in tensor.names for path in inner)
@@ -133,7 +142,7 @@ def unwrapped(tensor: ModelTensor, *, saved_whole: bool) -> list[ModelTensor]:
 
 def memory_of(tensor: Tensor) -> Hashable:
     """Returns a key for the tensor's memory, which two parameters share after `a.data = b.data`."""
-    plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_nested and tensor.numel()
+    plain = type(tensor) in _PLAIN and not tensor.is_nested and tensor.numel()
     if plain and tensor.layout is torch.strided and tensor.untyped_storage().data_ptr():
         return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
     return id(tensor)
@@ -148,9 +157,13 @@ def shard_of(ref: TensorRef) -> ShardSpec | UnknownShardError:
         return error.with_traceback(None)
 
 
-def _packed_tensors(model: nn.Module) -> Iterator[ModelTensor]:
+def _has_placeholder(module: nn.Module) -> bool:
+    return any(map(internals.placeholder_elements, internals.registries(module)[0].values()))
+
+
+def _packed_tensors(modules: Mapping[str, nn.Module]) -> Iterator[ModelTensor]:
     """Yields the weights of torch's quantized layers, which only their state dicts show."""
-    for path, module in internals.named_modules(model):
+    for path, module in modules.items():
         if type(module).__module__.startswith("torch.ao.nn."):
             saved: dict[str, object] = {}
             module._save_to_state_dict(saved, "", True)
@@ -177,6 +190,9 @@ def _stale_copies(adapter: Adapter) -> Iterator[Hashable]:
 
 
 def _model_tensor(ref: TensorRef, stale: Container[Hashable]) -> ModelTensor:
+    overwritten = False
+    for wrapper in ref.wrappers:
+        overwritten |= wrapper.overwrites(ref.tensor, ref.kind)
     return ModelTensor(
         ref.names,
         ref.kind,
@@ -187,7 +203,7 @@ def _model_tensor(ref: TensorRef, stale: Container[Hashable]) -> ModelTensor:
         held_as=(ref.tensor,),
         offset=ref.owned.offset if ref.owned else None,
         stale=ref.key in stale,
-        overwritten=any(wrapper.overwrites(ref.tensor, ref.kind) for wrapper in ref.wrappers),
+        overwritten=overwritten,
     )
 
 
@@ -246,17 +262,18 @@ def held_tensors(subject: object, present: Container[int]) -> list[ModelTensor]:
 
 def _from_named(items: Iterable[Any], present: Container[int]) -> list[ModelTensor]:
     found = [tensor for key, value in items for tensor in _tensors_in(str(key), value, present)]
-    spellings = defaultdict(set)
-    for name in (name for tensor in found for name in tensor.names):
-        spellings[bare_name(name)].add(name)
+    bare = {name: bare_name(name) for tensor in found for name in tensor.names}
+    spellings = Counter(bare.values())
+    renamed = {name: to for name, to in bare.items() if to != name and spellings[to] == 1}
     merged: dict[Hashable, ModelTensor] = {}
     for tensor in found:
-        names = tuple(n if len(spellings[bare_name(n)]) > 1 else bare_name(n) for n in tensor.names)
+        names, tensor.paths = tensor.names, tensor.paths or tensor.names
+        if renamed:
+            tensor.names = tuple(dict.fromkeys(renamed.get(name, name) for name in names))
         key = (memory_of(tensor.data), tensor.shard) if tensor.held_as else tensor
-        paths = tensor.paths or tensor.names
-        if first := merged.get(key):
-            tensor, names, paths = first, first.names + names, first.paths + paths
-        merged[key] = replace(tensor, names=tuple(dict.fromkeys(names)), paths=paths)
+        if (first := merged.setdefault(key, tensor)) is not tensor:
+            first.names = tuple(dict.fromkeys(first.names + tensor.names))
+            first.paths += tensor.paths
     return list(merged.values())
 
 
@@ -265,7 +282,7 @@ def _tensors_in(name: str, value: Any, present: Container[int]) -> Iterator[Mode
     kind = Kind.OPTIMIZER_STATE if is_state(name) else Kind.PARAMETER
     if isinstance(value, LocalShard):
         yield _from_local_shard(name, kind, value)
-    elif isinstance(value, internals.sharded_tensor_class()):
+    elif type(value) not in _PLAIN and isinstance(value, internals.sharded_tensor_class()):
         yield from _local_shards(name, kind, value)
     elif isinstance(value, Tensor):
         data, shard = internals.local_tensor(value), shard_of(TensorRef(name, kind, value, value))

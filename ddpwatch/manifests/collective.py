@@ -1,9 +1,10 @@
 """`manifest`, and the collective that adds up the ranks' pieces into whole tensors."""
 
+import contextlib
+import gc
 import zlib
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,6 @@ from ddpwatch.checkpoints.manifest import Extras, Fingerprinted, Manifest
 from ddpwatch.checkpoints.selection import Positions
 from ddpwatch.checkpoints.stored import Spec
 from ddpwatch.compat.world import current_world, members_of
-from ddpwatch.core import codec
 from ddpwatch.core.fingerprint import Fingerprint
 from ddpwatch.core.options import UNSET, resolve, timeout_from_environment
 from ddpwatch.core.report import Kind
@@ -22,7 +22,15 @@ from ddpwatch.fingerprints import raise_if_gpu_failed
 from ddpwatch.layout import checked_group
 from ddpwatch.layout.model_tensors import ModelTensor, Subject, held_tensors, unwrapped
 from ddpwatch.layout.optimizer_state import with_state
-from ddpwatch.manifests.assembly import Contribution, WholeTensor, assemble, with_lacking
+from ddpwatch.manifests import wire
+from ddpwatch.manifests.assembly import (
+    Contribution,
+    HeldForm,
+    WholeForm,
+    WholeTensor,
+    assemble,
+    with_lacking,
+)
 from ddpwatch.manifests.contributions import ToRead, contributions
 from ddpwatch.manifests.merging import as_merged
 from ddpwatch.transport.collectives import CollectiveTransport, open_transport
@@ -30,20 +38,7 @@ from ddpwatch.transport.roll_call import roll_call
 from ddpwatch.transport.together import Gathered, RankFailedError, failing, together
 
 _EXPLAINED = 3
-
-
-@dataclass(frozen=True)
-class _Round:
-    """One rank's contributions to the tensors of one round."""
-
-    contributions: tuple[Contribution, ...]
-
-
-@dataclass(frozen=True)
-class _Assembled:
-    """The whole tensors that one rank has assembled, or those of all ranks."""
-
-    wholes: tuple[WholeTensor, ...]
+_IGNORED = HeldForm(ignored=True)
 
 
 class Wholes(NamedTuple):
@@ -92,7 +87,9 @@ def fingerprint_wholes(
 ) -> Wholes:
     """A collective. Like `manifest`, but it also returns the tensors that have a problem."""
     world, group = current_world(), checked_group(group)
-    with roll_call("ddpwatch.manifest()", world, group, timeout_from_environment()):
+
+    def read() -> Wholes:
+        """A function of its own, so that its objects are freed before the collector resumes."""
         devices: list[torch.device] = []
         try:
             with torch.no_grad():
@@ -107,20 +104,29 @@ def fingerprint_wholes(
         tensors = whole_tensors(open_transport(world, group, devices), lambda: own)
         return Wholes(tensors, held.positions)
 
+    with (
+        roll_call("ddpwatch.manifest()", world, group, timeout_from_environment()),
+        contextlib.nullcontext() if merged else _collector_paused(),  # PEFT may leave cycles.
+    ):
+        return read()
+
 
 def as_manifest(wholes: Wholes) -> Manifest:
     """Returns the manifest. A tensor that has a problem is left out, as an ignored one is."""
-    sound = {name: w for name, w in wholes.tensors.items() if not w.problem and not w.ignored}
-    found = {name: Fingerprint.from_bytes(w.versions[0].fingerprint) for name, w in sound.items()}
     tensors: dict[str, Fingerprinted] = {}
-    for name, whole in sound.items():
-        spec = Spec(whole.dtype, whole.shape, found[name].sparse)
-        settings = {each.name: each.value for each in whole.hyperparameters}
-        tensors[name] = Fingerprinted(spec, found[name], name, settings)
-    for name, whole in sound.items():
+    described: dict[tuple[WholeForm, bool], tuple[Spec, dict[str, float]]] = {}
+    for name, _, form, fingerprints in wholes.tensors.values():
+        if not (form.problem or form.ignored):
+            found = Fingerprint.from_bytes(fingerprints[0])
+            if (key := (form, found.sparse)) not in described:
+                settings = {each.name: each.value for each in form.hyperparameters}
+                described[key] = Spec(form.dtype, form.shape, found.sparse), settings
+            spec, settings = described[key]
+            tensors[name] = Fingerprinted(spec, found, name, settings)
+    for name, tie, _, _ in wholes.tensors.values():
         # Ranks may tie tensors differently, as the stages of a pipeline do.
-        twin = tensors.get(whole.tie)
-        if twin and sound[whole.tie].tie == whole.tie and replace(twin, tie=name) == tensors[name]:
+        twin = tensors.get(tie)
+        if twin and wholes.tensors[tie].tie == tie and replace(twin, tie=name) == tensors.get(name):
             tensors[name] = twin
     return Manifest(tensors, wholes.tensors, extras=Extras(tuple(map(tuple, wholes.positions))))
 
@@ -132,6 +138,22 @@ def problems(broken: Sequence[WholeTensor]) -> str:
     rest = [whole.name for whole in broken[_EXPLAINED:]]
     also = f"; also {listed(rest)}" if rest else ""
     return f"{counted(len(broken), 'tensor')}. {'; '.join(reasons)}{also}"
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Keeps the garbage collector from searching the job's whole heap during the block.
+
+    A few short-lived objects for each tensor would set off a search that takes longer than the
+    manifest. They form no cycles, so it would free none of them.
+    """
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _checked_dtype(dtype: object) -> torch.dtype | None:
@@ -146,13 +168,15 @@ def _read(
     held: Sequence[ModelTensor], dtype: torch.dtype | None, ignore: Sequence[str]
 ) -> list[Contribution]:
     requests, ignored = [], []
-    for tensor in (each for each in held if each.persistent):
-        for each in unwrapped(tensor, saved_whole=False):
-            if any(tensor.matches(pattern) or each.matches(pattern) for pattern in ignore):
-                ignored += [Contribution(name, ignored=True) for name in each.names]
+    for tensor in held:
+        for each in unwrapped(tensor, saved_whole=False) if tensor.persistent else ():
+            if ignore and any(tensor.matches(p) or each.matches(p) for p in ignore):
+                ignored += [Contribution(name, "", _IGNORED, ()) for name in each.names]
             else:
                 # Neither optimizer state nor the scales of a quantized weight follow a cast.
-                casts = each.kind is not Kind.OPTIMIZER_STATE and each.names == tensor.names
+                casts = (
+                    dtype and each.kind is not Kind.OPTIMIZER_STATE and each.names == tensor.names
+                )
                 requests.append(ToRead(each, each.names, dtype if casts else None))
     return contributions(requests) + ignored
 
@@ -165,7 +189,7 @@ def whole_tensors(
     If a rank fails, it raises its own error, and the others a ValueError that names it.
     """
     if len(transport.ranks) == 1:
-        wholes = _assemble_round(transport, [contribute()])
+        wholes = assemble({transport.rank: contribute()})
     else:
         try:
             wholes = _assemble_in_rounds(transport, contribute)
@@ -176,14 +200,13 @@ def whole_tensors(
 
 def _assemble_in_rounds(
     transport: CollectiveTransport, contribute: Callable[[], Sequence[Contribution]]
-) -> Sequence[WholeTensor]:
+) -> list[WholeTensor]:
     """Splits the tensors into rounds by name, so that no rank has to hold every rank's sums."""
     own: list[Contribution] = []
 
     def measure() -> bytes:
         own.extend(contribute())
-        sizes = (len(c.name) + sum(len(p.record) + len(p.edges) for p in c.pieces) for c in own)
-        return b"%d" % sum(sizes)
+        return b"%d" % sum(len(each.name) + sum(map(len, each.sums)) for each in own)
 
     def count_rounds(sizes: Gathered) -> bytes:
         # A gather pads what each rank sends to the longest.
@@ -193,16 +216,15 @@ def _assemble_in_rounds(
     def assemble_own_rounds() -> bytes:
         wholes: list[WholeTensor] = []
         for messages in _exchange_rounds(transport, own, count):
-            by_rank = [codec.decode(_Round, m).contributions if m else () for m in messages]
-            wholes += _assemble_round(transport, by_rank)
-        return codec.encode(_Assembled(tuple(wholes)))
+            given = (wire.unpack(Contribution, message) for message in messages)
+            wholes += assemble(dict(zip(transport.ranks, given, strict=True)))
+        return wire.pack(wholes)
 
     def concatenate(gathered: Gathered) -> bytes:
-        parts = (codec.decode(_Assembled, data).wholes for data in gathered.results.values())
-        return codec.encode(_Assembled(tuple(whole for part in parts for whole in part)))
+        return b"".join(gathered.results.values())
 
     count = int(together(transport, measure, count_rounds))
-    return codec.decode(_Assembled, together(transport, assemble_own_rounds, concatenate)).wholes
+    return wire.unpack(WholeTensor, together(transport, assemble_own_rounds, concatenate))
 
 
 def round_bytes(ranks: int) -> int:
@@ -222,7 +244,7 @@ def _exchange_rounds(
         rounds: list[list[Contribution]] = [[] for _ in range(count)]
         for each in own:
             rounds[zlib.crc32(each.name.encode(errors="replace")) % count].append(each)
-        messages = [codec.encode(_Round(tuple(each))) for each in rounds]
+        messages = [wire.pack(each) for each in rounds]
     finally:  # The other ranks make these gathers even if this one has failed.
         for number, message in enumerate(messages):
             receiver = transport.ranks[number % len(transport.ranks)]
@@ -230,13 +252,3 @@ def _exchange_rounds(
             if receiver == transport.rank:
                 received.append(gathered)
     return received
-
-
-def _assemble_round(
-    transport: CollectiveTransport, by_rank: Sequence[Sequence[Contribution]]
-) -> Sequence[WholeTensor]:
-    by_name: dict[str, list[tuple[int, Contribution]]] = defaultdict(list)
-    for rank, given in zip(transport.ranks, by_rank, strict=True):
-        for each in given:
-            by_name[each.name].append((rank, each))
-    return [assemble(name, given) for name, given in by_name.items()]

@@ -458,11 +458,11 @@ class ByFingerprints:
     def compare(self, name: str, key: str, tensor: ModelTensor, shard: ShardSpec) -> Outcome:
         whole, spec, kind = self._wholes[key], self._manifest[key].spec, tensor.kind
         if not whole.versions:
-            if whole.unreadable or whole.lacking:  # The ranks that lack it report that.
-                return whole.problem if whole.unreadable else None
+            if whole.form.unreadable or whole.form.lacking:  # The ranks that lack it report that.
+                return whole.problem if whole.form.unreadable else None
             return Difference(name, DifferenceKind.PIECES, printable(whole.problem, 400), kind=kind)
-        if whole.dtype != spec.dtype:
-            words = f"dtype {whole.dtype} in the model, {spec.dtype} in the manifest"
+        if whole.form.dtype != spec.dtype:
+            words = f"dtype {whole.form.dtype} in the model, {spec.dtype} in the manifest"
             return Difference(name, DifferenceKind.DTYPE, words, kind=kind)
         if not shard.size or tensor.overwritten:
             return None

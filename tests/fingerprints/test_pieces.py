@@ -3,9 +3,11 @@
 import itertools
 import math
 import random
+from collections import Counter
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ddpwatch import fingerprint
 from ddpwatch.core import boxes
@@ -52,8 +54,43 @@ def test_replicas_agree_whatever_their_strides(monkeypatch):
     changed = view.clone()
     changed[50, 0] += 1  # In a word that it shares with the next piece.
     held = [pieces.Piece(t, box, (99, 101), t.dtype) for t in (view, view.contiguous(), changed)]
-    first, second, third = (part.exact for part in pieces.read_pieces(held))
+    first, second, third = map(pieces.exact_part, pieces.read_pieces(held))
     assert first == second != third
+
+
+@pytest.mark.parametrize("copy_bytes", [1 << 15, plain.COPY_BYTES])
+def test_a_stack_gives_each_piece_the_sums_that_it_has_alone(compiled, copy_bytes, monkeypatch):
+    using(compiled.kernel, monkeypatch)
+    monkeypatch.setattr(plain, "COPY_BYTES", copy_bytes)
+    rng = random.Random(0)
+    for shape in ((), (5, 7), (3, 4, 33), (2, 20_001), (6, 16)):
+        like = normal(5 * math.prod(shape)).view(5, *shape).to(compiled.device)
+        cut = random_cut(rng, Box.all_of(shape))
+        dtype = rng.choice([torch.float32, torch.bfloat16]) if shape else torch.float16
+        held = [pieces.Piece(each[box.slices], box, shape, dtype) for each in like for box in cut]
+        together = pieces.read_pieces(held)
+        alone = [pieces.read_pieces([piece])[0] for piece in held]
+        assert list(map(pieces.exact_part, together)) == list(map(pieces.exact_part, alone))
+        by_tensor = [together[n : n + len(cut)] for n in range(0, len(held), len(cut))]
+        assert_same(pieces.join_each(by_tensor), fingerprint(list(like.to(dtype))))
+
+
+def test_small_pieces_need_no_operation_of_their_own_but_views():
+    """On a GPU, any other operation is a launch or a wait."""
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            operators[operator] += not operator.is_view
+            return operator(*args, **kwargs or {})
+
+    box, counts = Box((0, 3), (5, 3)), []
+    for number in (2, 2, 40):  # The first read tests the kernel.
+        like, operators = normal(number * 35).view(number, 5, 7), Counter()
+        held = [pieces.Piece(each[box.slices], box, (5, 7), torch.bfloat16) for each in like]
+        with Counting():
+            pieces.read_pieces(held)
+        counts.append(+operators)
+    assert counts[1] == counts[2]
 
 
 def test_one_changed_element_is_located_from_pieces():

@@ -26,8 +26,8 @@ COPYING, VALUES = "ddpwatch.repair.copying", "ddpwatch.repair.nested_values"
 MANIFEST_FAULTS = {
     "reading": (f"{MANIFESTS}.contributions", 1),
     "reading on the root": (f"{MANIFESTS}.contributions", 0),
-    "splitting into rounds": (f"{MANIFESTS}._Round", 2),
-    "assembling": (f"{MANIFESTS}._assemble_round", 1),
+    "splitting into rounds": (f"{MANIFESTS}.wire.pack", 2),
+    "assembling": (f"{MANIFESTS}.assemble", 1),
 }
 VERIFY_FAULTS = {
     "arguments": (f"{VERIFY}.require_optimizers", 1),
