@@ -104,6 +104,12 @@ class PendingCheck:
     def waiting(self) -> bool:
         return self.submitted.waiting and not (self.timed_out or self.released)
 
+    def position_before(self) -> tuple[int, int | None, int]:
+        """Returns the counts just before this check, as `StepCounter.position` gives them."""
+        snapshot = self.submitted.snapshot
+        collectives, since = snapshot.label or (None, 0)
+        return snapshot.step + snapshot.offset - 1, collectives, since - 1
+
 
 class PendingChecks(dict[int, PendingCheck]):
     """The worker's checks by step, oldest first, until the coordinator is done with them."""

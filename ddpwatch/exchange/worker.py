@@ -91,8 +91,11 @@ class Worker:
         # A closure may run hundreds of passes within one step, as under L-BFGS.
         if unseen or (backward.skipping and not self._counter.stepping):
             activity = Activity.STALLED if backward.stalled or unseen else Activity.SKIPPING
-        due = self._position_requested or activity is not self._sent_activity
-        if due and not self.pending.unsent():
+        if unsent := self.pending.unsent():
+            # Its GPU may be waiting in a collective for the very ranks that wait for this answer.
+            position = unsent[0].position_before()
+            activity, unseen = Activity.ACTIVE, None
+        if self._position_requested or (activity is not self._sent_activity and not unsent):
             message = PositionMessage(self._rank, activity, *position or ())
             self.endpoint.send(replace(message, unseen=unseen))
             self._sent_activity, self._position_requested = activity, False

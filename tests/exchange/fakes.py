@@ -45,9 +45,9 @@ class FakeCheck:
     summary: CheckSummary
     delivered: Callable[[], bool] = lambda: True
 
-    @property
-    def step(self):
-        return self.summary.step
+    def __getattr__(self, name):
+        """A Snapshot has the step, the label and the offset that its summary gives."""
+        return getattr(self.summary, name)
 
     def size(self):
         return 1

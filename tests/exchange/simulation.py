@@ -61,6 +61,8 @@ class Job:
     """By rank: how many it counts after each epoch."""
     deliveries: dict[tuple[int, int], float] = field(default_factory=dict)
     """By (rank, iteration): how long the GPU takes to deliver the fingerprints."""
+    runs_ahead: bool = False
+    """As under NCCL, a step only queues its all-reduce, and its fingerprints arrive after that."""
     outage: tuple[float, float] = (0.0, 0.0)
     """The seconds between which the store refuses every call."""
     seed: int = 0
@@ -147,13 +149,14 @@ class Rank:
                 break
             yield from self._sleep(job.step_seconds * simulation.chance.uniform(0.5, 1))
             self._collectives += 1 + (self.rank in job.sends)  # torch counts one as it starts.
-            yield from simulation.all_reduce(self, iteration)
+            left = -iteration % job.epoch if job.epoch else math.inf
+            joined = left < job.short.get(self.rank, 0)  # It then reads each result on the host.
+            yield from simulation.all_reduce(self, iteration, waits=joined or not job.runs_ahead)
             if here in job.stalls:
                 self._stalled_until = simulation.now + job.stalls[here]
             yield from self._sleep(job.delays.get(here, 0))
             self._weights += here in job.flips
-            left = -iteration % job.epoch if job.epoch else math.inf
-            if here not in job.skips and left >= job.short.get(self.rank, 0):
+            if not (joined or here in job.skips):
                 yield from self._step(iteration)
                 if self.checks.policy.to_raise(self.counter.steps):
                     self.raised = iteration, simulation.now
@@ -184,8 +187,13 @@ class Rank:
             summary = summary_of(
                 step, self._weights, self._collectives, iteration, schedule.offset, regular
             )
-            ready = self._simulation.now + self.job.deliveries.get((self.rank, iteration), 0)
-            check = FakeCheck(self._info, summary, lambda: self._simulation.now >= ready)
+            simulation = self._simulation
+            ready = simulation.now + self.job.deliveries.get((self.rank, iteration), 0)
+            check = FakeCheck(
+                self._info,
+                summary,
+                lambda: simulation.now >= ready and simulation.completed >= iteration,
+            )
             checks.submit(check, waiting=(waits := checks.policy.waits))
             if waits:
                 yield from self._wait(step)
@@ -211,7 +219,7 @@ class Simulation:
         self._due = {}
         self.ranks = [Rank(self, rank) for rank in range(job.size)]
         self._members = set(self.ranks)
-        self._completed = 0
+        self.completed = 0
 
     def run(self):
         """Until every rank has flushed, and one more timeout has passed."""
@@ -232,10 +240,10 @@ class Simulation:
     def after(self, seconds, call):
         self._push(self.now + seconds, lambda: (call(), self._wake_all()))
 
-    def all_reduce(self, rank, number):
+    def all_reduce(self, rank, number, waits=True):
         rank.reached = number
         self._complete()
-        while self._completed < number:
+        while waits and self.completed < number:
             yield math.inf
 
     def leave(self, rank):
@@ -243,9 +251,9 @@ class Simulation:
         self._complete()
 
     def _complete(self):
-        reached = min((rank.reached for rank in self._members), default=0)
-        if reached > self._completed:
-            self._completed = reached
+        reached = min((rank.reached for rank in self._members), default=math.inf)
+        if reached > self.completed:
+            self.completed = reached
             self._wake_all()
 
     def _wake_all(self):

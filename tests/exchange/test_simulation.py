@@ -20,9 +20,12 @@ def run(job=None, **fields):
     """Runs a job, and asserts what holds for every one: each check ends, in bounded time."""
     simulation = Simulation(job or Job(**fields)).run()
     job, ranks = simulation.job, simulation.ranks
+    # If fingerprints are late, the timeout begins only when they are sent.
+    pauses = [*job.delays.values(), *job.stalls.values(), job.step_seconds * job.iterations]
+    for_the_gpu = job.runs_ahead * (sum(pauses) + job.outage[1] - job.outage[0])
     for rank in (rank for rank in ranks if not rank.dead):
         assert rank.finished and not rank.loop.worker.pending.awaited(), f"rank {rank.rank}"
-        assert rank.longest_wait <= job.timeout + job.scrape_seconds + 2
+        assert rank.longest_wait <= for_the_gpu + job.timeout + job.scrape_seconds + 2
         if not job.outage[1]:
             assert not any(rank.diagnostics.errors.values())
     assert ranks[0].dead or ranks[0].loop._driver.idle
@@ -38,6 +41,7 @@ def random_job(seed, *, policy=None):
     chance = random.Random(seed)
     size = chance.choice([2, 2, 3, 3, 4, 6, 8, 16])
     job = Job(size, 32, chance.choice([1, 2, 3, 5, 8]), seed=seed)
+    job.runs_ahead = seed % 3 == 2
     job.policy = policy or chance.choice(["warn", "raise"])
     job.groups = chance.choice([1, 1, 2]) if size >= 4 else 1
     job.step_seconds, job.lag = chance.choice([0.01, 0.2, 3]), chance.choice([0.001, 0.05, 0.3])
@@ -75,6 +79,8 @@ def test_healthy_ranks_never_diverge(seed):
 def test_ranks_raise_together_or_not_at_all(seed):
     job, chance = random_job(seed, policy="raise")
     job.epoch, job.short = 0, {}  # A rank that waits under Join makes no step to raise from.
+    # After a timeout, steps stop waiting, and a host may pass the last step at which all can raise.
+    job.runs_ahead &= sum(job.delays.values()) < job.timeout / 2
     job.scrape_seconds = chance.choice([0, 5, 25])
     fault = chance.choice([job.flips, job.skips])
     fault.add((chance.randrange(job.size), chance.randrange(1, 12)))
@@ -133,6 +139,31 @@ def test_join_with_sends_stalls_no_step_and_still_compares_every_rank(policy, sh
     assert not any(report.unresponsive_ranks or report.warning_codes for report in reports)
     first = ranks[0].history.first_divergence
     assert first.findings[0].cohorts == ((0, 1), (2,)) and first.last_good_step > 1100
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        {"short": {2: 5}},
+        {"short": {0: 5}},
+        {"short": {2: 5}, "epoch_sends": {0: 2, 1: 1, 2: 1}},
+        {"short": {0: 6, 1: 3}, "every": 7},
+    ],
+    ids=str,
+)
+def test_a_host_that_has_run_ahead_of_its_gpu_is_not_called_missing(trouble):
+    """Its own check lies behind an all-reduce that needs the ranks that wait for it."""
+    job = {"iterations": 240, "epoch": 120, "every": 100, "step_seconds": 0.005} | trouble
+    for rank in run(policy="raise", runs_ahead=True, **job):
+        assert not any(report.unresponsive_ranks for report in rank.history.reports)
+        assert rank.longest_wait < 4 and not rank.history.first_divergence
+
+
+def test_a_rank_that_is_dead_or_whose_gpu_hangs_is_named_by_hosts_that_run_ahead():
+    job = {"iterations": 20, "every": 10, "policy": "raise", "runs_ahead": True}
+    for trouble in ({"deaths": {2: 15}, "epoch": 8}, {"deliveries": {(2, 20): 30}}):
+        reports = Simulation(Job(**job, **trouble)).run().ranks[0].history.reports
+        assert [report.unresponsive_ranks for report in reports] == [(), (), (), (2,)]
 
 
 @pytest.mark.parametrize("policy", ["warn", "raise"])
