@@ -275,8 +275,11 @@ class Stepper:
             self.checks.wait(snapshot.step)
 
     def _take_last_readings(self, sampler: Sampler, *, whole: bool) -> None:
-        if not sampler.tracker.gather_pending():
-            self.send_deferred()
+        if sampler.deferred and not sampler.tracker.gather_pending():
+            with self.diagnostics.guard(Stage.FINGERPRINT):
+                # Behind a collective that hangs, the queue may be full, and a launch then blocks.
+                if fingerprints.are_idle(devices_of(sampler.tracker.model), _LAST_READINGS_SECONDS):
+                    self.send_deferred()
         self.send_alarm()
         if whole and self._comparable and self._update is None:
             self._read_final_weights(sampler)

@@ -1,11 +1,24 @@
 """Whole processes, from launch to interpreter shutdown."""
 
+import os
+import signal
+import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
+import torch.distributed as dist
 
+import ddpwatch
+from ddpwatch.fingerprints import backends
+from ddpwatch.fingerprints.spans import Kernel, Queued
+from ddpwatch.sampling.inputs import StepInputs
 from tests import network
-from tests.ranks import start_python, torchrun
+from tests.fsdp.jobs import evaluate, fsdp2
+from tests.jobs.parts import require_fully_shard
+from tests.ranks import run_ranks, start_python, torchrun
+from tests.training import adam, train, wrapped
 
 JOB = Path(__file__).with_name("exiting_job.py")
 EXIT_CODES = {"return": 0, "destroy": 0, "fail": 7, "diverge": 0}
@@ -40,3 +53,38 @@ def test_exit_without_detach_never_aborts_and_logs_the_last_check(runs, tmp_path
     assert output.count(" went unchecked") == runs
     assert output.count("ddpwatch: ") == 2 * runs + runs // 4
     assert "frame #" not in output and "Traceback" not in output
+
+
+def _behind_a_dead_peer(rank):
+    """Rank 0 dies with the store, and rank 1's device then waits for it for good.
+
+    Returns the calls of `detach` that could block on such a GPU, as a launch into a full queue can.
+    """
+    jobs = {"DDP": wrapped(), "FSDP": (sharded := fsdp2(), adam(sharded)), "deferred": wrapped()}
+    monitors = {name: ddpwatch.attach(*job, every=1) for name, job in jobs.items()}
+    blocking, choice = mock.Mock(), backends._chosen[torch.device("cpu")]
+    choice.kernel = Kernel("cuda", lambda spans: Queued(lambda: None, blocking.wait))
+    for job in jobs.values():
+        train(*job, 2)
+    evaluate(sharded)
+    monitors["deferred"]._stepper.sampler.deferred = StepInputs()  # As under Megatron's overlap.
+    dist.barrier()
+    if rank == 0:
+        network.until(Path("passed").exists, "rank 1 to pass the barrier")
+        os.kill(os.getpid(), signal.SIGKILL)
+    Path("passed").touch()
+    choice.kernel = Kernel("cuda", blocking.launch)
+    with (
+        mock.patch("ddpwatch.fingerprints.are_idle", return_value=False),
+        mock.patch("ddpwatch.runtime.stepper._LAST_READINGS_SECONDS", 0.01),
+        mock.patch("ddpwatch.exchange.thread.LAST_VERDICTS", 0.2),
+    ):
+        for monitor in monitors.values():
+            monitor.detach()
+    network.until(lambda: threading.active_count() == 1, "ddpwatch's threads to end")
+    return [call[0] for call in blocking.mock_calls]
+
+
+def test_detach_asks_nothing_of_a_device_that_waits_for_a_dead_peer():
+    require_fully_shard()
+    assert run_ranks(_behind_a_dead_peer, 2, lost=[0])[1].value == []
