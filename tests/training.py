@@ -40,7 +40,12 @@ def inputs(step, stream=None):
     """`stream` is the rank, unless ranks share their data."""
     if stream is None:
         stream = dist.get_rank() if dist.is_initialized() else 0
-    return torch.randn(8, 6, generator=torch.Generator().manual_seed(7919 * stream + step))
+    return noise((8, 6), torch.Generator().manual_seed(7919 * stream + step))
+
+
+def noise(shape, generator):
+    """The same numbers on any default device, which benchmarks/gpu_jobs.py sets to a GPU."""
+    return torch.randn(shape, generator=generator, device="cpu").to(torch.get_default_device())
 
 
 def loss_of(forward, step, stream=None):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from tests.jobs.catalogue import STEPS, faulty
-from tests.training import DDP, adam, backward, loss_of, network, sgd, train, wrapped
+from tests.training import DDP, adam, backward, loss_of, network, noise, sgd, train, wrapped
 
 
 @faulty("not_wrapped", step=1)
@@ -107,18 +107,18 @@ def clipped_with_a_private_layer(rank, watch):
 def local_gradient_noise(rank, watch):
     model, optimizer = wrapped()
     watch(model, optimizer)
-    noise = torch.Generator().manual_seed(rank)
+    generator = torch.Generator().manual_seed(rank)
     for step in range(STEPS):
         backward(model, optimizer, step)
         for parameter in model.parameters():
-            parameter.grad += 1e-3 * torch.randn(parameter.shape, generator=noise)
+            parameter.grad += 1e-3 * noise(parameter.shape, generator)
         optimizer.step()
 
 
 @faulty("gradients_modified", step=1)
 def loss_scales_differ(rank, watch):
     model, optimizer = wrapped()
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0 ** (8 + rank))
+    scaler = torch.amp.GradScaler(torch.get_default_device().type, init_scale=2.0 ** (8 + rank))
     watch(model, optimizer)
     for step in range(STEPS):
         optimizer.zero_grad()

@@ -156,7 +156,7 @@ def moving_average_beside_the_wrapper(rank, watch):
 def _with_overflows(rank, watch, **options):
     model = DDP(network())
     watch(model, optimizer := adam(model, **options))
-    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+    scaler = torch.amp.GradScaler(torch.get_default_device().type, init_scale=64.0)
     for step in range(STEPS):
         optimizer.zero_grad()
         overflow = torch.inf if rank == 1 and step in (2, 8) else 1

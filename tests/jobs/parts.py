@@ -22,11 +22,13 @@ def average_gradients(model, group=None):
 
 
 def line():
-    return init_device_mesh("cpu", (dist.get_world_size(),))
+    return init_device_mesh(torch.get_default_device().type, (dist.get_world_size(),))
 
 
 def square():
-    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+    return init_device_mesh(
+        torch.get_default_device().type, (2, 2), mesh_dim_names=("outer", "inner")
+    )
 
 
 def tensor_parallel(mesh):

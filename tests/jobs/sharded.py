@@ -9,7 +9,7 @@ from torch.distributed.tensor.parallel.ddp import _pre_dp_module_transform
 
 from tests.jobs.catalogue import STEPS, faulty, healthy
 from tests.jobs.parts import average_gradients, line, square, tensor_parallel
-from tests.training import DDP, adam, backward, flip, inputs, network, sgd, train
+from tests.training import DDP, adam, backward, flip, inputs, network, noise, sgd, train
 
 SHARDED = {"codes": ("low_coverage",)}
 ALONE = {"status": "nothing_to_compare", "says": "ddpwatch.check(model) before sharding", **SHARDED}
@@ -26,7 +26,7 @@ def _fsdp1(strategy, **options):
     return FullyShardedDataParallel(
         network(),
         sharding_strategy=ShardingStrategy[strategy],
-        device_id=torch.device("cpu"),
+        device_id=torch.get_default_device(),
         device_mesh=mesh,
         **options,
     )
@@ -185,7 +185,7 @@ def tensor_ranks_fed_different_batches(rank, watch):
 def _with_adapter(rank, watch, summed):
     """Its first half is seeded by rank, and gets no gradient until the second has left zero."""
     model = tensor_parallel(line())
-    model.down = nn.Parameter(torch.randn(6, 3, generator=torch.Generator().manual_seed(rank)))
+    model.down = nn.Parameter(noise((6, 3), torch.Generator().manual_seed(rank)))
     model.up = nn.Parameter(torch.zeros(3, 2))
     watch(model, optimizer := torch.optim.SGD([model.down, model.up], lr=0.05))
     for step in range(STEPS):
@@ -275,7 +275,7 @@ def pipeline_stages_without_replicas(rank, watch):
 
     torch.manual_seed(rank)
     model = network()
-    stage = PipelineStage(model, rank, 2, torch.device("cpu"))
+    stage = PipelineStage(model, rank, 2, torch.get_default_device())
     _plainly(watch, stage.submod)
 
 

@@ -15,7 +15,7 @@ from tests.ranks import run_ranks
 from tests.training import weights
 
 
-def _without_and_with(rank, function, every):
+def without_and_with(rank, function, every):
     """Returns the outcome with ddpwatch, and whether the result is the same as without it."""
     ends, held = [], {}
 
@@ -34,7 +34,7 @@ def _without_and_with(rank, function, every):
 
 
 def _run(rank, names, every):
-    return {name: _without_and_with(rank, JOBS[name].function, every) for name in names}
+    return {name: without_and_with(rank, JOBS[name].function, every) for name in names}
 
 
 def _marker(name, every):
@@ -64,7 +64,12 @@ def _cases():
 @pytest.mark.parametrize(("name", "every"), list(_cases()))
 def test_job_is_judged_correctly(name, every):
     job = JOBS[name]
-    ranks, unharmed = zip(*_outcomes(job.world, every, _marker(name, every))[name], strict=True)
+    assert_judged_correctly(job, every, _outcomes(job.world, every, _marker(name, every))[name])
+
+
+def assert_judged_correctly(job, every, by_rank):
+    """`by_rank` has the results of `without_and_with`. benchmarks/gpu_jobs.py calls this too."""
+    ranks, unharmed = zip(*by_rank, strict=True)
     assert all(unharmed), "watching changed the result"
     assert not any(rank.errors for rank in ranks)
     said, text = [line for line in ranks[0].log if " went unchecked" not in line], ranks[0].text
