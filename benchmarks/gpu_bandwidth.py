@@ -18,18 +18,20 @@ from ddpwatch import fingerprints
 from ddpwatch.fingerprints import backends, planner, staged
 
 ROUNDS = 7
-TARGET = 0.9
 STAGED_BYTES = 1 << 30
 STALL_CYCLES = 200_000_000  # about 0.1 s, which outlasts the queueing of any call here
 
-LLAMA = "7B model, bf16"
+LLAMA, GPT2, RESNET = "7B model, bf16", "GPT-2 small, bf16", "ResNet-50, fp32, channels_last"
+TARGETS = {LLAMA: 0.9, GPT2: 0.8}
+"""The shares of torch.sum's speed to reach on a GPU."""
 CASES = {
     LLAMA: (tensor_lists.llama_7b(), torch.bfloat16),
     "7B model, fp8": (tensor_lists.llama_7b(), torch.float8_e4m3fn),
     "7B model, int8": (tensor_lists.llama_7b(), torch.int8),
     "7B model, uint8": (tensor_lists.llama_7b(), torch.uint8),
     "GPT-2 small, fp32": (tensor_lists.gpt2_small(), torch.float32),
-    "GPT-2 small, bf16": (tensor_lists.gpt2_small(), torch.bfloat16),
+    GPT2: (tensor_lists.gpt2_small(), torch.bfloat16),
+    RESNET: (tensor_lists.resnet50(), torch.float32),
 }
 
 
@@ -75,6 +77,9 @@ def measure(name: str, device: str) -> list[str]:
     # torch sums no float8 and is slow to sum integers, so it is given their bytes as bfloat16.
     summable = [t.view(-1).view(torch.bfloat16) if t.itemsize == 1 else t.view(-1) for t in tensors]
     flat = torch.cat(summable)
+    if name == RESNET:
+        last = torch.channels_last
+        tensors = [t.contiguous(memory_format=last) if t.dim() == 4 else t for t in tensors]
     calls: list[Callable[[], object]] = [
         partial(fingerprints.start, tensors),
         partial(fingerprints.start, tensors, checksums=True),
@@ -89,14 +94,14 @@ def measure(name: str, device: str) -> list[str]:
     speeds = [nbytes / statistics.median(s for s, _ in times) / 1e9 for times in by_call]
     host = statistics.median(times[0][1] for times in rounds) / len(tensors) * 1e6
     ratio = speeds[0] / speeds[2]
-    missed = name == LLAMA and device == "cuda" and ratio < TARGET
+    missed = device == "cuda" and ratio < TARGETS.get(name, 0)
     return [
         name + " (in part)" * (len(tensors) < len(shapes)),
         f"{nbytes / 1e9:.2f}",
         *(f"{speed:.0f}" for speed in speeds),
         *["absent"] * (4 - len(speeds)),
         f"{staged_speed(flat.view(dtype)):.1f}",
-        f"{ratio:.2f}" + f" (missed {TARGET})" * missed,
+        f"{ratio:.2f}" + (f" (missed {TARGETS[name]})" if missed else ""),
         f"{host:.1f}",
     ]
 

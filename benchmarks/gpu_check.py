@@ -1,12 +1,14 @@
 """Builds ddpwatch and checks it on a GPU: offline, in under 10 minutes, in a temporary folder.
 
-Exits 0 only if every step passed. benchmarks/README.md lists the steps and what they need.
+The most important steps come first. Exits 0 only if every step passed or was skipped.
+benchmarks/README.md lists the steps and what they need.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import os
 import re
 import shutil
@@ -16,6 +18,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -23,9 +27,11 @@ import torch
 from common.harness import enter_private_network, print_table
 
 ROOT = Path(__file__).resolve().parents[1]
+SECONDS = 570
 REHEARSAL_SLOWDOWN = 4
+MOST_AT_ONCE = 4
 BUILD = "build"
-PASSED = "passed"
+PASSED, SKIPPED = "passed", "skipped"
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,8 @@ class Step:
     ranks: int = 1
     quoted: bool = False
     """Whether the tables in its output are results."""
+    alone: bool = False
+    """No other step may run beside it, since it measures time or later steps need its result."""
     variables: dict[str, str] = field(default_factory=dict)
 
 
@@ -66,6 +74,7 @@ def rank_variables(ranks: int, gpus: int) -> list[dict[str, str]]:
         own = {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(ranks)}
         if gpus < ranks:  # NCCL refuses two ranks on one GPU only if their hosts match too.
             own = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "NCCL_HOSTID": f"rank-{rank}"}
+            own |= {"GROUP_RANK": str(rank)}
         each.append(common | own | {"RANK": str(rank)})
     return each
 
@@ -116,7 +125,29 @@ def run(
         return f"NOT RUN: {outcome.partition(': ')[2] or last or 'it printed nothing'}", output
     if outcome == PASSED and not re.search(step.expected, output):
         return "FAILED: its output is not the expected one", output
+    if outcome == PASSED and (skipped := output.count(f"| {SKIPPED}: ")):
+        return f"{PASSED}, {skipped} {SKIPPED}" if f"| {PASSED} |" in output else SKIPPED, output
     return outcome, output
+
+
+def run_all(
+    steps: list[Step], run_one: Callable[[Step, float], tuple[str, str]], seconds: float, width: int
+) -> Iterator[tuple[Step, str, str, float]]:
+    """Runs `width` steps at a time, in order. Yields each with its outcome, output and seconds."""
+    deadline, obstacle = time.monotonic() + seconds, ""
+
+    def timed(step: Step) -> tuple[Step, str, str, float]:
+        began = time.monotonic()
+        if obstacle or began >= deadline:
+            return step, f"NOT RUN: {obstacle or 'no time was left; name it after --only'}", "", 0
+        return step, *run_one(step, min(step.seconds, deadline - began)), time.monotonic() - began
+
+    for alone, neighbours in itertools.groupby(steps, key=lambda step: step.alone):
+        with ThreadPoolExecutor(1 if alone else width) as pool:
+            for result in pool.map(timed, neighbours):
+                if result[0].name == BUILD and result[1] != PASSED:
+                    obstacle = "there is no build"
+                yield result
 
 
 def python(*arguments: str) -> list[str]:
@@ -129,9 +160,9 @@ def pytest(name: str, seconds: float, *arguments: str) -> Step:
     return Step(name, command, seconds, started=r"::.* (PASSED|FAILED|ERROR)")
 
 
-def job(name: str, seconds: float, *arguments: str) -> Step:
-    command = python("benchmarks/gpu_jobs.py", *arguments)
-    return Step(name, command, seconds, started="The ranks are connected", ranks=2, quoted=True)
+def on_ranks(name: str, seconds: float, script: str, *arguments: str, ranks: int = 2) -> Step:
+    command = python(f"benchmarks/{script}.py", *arguments)
+    return Step(name, command, seconds, "The ranks are connected", ranks=ranks, quoted=True)
 
 
 def gpu_test_files() -> list[str]:
@@ -143,7 +174,7 @@ def gpu_test_files() -> list[str]:
 
 def sanitized(tool: str, rehearse: bool) -> Step:
     cases = f"agrees_with_the_reference and {'portable' if rehearse else 'cuda'}"
-    step = pytest(tool, 30, "tests/fingerprints/test_kernels.py", "-k", cases)
+    step = pytest(tool, 60, "tests/fingerprints/test_kernels.py", "-k", cases)
     if rehearse:
         return step
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
@@ -158,28 +189,44 @@ def sanitized(tool: str, rehearse: bool) -> Step:
 
 
 def steps(rehearse: bool) -> list[Step]:
-    """Lists the steps. Their limits add up to 560 s, so all run even if one of them hangs."""
+    """Lists the steps, the most important first. Each has a limit for the case that it hangs."""
     device, nccl = ("cpu", "gloo") if rehearse else ("cuda", "nccl")
     cases = ["-k", "portable and not emulation", "-m", "not extended"]
     build = python("setup.py", "build_ext", "--inplace")
     bandwidth = python("benchmarks/gpu_bandwidth.py", device)
-    training = python("benchmarks/gpu_training.py", device)
+    training = on_ranks("training", 70, "gpu_training", device)
     # Any file that exists makes the example flip its bit at once.
     example = python("examples/finetune_gpt2.py", "--tiny", "--steps=10", "--flip-file=setup.py")
     found = r"(?s)with the \w+ kernel" if rehearse else r"(?s)with the cuda kernel"
     found += r".*DIVERGED.*c_fc\.weight.*element \[3, 5\]"
+    launched = python("-m", "ddpwatch", "run", "benchmarks/parts/unwatched_script.py", device, nccl)
+
+    def job(name: str, seconds: float, *more: str, table: str = "", ranks: int = 2) -> Step:
+        return on_ranks(name, seconds, "gpu_jobs", table or name, device, nccl, *more, ranks=ranks)
+
     return [
-        Step(BUILD, build, 110, started="CUDA compiler identification"),
-        pytest("tests", 70, *(cases if rehearse else ["-m", "gpu"]), *gpu_test_files()),
-        job("nccl", 40, "collectives", device, nccl),
-        job("nccl-device-id", 40, "collectives", device, nccl, "--device-id"),
-        job("streams", 25, "streams", device, "gloo"),
-        job("fault", 25, "fault", device, "gloo"),
-        job("nccl-fault", 20, "fault", device, nccl, "--device-id"),
-        Step("bandwidth", bandwidth, 45, started="Timing", quoted=True),
-        Step("training", training, 40, started="Timing", ranks=2, quoted=True),
-        Step("example", example, 30, started="ddpwatch: watching", ranks=2, expected=found),
-        Step("machine-code", python("benchmarks/sass.py"), 25, started="Compiling", quoted=True),
+        Step(BUILD, build, 180, started="CUDA compiler identification", alone=True),
+        job("graphs", 90),
+        job("compiled", 150),
+        pytest("tests", 120, *(cases if rehearse else ["-m", "gpu"]), *gpu_test_files()),
+        on_ranks("endings", 150, "gpu_endings", device, nccl),
+        job("nccl", 60, table="collectives"),
+        job("three-ranks", 60, ranks=3),
+        job("recovery", 60),
+        on_ranks("streams", 40, "gpu_jobs", "streams", device, "gloo"),
+        Step("bandwidth", bandwidth, 60, started="Timing", quoted=True, alone=True),
+        replace(training, alone=True),
+        job("layouts", 120),
+        job("trainers", 120),
+        job("deepspeed", 150),
+        job("megatron", 90),
+        *(job(f"catalogue-{n}", 180, table="catalogue", ranks=n) for n in (2, 3, 4)),
+        job("nccl-device-id", 60, "--device-id", table="collectives"),
+        on_ranks("fault", 40, "gpu_jobs", "fault", device, "gloo"),
+        job("nccl-fault", 40, "--device-id", table="fault"),
+        Step("run", launched, 40, "ddpwatch: watching", "(?s)DIVERGED.*hyperparameters", ranks=2),
+        Step("example", example, 50, started="ddpwatch: watching", ranks=2, expected=found),
+        Step("machine-code", python("benchmarks/sass.py"), 50, started="Compiling", quoted=True),
         *(sanitized(tool, rehearse) for tool in ("memcheck", "racecheck", "synccheck")),
     ]
 
@@ -205,12 +252,13 @@ def environment(folder: Path, rehearse: bool) -> dict[str, str]:
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "DDPWATCH_CUDA": "1",
         "DDPWATCH_PORT": "none",
+        "DDPWATCH_SCRAPE_WAIT": "0",
         "CUDAARCHS": f"{major}{minor}-real",
         "PIP_NO_INDEX": "1",
         "HF_HUB_OFFLINE": "1",
         # Each connection to the store asks DNS. This bounds the wait without a private network.
         "RES_OPTIONS": "timeout:1 attempts:1",
-        **({"CUDA_VISIBLE_DEVICES": ""} if rehearse else {}),
+        **({"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"} if rehearse else {}),
     }
 
 
@@ -219,6 +267,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="go through the steps on the CPU")
     parser.add_argument("--log", metavar="FILE", default=os.devnull, help="keep all output here")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="the limit for all steps")
     parser.add_argument(
         "--only",
         metavar="STEP",
@@ -237,34 +286,42 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def tables_in(output: str) -> list[str]:
+    """Returns the Markdown tables with their titles, without the log lines between their rows."""
+    lines = re.findall(r"^(?:### .*|\| .* \|)$", output, re.MULTILINE)
+    return [f"\n{line}\n" if line.startswith("#") else line for line in lines]
+
+
 def main() -> int:
     arguments = parse_arguments()
     enter_private_network()
     chosen = [step for step in steps(arguments.rehearse) if step.name in (BUILD, *arguments.only)]
     gpus = 0 if arguments.rehearse else torch.cuda.device_count()
-    rows, quotes, spare = [], [], 0.0
+    slowdown, rows, quotes = REHEARSAL_SLOWDOWN if arguments.rehearse else 1, [], []
+    chosen = [replace(step, seconds=step.seconds * slowdown) for step in chosen]
+    width = max(1, min(len(os.sched_getaffinity(0)) // 3, MOST_AT_ONCE))
     with tempfile.TemporaryDirectory() as name, open(arguments.log, "w") as log:
         copy_checkout(folder := Path(name))
         variables = environment(folder, arguments.rehearse)
-        for step in chosen:
-            began, share = time.monotonic(), step.seconds * (1 if gpus else REHEARSAL_SLOWDOWN)
-            outcome, output = "NOT RUN: there is no build", ""
-            if not rows or rows[0][1] == PASSED:
-                outcome, output = run(step, folder, variables, share + min(spare, share), gpus)
-            spare += share - (seconds := time.monotonic() - began)
+        for step, outcome, output, seconds in run_all(
+            chosen,
+            lambda step, seconds: run(step, folder, variables, seconds, gpus),
+            arguments.seconds * slowdown,
+            width,
+        ):
             rows.append([step.name, outcome, f"{seconds:.0f}"])
             print(f"=== {step.name}: {outcome}\n{output}", file=log, flush=True)
             print(f"{step.name}: {outcome}", flush=True)
-            if outcome != PASSED:
+            if not outcome.startswith((PASSED, SKIPPED)):
                 print(*output.splitlines()[-30:], sep="\n", flush=True)
-            elif step.quoted:
-                quotes += [line for line in output.splitlines() if line[:1] in ("", "#", "|")]
+            if step.quoted:
+                quotes += tables_in(output)
     where = (
         torch.cuda.get_device_name() if gpus else "a CPU rehearsal, which shows nothing of a GPU"
     )
     print(*quotes, sep="\n")
     print_table(f"torch {torch.__version__}, {where}", ["Step", "Outcome", "Seconds"], rows)
-    return 0 if all(outcome == PASSED for _, outcome, _ in rows) else 1
+    return 0 if all(outcome.startswith((PASSED, SKIPPED)) for _, outcome, _ in rows) else 1
 
 
 if __name__ == "__main__":

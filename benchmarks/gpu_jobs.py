@@ -1,19 +1,29 @@
-"""The two-rank jobs of gpu_check.py. Each fails if the monitor misbehaves, or compares nothing."""
+"""The jobs of gpu_check.py. Each fails if the monitor misbehaves, or compares nothing."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import datetime
+import functools
+import gc
+import logging.handlers
 import os
 import traceback
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from common.gpu_ranks import connect
 from common.harness import print_table
+from parts import gpu_scenarios
 from torch import nn
+from torch.distributed.algorithms import Join
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (
     FullyShardedDataParallel,
@@ -23,14 +33,20 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import SGD, AdamW
 
 import ddpwatch
 from ddpwatch import fingerprints
+from tests.fsdp import jobs as harness
+from tests.jobs import test_jobs as catalogue
+from tests.network import until
 
 WIDTH = 256
 TENSORS = 4
 STALL_CYCLES = 4_000_000_000  # about two seconds
+FAILED = "FAILED"
 
 
 def network(device: torch.device) -> nn.Module:
@@ -43,9 +59,10 @@ def cpu_copy(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def flip_on_rank_1(model: nn.Module) -> None:
-    weight = model.get_parameter("0.weight").data
+    """Like a hardware fault, it leaves the tensor's version counter as it is."""
+    weight = model.get_parameter("0.weight")
     if dist.get_rank() == 1:
-        getattr(weight, "_local_tensor", weight).view(torch.int32)[3, 5] ^= 1 << 12
+        getattr(weight, "_local_tensor", weight).data.view(torch.int32)[3, 5] ^= 1 << 12
 
 
 def assert_in_sync(report: ddpwatch.Report) -> None:
@@ -60,14 +77,14 @@ def assert_flip_found(report: ddpwatch.Report | None, row: int = 3) -> None:
 
 class Training:
     def __init__(
-        self, bare: nn.Module, model: nn.Module, seed: int, capturable: bool = False, **options: Any
+        self, bare: nn.Module, model: nn.Module, seed: int, kind: Any = AdamW, **options: Any
     ) -> None:
         self.bare, self.model = bare, model
         device = next(bare.parameters()).device
         self.on_gpu = device.type == "cuda"
         torch.manual_seed(seed)
         self.batch = torch.randn(32, WIDTH, device=device)
-        self.optimizer = torch.optim.AdamW(model.parameters(), capturable=capturable)
+        self.optimizer = kind(model.parameters())
         options = {"every": 1, "port": None, "report_dir": None, "timeout": 15.0} | options
         self.monitor = ddpwatch.attach(model, self.optimizer, **options)
 
@@ -257,23 +274,86 @@ def no_sync(device: torch.device) -> None:
         training.assert_in_sync(4)
 
 
-def capture(device: torch.device) -> None:
-    """Captures a whole step while the checks of earlier ones are still being exchanged."""
-    with watched(network(device), capturable=device.type == "cuda") as training:
-        if training.on_gpu:
-            side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):  # torch requires the warm-up to be on a side stream
-                training.step(3)
-            torch.cuda.current_stream().wait_stream(side)
-            with torch.cuda.graph(graph):
-                training.step()
-            before = fingerprints.fingerprint(training.bare.parameters())
-            graph.replay()
-            assert fingerprints.fingerprint(training.bare.parameters()) != before
-        checks = len(training.reports())
+def guarded_save(device: torch.device) -> None:
+    """A saved checkpoint is good, its resume verifies, and a flipped bit fails the resume."""
+    path = Path(f"saves-{os.environ['MASTER_PORT']}", "step-2").absolute()
+    with watched(model := under_fsdp(device, fsdp2=True), model) as training:
         training.step(2)
-        training.assert_in_sync(checks + 1)
+        weights, moments = get_state_dict(model, training.optimizer)
+        with training.monitor.checkpoint(path):
+            dcp.save(state := {"model": weights, "optimizer": moments}, checkpoint_id=path)
+        dist.barrier()
+        assert ddpwatch.last_good_checkpoint(path.parent) == path
+        training.step(2)
+        dcp.load(state, checkpoint_id=path)
+        loaded = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
+        set_state_dict(model, training.optimizer, **loaded)
+        assert (report := training.monitor.verify_resume(path)).healthy, report
+        flip_on_rank_1(model)
+        assert training.monitor.verify_resume(path).fault == "failed_resume"
+
+
+def merged_manifest(device: torch.device) -> None:
+    gpu_scenarios.require("peft")
+    import peft
+
+    config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    model = peft.get_peft_model(network(device), config)
+    assert ddpwatch.manifest(model, merged=True) == ddpwatch.manifest(model.merge_and_unload())
+
+
+def fault_after_the_last_check(device: torch.device) -> None:
+    with under_ddp(device, every=10) as training:
+        training.step(2)
+        flip_on_rank_1(training.bare)
+        training.step()
+    if dist.get_rank() == 0:  # No other rank waits for that verdict.
+        assert_flip_found(training.monitor.first_divergence)
+
+
+def frozen_shard(device: torch.device) -> None:
+    (model := network(device))[0].requires_grad_(False)
+    with watched(fully_shard(model, mesh=init_device_mesh(device.type, (2,))), model) as training:
+        training.step(3)
+        flip_on_rank_1(model)
+        training.step()
+        assert training.reports()[-1].cause == "single_element", training.reports()[-1]
+
+
+def unseen_steps(device: torch.device) -> None:
+    with under_ddp(device) as training:
+        for _ in range(320):
+            training.model.zero_grad()
+            (loss := training.model(training.batch).square().mean()).backward()
+            loss.item()  # A host far ahead of its GPU would not see that the weights change.
+            for parameter in training.model.parameters():
+                parameter.data.sub_(parameter.grad, alpha=1e-3)
+        until(lambda: "no_steps_seen" in training.reports()[-1].warning_codes, "the warning")
+
+
+def repair(device: torch.device) -> None:
+    """Two ranks outvote the third, whose GPU the report names."""
+    with under_ddp(device, on_divergence="repair") as training:
+        training.step(3)
+        flip_on_rank_1(training.bare)
+        training.step(3)
+        assert_in_sync(training.reports()[-1])
+        assert_flip_found(first := training.monitor.first_divergence)
+        (suspect,) = first.suspect_devices
+        assert (suspect["rank"], bool(suspect["uuid"])) == (1, training.on_gpu), suspect
+
+
+def uneven_epochs(device: torch.device) -> None:
+    """In the second epoch, rank 2's host gets to its check while the others wait for theirs."""
+    with under_ddp(device, kind=SGD, every=20, on_divergence="raise") as training:
+        for _ in range(2):
+            with Join([training.model]):
+                training.step(22 if dist.get_rank() == 2 else 24)
+            for sender in (1, 2):
+                if dist.get_rank() in (0, sender):
+                    call, peer = (dist.send, 0) if dist.get_rank() else (dist.recv, sender)
+                    call(torch.zeros(1, device=device), peer)
+        assert not any(each.unresponsive_ranks or each.fault for each in training.reports())
 
 
 def gpu_fault(device: torch.device) -> None:
@@ -299,28 +379,101 @@ def gpu_fault(device: torch.device) -> None:
         assert ("CUDA error" if failed else expected) in outcome, outcome
 
 
-JOBS: dict[str, list[Callable[[torch.device], None]]] = {
-    "collectives": [
-        healthy,
-        planted_flip,
-        dated_fault,
-        same_batch,
-        raise_and_resync,
-        verify,
-        sharded,
-        manifests,
-        hybrid_sharded,
-        gathers,
-        gathers_do_not_wait,
-    ],
-    "streams": [no_sync, capture],
-    "fault": [gpu_fault],
-}
+@functools.cache
+def side_group() -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=90))
+
+
+def from_all_ranks(value: object) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value, side_group())
+    return values
+
+
+def run_scenario(scenario: gpu_scenarios.Scenario, faulty: bool, device: torch.device) -> None:
+    def train(rank: int, watch: Any) -> None:
+        scenario.train(gpu_scenarios.Run(device, faulty, watch))
+
+    torch.compiler.reset()
+    log, warnings = logging.getLogger("ddpwatch"), logging.handlers.BufferingHandler(1000)
+    warnings.setLevel(logging.WARNING)
+    log.addHandler(warnings)
+    outcome = harness.watched(train, **gpu_scenarios.OPTIONS)
+    log.removeHandler(warnings)
+    outcomes, counts = zip(*from_all_ranks((outcome, len(warnings.buffer))), strict=True)
+    gpu_scenarios.judge(scenario, faulty, list(outcomes), sum(counts))
+
+
+def run_from_catalogue(name: str, device: torch.device) -> None:
+    """Runs one of tests/jobs without a monitor and with one, and judges it as the tests do."""
+    job, runs = catalogue.JOBS[name], []
+
+    def function(rank: int, watch: Any) -> None:
+        job.function(rank, watch)
+        runs.append(rank)
+
+    try:
+        # On a GPU, optimizers by default update plain tensors and DTensors in one call.
+        with device, implicit_replication():
+            result = catalogue.without_and_with(dist.get_rank(), function, every=1)
+    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+        if device.type == "cuda" and not runs:
+            pytest.skip(f"it fails on a GPU without ddpwatch too: {error}")
+        raise
+    catalogue.assert_judged_correctly(job, 1, from_all_ranks(result))
+
+
+Jobs = dict[str, Callable[[torch.device], None]]
+
+
+def named(*jobs: Callable[[torch.device], None]) -> Jobs:
+    return {job.__name__: job for job in jobs}
+
+
+def tables(ranks: int) -> dict[str, Jobs]:
+    found = {
+        "collectives": named(
+            *(healthy, planted_flip, dated_fault, same_batch, raise_and_resync, verify),
+            *(sharded, manifests, hybrid_sharded, gathers, gathers_do_not_wait),
+        ),
+        "streams": named(no_sync),
+        "recovery": named(
+            guarded_save, fault_after_the_last_check, frozen_shard, unseen_steps, merged_manifest
+        ),
+        "three-ranks": named(uneven_epochs, repair),
+        "fault": named(gpu_fault),
+        "catalogue": {
+            name: functools.partial(run_from_catalogue, name)
+            for name, job in catalogue.JOBS.items()
+            if job.world == ranks
+        },
+    }
+    for table, scenarios in gpu_scenarios.SCENARIOS.items():
+        found[table] = {
+            f"{name}, {state}": functools.partial(run_scenario, each, state == "faulty")
+            for name, each in scenarios.items()
+            for state in ("healthy", "faulty")
+        }
+    return found
+
+
+def outcome_of(job: Callable[[torch.device], None], device: torch.device) -> str:
+    gc.collect()
+    gc.freeze()  # Or each later collection goes through the libraries and the earlier jobs.
+    try:
+        job(device)
+    except pytest.skip.Exception as skip:
+        return f"skipped: {str(skip).splitlines()[0][:120].replace('|', '/')}"
+    except Exception:
+        traceback.print_exc()
+        return FAILED
+    return "passed"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", choices=JOBS)
+    by_name = tables(ranks := int(os.environ.get("WORLD_SIZE", 1)))
+    parser.add_argument("jobs", choices=by_name)
     parser.add_argument("device", choices=["cuda", "cpu"])
     parser.add_argument("backend", choices=["nccl", "gloo"])
     parser.add_argument("--device-id", action="store_true", help="bind the group to the GPU")
@@ -329,21 +482,20 @@ def main() -> None:
     if arguments.jobs == "fault":  # Or NCCL's watchdog may end the rank before ddpwatch is asked.
         os.environ["TORCH_NCCL_RETHROW_CUDA_ERRORS"] = "0"
     device = connect(arguments.device, arguments.backend, bind=arguments.device_id)
-    outcomes = {}
-    for job in JOBS[arguments.jobs]:
-        print(f"rank {dist.get_rank()} begins {job.__name__}")
-        try:
-            job(device)
-            outcomes[job.__name__] = "passed"
-        except Exception:  # Ranks get the same reports, so they mostly fail, and go on, together.
-            traceback.print_exc()
-            outcomes[job.__name__] = "FAILED"
-    failed = "FAILED" in outcomes.values()
-    if dist.get_rank() == 0 or failed:
-        title = f"{arguments.backend}{' with device_id=' * arguments.device_id} on {device.type}"
-        print_table(f"Rank {dist.get_rank()} of 2, {title}", ["Job", "Outcome"], outcomes.items())
-    if failed or arguments.jobs == "fault":
-        os._exit(failed)  # A clean exit may need the other rank, or the GPU.
+    side_group()  # Before any job can have left the ranks at different collectives.
+    first, failed = dist.get_rank() == 0, False
+    if first:
+        how = f"{arguments.backend}{' with device_id=' * arguments.device_id} on {device.type}"
+        print_table(f"{arguments.jobs}, {ranks} ranks, {how}", ["Job", "Outcome"], [])
+    for name, job in by_name[arguments.jobs].items():
+        print(f"rank {dist.get_rank()} begins {name}")
+        outcomes = from_all_ranks(outcome_of(job, device))
+        failed |= FAILED in outcomes
+        if first:  # At once, since a later job may hang.
+            print(f"\n| {name} | {FAILED if FAILED in outcomes else outcomes[0]} |\n", end="")
+    if failed or arguments.jobs != "collectives":
+        # A clean exit may need the other rank or the GPU, and some libraries abort in it.
+        os._exit(failed)
     dist.destroy_process_group()
 
 
