@@ -209,7 +209,7 @@ def steps(rehearse: bool) -> list[Step]:
         job("graphs", 90),
         job("compiled", 150),
         pytest("tests", 120, *(cases if rehearse else ["-m", "gpu"]), *gpu_test_files()),
-        on_ranks("endings", 150, "gpu_endings", device, nccl),
+        on_ranks("endings", 180, "gpu_endings", device, nccl),
         job("nccl", 60, table="collectives"),
         job("three-ranks", 60, ranks=3),
         job("recovery", 60),

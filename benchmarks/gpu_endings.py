@@ -62,12 +62,14 @@ def main() -> None:
     arguments = parser.parse_args()
     counts: dict[bool, Counter[int | None]] = {False: Counter(), True: Counter()}
     for number in range(2 * arguments.runs):
+        watched = bool(number % 2)
+        given = arguments.device, arguments.backend, watched, FIRST_PORT + number
         # Forking is safe, since this process has made no CUDA call.
-        given = arguments.device, arguments.backend, bool(number % 2), FIRST_PORT + number
         child = multiprocessing.get_context("fork").Process(target=train_and_leave, args=given)
         child.start()
         child.join()
-        counts[bool(number % 2)][child.exitcode] += 1
+        counts[watched][child.exitcode] += 1
+        print(f"rank {os.environ['RANK']}, {watched=}: exit code {child.exitcode}")
     if os.environ["RANK"] == "1":
         names = {False: "Without a monitor", True: "With a monitor"}
         rows = [[names[each], *map(counts[each].__getitem__, ENDINGS)] for each in counts]

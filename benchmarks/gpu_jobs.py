@@ -274,6 +274,26 @@ def no_sync(device: torch.device) -> None:
         training.assert_in_sync(4)
 
 
+def capture(device: torch.device) -> None:
+    """Captures a whole step while the checks of earlier ones are still being exchanged."""
+    adamw = functools.partial(AdamW, capturable=device.type == "cuda")
+    with watched(network(device), kind=adamw) as training:
+        if training.on_gpu:
+            side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):  # torch requires the warm-up to be on a side stream
+                training.step(3)
+            torch.cuda.current_stream().wait_stream(side)
+            with torch.cuda.graph(graph):
+                training.step()
+            before = fingerprints.fingerprint(training.bare.parameters())
+            graph.replay()
+            assert fingerprints.fingerprint(training.bare.parameters()) != before
+        checks = len(training.reports())
+        training.step(2)
+        training.assert_in_sync(checks + 1)
+
+
 def guarded_save(device: torch.device) -> None:
     """A saved checkpoint is good, its resume verifies, and a flipped bit fails the resume."""
     path = Path(f"saves-{os.environ['MASTER_PORT']}", "step-2").absolute()
@@ -412,14 +432,17 @@ def run_from_catalogue(name: str, device: torch.device) -> None:
         job.function(rank, watch)
         runs.append(rank)
 
+    torch.set_default_device(device)
     try:
         # On a GPU, optimizers by default update plain tensors and DTensors in one call.
-        with device, implicit_replication():
+        with implicit_replication():
             result = catalogue.without_and_with(dist.get_rank(), function, every=1)
     except (RuntimeError, ValueError, TypeError, AssertionError) as error:
         if device.type == "cuda" and not runs:
             pytest.skip(f"it fails on a GPU without ddpwatch too: {error}")
         raise
+    finally:
+        torch.set_default_device(None)
     catalogue.assert_judged_correctly(job, 1, from_all_ranks(result))
 
 
@@ -436,7 +459,7 @@ def tables(ranks: int) -> dict[str, Jobs]:
             *(healthy, planted_flip, dated_fault, same_batch, raise_and_resync, verify),
             *(sharded, manifests, hybrid_sharded, gathers, gathers_do_not_wait),
         ),
-        "streams": named(no_sync),
+        "streams": named(no_sync, capture),
         "recovery": named(
             guarded_save, fault_after_the_last_check, frozen_shard, unseen_steps, merged_manifest
         ),
