@@ -32,12 +32,14 @@ PartialSums = bytes
 """What a piece adds to its tensor's fingerprint: a record of `Sums`, and then its edges."""
 
 Edges = Tensor
-"""An int64 table on the CPU, with a row for each part of a word.
+"""An int64 table on the CPU, with a column for each part of a word.
 
-The columns are the position of its piece, the word's index in its tensor, the bytes of it that are
+The rows are the position of its piece, the word's index in its tensor, the bytes of it that are
 known (with zeros for the others), and the number of those bytes. `PartialSums` omit the first.
 """
 _EDGE_BYTES = 3 * WORD_BYTES
+_EDGES_AT_ONCE = 1 << 15
+"""Tensors' edges are joined together until they are this many. More would outgrow the caches."""
 
 _LONG_ROW = 64 << 10
 """A single row of this many bytes or more gets a span of its own for its aligned part."""
@@ -109,7 +111,7 @@ def join_each(tensors: Sequence[Sequence[PartialSums]]) -> list[Fingerprint]:
     """Does what `join` does for many tensors at once."""
     owners = [position for position, parts in enumerate(tensors) for _ in parts]
     parts = list(itertools.chain.from_iterable(tensors))
-    shared, rest = _join_edges(_unpack_edges(owners, parts))
+    shared, rest = _join_edges(_unpack_edges(tensors))
     if rest:
         raise ValueError("the pieces do not make up the tensor")
     records = b"".join([*shared.values(), *(part[:RECORD_BYTES] for part in parts)])
@@ -177,7 +179,7 @@ class _PieceReader:
         self.parts: list[tuple[list[int], Poll]] = []
         self._count = count
         self._waiting: dict[tuple[torch.device, bool], Spans] = {}
-        self._edges: dict[torch.device, list[_PartsOfWords]] = defaultdict(list)
+        self._edges: list[_PartsOfWords] = []
         self._copied_bytes = 0
 
     def add(
@@ -202,7 +204,7 @@ class _PieceReader:
 
     def finish(self) -> list[PartialSums]:
         self._launch()
-        shared, rest = _join_edges([t for each in self._edges.values() for t in _fetch_edges(each)])
+        shared, rest = _join_edges(_fetch_edges(self._edges))
         settled = b"".join(shared.values())
         records = Pending(self._count, [*self.parts, (list(shared), lambda: settled)], {}).result()
         starts = range(0, self._count * RECORD_BYTES, RECORD_BYTES)
@@ -240,7 +242,7 @@ class _PieceReader:
                 self._launch()
             return
         self._add_spans(positions, data, at, request, (width, pitch))
-        self._edges[data.device] += _edges_of_rows(positions, data, at, width, pitch)
+        self._edges += _edges_of_rows(positions, data, at, width, pitch)
 
     def _add_spans(
         self, positions: Sequence[int], data: Tensor, at: int, request: int, rows: tuple[int, ...]
@@ -255,7 +257,7 @@ class _PieceReader:
         while end % UNIT_BYTES:
             count = WORD_BYTES - end % WORD_BYTES
             zeros = torch.zeros(len(positions), 1, count, dtype=torch.uint8, device="cpu")
-            self._edges[zeros.device].append(_PartsOfWords(positions, zeros, end, 0))
+            self._edges.append(_PartsOfWords(positions, zeros, end, 0))
             end += count
 
     def _launch(self) -> None:
@@ -286,55 +288,77 @@ def _edges_of_rows(
 
 
 def _fetch_edges(found: Sequence[_PartsOfWords]) -> Iterator[Edges]:
-    """Brings one device's partial words to the host in one copy."""
-    flat = [each.known.view(-1) for each in found]
-    fetched = torch.cat(flat).cpu().split(list(map(len, flat))) if found else ()
-    for (positions, known, offset, pitch), values in zip(found, fetched, strict=True):
-        (pieces, words, count), (index, place) = known.shape, divmod(offset, WORD_BYTES)
-        table = torch.zeros(pieces, words, 4, dtype=torch.int64, device="cpu")
-        table[..., 0] = torch.tensor(positions, device="cpu")[:, None]
-        table[..., 1] = index + torch.arange(words, device="cpu") * (pitch // WORD_BYTES)
-        table[..., 2:3].view(torch.uint8)[..., place : place + count] = values.view(known.shape)
-        table[..., 3] = count
-        yield table.view(-1, 4)
+    """Yields the edges of each stack. One copy for each device brings them to the host."""
+    by_stack: dict[int, list[_PartsOfWords]] = defaultdict(list)
+    for device in {each.known.device for each in found}:
+        own = [each for each in found if each.known.device == device]
+        fetched = torch.cat([each.known.view(-1) for each in own]).cpu()
+        for each, known in zip(own, fetched.split([e.known.numel() for e in own]), strict=True):
+            by_stack[each.positions[0]].append(each._replace(known=known.view(each.known.shape)))
+    for parts in by_stack.values():
+        yield torch.cat(list(map(_as_edges, parts)), dim=1)
 
 
-def _join_edges(edges: Sequence[Edges]) -> tuple[dict[int, bytes], dict[int, bytes]]:
-    """Returns by position a record of the complete words, and the other edges, packed in order."""
-    if not edges:
-        return {}, {}
-    found = torch.cat(list(edges))
-    indices, nth_index = found[:, 1].unique(return_inverse=True)
-    keys, which = (found[:, 0] * len(indices) + nth_index).unique(return_inverse=True)
-    # The parts of a word have no byte in common, so adding them joins them.
-    joined = found.new_zeros(len(keys), 4).index_add_(0, which, found)
-    joined[:, 0], joined[:, 1] = keys // len(indices), indices[keys % len(indices)]
-    complete = joined[:, 3] == WORD_BYTES
-    return _hash_words(joined[complete]), _pack_edges(joined[~complete])
+def _as_edges(parts: _PartsOfWords) -> Edges:
+    (pieces, words, count), (index, place) = parts.known.shape, divmod(parts.offset, WORD_BYTES)
+    table = torch.zeros(4, pieces, words, dtype=torch.int64, device="cpu")
+    table[0] = torch.tensor(parts.positions, device="cpu")[:, None]
+    table[1] = index + torch.arange(words, device="cpu") * (parts.pitch // WORD_BYTES)
+    table[2, ..., None].view(torch.uint8)[..., place : place + count] = parts.known
+    table[3] = count
+    return table.view(4, -1)
+
+
+def _unpack_edges(tensors: Sequence[Sequence[PartialSums]]) -> Iterator[Edges]:
+    """Yields the edges of a few whole tensors at a time."""
+    packed, counts = bytearray(), []
+    for position, parts in enumerate(tensors):
+        if edges := b"".join([part[RECORD_BYTES:] for part in parts]):
+            packed += edges
+            counts.append((position, len(edges) // _EDGE_BYTES))
+        if len(packed) >= _EDGES_AT_ONCE * _EDGE_BYTES or (packed and position == len(tensors) - 1):
+            positions, repeats = torch.tensor(counts, device="cpu").T
+            rest = torch.frombuffer(packed, dtype=torch.int64).view(-1, 3).T
+            yield torch.cat([positions.repeat_interleave(repeats)[None], rest])
+            packed, counts = bytearray(), []
+
+
+def _join_edges(tables: Iterable[Edges]) -> tuple[dict[int, bytes], dict[int, bytes]]:
+    """Returns by position a record of the complete words, and the other edges, packed in order.
+
+    Each table must have all the edges of its positions.
+    """
+    records: dict[int, bytes] = {}
+    rest: dict[int, bytes] = {}
+    for positions, indices, known, counts in tables:
+        words = int(indices.max()) + 1
+        keys, which = (positions * words + indices).unique(return_inverse=True)
+        # The parts of a word have no byte in common, so adding them joins them.
+        added = (torch.zeros_like(keys).index_add_(0, which, each) for each in (known, counts))
+        joined = torch.stack([keys // words, keys % words, *added])
+        complete = joined[3] == WORD_BYTES
+        if whole_words := int(complete.sum()):
+            records |= _hash_words(joined[:, complete])
+        if whole_words < len(keys):
+            rest |= _pack_edges(joined[:, ~complete] if whole_words else joined)
+    return records, rest
 
 
 def _hash_words(words: Edges) -> dict[int, bytes]:
     """Does what `reference.hash_words` does, for each position."""
-    positions, which = words[:, 0].unique(return_inverse=True)
-    mixed = reference.mix(words[:, 2] + reference.key(words[:, 1]))
-    terms = torch.stack([mixed, mixed * (words[:, 1] // 2)], dim=1)
-    totals = terms.new_zeros(len(positions), 2).index_add_(0, which, terms).tolist()
-    records = (Sums(total % 2**64, moment % 2**64).pack() for total, moment in totals)
-    return dict(zip(positions.tolist(), records, strict=True))
+    positions, which = words[0].unique_consecutive(return_inverse=True)
+    mixed = reference.mix(words[2] + reference.key(words[1]))
+    totals, moments = (
+        torch.zeros_like(positions).index_add_(0, which, terms).tolist()
+        for terms in (mixed, mixed * (words[1] // 2))
+    )
+    sums = zip(positions.tolist(), totals, moments, strict=True)
+    return {n: Sums(total % 2**64, moment % 2**64).pack() for n, total, moment in sums}
 
 
 def _pack_edges(edges: Edges) -> dict[int, bytes]:
-    positions, counts = edges[:, 0].unique_consecutive(return_counts=True)
-    rest = edges[:, 1:].contiguous()
+    positions, counts = edges[0].unique_consecutive(return_counts=True)
+    rest = edges[1:].T.contiguous()
     packed = ctypes.string_at(rest.data_ptr(), rest.nbytes)
     bounds = itertools.pairwise([0, *(counts.cumsum(0) * _EDGE_BYTES).tolist()])
     return {n: packed[a:b] for n, (a, b) in zip(positions.tolist(), bounds, strict=True)}
-
-
-def _unpack_edges(positions: Sequence[int], parts: Sequence[PartialSums]) -> list[Edges]:
-    if not (packed := b"".join([part[RECORD_BYTES:] for part in parts])):
-        return []
-    counts = [(len(part) - RECORD_BYTES) // _EDGE_BYTES for part in parts]
-    owners, repeats = torch.tensor([positions, counts], device="cpu")
-    rest = torch.frombuffer(bytearray(packed), dtype=torch.int64).view(-1, 3)
-    return [torch.cat([owners.repeat_interleave(repeats)[:, None], rest], dim=1)]

@@ -58,10 +58,13 @@ def test_replicas_agree_whatever_their_strides(monkeypatch):
     assert first == second != third
 
 
-@pytest.mark.parametrize("copy_bytes", [1 << 15, plain.COPY_BYTES])
-def test_a_stack_gives_each_piece_the_sums_that_it_has_alone(compiled, copy_bytes, monkeypatch):
+@pytest.mark.parametrize(("copy_bytes", "edges"), [(1 << 15, 3), (plain.COPY_BYTES, 1000)])
+def test_a_stack_gives_each_piece_the_sums_that_it_has_alone(
+    compiled, copy_bytes, edges, monkeypatch
+):
     using(compiled.kernel, monkeypatch)
     monkeypatch.setattr(plain, "COPY_BYTES", copy_bytes)
+    monkeypatch.setattr(pieces, "_EDGES_AT_ONCE", edges)
     rng = random.Random(0)
     for shape in ((), (5, 7), (3, 4, 33), (2, 20_001), (6, 16)):
         like = normal(5 * math.prod(shape)).view(5, *shape).to(compiled.device)
