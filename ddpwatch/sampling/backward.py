@@ -98,7 +98,7 @@ class BackwardCounter:
         self._installed.close()
 
     def count_replay(self, graph: int, parameter: Tensor) -> None:
-        """Counts a pass that a CUDA graph makes without the hooks. Any trained parameter will do."""
+        """Counts a pass that a CUDA graph makes without the hooks. Any trained tensor will do."""
         if not self.reached:
             self._replays.clear()
         if graph not in self._replays:
