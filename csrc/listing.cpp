@@ -11,8 +11,11 @@ namespace {
 // A fingerprint gives the size of a scalar, such as Adam's `step`, so those get no checksum.
 constexpr uint64_t kScalarBytes = 8;
 
-bool is_lazy_view(const Tensors& torch, py::handle tensor, const Memory& memory) {
-  return torch.is_neg.holds(tensor) || (memory.is_complex && torch.is_conj.holds(tensor));
+// `is_neg` is slow. Only the private `_neg_view` makes a negative view without an offset, and a
+// checksum, which is never stored, can take such a view's bytes as they are.
+bool is_lazy_view(const Tensors& torch, py::handle tensor, const Memory& memory, bool checksums) {
+  return ((memory.has_offset || !checksums) && torch.is_neg.holds(tensor)) ||
+         (memory.is_complex && torch.is_conj.holds(tensor));
 }
 
 // The spans of one kind on one device, and the Python object that they go to, which may be None.
@@ -55,8 +58,9 @@ class Destination {
   std::vector<uint64_t> table_;
 };
 
-py::list add_spans(const Tensors& torch, const py::list& tensors, bool checksums,
+py::list add_spans(const Tensors& torch, const py::object& sequence, bool checksums,
                    const py::function& spans_for) {
+  const py::list tensors = sequence;
   std::vector<Destination> known;
   const auto destination = [&](py::handle tensor, const Memory& memory) -> Destination& {
     for (Destination& each : known) {
@@ -70,8 +74,9 @@ py::list add_spans(const Tensors& torch, const py::list& tensors, bool checksums
     torch.prefetch_after(tensors, position);
     const py::object tensor = tensors[position];
     Memory memory;
-    const bool in_place = unless_it_raises(
-        [&] { return torch.describe(tensor, memory) && !is_lazy_view(torch, tensor, memory); });
+    const bool in_place = unless_it_raises([&] {
+      return torch.describe(tensor, memory) && !is_lazy_view(torch, tensor, memory, checksums);
+    });
     const bool checksum = in_place && checksums && memory.span.nbytes > kScalarBytes;
     if (!(in_place && destination(tensor, memory).add(position, tensor, memory.span, checksum))) {
       others.append(position);
@@ -99,9 +104,15 @@ class ModuleWalk {
         for (const auto& [key, value] : py::reinterpret_borrow<py::dict>(registry)) {
           if (value.is_none()) continue;
           note(uint64_t(py::hash(key)));
-          which == kModules ? reach(value) : add(py::reinterpret_borrow<py::object>(value));
+          which == kModules ? reach(value) : add(value);
         }
       }
+    }
+    for (size_t position = 0; position < tensors.size(); ++position) {
+      torch_.prefetch_after(tensors, position);
+      const py::object tensor = tensors[position];
+      note(torch_.requires_grad(tensor).ptr());
+      torch_.visit_form(tensor, [this](uint64_t number) { note(number); });
     }
     return true;
   }
@@ -116,17 +127,15 @@ class ModuleWalk {
   void reach(py::handle module) {
     note(module.ptr());
     note(Py_TYPE(module.ptr()));
-    if (seen_.insert(module.ptr()).second) {
+    // A module that nothing else refers to cannot be reached twice.
+    if (Py_REFCNT(module.ptr()) == 1 || seen_.insert(module.ptr()).second) {
       modules_.push_back(py::reinterpret_borrow<py::object>(module));
     }
   }
 
-  void add(const py::object& tensor) {
+  void add(py::handle tensor) {
     tensors.append(tensor);
     note(tensor.ptr());
-    note(torch_.dtype(tensor).ptr());
-    note(torch_.requires_grad(tensor).ptr());
-    for (const py::handle size : py::tuple(torch_.shape(tensor))) note(number_of(size));
   }
 
   const Tensors& torch_;

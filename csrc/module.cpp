@@ -108,7 +108,8 @@ py::tuple combine(size_t count, const std::vector<std::pair<Table, py::bytes>>& 
     hashes[i] = final_hash(totals[i]);
     if (totals[i].flags & kNonFinite) non_finite.push_back(i);
   }
-  return py::make_tuple(packed, hashes, non_finite);
+  const py::bytes words(reinterpret_cast<const char*>(hashes.data()), count * sizeof(uint64_t));
+  return py::make_tuple(packed, words, non_finite);
 }
 
 // The acquiring load keeps a weakly ordered processor from reading the results before the flag.

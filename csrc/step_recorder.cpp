@@ -104,12 +104,11 @@ class StepRecorder {
 
   size_t start() const { return start_; }
 
-  void begin_row(uint64_t step, bool before_check) {
+  void begin_row(uint64_t step) {
     step_ = step;
     start_ = (1 + step % columns_.rows) * row_words_;
     std::fill_n(rows_ + start_, row_words_, 0);
     passes_ = 0;
-    before_check_ = before_check;
   }
 
   bool before_update(OptimizerState* state, SampleReader* reader, const py::list& values,
@@ -135,16 +134,14 @@ class StepRecorder {
     if (reader) reader->read_first(weights, start_ + columns_.to_leaving);
   }
 
-  void end_step(bool before_check) {
+  void end_step() {
     if (at_update && *at_update >= at_last_update) {
       word(columns_.before_update) = 1 + *at_update - at_last_update;
       at_last_update = *at_update;
     }
     word(columns_.step) = step_;
-    begin_row(step_ + 1, before_check);
+    begin_row(step_ + 1);
   }
-
-  bool wants(size_t source) const { return !source || before_check_; }
 
   // `self` is this object, which the end of the backward pass calls.
   void on_gradient(py::handle self, const py::object& gradient, size_t source, py::handle group) {
@@ -157,7 +154,7 @@ class StepRecorder {
       return last_layers_[2 * (source - 1) + again].read(values, start_);
     }
     first_layer_[std::min(passes_, first_layer_.size() - 1)].read(values, start_);
-    if (!passes_++ && before_check_) measure_(gradient);
+    if (!passes_++ && measures) measure_(gradient);
     // DDP's own record of a reduction takes time in proportion to the number of tensors.
     if (const Count count = collectives_on(group)) {
       group_ = py::reinterpret_borrow<py::object>(group);
@@ -185,6 +182,7 @@ class StepRecorder {
     }
   }
 
+  bool measures = false;
   Count at_update;
   int64_t at_last_update = 0;
 
@@ -208,7 +206,6 @@ class StepRecorder {
   std::vector<uint64_t> last_read_;  // by source after the first, the step in which it was read
   uint64_t step_ = 0;
   size_t start_ = 0, passes_ = 0;
-  bool before_check_ = false;
   py::object group_ = py::none();
   int64_t at_first_layer_ = 0;
 };
@@ -231,6 +228,7 @@ void bind_step_history(py::module_& module) {
       .def(py::init<py::handle, py::object, const py::object&, std::vector<SampleReader>,
                     std::vector<SampleReader>>())
       .def_property_readonly("start", &StepRecorder::start)
+      .def_readwrite("measures", &StepRecorder::measures)
       .def_readwrite("at_update", &StepRecorder::at_update)
       .def_readwrite("at_last_update", &StepRecorder::at_last_update)
       .def("begin_row", &StepRecorder::begin_row)
@@ -241,13 +239,12 @@ void bind_step_history(py::module_& module) {
            [](StepRecorder& self, OptimizerState& state, SampleReader* reader,
               const py::list& weights) {
              self.contain([&] { self.after_update(state, reader, weights); });
-             self.end_step(false);
+             self.end_step();
            })
       .def("on_gradient",
            [](py::handle object, py::handle find, py::handle owner, size_t source,
               py::handle group) {
              auto& self = object.cast<StepRecorder&>();
-             if (!self.wants(source)) return;
              self.contain([&] {
                self.on_gradient(object, checked(PyObject_CallOneArg(find.ptr(), owner.ptr())),
                                 source, group);

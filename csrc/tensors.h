@@ -60,6 +60,7 @@ struct Memory {
   Span span;
   int32_t device_type, device_index;
   bool is_complex;
+  bool has_offset = false;  // within its storage
 };
 
 // ddpwatch/_native.pyi documents it.
@@ -94,14 +95,30 @@ class Tensors {
            type == PyTuple_GET_ITEM(plain_types_.ptr(), 1);
   }
 
-  // Call it for each item of a list, in order. A large model's tensors are not in the cache.
+  // Call it for each item of a list, in order, since a large model's tensors are not in the cache.
+  // It fetches the Python object, later its TensorImpl, and last what should be its StorageImpl.
   void prefetch_after(const py::list& tensors, size_t position) const {
-    constexpr size_t kAhead = 4;
-    if (position + 2 * kAhead >= tensors.size()) return;
-    __builtin_prefetch(PyList_GET_ITEM(tensors.ptr(), position + 2 * kAhead));
-    if (PyObject* const next = PyList_GET_ITEM(tensors.ptr(), position + kAhead); is_plain(next)) {
-      const char* const implementation = *static_cast<const char* const*>(handle_of(next));
-      for (const int line : {0, 64, 128}) __builtin_prefetch(implementation + line);
+    constexpr size_t kAhead = 3, kStorageWord = 2;
+    if (position + 3 * kAhead >= tensors.size()) return;
+    PyObject** const items = &PyList_GET_ITEM(tensors.ptr(), position);
+    const auto fetch = [](const void* object, int lines) {
+      while (lines--) __builtin_prefetch(static_cast<const char*>(object) + 64 * lines);
+    };
+    fetch(items[3 * kAhead], 1);
+    if (is_plain(items[2 * kAhead])) fetch(implementation_of(items[2 * kAhead]), 4);
+    if (is_plain(items[kAhead])) fetch(implementation_of(items[kAhead])[kStorageWord], 2);
+  }
+
+  // Calls `visit` with numbers that tell its dtype and shape.
+  template <class Visitor>
+  void visit_form(py::handle tensor, Visitor visit) const {
+    if (is_plain(tensor) && !is_nested_.holds(tensor)) {
+      const void* const handle = handle_of(tensor);
+      visit(dtype_(handle));
+      std::for_each_n(sizes_(handle), dim_(handle), visit);
+    } else {
+      visit(reinterpret_cast<uintptr_t>(dtype(tensor).ptr()));
+      for (const py::handle size : py::tuple(shape(tensor))) visit(number_of(size));
     }
   }
 
@@ -120,6 +137,7 @@ class Tensors {
               elements.is_complex};
     const uint64_t reach = measure(handle, elements.item_bytes, memory.span);
     const uint64_t start = uint64_t(storage_offset_(handle)) * elements.item_bytes;
+    memory.has_offset = start != 0;
     // Without memory (meta, or freed) the address is null plus the offset.
     return reach && address > start && start + reach <= uint64_t(storage_size_(handle));
   }
@@ -143,6 +161,10 @@ class Tensors {
 
   const void* handle_of(py::handle tensor) const {
     return reinterpret_cast<const char*>(tensor.ptr()) + handle_offset_;
+  }
+
+  const void* const* implementation_of(py::handle tensor) const {
+    return *static_cast<const void* const* const*>(handle_of(tensor));
   }
 
   const Elements& elements_of(py::handle tensor, int32_t code) const {

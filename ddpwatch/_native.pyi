@@ -41,10 +41,10 @@ def cpu_read(
 
 def combine(
     count: int, parts: list[tuple[list[int], bytes]], /
-) -> tuple[bytes, list[int], list[int]]:
+) -> tuple[bytes, bytes, list[int]]:
     """Adds each part's records to the tensors at its positions.
 
-    Returns `count` records, their hashes, and the positions that hold a NaN or an Inf.
+    Returns `count` records, their hashes as 64-bit words, and the positions that hold a NaN or an Inf.
     """
 
 class Tensors:
@@ -57,7 +57,7 @@ class Tensors:
         self, plain_types: tuple[type, type], example: Any, library: int, formats: dict[Any, int], without_overrides: Callable[[], Any], /
     ) -> None: ...
     def add_spans(
-        self, tensors: list[Any], checksums: bool, spans_for: Callable[[Any, bool], Any], /
+        self, tensors: Sequence[Any], checksums: bool, spans_for: Callable[[Any, bool], Any], /
     ) -> list[int]:
         """Adds each tensor that a kernel can read in place, and returns the others' positions.
 
@@ -112,13 +112,12 @@ class OptimizerState:
     def has_other_groups(self) -> bool: ...
 
 class StepRecorder:
-    """Writes the step history's rows into a `RowMemory`. `columns` is `core.step_history`.
-
-    `before_check` says that a check is near, so that the last layers' gradients are wanted too.
-    """
+    """Writes the step history's rows into a `RowMemory`. `columns` is `core.step_history`."""
 
     start: int
     """The word at which the present step's row begins."""
+    measures: bool
+    """Whether `callbacks.measure` gets the first layer's gradient of a step's first pass."""
     at_update: int | None
     """The count of collectives at this step's update. `at_last_update` is the last step's."""
     at_last_update: int
@@ -132,7 +131,7 @@ class StepRecorder:
         last_layers: list[SampleReader],
         /,
     ) -> None: ...
-    def begin_row(self, step: int, before_check: bool, /) -> None: ...
+    def begin_row(self, step: int, /) -> None: ...
     def before_update(
         self,
         state: OptimizerState | None,
@@ -149,18 +148,18 @@ class StepRecorder:
     ) -> None:
         """`reader` is the one that `before_update` had, and `weights` are its first values."""
 
-    def end_step(self, before_check: bool, /) -> None:
+    def end_step(self) -> None:
         """Completes the row, and begins the next."""
 
     def end_ordinary_step(
         self, state: OptimizerState, reader: SampleReader, weights: list[Any], /
     ) -> None:
-        """`after_update` and `end_step(False)`. An error goes to `callbacks.on_fault`."""
+        """`after_update` and `end_step`. An error goes to `callbacks.on_fault`."""
 
     def on_gradient(
         self, find: Callable[[Any], Any], owner: Any, source: int, group: Any, /
     ) -> None:
-        """Samples `find(owner)` if it is wanted. Source 0 is the first layer.
+        """Samples `find(owner)`. Source 0 is the first layer.
 
         `group` is None, or a weak reference to the process group on which the rest of this backward
         pass reduces the gradients. An error goes to `callbacks.on_fault`.

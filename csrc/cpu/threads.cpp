@@ -65,6 +65,7 @@ class Work {
     const size_t end = next_;
     lock.unlock();
     for (size_t i = begin; i < end; ++i) {
+      if (i + 4 < end) __builtin_prefetch(spans_[i + 4].data);
       if (spans_[i].strides.item_bytes) {
         read_strided(read_, spans_[i], 0, spans_[i].nbytes, buffer, results_[i]);
       } else {

@@ -215,7 +215,7 @@ def never_compile(function: Any) -> None:
 def outside_graph(
     function: Callable[..., None], if_traced: Callable[[], None]
 ) -> Callable[..., None]:
-    """Returns a hook that breaks a compiled graph to call `function`.
+    """Returns a step hook that breaks a compiled graph to call `function`.
 
     If the graph must not break, as under `fullgraph=True`, the hook is left out of it, and
     `if_traced` is called once, during compilation.
@@ -232,16 +232,15 @@ def outside_graph(
     is_compiling = torch.compiler.is_dynamo_compiling
     set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 
-    def hook(*arguments: object) -> None:
-        if is_compiling():
-            if not must_not_end():
-                disabled(*arguments)
-            return
-        compiler = set_eval_frame(None)  # This is all that `disabled` does here, but much quicker.
-        try:
-            function(*arguments)
-        finally:
-            set_eval_frame(compiler)
+    def hook(optimizer: object, args: object, kwargs: object) -> None:
+        if not is_compiling():
+            compiler = set_eval_frame(None)  # This is all that `disabled` would do, but quicker.
+            try:
+                function(optimizer, args, kwargs)
+            finally:
+                set_eval_frame(compiler)
+        elif not must_not_end():
+            disabled(optimizer, args, kwargs)
 
     never_compile(hook)
     return hook

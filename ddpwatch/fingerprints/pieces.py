@@ -116,7 +116,8 @@ def join_each(tensors: Sequence[Sequence[PartialSums]]) -> list[Fingerprint]:
         raise ValueError("the pieces do not make up the tensor")
     records = b"".join([*shared.values(), *(part[:RECORD_BYTES] for part in parts)])
     totals, hashes, _ = _native.combine(len(tensors), [([*shared, *owners], records)])
-    return [Fingerprint.from_sums(each, Sums.unpack(totals, n)) for n, each in enumerate(hashes)]
+    words = enumerate(memoryview(hashes).cast("Q"))
+    return [Fingerprint.from_sums(each, Sums.unpack(totals, n)) for n, each in words]
 
 
 def _stack_height(piece: Piece) -> int:

@@ -37,7 +37,7 @@ def read(
     planner = _Planner(kernel_for, reads_strides, checksums)
     unreadable: dict[int, str] = {}
     with internals.without_overrides():
-        others = TENSORS.add_spans(list(tensors), checksums, planner.spans_for)
+        others = TENSORS.add_spans(tensors, checksums, planner.spans_for)
     with torch.no_grad():
         for position in others:
             try:

@@ -200,8 +200,9 @@ class Pending:
 
     def _combine(self) -> Batch:
         parts = [(positions, poll() or b"") for positions, poll in self._parts]
-        records, hashes, non_finite = _native.combine(self._count, parts)
+        records, words, non_finite = _native.combine(self._count, parts)
+        hashes = array.array("Q", words)
         for position in self._unreadable:
             hashes[position] = 0
         non_finite = [position for position in non_finite if position not in self._unreadable]
-        return Batch(tuple(hashes), self._unreadable, tuple(non_finite), records)
+        return Batch(hashes, self._unreadable, tuple(non_finite), records)

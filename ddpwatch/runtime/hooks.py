@@ -104,7 +104,7 @@ class _StepHooks:
             self._stepping = True
             self._listener.before(self._number, closure=callable(closure))
 
-    def after(self, *_: object) -> None:
+    def after(self, _optimizer: object, _args: object, _kwargs: object) -> None:
         if self._depth:
             self._depth -= 1
             if not self._depth and self._listener:

@@ -2,6 +2,7 @@
 
 import array
 import itertools
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ NOT_HYPERPARAMETERS = ("params", "param_names")
 _SCALAR_NAMES = ("lr", "step")
 _MAX_TEXT = 80
 _PAGED = "is_paged"
+_PLACES: "weakref.WeakKeyDictionary[Layout, dict[object, _Places]]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -239,12 +241,7 @@ class StepInputs(NamedTuple):
 
 def read_settings(live: LiveTensors, optimizers: OptimizerView, *, with_state: bool) -> Inputs:
     """Reads the hyperparameters, and the state if asked to."""
-    held, keys = set(map(id, optimizers.tensors())), list(map(id, live.parameters))
-    group_of = optimizers.updating_group_of()
-    indices: Sequence[int] = range(len(keys))
-    if not held.issuperset(keys):
-        indices = [index for index in indices if keys[index] in held]
-        keys = [keys[index] for index in indices]
+    indices, keys, group_of, group_numbers = _places(live, optimizers)
     state, states = None, optimizers.states() if with_state else {}
     if with_state:
         whole = (
@@ -264,8 +261,31 @@ def read_settings(live: LiveTensors, optimizers: OptimizerView, *, with_state: b
         state,
         optimizers.hides_state,
         shards=_read_shard_inputs(live, optimizers, group_of, states) if sharded else None,
-        group_numbers=array.array("i", map(group_of.get, keys, itertools.repeat(-1))),
+        group_numbers=group_numbers,
     )
+
+
+class _Places(NamedTuple):
+    """Where some optimizers' parameters are in a layout."""
+
+    indices: Sequence[int]
+    keys: Sequence[int]
+    """The id of each."""
+    group_of: Mapping[int, int]
+    group_numbers: Sequence[int]
+
+
+def _places(live: LiveTensors, optimizers: OptimizerView) -> _Places:
+    """A layout lasts only while the optimizers hold the same parameters, so few calls compute."""
+    sizes = tuple((name, len(optimizers.held_in(name))) for name in optimizers.groups)
+    known = _PLACES.setdefault(live.layout, {})
+    if sizes not in known:
+        held, keys = set(map(id, optimizers.tensors())), list(map(id, live.parameters))
+        indices = array.array("i", (index for index, key in enumerate(keys) if key in held))
+        keys, group_of = [keys[index] for index in indices], optimizers.updating_group_of()
+        numbers = array.array("i", (group_of.get(key, -1) for key in keys))
+        known[sizes] = _Places(indices, keys, group_of if live.layout.shard_groups else {}, numbers)
+    return known[sizes]
 
 
 def _read_shard_inputs(

@@ -121,13 +121,20 @@ def make_recorder(
     return StepRecorder(row, memory, callbacks, first, last)
 
 
+class HookTargets(NamedTuple):
+    """Each list holds the recorder that the hooks write to, or nothing. No hook has to change."""
+
+    first_layer: list[StepRecorder]
+    last_layers: list[StepRecorder]
+    """These are read only just before a check."""
+
+
 def follow_sources(
-    hooks: GradientHooks, sources: Sequence[GradientSource], target: list[StepRecorder]
+    hooks: GradientHooks, sources: Sequence[GradientSource], targets: HookTargets
 ) -> None:
-    """Hooks these sources. The hooks write to whatever `target` holds when they run."""
     if hooks.renew([(id(each.parameter), id(each.group and each.group())) for each in sources]):
         for number, source in enumerate(sources):
-            _install(hooks, source, number, target)
+            _install(hooks, source, number, targets.last_layers if number else targets.first_layer)
 
 
 def _install(

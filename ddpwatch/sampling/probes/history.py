@@ -19,6 +19,7 @@ from ddpwatch.layout import Layout, LayoutTracker, LiveTensors
 from ddpwatch.sampling.backward import GradientHooks
 from ddpwatch.sampling.history.local_gradients import (
     GradientSource,
+    HookTargets,
     follow_sources,
     gradient_sources,
     make_recorder,
@@ -77,8 +78,7 @@ class HistoryProbe(Probe):
         self._counter, self._diagnostics = (counter := context.counter), context.diagnostics
         self._count = counter.collectives_counter.collectives
         self._hooks = GradientHooks()
-        self._target: list[StepRecorder] = []
-        """What the hooks write to. It changes without hooking anew."""
+        self._targets = HookTargets([], [])
         self._recorder: StepRecorder | None = None
         """None while nothing is recorded."""
         self._first_layers: deque[Pending] = deque(maxlen=BATCH_STEPS)
@@ -131,7 +131,7 @@ class HistoryProbe(Probe):
         self._hooks.close()
         self._memory = self._recorder = None
         self._samplers, self._sentinels, self._sources = {}, [], []
-        self._target.clear()
+        self._aim_hooks(self._counter.steps + 1)
 
     def before_update(
         self, update: Update, label: StepLabel | None, live: Callable[[], LiveTensors]
@@ -166,7 +166,8 @@ class HistoryProbe(Probe):
     def end_step(self) -> None:
         """Other threads expect a row for each step that has been counted."""
         if self._recorder:
-            self._recorder.end_step(self._is_before_check(self._counter.steps + 2))
+            self._recorder.end_step()
+            self._aim_hooks(self._counter.steps + 2)
 
     def ordinary_step(self, optimizer: str) -> OrdinaryStep | None:
         return sampler.ordinary_step() if (sampler := self._samplers.get(optimizer)) else None
@@ -181,8 +182,13 @@ class HistoryProbe(Probe):
             return self._stepping.before(update, count, replayed)
         return not self._recorder or self._recorder.before_update(None, None, [], count, replayed)
 
-    def _is_before_check(self, step: int) -> bool:
-        return self._counter.schedule.steps_to_check(step) < BATCH_STEPS
+    def _aim_hooks(self, step: int) -> None:
+        """Call before this step's passes."""
+        near = self._counter.schedule.steps_to_check(step) < BATCH_STEPS
+        self._targets.first_layer[:] = filter(None, [self._recorder])
+        self._targets.last_layers[:] = self._targets.first_layer * near
+        if self._recorder:
+            self._recorder.measures = near
 
     def _mark(self, word: int, name: str) -> None:
         """Sets the bit of the optimizer of this name, for what another does in its place."""
@@ -207,7 +213,7 @@ class HistoryProbe(Probe):
         if self._memory and (old := self._recorder):
             counts.extend(self._memory.words[old.start : old.start + row.ENTERING])
             recorder.at_update, recorder.at_last_update = old.at_update, old.at_last_update
-        recorder.begin_row(step, self._is_before_check(step))
+        recorder.begin_row(step)
         memory.words[recorder.start : recorder.start + len(counts)] = memoryview(counts)
 
     def _plan(
@@ -253,8 +259,8 @@ class HistoryProbe(Probe):
             self._samplers[name].state.last_size = old[name].state.last_size
         leaving = range(row.LEAVING, row.LEAVING + len(plan.tensors))
         self._weight_reader = memory.reader(list(map(Request, leaving)))
-        self._target[:] = [recorder]
-        follow_sources(self._hooks, sources, self._target)
+        self._aim_hooks(self._counter.steps + 1)
+        follow_sources(self._hooks, sources, self._targets)
         self._sources = sources
 
     def _fault(self, error: Exception) -> None:
