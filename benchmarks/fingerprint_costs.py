@@ -1,4 +1,4 @@
-"""Measures the fingerprint call's host time per tensor, its extra memory, and how it scales.
+"""Measures the fingerprint call's extra memory, and how it scales.
 
 Needs Linux and 3 GiB of memory.
 """
@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import multiprocessing
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -28,21 +27,6 @@ MATRIX = (4096, 4096)  # 64 MiB in float32, so that even the smaller case is not
 def check(tensors: list[torch.Tensor]) -> object:
     """The call that a monitor makes."""
     return fingerprints.start(tensors).result()
-
-
-def print_host_time() -> None:
-    """The tensors are so small that reading them takes next to nothing."""
-    count = 10_000
-    plain = filled([(4, 4)] * count, torch.float32)
-    parameters: list[torch.Tensor] = [torch.nn.Parameter(tensor) for tensor in plain]
-    calls: dict[str, Callable[[], object]] = {
-        "a check, contiguous parameters": partial(check, parameters),
-        "a check, transposed tensors": partial(check, [tensor.t() for tensor in plain]),
-        "fingerprint(), which builds objects": partial(fingerprints.fingerprint, parameters),
-    }
-    seconds = fastest_seconds(calls, ROUNDS, clock=CLOCK)
-    rows = ([name, f"{total / count * 1e6:.1f}"] for name, total in seconds.items())
-    print_table("Host time", ["Call", "µs per tensor"], rows)
 
 
 def extra_mib(shapes: list[Shape], transposed: bool) -> float:
@@ -88,7 +72,6 @@ def main() -> None:
     torch.set_num_threads(1)
     print(f"The {fingerprints.prepare([])} kernel on one thread, torch {torch.__version__}.")
     print(f"Times are that thread's processor time, the best of up to {ROUNDS} rounds.")
-    print_host_time()
     print_extra_memory()
     print_scaling()
 

@@ -28,6 +28,8 @@ from unittest import mock
 
 import torch
 from common.harness import isolate, on_two_ranks, print_table
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
@@ -88,10 +90,12 @@ class Turns:
     own: Semaphore
     next: Semaphore
 
-    def median(self, measure: Callable[[], float], *, on_all_ranks: bool = False) -> float:
+    def median(
+        self, measure: Callable[[], float], *, on_all_ranks: bool = False, rounds: int = ROUNDS
+    ) -> float:
         """Only rank 0's result counts. Rank 1 is there so that the tensors have replicas."""
         results = []
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             if torch.distributed.get_rank() == 0:
                 if not self.own.acquire(timeout=300):
                     raise TimeoutError("the other version has stopped")
@@ -123,7 +127,7 @@ def unchecked_step(
             without = seconds(job.steps)
         return seconds(job.steps) - without
 
-    median = turns.median(added)
+    median = turns.median(added, rounds=5 * ROUNDS)
     monitor.detach()
     return median / BURST
 
@@ -158,6 +162,14 @@ def readings(turns: Turns) -> Times:
     }
 
 
+def manifest(turns: Turns) -> float:
+    """Each tensor has 64 x 64 elements, and each rank holds half of its rows."""
+    mesh, half = init_device_mesh("cpu", (2,)), partial(torch.ones, 32, 64)
+    tensors = {f"w{n}": DTensor.from_local(half(), mesh, [Shard(0)]) for n in range(TENSORS)}
+    once = partial(seconds, partial(ddpwatch.manifest, tensors), torch.distributed.barrier)
+    return turns.median(once, on_all_ranks=True, rounds=ROUNDS // 6) / TENSORS
+
+
 def measure(rank: int, turns: Turns, file: Path) -> None:
     logging.disable()
     times = {
@@ -168,6 +180,7 @@ def measure(rank: int, turns: Turns, file: Path) -> None:
         "A check under Adam, per tensor read": check(turns),
         "A check with `parameters_only`, per tensor": check(turns, parameters_only=True),
         **readings(turns),
+        "A manifest, per small tensor": manifest(turns),
     }
     if rank == 0:
         file.write_text(json.dumps(times))

@@ -1,4 +1,4 @@
-"""Measures what a monitor costs a job: on the host per tensor, and in GPT-2 training.
+"""Measures what a monitor costs a job: in a whole check, and in GPT-2 training.
 
 The cost is the wall time spent in the hooks plus the CPU time of the background threads. In
 training it is that of the rank which spends more.
@@ -12,13 +12,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from common import tensor_lists
 from common.harness import fastest_seconds, isolate, on_two_ranks, print_table
 from common.read_loop import READ_LOOP, ReadLoop
-from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import ddpwatch
 
@@ -53,45 +51,6 @@ class Idle(torch.optim.Optimizer):
 def steps(optimizer: Idle, count: int) -> None:
     for _ in range(count):
         optimizer.step()
-
-
-def unhooked_steps(optimizer: Idle, count: int) -> None:
-    """Steps without the global hook, which every optimizer of a watched process runs."""
-    with mock.patch.dict(_global_optimizer_pre_hooks, clear=True):
-        steps(optimizer, count)
-
-
-def host_time(rank: int) -> None:
-    """Times the hooks, with an idle optimizer and tensors too small to take time to read."""
-    logging.disable()
-    layers = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(5000))
-    model = torch.nn.parallel.DistributedDataParallel(layers)
-    plain, watched = (Idle(model.parameters(), {}) for _ in range(2))
-    other = Idle([torch.nn.Parameter(torch.ones(1))], {})
-    monitor = ddpwatch.attach(model, watched, every=10**9, port=None)
-    calls = {"plain": partial(unhooked_steps, plain, 1000)}
-    calls["Step of another optimizer"] = partial(steps, other, 1000)
-    best = fastest_seconds(calls, 50, budget=60)
-    base = best.pop("plain")
-    rows = [[label, f"{(seconds - base) * 1e3:.1f}", ""] for label, seconds in best.items()]
-    monitor.detach()
-
-    for parameter in model.parameters():
-        parameter.grad = torch.ones_like(parameter)
-        watched.state[parameter] = {name: torch.ones_like(parameter) for name in "abc"}
-    for label, per_parameter in (("", 5), (", `parameters_only`", 1)):
-        monitor = ddpwatch.attach(model, watched, 2, port=None, parameters_only=per_parameter == 1)
-        steps(watched, 2)
-        costs = []
-        for _ in range(15):
-            before = spent(monitor)
-            steps(watched, 2)
-            costs.append([b - a for a, b in zip(before, spent(monitor), strict=True)])
-        each = [min(column) * 1e6 / (10_000 * per_parameter) for column in zip(*costs, strict=True)]
-        rows.append([f"Check{label}, per tensor read", *(f"{cost:.1f}" for cost in each)])
-        monitor.detach()
-    if rank == 0:
-        print_table("Host time, µs", ["", "Training thread", "Background thread"], rows)
 
 
 def whole_check(rank: int) -> None:
@@ -158,7 +117,6 @@ if __name__ == "__main__":
     parser.add_argument("--every", type=int, default=100)
     arguments = parser.parse_args()
     isolate()
-    on_two_ranks(host_time)
     on_two_ranks(whole_check)
     if arguments.tokens:
         on_two_ranks(gpt2, arguments.tokens, arguments.every)

@@ -112,7 +112,7 @@ class Tensors {
   // Calls `visit` with numbers that tell its dtype and shape.
   template <class Visitor>
   void visit_form(py::handle tensor, Visitor visit) const {
-    if (is_plain(tensor) && !is_nested_.holds(tensor)) {
+    if (is_plain(tensor) && !is_nested.holds(tensor)) {
       const void* const handle = handle_of(tensor);
       visit(dtype_(handle));
       std::for_each_n(sizes_(handle), dim_(handle), visit);
@@ -123,9 +123,9 @@ class Tensors {
   }
 
   // False if its memory is missing or needs a copy. It does not look for lazy views. It throws what
-  // torch raises, as for a sparse tensor.
+  // torch raises, as for a sparse tensor. For a nested one, torch may print an error too.
   bool describe(py::handle tensor, Memory& memory) const {
-    if (!is_plain(tensor) || is_nested_.holds(tensor)) return false;
+    if (!is_plain(tensor)) return false;
     // This goes through Python, which raises where the C interface would also print an error.
     const uint64_t address = number_of(data_ptr_(tensor));
     const void* const handle = handle_of(tensor);
@@ -214,7 +214,7 @@ class Tensors {
   void* const library_;
   const size_t handle_offset_;
   mutable std::optional<Elements> dtypes_[256];  // by torch's number, as they are met
-  const Member data_ptr_ = member("data_ptr"), is_nested_ = member("is_nested");
+  const Member data_ptr_ = member("data_ptr");
   const Getter<int32_t> dtype_{library_, "dtype"}, device_type_{library_, "device_type"},
       device_index_{library_, "device_index"};
   const Getter<int64_t> dim_{library_, "dim"}, storage_offset_{library_, "storage_offset"},
@@ -223,8 +223,8 @@ class Tensors {
 
  public:
   const Member dtype = member("dtype"), device = member("device"), shape = member("shape"),
-               is_neg = member("is_neg"), is_conj = member("is_conj"),
-               requires_grad = member("requires_grad");
+               is_nested = member("is_nested"), is_neg = member("is_neg"),
+               is_conj = member("is_conj"), requires_grad = member("requires_grad");
 };
 
 }  // namespace ddpwatch

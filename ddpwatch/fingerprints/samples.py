@@ -45,7 +45,7 @@ class Request(NamedTuple):
 
 def can_sample(tensor: Tensor) -> bool:
     local = internals.local_tensor(tensor)
-    plain = type(local) in PLAIN_TYPES and local.layout is torch.strided
+    plain = type(local) in PLAIN_TYPES and local.layout is torch.strided and not local.is_nested
     return (
         plain and local.is_contiguous() and local.numel() > 0 and local.dtype in UNQUANTIZED_FORMATS
     )

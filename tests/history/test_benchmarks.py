@@ -16,7 +16,7 @@ def test_most_planted_faults_are_dated_and_none_wrongly():
 
 
 def test_the_history_takes_under_8_mib_and_adds_nothing_to_a_healthy_check():
-    output = run_benchmark("history_cost.py", "--rounds=3")
+    output = run_benchmark("history_cost.py")
     peaks = re.findall(r"^\| [\d,]+ \| [\d.]+ \| ([\d.]+) \|$", output, re.MULTILINE)
     assert len(peaks) == 3 and max(map(float, peaks)) < 8
     off, on = re.findall(r"^\| `history=\w+` \| (\d+) \|", output, re.MULTILINE)
