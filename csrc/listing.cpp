@@ -76,7 +76,8 @@ py::list add_spans(const Tensors& torch, const py::object& sequence, bool checks
     Memory memory;
     const bool in_place = unless_it_raises([&] {
       return torch.is_plain(tensor) && !torch.is_nested.holds(tensor) &&
-             torch.describe(tensor, memory) && !is_lazy_view(torch, tensor, memory, checksums);
+             torch.describe(tensor, memory, true) &&
+             !is_lazy_view(torch, tensor, memory, checksums);
     });
     const bool checksum = in_place && checksums && memory.span.nbytes > kScalarBytes;
     if (!(in_place && destination(tensor, memory).add(position, tensor, memory.span, checksum))) {

@@ -47,6 +47,7 @@ class SampleReader {
     for (const auto& [column, runs, path] : requests) {
       if (path.size() > kLongestPath) throw std::invalid_argument("a path is too long");
       tasks_.push_back({nullptr, 0, Format::kOpaque, column, runs, kUnreadable});
+      if (path.empty() && first_with_path_ == paths_.size()) ++first_with_path_;
       paths_.push_back(path);
     }
   }
@@ -59,7 +60,11 @@ class SampleReader {
   // The same for the first few requests.
   void read_first(const py::list& values, size_t start) {
     if (values.size() > tasks_.size()) throw std::invalid_argument("each value needs a request");
-    torch_.without_overrides([&] { locate_all(values, rows_ + start); });
+    if (values.size() > first_with_path_) {
+      torch_.without_overrides([&] { locate_all(values, rows_ + start); });
+    } else {
+      locate_all(values, rows_ + start);
+    }
     sample(values.size(), rows_ + start);
   }
 
@@ -127,7 +132,8 @@ class SampleReader {
     }
     if (!torch_.is_plain(tensor)) tensor = py::getattr(tensor, py::handle(kLocal), py::none());
     Memory memory;
-    if (!torch_.describe(tensor, memory) || memory.span.strides.item_bytes) return false;
+    const bool may_fail = task.place == kUnreadable || !task.data;
+    if (!torch_.describe(tensor, memory, may_fail) || memory.span.strides.item_bytes) return false;
     const Span& span = memory.span;
     const Place place = memory.device_type == kCpu ? kHost : kDevice;
     task = {span.data, span.nbytes, span.format, task.column, task.runs, place};
@@ -157,6 +163,7 @@ class SampleReader {
   const py::object stream_of_;
   std::vector<SampleTask> tasks_;
   std::vector<std::vector<py::object>> paths_;
+  size_t first_with_path_ = 0;
 };
 
 }  // namespace ddpwatch

@@ -122,13 +122,13 @@ class Tensors {
     }
   }
 
-  // False if its memory is missing or needs a copy. It does not look for lazy views. It throws what
-  // torch raises, as for a sparse tensor. For a nested one, torch may print an error too.
-  bool describe(py::handle tensor, Memory& memory) const {
+  // False if its memory is missing or needs a copy. It does not look for lazy views. It throws for
+  // a tensor without storage, such as a sparse one. torch then also prints an error, unless the
+  // slower way is taken that `may_fail` asks for. For a nested tensor, it prints one in any case.
+  bool describe(py::handle tensor, Memory& memory, bool may_fail) const {
     if (!is_plain(tensor)) return false;
-    // This goes through Python, which raises where the C interface would also print an error.
-    const uint64_t address = number_of(data_ptr_(tensor));
     const void* const handle = handle_of(tensor);
+    const uint64_t address = may_fail ? number_of(data_ptr_(tensor)) : address_(handle);
     const Elements& elements = elements_of(tensor, dtype_(handle));
     if (!elements.item_bytes) return false;
     memory = {{reinterpret_cast<const uint8_t*>(address), 0, 0, elements.format},
@@ -215,6 +215,7 @@ class Tensors {
   const size_t handle_offset_;
   mutable std::optional<Elements> dtypes_[256];  // by torch's number, as they are met
   const Member data_ptr_ = member("data_ptr");
+  const Getter<uintptr_t> address_{library_, "data_ptr"};
   const Getter<int32_t> dtype_{library_, "dtype"}, device_type_{library_, "device_type"},
       device_index_{library_, "device_index"};
   const Getter<int64_t> dim_{library_, "dim"}, storage_offset_{library_, "storage_offset"},
