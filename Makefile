@@ -1,16 +1,19 @@
-# Everything is installed into .venv, at first use and again when its inputs change.
+# Everything is installed into .venv, at first use and again when its inputs change. The training
+# libraries of tests/stacks need a later Python and torch, so they go into .venv-stacks.
 
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 # More than the cores, since many tests wait for their ranks.
 JOBS ?= $(shell expr $$(nproc) + 2)
+# A path, or a version for uv to find or download. With micromamba, it comes from conda-forge.
+STACKS_PYTHON ?= $(if $(shell command -v micromamba),.venv-python/bin/python,3.12)
 BIN := .venv/bin
 NATIVE := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
 # Container images often set this, and each process of a test would then compile ddpwatch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-replayed test-extended test-stacks lint
+.PHONY: demo test test-replayed test-extended test-stacks test-newest lint
 
 demo: .venv/installed
 	$(BIN)/ddpwatch demo
@@ -25,8 +28,20 @@ test-replayed: .venv/installed-dev
 test-extended: .venv/installed-dev
 	$(BIN)/pytest -m extended
 
-test-stacks: .venv/installed-stacks
-	$(BIN)/pytest --numprocesses=$(JOBS) --maxprocesses=4 --dist=loadfile -m stacks tests/stacks
+TEST_STACKS := bin/pytest --numprocesses=$(JOBS) --maxprocesses=4 --dist=loadfile \
+	--no-loadscope-reorder -m stacks tests/stacks
+STACKS_TOOLS := .venv/installed-dev $(filter .venv-python/%,$(STACKS_PYTHON))
+
+# Makes the environment $(1), with the requirements that it reads from its input.
+install_stacks = $(BIN)/uv venv --quiet --clear --python $(STACKS_PYTHON) $(1) && \
+	DS_ACCELERATOR=cpu DDPWATCH_CUDA=0 $(BIN)/uv pip install --python $(1) --editable . -r -
+
+test-stacks: .venv-stacks/installed
+	.venv-stacks/$(TEST_STACKS)
+
+test-newest: $(STACKS_TOOLS)
+	sed 's/==[^ ]*//' tests/stacks/requirements.txt | ($(call install_stacks,.venv-newest))
+	.venv-newest/$(TEST_STACKS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -51,7 +66,9 @@ BUILD_INPUTS := .venv/torch pyproject.toml setup.py CMakeLists.txt $(filter csrc
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@ .venv/installed
 
-# Not ".[stacks]", which would build the kernels again.
-.venv/installed-stacks: .venv/installed-dev
-	DS_ACCELERATOR=cpu $(BIN)/pip install --quiet "$(TORCH)" "ddpwatch[stacks]"
+.venv-python/bin/python:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-python --channel conda-forge python=3.12
+
+.venv-stacks/installed: tests/stacks/requirements.txt $(BUILD_INPUTS) | $(STACKS_TOOLS)
+	($(call install_stacks,.venv-stacks)) < $<
 	touch $@
