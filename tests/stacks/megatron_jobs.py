@@ -31,9 +31,8 @@ with megatron_on_cpu.patched():
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
     from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer
-    from megatron.core.optimizer.layer_wise_optimizer import LayerWiseDistributedOptimizer
+    from megatron.core.optimizer.layer_wise_optimizer import configure_ddp_for_layer_wise_optimizer
     from megatron.core.pipeline_parallel import get_forward_backward_func
-    from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
     from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.module import Float16Module
@@ -62,7 +61,7 @@ class Training:
         bf16=False,
         zero=False,
         overlap=False,
-        by_layer=False,
+        muon=None,
         frozen=None,
         **more,
     ):
@@ -77,7 +76,7 @@ class Training:
             "moe_token_dispatcher_type": "allgather",
             "add_bias_linear": False,
         }
-        self.config = config = TransformerConfig(
+        self.config = TransformerConfig(
             num_layers=pp * chunks,
             hidden_size=32,
             num_attention_heads=4,
@@ -96,7 +95,8 @@ class Training:
             finalize_model_grads_func=self.finalize,
             **(experts if ep > 1 else {}) | more,
         )
-        sharing = {"use_distributed_optimizer": zero or overlap, "overlap_param_gather": overlap}
+        sharing = {"overlap_param_gather": overlap}
+        sharing["use_distributed_optimizer"] = bool(zero or overlap or muon)
         # Small buckets, so that one gather is started as another ends.
         ddp = distributed.DistributedDataParallelConfig(
             grad_reduce_in_fp32=True, overlap_grad_reduce=overlap, bucket_size=4000, **sharing
@@ -104,16 +104,12 @@ class Training:
         models = [self.model(stage if chunks > 1 else None) for stage in range(chunks)]
         for model in models if frozen else ():
             model.requires_grad_(False)
-        self.chunks = [distributed.DistributedDataParallel(config, ddp, each) for each in models]
-        settings = OptimizerConfig(lr=1e-2, bf16=bf16, params_dtype=dtype, **sharing)
+        by_layer = {"optimizer": "muon", "layer_wise_param_layout": muon} if muon else {}
+        settings = OptimizerConfig(lr=1e-2, bf16=bf16, params_dtype=dtype, **sharing, **by_layer)
+        self.chunks = [wrapped(each, ddp, muon) for each in models]
         # Under the distributed optimizer, this group is empty on all ranks but one.
         overrides = {ParamKey(name="*final_layernorm.weight"): {"wd_mult": 0.0}}
         self.optimizer = get_megatron_optimizer(settings, self.chunks, overrides)
-        if by_layer:
-            groups = ProcessGroupCollection.use_mpu_process_groups()
-            self.optimizer = LayerWiseDistributedOptimizer(
-                self.optimizer.chained_optimizers, settings, groups
-            )
         self.finalizes = True
 
     def model(self, stage):
@@ -143,12 +139,18 @@ class Training:
     def parameter(self, ending):
         return next(p for name, p in self.chunks[0].named_parameters() if name.endswith(ending))
 
-    def train(self, fault=None, steps=range(1, STEPS + 1), after=lambda: None):
-        """`fault(self, step)` runs between backward and the update."""
+    def train(self, fault=None, steps=range(1, STEPS + 1), after=lambda: None, begun=None):
+        """`fault(self, step)` runs between backward and the update.
+
+        With `begun`, the weights' gathers are started early, and then that is called.
+        """
         for step in steps:
             for chunk in self.chunks:
                 chunk.zero_grad_buffer()
             self.optimizer.zero_grad()
+            if begun and step > 1:
+                self.chunks[0].start_param_sync()
+                begun()
             batches = 1 if self.config.pipeline_model_parallel_size == 1 else 2
             get_forward_backward_func()(
                 forward_step_func=functools.partial(forward, step),
@@ -162,6 +164,24 @@ class Training:
                 fault(self, step)
             self.optimizer.step()
             after()
+
+
+def wrapped(model, settings, muon):
+    """`muon` is the layout of layer-wise Muon's buckets: "padded" or "compact"."""
+    layout = None
+    if muon:
+        lay_out = configure_ddp_for_layer_wise_optimizer(
+            [model],
+            settings,
+            use_layer_wise_distributed_optimizer=True,
+            layer_wise_param_layout=muon,
+        )
+        replicas = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
+        experts = parallel_state.get_expert_data_parallel_world_size()
+        layout = lay_out([*model.parameters()], settings.bucket_size, replicas, settings, experts)
+    return distributed.DistributedDataParallel(
+        model.config, settings, model, full_param_layout=layout
+    )
 
 
 def forward(step, _, model):
@@ -187,6 +207,11 @@ def training(fault=None, prepare=None, every=1, **options):
 
 def other_rate(own, step):
     for group in own.optimizer.param_groups if at(step) else ():
+        group["lr"] *= 2
+
+
+def other_rate_of_muon(own, step):
+    for group in own.optimizer.chained_optimizers[0].param_groups if at(step) else ():
         group["lr"] *= 2
 
 
@@ -282,20 +307,30 @@ for name in ("bf16", "distributed bf16", "overlap"):
     JOBS[f"resync {name}"] = repairing(**OPTIMIZERS[name])
 
 
-@job
-def blocking_checks_change_nothing(rank, watch):
-    weights, reports = [], []
-    for watched in (False, True):
-        own = Training(tp=2, **OPTIMIZERS["overlap"])
-        monitor = watched and watch(own.chunks, own.optimizer, every=2)
+def checking_in_each_step(*, in_flight=False, **options):
+    """Returns whether the result is that of an unwatched job, and the blocking checks' statuses.
 
-        def check(*_, monitor=monitor, own=own):
-            reports.extend([monitor.check(), ddpwatch.check(own.chunks)] if monitor else [])
+    With `in_flight`, they come after the gathers have begun, and before the forward pass ends them.
+    """
 
-        own.train(check, after=check)
-        own.chunks[0].disable_forward_pre_hook()
-        weights.append(torch.cat([p.detach().flatten() for p in own.chunks[0].parameters()]))
-    return torch.equal(*weights), {report.status for report in reports}
+    def run(rank, watch):
+        weights, reports = [], []
+        for watched in (False, True):
+            own = Training(overlap=True, bf16=True, **options)
+            monitor = watched and watch(own.chunks, own.optimizer, every=2)
+
+            def check(*_, monitor=monitor, own=own):
+                reports.extend([monitor.check(), ddpwatch.check(own.chunks)] if monitor else [])
+
+            own.train(check, **{"begun" if in_flight else "after": check})
+            own.chunks[0].disable_forward_pre_hook()
+            weights.append(torch.cat([p.detach().flatten() for p in own.chunks[0].parameters()]))
+        return torch.equal(*weights), {report.status for report in reports}
+
+    return run
+
+
+JOBS["blocking overlap"] = checking_in_each_step(tp=2)
 
 
 @job
@@ -475,9 +510,18 @@ def unreduced(rank, watch):
     own.train(lambda *_: dist.all_reduce(torch.ones(1).cuda(), group=group))  # As for the loss.
 
 
-JOBS["healthy by layer"] = training(by_layer=True)
-JOBS["rate by layer"] = training(other_rate, by_layer=True)
-JOBS["without dp_cp_params_list"] = changing(in_chain("dp_cp_params_list"), by_layer=True)
+for layout in ("padded", "compact"):
+    for name in (f"muon {layout}", f"muon {layout}, overlap"):
+        options = {"muon": layout, "overlap": "overlap" in name, "bf16": True}
+        JOBS[f"healthy {name}"] = training(**options)
+        JOBS[f"rate {name}"] = training(other_rate_of_muon, **options)
+    JOBS[f"blocking {layout}, in flight"] = checking_in_each_step(muon=layout, in_flight=True)
+    JOBS[f"blocking {layout}"] = checking_in_each_step(muon=layout)
+JOBS["without dp_cp_params_list"] = changing(
+    lambda own: renamed("dp_cp_params_list", own.optimizer.chained_optimizers[0]),
+    muon="compact",
+    bf16=True,
+)
 for name, where in {
     "ddp_config": in_members,
     "_get_model_param_range_map": in_members,
@@ -507,6 +551,8 @@ def fused_step_counts(rank, watch):
 # The ranks have the groups of context parallelism. Its attention needs Transformer Engine.
 JOBS["context"] = training(flipping("linear_fc1.weight"), cp=4)
 JOBS["healthy experts"] = training(ep=2, bf16=True, zero=True)
+JOBS["healthy muon experts"] = training(ep=2, bf16=True, muon="padded")
+JOBS["rate muon experts"] = training(other_rate_of_muon, ep=2, bf16=True, muon="padded")
 JOBS["healthy newer experts"] = changing(ep=2)
 JOBS["without allreduce"] = changing(in_parameters("allreduce"), ep=2)
 JOBS["healthy expert bias"] = training(

@@ -1,6 +1,8 @@
 """megatron-core assumes CUDA. Without a GPU, this gives it the CPU under that name."""
 
 import contextlib
+import importlib
+import sys
 
 import torch
 import torch.distributed as dist
@@ -20,7 +22,7 @@ def _type(tensor, *args, real=torch.Tensor.type, **kwargs):
     return f"torch.cuda.{found.removeprefix('torch.')}" if isinstance(found, str) else found
 
 
-def _all_gather(outputs, own, group=None):
+def _all_gather(outputs, own, group=None, async_op=False):
     """Gloo's own refuses tensors of unequal sizes."""
     outputs[dist.get_rank(group)].copy_(own)
     for rank, output in zip(
@@ -38,11 +40,15 @@ class _Uncoalesced(contextlib.AbstractContextManager):
         self.works = []
 
     def __enter__(self):
-        _Uncoalesced.current = self
+        _Uncoalesced.current, self.all_reduce = self, dist.all_reduce
+        dist.all_reduce = lambda *args, **kwargs: self.note(self.all_reduce(*args, **kwargs))
         return self
 
     def __exit__(self, *_):
-        return None
+        dist.all_reduce = self.all_reduce
+
+    def note(self, work):
+        self.works += filter(None, [work])
 
     def wait(self):
         for work in self.works:
@@ -51,8 +57,7 @@ class _Uncoalesced(contextlib.AbstractContextManager):
     @staticmethod
     def noting(collective):
         def start(output, own, *args, **kwargs):
-            if work := collective(output, own.clone(), *args, **kwargs):
-                _Uncoalesced.current.works.append(work)
+            _Uncoalesced.current.note(collective(output, own.clone(), *args, **kwargs))
 
         return start
 
@@ -65,8 +70,12 @@ def patched():
             setattr(torch, name, _on_cpu(getattr(torch, name)))
         torch.cuda.current_device = lambda: "cpu"
         torch.cuda.synchronize = torch.cuda.is_current_stream_capturing = lambda *_: False
+        torch.cuda.current_stream = lambda *_: None
         torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *_, **__: self
         torch.Tensor.type, dist.all_gather = _type, _all_gather
+    # Megatron offers Muon only beside a module that no published emerging-optimizers has.
+    soap = importlib.import_module("emerging_optimizers.soap")
+    sys.modules.setdefault("emerging_optimizers.legacy_soap", soap)
     yield
     from megatron.core.distributed import param_and_grad_buffer as buffers
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker

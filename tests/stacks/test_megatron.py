@@ -8,7 +8,9 @@ from tests.stacks.harness import FAULTY_STEP, assert_dated, assert_found, assert
 pytestmark = pytest.mark.stacks
 
 OPTIMIZERS = ["fp32", "bf16", "distributed", "distributed bf16", "overlap"]
-LAYOUTS = ["sinks", "by layer", "experts", "expert bias", "pipeline", "pipeline, distributed"]
+MUON = [f"muon {layout}{how}" for layout in ("padded", "compact") for how in ("", ", overlap")]
+MUON.append("muon experts")
+LAYOUTS = ["sinks", "experts", "expert bias", "pipeline", "pipeline, distributed"]
 LAYOUTS += [
     "split norms",
     "expert buffers",
@@ -24,7 +26,7 @@ def found():
     return outcomes("megatron_jobs", 4)
 
 
-@pytest.mark.parametrize("name", [*OPTIMIZERS, *LAYOUTS])
+@pytest.mark.parametrize("name", [*OPTIMIZERS, *MUON, *LAYOUTS])
 def test_a_healthy_job_is_compared_in_full_once_for_each_update(found, name):
     assert_quiet(found[f"healthy {name}"])
 
@@ -38,8 +40,7 @@ def test_norms_whose_gradients_no_tensor_parallel_rank_sums_are_named(found, nam
 @pytest.mark.parametrize(
     "name",
     [
-        *(f"rate {each}" for each in OPTIMIZERS),
-        "rate by layer",
+        *(f"rate {each}" for each in (*OPTIMIZERS, *MUON)),
         "rate on four",
         "rate by hand",
         "under_a_callback",
@@ -109,8 +110,11 @@ def test_after_raising_and_resync_the_replicas_stay_in_sync(found, name):
     assert last.step == 4 + (name == "overlap")  # There the second step raises, after its update.
 
 
-def test_blocking_checks_finish_a_pending_gather_and_change_no_result(found):
-    assert found["blocking_checks_change_nothing"].value == (True, {"in_sync"})
+@pytest.mark.parametrize(
+    "name", ["overlap", "padded", "compact", "padded, in flight", "compact, in flight"]
+)
+def test_blocking_checks_finish_a_pending_gather_and_change_no_result(found, name):
+    assert found[f"blocking {name}"].value == (True, {"in_sync"})
 
 
 def test_a_check_before_the_first_step_gathers_nothing(found):

@@ -17,7 +17,7 @@ from ddpwatch.core.records import Reducer, SyncMechanism
 from ddpwatch.layout.adapter import Claim, EngineAdapter, ModelParallelism, OtherReplicas
 from ddpwatch.layout.shards import AxisCut
 
-MEGATRON = Stack("megatron-core", "megatron.core", oldest_tested=(0, 15), newest_tested=(0, 16))
+MEGATRON = Stack("megatron-core", "megatron.core", oldest_tested=(0, 15), newest_tested=(0, 21))
 
 # Optimizers are told apart by class. By its attributes, a renamed one would pass for another kind.
 _CHAIN, _BY_LAYER = "ChainedOptimizer", "LayerWiseDistributedOptimizer"
