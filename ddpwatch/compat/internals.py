@@ -285,8 +285,8 @@ def is_step_frame(frame: FrameType, optimizer: Optimizer) -> bool:
 
 
 def is_state_initialiser(frame: FrameType) -> bool:
-    """Whether this is where distributed checkpointing steps an optimizer with zero gradients."""
-    return frame.f_code.co_name == "_init_optim_state"
+    """Whether torch's or torchtitan's checkpointing steps an optimizer here, to make its state."""
+    return frame.f_code.co_name in ("_init_optim_state", "init_optim_state")
 
 
 # Distributed tensors

@@ -233,6 +233,8 @@ class Adapter:
     """Among one model's wrappers, the lowest gives `gradient_group` and `claim_outside`."""
     is_engine: ClassVar[bool] = False
     """It takes each micro-batch's gradients out of `.grad`, and belongs to a training library."""
+    hides_gathers: ClassVar[str | None] = None
+    """Why its gathers can never be read, if so. It follows "the weights are not compared:"."""
 
     def __init__(self, wrapper: Any) -> None:
         self.wrapper = wrapper
@@ -248,6 +250,11 @@ class Adapter:
             yield
         except (*UNEXPECTED, RuntimeError) as error:
             self.obstacle = self.obstacle or self.stack.explain(error)
+
+    @classmethod
+    def reads(cls, kind: type) -> bool:
+        """Whether it is the adapter for modules of this class."""
+        return issubclass(kind, internals.loaded_class(*cls.wrapper_class))
 
     @classmethod
     def hides_parameters(cls, module: nn.Module) -> bool:

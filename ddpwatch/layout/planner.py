@@ -124,7 +124,8 @@ class LayoutPlanner:
         # Ranks that gather together run the same passes, and so reduce gradients equally often.
         by_collectives += (planned.group for planned in shards.units if group)
         partitioned = masters.partitioned_groups()
-        by_collectives += (each for each in partitioned.values() if within.issuperset(each.ranks))
+        sharded = (*partitioned.values(), *shards.unwatched)
+        by_collectives += (each for each in sharded if within.issuperset(each.ranks))
         unread = [*masters.unread(), *shards.unread(), *self._overrides.unread]
         layout = Layout(
             tuple(entries),

@@ -46,6 +46,8 @@ class ShardPlanner:
         self._places: dict[Hashable, tuple[PlannedUnit, int]] = {}
         self._units: dict[Hashable, PlannedUnit] = {}
         self._obstacle: str | None = None
+        self.unwatched: dict[Group, str] = {}
+        """The shard groups whose gathers run no Python, each with the reason."""
         self._shard_group = functools.cache(shard_group_of)
         self._of_group = functools.cache(replicas_of_group)
         for wrapper in (each for each in wrappers if not each.obstacle):
@@ -91,10 +93,14 @@ class ShardPlanner:
         self.shards.append(shard)
         if planned:
             planned.shards[place] = shard
+        elif ref.wrappers and (reason := ref.wrappers[0].hides_gathers):
+            self.unwatched[shard.holders] = reason
         return True
 
     def warnings(self, held_copies: Mapping[int, str]) -> Iterator[JobWarning]:
-        """Warns of `held_copies`, the names of the gathered copies that an optimizer holds."""
+        """`held_copies` has the names of the gathered copies that an optimizer holds."""
+        for reason in set(self.unwatched.values()):
+            yield JobWarning("graph_hides_gathers", gathers_unread(reason))
         if held_copies:
             yield JobWarning(
                 WarningCode.WEIGHTS_NOT_UPDATING,

@@ -1,12 +1,13 @@
-"""torchtitan's real Trainer on four CPU ranks. The jobs are in torchtitan_jobs.py."""
+"""torchtitan's real trainers on four CPU ranks. The jobs are in torchtitan_jobs.py."""
 
 import pytest
 
-from tests.stacks.harness import assert_found, assert_quiet, outcomes
+from tests.stacks.harness import STEPS, assert_dated, assert_found, assert_quiet, outcomes
 
 pytestmark = pytest.mark.stacks
 
-LAYOUTS = ["fsdp", "hsdp", "fsdp with tp", "experts"]
+LAYOUTS = ["fsdp", "hsdp", "fsdp with tp", "experts", "simple hsdp"]
+ONLY_SHARDS = ["simple fsdp", "simple fsdp with tp", "simple experts"]
 
 
 @pytest.fixture(scope="module")
@@ -14,7 +15,7 @@ def found():
     return outcomes("torchtitan_jobs", 4)
 
 
-@pytest.mark.parametrize("name", [*LAYOUTS, "experts with hsdp"])
+@pytest.mark.parametrize("name", [*LAYOUTS, "experts with hsdp", "experts with tp"])
 def test_a_healthy_job_is_compared_in_full(found, name):
     assert_quiet(found[f"healthy {name}"])
 
@@ -23,28 +24,41 @@ def test_experts_on_one_rank_each_raise_no_alarm(found):
     assert_quiet(found["healthy experts alone"], coverage=0.5)
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", ONLY_SHARDS)
+def test_simple_fsdp_says_that_only_its_shards_are_checked_and_pages_nobody(found, name):
+    outcome = found[f"healthy {name}"]
+    assert [report.step for report in outcome.final_reports] == [*range(STEPS + 1)]
+    assert outcome.text.count("SimpleFSDP gathers them inside the traced graph") == 1
+    for report in outcome.final_reports:
+        assert report.status in ("in_sync", "nothing_to_compare") and report.coverage < 0.05
+        assert set(report.warning_codes) <= {"graph_hides_gathers", "low_coverage"}
+
+
+@pytest.mark.parametrize("name", [*LAYOUTS, *ONLY_SHARDS])
 def test_another_learning_rate_is_found(found, name):
     assert_found(found[f"rate {name}"], "hyperparameters")
 
 
-def test_routers_really_diverge_under_expert_and_tensor_parallelism(found):
-    """In this torchtitan, each TP rank routes its own tokens, and nothing sums the gradients."""
-    assert_found(outcome := found["experts with tp"], "gradients_not_reduced", step=1)
-    assert all("router.gate" in finding.name for finding in outcome.first.findings)
-    replicated, difference = outcome.value
-    assert replicated and difference > 1e-4
+def test_a_step_that_one_rank_skipped_under_simple_fsdp_is_dated(found):
+    assert_dated(found["skip simple fsdp"], "skipped_step")
 
 
-def test_a_flip_in_a_replicated_shard_is_located(found):
-    assert_found(found["flip hsdp"], "single_element")
+@pytest.mark.parametrize("name", ["hsdp", "simple hsdp"])
+def test_a_flip_in_a_replicated_shard_is_located(found, name):
+    assert_found(found[f"flip {name}"], "single_element")
 
 
 def test_a_router_bias_that_differs_is_named(found):
     assert_found(found["expert bias"], "buffer_drift")
 
 
-def test_the_launcher_follows_the_container(found):
+@pytest.mark.parametrize("name", ["fsdp with tp", "simple fsdp"])
+def test_its_checkpoints_are_found_good(found, name):
+    """The second and last holds only the model, so no job could resume from it."""
+    assert found[f"saved {name}"].value.name == "step-1"
+
+
+def test_the_launcher_attaches_once_to_the_container_after_a_resume(found):
     diverged = next(report for report in found["launched"].value if report.status == "diverged")
-    assert (diverged.step, diverged.cause) == (3, "hyperparameters")
+    assert (diverged.step, diverged.cause) == (2, "hyperparameters")
     assert found["launched"].text.count("run: found") == 1

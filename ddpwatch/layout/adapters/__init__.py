@@ -4,7 +4,6 @@ import importlib
 import pkgutil
 from collections.abc import Iterator
 
-from ddpwatch.compat.internals import loaded_class
 from ddpwatch.layout.adapter import Adapter
 
 for _module in pkgutil.iter_modules(__path__):
@@ -18,5 +17,4 @@ def adapter_types(base: type[Adapter] = Adapter) -> Iterator[type[Adapter]]:
 
 
 def adapter_for(kind: type) -> type[Adapter] | None:
-    fitting = (a for a in adapter_types() if issubclass(kind, loaded_class(*a.wrapper_class)))
-    return next(fitting, None)
+    return next((each for each in adapter_types() if each.reads(kind)), None)
