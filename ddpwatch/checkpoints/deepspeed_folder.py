@@ -23,6 +23,7 @@ _MODEL_FILE = re.compile(r"(?:zero_pp_rank_(\d+)_)?mp_rank_(\d+)_model_states\.p
 _OPTIMIZER_FILE = re.compile(r"(?:\w+_)?zero_pp_rank_(\d+)_mp_rank_(\d+)_optim_states\.pt")
 _EXPERT_FILE = re.compile(r"(?:layer_(\d+)_)?expert_(\d+)_mp_rank_(\d+)_model_states\.pt")
 _LAYER_FILE = re.compile(r"layer_(\d+)(?:-model_(\d+))?-model_states\.pt")
+_EXPERT = ".deepspeed_experts."
 
 _Tensors = dict[str, StoredTensor]
 _Shapes = dict[str, tuple[int, ...]]
@@ -50,6 +51,16 @@ class _Fragment(NamedTuple):
     numel: int
 
 
+class _Place(NamedTuple):
+    """Which part of a parameter a rank has. Parts follow each other in the order of these."""
+
+    block: int
+    """Under AutoEP, which of the equal blocks of stacked experts the part is from."""
+    rank: int
+    ranks: int
+    """How many ranks divide the block."""
+
+
 def is_partitioned(names: Sequence[str]) -> bool:
     """Tells whether these are DeepSpeed's files, beyond the single one written without ZeRO."""
     kinds = (_MODEL_FILE, _OPTIMIZER_FILE, _EXPERT_FILE, _LAYER_FILE)
@@ -70,9 +81,13 @@ def read_deepspeed(folder: Path) -> list[KeyedTensor]:
     weights = model.tensors(model.values.get("module"))
     for path in _numbered(folder, _EXPERT_FILE).values():
         weights |= _tensors_in(path, "")
+    for name, record in _stacked_experts(model).items():
+        if f"{name}.0" in weights:  # Below stage 3, each expert is saved as a tensor of its own.
+            experts = [weights.pop(f"{name}.{n}") for n in range(record["num_experts"])]
+            weights[name] = end_to_end((len(experts), *experts[0].spec.shape), experts)
     for (layer, _), path in layers.items():
         weights |= _tensors_in(path, f"{layer}.")
-    state = {} if layers else _optimizer_state(folder, model)
+    state = {} if layers else _optimizer_state(folder, model, list(models.values()))
     # Without mixed precision, the master weights are the weights themselves.
     plain = [n for n in state.keys() & weights.keys() if weights[n].spec.dtype == "float32"]
     if "zero_pp_rank" in next(iter(models.values())).name:
@@ -112,12 +127,21 @@ def _merged(groups: Sequence[_Shapes]) -> _Shapes:
     return {name: shape for group in groups for name, shape in group.items()}
 
 
-def _optimizer_state(folder: Path, model: _SavedDict) -> dict[str, _Tensors]:
+def _stacked_experts(model: _SavedDict) -> dict[str, dict[str, Any]]:
+    """Returns AutoEP's record of its layer for each parameter that holds a rank's experts."""
+    layers = map(_items, model.values.get("ds_autoep_layers") or ())
+    return {f"{each['expert_key_prefix']}.w{n}": each for each in layers for n in (1, 2, 3)}
+
+
+def _optimizer_state(
+    folder: Path, model: _SavedDict, model_files: Sequence[Path]
+) -> dict[str, _Tensors]:
     """Returns the optimizer's state and the master weights, by parameter and by state key."""
     files = _numbered(folder, _OPTIMIZER_FILE)
     groups = list(map(_shapes, model.values.get("param_shapes") or ()))
     shapes, begins = _merged(groups), Counter[int]()
-    parts: dict[str, dict[str, list[StoredTensor]]] = defaultdict(lambda: defaultdict(list))
+    experts = _stacked_experts(model)
+    parts: dict[str, dict[str, dict[_Place, StoredTensor]]] = defaultdict(lambda: defaultdict(dict))
     for rank, file in enumerate(map(_SavedDict, files.values())):
         saved = _items(file.values["optimizer_state_dict"])
         count = saved["partition_count"]
@@ -125,16 +149,34 @@ def _optimizer_state(folder: Path, model: _SavedDict) -> dict[str, _Tensors]:
             if "fp32_flat_groups" not in saved:
                 return {}  # The weights are in the model's file, and can still be compared.
             raise Unusable(f"{ranks} ranks saved it, but it has {len(files)} optim_states.pt files")
-        for name, entry, part in _parts_of_rank(file, saved, groups, rank, begins):
-            parts[name][entry].append(part)
+        places = dict.fromkeys(shapes, _Place(0, rank, ranks))
+        if experts and "fp32_flat_groups" in saved:
+            places |= _places_of_experts(model_files, rank, ranks)
+        else:  # Only stage 3 records which experts a rank had. Each counts its own from 0.
+            places = {n: p for n, p in places.items() if n not in experts and _EXPERT not in n}
+        for name, entry, part in _parts_of_rank(file, saved, groups, places, begins):
+            parts[name][entry][places[name]] = part
+    for name in experts.keys() & shapes.keys():
+        shapes[name] = (experts[name]["num_experts"], *shapes[name][1:])
     return {
         name: {entry: _joined(shapes[name], each) for entry, each in entries.items()}
         for name, entries in parts.items()
     }
 
 
-def _joined(shape: tuple[int, ...], parts: Sequence[StoredTensor]) -> StoredTensor:
+def _places_of_experts(model_files: Sequence[Path], rank: int, ranks: int) -> dict[str, _Place]:
+    if len(model_files) != ranks:
+        raise Unusable(
+            f"{ranks} ranks saved it, but it has {len(model_files)} model_states.pt files"
+        )
+    keys = "ep_rank", "expert_data_parallel_rank", "expert_data_parallel_world_size"
+    layers = _stacked_experts(_SavedDict(model_files[rank]))
+    return {name: _Place(*(layer[key] for key in keys)) for name, layer in layers.items()}
+
+
+def _joined(shape: tuple[int, ...], placed: Mapping[_Place, StoredTensor]) -> StoredTensor:
     """Joins the ranks' parts. A scalar, such as the step count, is the same on every rank."""
+    parts = [placed[place] for place in sorted(placed)]
     return end_to_end(shape, parts) if parts[0].spec.shape else end_to_end((), parts[:1])
 
 
@@ -142,16 +184,17 @@ def _parts_of_rank(
     file: _SavedDict,
     saved: Mapping[str, Any],
     groups: Sequence[_Shapes],
-    rank: int,
+    places: Mapping[str, _Place],
     begins: Counter[int],
 ) -> Iterator[tuple[str, str, StoredTensor]]:
     """Yields the parameter, the state key and the values of each part that a rank saved.
 
-    `begins` counts the elements of each group that the ranks before this one have.
+    It leaves out the parameters that `places` lacks. `begins` counts the elements of each group
+    that the ranks before this one have.
     """
     if "fp32_flat_groups" in saved:
         masters = list(file.tensors(saved["fp32_flat_groups"]).values())
-        fragments = _fragments_at_stage_3(_merged(groups), masters, rank, saved["partition_count"])
+        fragments = _fragments_at_stage_3(_merged(groups), masters, places)
         inner = saved.get("optimizer_state_dict")
     else:
         masters = list(file.tensors(saved["single_partition_of_fp32_groups"]).values())
@@ -162,7 +205,7 @@ def _parts_of_rank(
     states = _items(inner.get("state")) if isinstance(inner, dict) else {}
     entries = [{MASTER_ENTRY: m} | file.tensors(states.get(n)) for n, m in enumerate(masters)]
     for name, group, start, numel in fragments:
-        for entry, flat in entries[group].items():
+        for entry, flat in entries[group].items() if name in places else ():
             if isinstance(flat, Strided) and len(flat.shape) < 2:
                 yield name, entry, flat.narrow(0, start, numel) if flat.shape else flat
 
@@ -179,24 +222,27 @@ def _fragments_below_stage_3(
         begins[group] += flat.spec.numel
         for position, (name, shape) in enumerate(shapes.items()):
             first, end = max(start, 0), min(start + math.prod(shape), flat.spec.numel)
-            # Each rank counts its own experts from 0.
-            if first < end and ".deepspeed_experts." not in name:
+            if first < end:
                 yield _Fragment(name, group, first, end - first)
             start += math.prod(shape) + (paddings[group][position] if paddings else 0)
 
 
 def _fragments_at_stage_3(
-    shapes: _Shapes, flats: Sequence[StoredTensor], rank: int, ranks: int
+    shapes: _Shapes, flats: Sequence[StoredTensor], places: Mapping[str, _Place]
 ) -> Iterator[_Fragment]:
     """Locates a rank's parameters at stage 3, where it has an equal, padded part of each."""
-    partitions = {name: -(-math.prod(shape) // ranks) for name, shape in shapes.items()}
+    partitions = {
+        name: -(-math.prod(shape) // places[name].ranks) for name, shape in shapes.items()
+    }
     if sum(partitions.values()) != sum(flat.spec.numel for flat in flats):
+        if not all(flat.spec.numel for flat in flats):
+            raise Unusable("its weights are in the files that DeepSpeed swaps to NVMe")
         raise Unusable("its ZeRO-3 partitions do not fit the shapes of its parameters")
     group = start = 0
     for name, size in partitions.items():
         while size and start == flats[group].spec.numel:
             group, start = group + 1, 0
-        yield _Fragment(name, group, start, _unpadded(shapes[name], size, rank))
+        yield _Fragment(name, group, start, _unpadded(shapes[name], size, places[name].rank))
         start += size
 
 

@@ -11,12 +11,15 @@ import deepspeed
 import deepspeed.comm.torch
 import torch
 import torch.distributed as dist
+import transformers
 from deepspeed.linear import LoRAConfig, OptimizedLinear
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 from deepspeed.runtime.pipe.topology import PipelineParallelGrid, ProcessTopology
+from deepspeed.runtime.reflow.reflow_stage3 import ReflowOptimizer_Stage3
 from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload as ZeroOffload
 from torch import nn
 
 import ddpwatch
@@ -512,9 +515,25 @@ def in_parameters(name):
 @contextlib.contextmanager
 def as_reflow(engine):
     """Its own step needs a GPU and a compiled extension, so this takes only its name."""
-    home = {"__module__": "deepspeed.runtime.reflow.reflow_stage3"}
-    engine.optimizer.__class__ = type("ReflowOptimizer_Stage3", (type(engine.optimizer),), home)
+    name, home = ReflowOptimizer_Stage3.__name__, {"__module__": ReflowOptimizer_Stage3.__module__}
+    engine.optimizer.__class__ = type(name, ReflowOptimizer_Stage3.__bases__, home)
     yield
+
+
+@job
+def reflow_writes_early(rank, watch):
+    """Reflow's threads update a shard while the backward pass runs."""
+    engine = build(3, "bf16")
+    weight, gather = engine.module.mlp[0].weight, ZeroOffload.pre_sub_module_backward_function
+
+    def gather_and_update(owner, module):
+        gather(owner, module)
+        weight.ds_tensor.data.add_(0.01 * (module is engine.module.mlp[0]))
+
+    patched = mock.patch.object(ZeroOffload, "pre_sub_module_backward_function", gather_and_update)
+    with as_reflow(engine), patched:
+        watch(engine, engine.optimizer)
+        train(engine)
 
 
 @contextlib.contextmanager
@@ -544,6 +563,7 @@ JOBS["without seq_data_parallel_group"] = changing(
 )
 JOBS["reflow"] = changing(as_reflow, "3-bf16", other_rate)
 JOBS["no hooks"] = changing(without_hooks, "3-bf16", later=True)
+JOBS["rate without hooks"] = changing(without_hooks, "3-bf16", other_rate, later=True)
 
 
 @job
@@ -580,6 +600,83 @@ def with_experts(stage, fault=None):
 
 ON_FOUR["experts 0"], ON_FOUR["experts 2"] = with_experts(0), with_experts(2)
 ON_FOUR["flipped expert"] = with_experts(0, functools.partial(flip, bit=20))
+
+
+class Mixtral(nn.Module):
+    def __init__(self):
+        super().__init__()
+        sizes = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 16}
+        sizes |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 4}
+        self.config = transformers.MixtralConfig(num_local_experts=4, **sizes)
+        self.model = transformers.MixtralModel(self.config)
+
+    def forward(self, x):
+        return self.model(x).last_hidden_state.float().mul(x[..., None] / 128).square().mean()
+
+
+def with_auto_ep(stage, dtype="fp32", model=None):
+    """AutoEP replaces the model's experts, so DeepSpeed must make the optimizer."""
+    experts = {
+        "enabled": True,
+        "autoep_size": 2,
+        "use_grouped_mm": False,
+        "preset_model": "mixtral",
+    }
+    config = {"train_micro_batch_size_per_gpu": 4, "expert_parallel": experts}
+    config["optimizer"] = {"type": "AdamW", "params": {"lr": 1e-2, "torch_adam": True}}
+    config["zero_optimization"] = {"stage": stage, "reduce_bucket_size": 100_000}
+    config |= {} if dtype == "fp32" else {dtype: {"enabled": True}}
+    return deepspeed.initialize(model=model or Mixtral(), config=config)[0]
+
+
+def training_auto_ep(stage, fault=None):
+    def run(rank, watch):
+        engine = with_auto_ep(stage)
+        by_the_recipe("DeepSpeed", watch, engine=engine)
+        train(engine, fault)
+
+    return run
+
+
+def other_rate_of_experts(engine, step):
+    if at(step):
+        engine.optimizer.param_groups[-1]["lr"] *= 2
+
+
+for stage in (0, 2, 3):
+    ON_FOUR[f"auto ep {stage}"] = training_auto_ep(stage)
+    ON_FOUR[f"rate auto ep {stage}"] = training_auto_ep(stage, other_rate_of_experts)
+
+
+def saving_auto_ep(stage):
+    def run(rank, watch):
+        model, folder = Mixtral(), f"auto-ep-{stage}"
+        loaded = model.model.layers[0].mlp.experts.down_proj.detach().bfloat16()
+        engine = with_auto_ep(stage, "bf16", model)
+        name = "model.layers.0.mlp.experts.w2"
+        whole = ddpwatch.manifest(engine)[name] == ddpwatch.fingerprint([loaded])[0]
+        monitor = watch(engine, engine.optimizer)
+        for step in (1, 2):
+            train(engine, steps=[step])
+            with monitor.checkpoint(f"{folder}/global_step{step}"):
+                engine.save_checkpoint(folder)
+        dist.barrier()
+        made = ddpwatch.manifest(engine, engine.optimizer)
+        resumed = with_auto_ep(stage, "bf16")
+        resumed.load_checkpoint(folder)
+        return {
+            "whole": whole and made.shape(f"optimizer.state.{name}.exp_avg") == loaded.shape,
+            "last good": ddpwatch.last_good_checkpoint(folder),
+            "file": ddpwatch.verify(engine, folder, strict=True),
+            "older": ddpwatch.verify(engine, f"{folder}/global_step1"),
+            "resumed": ddpwatch.verify(resumed, made, optimizer=resumed.optimizer),
+        }
+
+    return run
+
+
+for stage in (0, 2, 3):
+    ON_FOUR[f"saved auto ep {stage}"] = saving_auto_ep(stage)
 
 
 def with_tensor_parallelism(stage, *, declared):

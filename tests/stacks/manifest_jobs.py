@@ -150,6 +150,10 @@ def swapped_out(rank, watch):
             tensor.data = torch.empty(0)
     with pytest.raises(ValueError, match="swapped it to NVMe"):
         ddpwatch.manifest(engine, engine.optimizer)
+    engine.save_checkpoint("swapped")
+    dist.barrier()
+    with pytest.raises(ddpwatch.CheckpointError, match="swaps to NVMe"):
+        ddpwatch.verify(engine, "swapped")
     return ddpwatch.verify(engine, made, optimizer=engine.optimizer), ddpwatch.verify(engine, made)
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from tests.renaming import assert_stood_down
 from tests.stacks.harness import STEPS, assert_dated, assert_found, assert_quiet, outcomes
+from tests.verification.models import assert_holds
 
 pytestmark = pytest.mark.stacks
 
@@ -232,6 +233,14 @@ def test_whatever_else_cannot_be_read_is_named(found, name, words):
     assert_stood_down(found[name], "DeepSpeed 0.", words)
 
 
+def test_shards_that_reflow_updates_during_a_pass_raise_no_alarm(found):
+    assert_stood_down(found["reflow_writes_early"], "ReflowOptimizer_Stage3")
+
+
+def test_learning_rates_are_compared_without_the_hooks_that_deepcompile_removes(found):
+    assert_found(found["rate without hooks"], "hyperparameters")
+
+
 def test_lightnings_callback_follows_the_engine(found):
     assert_found(outcome := found["under_lightning"], "hyperparameters")
     assert len(outcome.log) == 3, outcome.log
@@ -247,6 +256,21 @@ def test_the_launcher_attaches_before_the_first_update(found):
 @pytest.mark.parametrize("name", ["experts 0", "experts 2", "pipeline"])
 def test_experts_and_stages_are_compared_with_their_own_replicas(on_four, name):
     assert_quiet(on_four[name])
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_auto_ep_is_quiet_when_healthy_and_another_rate_is_found(on_four, stage):
+    assert_quiet(on_four[f"auto ep {stage}"])
+    assert_found(on_four[f"rate auto ep {stage}"], "hyperparameters")
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_auto_eps_experts_are_whole_in_manifests_and_checkpoints(on_four, stage):
+    found = on_four[f"saved auto ep {stage}"].value
+    assert found["whole"] and found["last good"].name == "global_step2"
+    assert_holds(found["file"])
+    assert_holds(found["resumed"])
+    assert any(each.name.endswith("experts.w2") for each in found["older"].findings)
 
 
 def test_a_flip_in_an_expert_is_found_among_its_replicas(on_four):

@@ -25,13 +25,13 @@ from ddpwatch.layout.adapter import (
     Pass,
     Unit,
 )
-from ddpwatch.layout.shards import ShardSpec, UnknownShardError
+from ddpwatch.layout.shards import AxisCut, ShardSpec, UnknownShardError
 
 DEEPSPEED = Stack("DeepSpeed", "deepspeed", oldest_tested=(0, 16), newest_tested=(0, 20))
 
 _ZERO_3 = ("DeepSpeedZeroOptimizer_Stage3", "MiCS_Optimizer")
 _ZERO_1_AND_2 = ("DeepSpeedZeroOptimizer", "BF16_Optimizer")
-
+_AUTO_EP = ("deepspeed.module_inject.auto_ep_layer", "AutoEPMoELayer")
 
 # An enum's member is slow to look up.
 _FORWARD, _BACKWARD, _SHARDS, _KEPT = Pass.FORWARD, Pass.BACKWARD, Origin.SHARDS, Origin.KEPT
@@ -58,11 +58,14 @@ class DeepSpeedAdapter(EngineAdapter):
 
     @classmethod
     def find_parallelism(cls, path: str, module: nn.Module, found: ModelParallelism) -> None:
+        layer: Any = module
         if isinstance(module, internals.loaded_class("deepspeed.moe.sharded_moe", "MOELayer")):
-            layer: Any = module
             first = layer.num_local_experts * (layer.ep_group.rank() if layer.ep_group else 0)
             for n in range(layer.num_local_experts):
                 found.renamed[f"{path}.experts.deepspeed_experts.{n}"] = str(first + n)
+        elif isinstance(module, internals.loaded_class(*_AUTO_EP)):  # It stacks a rank's experts.
+            cut = AxisCut(0, 1, layer.ep_size, layer.ep_rank)
+            found.cuts.update((id(each), cut) for each in layer.experts.parameters())
 
     @property
     def whole_step(self) -> str:
@@ -121,7 +124,7 @@ class DeepSpeedAdapter(EngineAdapter):
             return []
         marked: list[tuple[str, Any, str, Any]] = [
             (f"{path}.{name}", module, name, parameter)
-            for path, module in internals.named_modules(self.wrapper)
+            for path, module in self.wrapper.named_modules(remove_duplicate=False)
             for name, parameter in internals.registries(module)[0].items()
             if hasattr(parameter, "ds_tensor")
         ]
@@ -194,7 +197,11 @@ class ZeRO3Unit(Unit):
         """If it is not `followed`, a reused copy is read only after a write in place."""
         owner = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
         super().__init__(owner, engine.device, module)
-        self._exact = not (owner.zero_quantized_weights or getattr(owner, "zenflow", False))
+        # ZenFlow, Reflow and SuperOffload write to the shards while the passes run.
+        plain = DEEPSPEED.class_of(engine.optimizer) in (*_ZERO_3, "DeepSpeedZeRoOffload")
+        self._exact = plain and not (
+            owner.zero_quantized_weights or getattr(owner, "zenflow", False)
+        )
         self._path, self._followed = bare_name(path), followed
         self._keys = [(id(each.parameter), each.paths) for each in shards]
         self._parameters: list[Any] = [each.parameter for each in shards]
