@@ -1,4 +1,4 @@
-"""Measures the host time that watching DeepSpeed takes. It needs the `stacks` extra."""
+"""Measures the host time that watching DeepSpeed takes. It needs DeepSpeed."""
 
 from __future__ import annotations
 
