@@ -91,6 +91,10 @@ def read_deepspeed(folder: Path) -> list[KeyedTensor]:
     # Without mixed precision, the master weights are the weights themselves.
     plain = [n for n in state.keys() & weights.keys() if weights[n].spec.dtype == "float32"]
     if "zero_pp_rank" in next(iter(models.values())).name:
+        if state:  # The file lists no tie for a module's second path, so placeholders would remain.
+            empty = {n for n, t in weights.items() if isinstance(t, Strided) and t.shape == (0,)}
+            empty.difference_update(model.values.get("buffer_names") or ())
+            weights = {name: tensor for name, tensor in weights.items() if name not in empty}
         weights |= _partitioned_weights(state, model, list(models.values()))
     for name in plain:
         del state[name][MASTER_ENTRY]
