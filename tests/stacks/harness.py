@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from ddpwatch.launch import watcher
 from ddpwatch.launch.watcher import AttachMarker
@@ -38,6 +39,24 @@ def refusal(call):
     except RuntimeError as error:
         return str(error)
     return None
+
+
+_GROUPS = {}
+
+
+def _reused_group(ranks, group_desc=None, **options):
+    if (key := (*ranks, group_desc)) not in _GROUPS:
+        _GROUPS[key] = dist.new_group(ranks, group_desc=group_desc, **options)
+    return _GROUPS[key]
+
+
+def forget_meshes():
+    """Call it before a job makes device meshes. They then reuse earlier jobs' process groups.
+
+    Each group has threads that poll, and hundreds of those would take most of the time.
+    """
+    _clear_sharding_prop_cache()  # FSDP would refuse a parameter with an equal, but older, mesh.
+    dist.device_mesh.new_group = _reused_group
 
 
 def by_the_recipe(heading, watch, **names):

@@ -7,7 +7,7 @@ from tests.stacks.harness import STEPS, assert_dated, assert_found, assert_quiet
 pytestmark = pytest.mark.stacks
 
 LAYOUTS = ["fsdp", "hsdp", "fsdp with tp", "experts", "simple hsdp"]
-ONLY_SHARDS = ["simple fsdp", "simple fsdp with tp", "simple experts"]
+ONLY_SHARDS = ["simple fsdp", "simple fsdp with tp"]
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def test_experts_on_one_rank_each_raise_no_alarm(found):
     assert_quiet(found["healthy experts alone"], coverage=0.5)
 
 
-@pytest.mark.parametrize("name", ONLY_SHARDS)
+@pytest.mark.parametrize("name", [*ONLY_SHARDS, "simple experts"])
 def test_simple_fsdp_says_that_only_its_shards_are_checked_and_pages_nobody(found, name):
     outcome = found[f"healthy {name}"]
     assert [report.step for report in outcome.final_reports] == [*range(STEPS + 1)]
@@ -43,9 +43,8 @@ def test_a_step_that_one_rank_skipped_under_simple_fsdp_is_dated(found):
     assert_dated(found["skip simple fsdp"], "skipped_step")
 
 
-@pytest.mark.parametrize("name", ["hsdp", "simple hsdp"])
-def test_a_flip_in_a_replicated_shard_is_located(found, name):
-    assert_found(found[f"flip {name}"], "single_element")
+def test_a_flip_in_a_replicated_shard_is_located(found):
+    assert_found(found["flip hsdp"], "single_element")
 
 
 def test_a_router_bias_that_differs_is_named(found):

@@ -37,7 +37,8 @@ def test_without_fsdp_only_the_low_coverage_is_mentioned(found, name):
 
 @pytest.mark.parametrize("name", [*COVERAGE, *UNGATHERED])
 def test_another_learning_rate_is_found(found, name):
-    assert_found(found[f"rate {name}"], "hyperparameters")
+    first = found[f"rate {name}"].first
+    assert (first.step, first.cause) == (FAULTY_STEP, "hyperparameters")
 
 
 def test_a_flip_in_a_norm_is_located_across_tensor_parallelism(found):

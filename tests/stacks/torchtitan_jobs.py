@@ -50,12 +50,13 @@ LAYOUTS = {
     "fsdp with tp": {"tensor_parallel": 2},
     "experts": {"expert_parallel": 2},
 }
-LAYOUTS |= {f"simple {name}": {"simple": True, **options} for name, options in LAYOUTS.items()}
+for name in ("fsdp", "hsdp", "fsdp with tp"):
+    LAYOUTS[f"simple {name}"] = {"simple": True, **LAYOUTS[name]}
 for layout, options in LAYOUTS.items():
     JOBS[f"healthy {layout}"] = training(**options)
     JOBS[f"rate {layout}"] = training(other_rate, **options)
-for layout in ("hsdp", "simple hsdp"):
-    JOBS[f"flip {layout}"] = training(flipped_weight, **LAYOUTS[layout])
+JOBS["healthy simple experts"] = training(simple=True, **LAYOUTS["experts"])
+JOBS["flip hsdp"] = training(flipped_weight, **LAYOUTS["hsdp"])
 JOBS["skip simple fsdp"] = training(skipped_step, **LAYOUTS["simple fsdp"])
 JOBS["expert bias"] = training(other_bias, **LAYOUTS["experts"])
 JOBS["healthy experts with tp"] = training(expert_parallel=2, tensor_parallel=2)

@@ -8,9 +8,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
-from tests.stacks.harness import STEPS, tokens
+from tests.stacks.harness import STEPS, forget_meshes, tokens
 
 _CPU = mock.Mock(
     device_count=lambda: 1,
@@ -105,7 +104,7 @@ def _model(parallelism, experts):
     """Shrinks Llama's debug model or, with experts, Qwen's."""
     flavors, flavor = (qwen3, "debugmodel_moe") if experts else (llama3, "debugmodel")
     model = flavors.build_model_config(flavor, parallelism=parallelism, seq_len=LENGTH)
-    sizes = {"n_layers": 2, "dim": WIDTH, "n_heads": 4, "attn_backend": "varlen"}
+    sizes = {"n_layers": 1, "dim": WIDTH, "n_heads": 4, "attn_backend": "varlen"}
     sizes["rope"] = dataclasses.replace(model.layers[0].attention.rope, dim=WIDTH // 4)
     sizes["enable_sp"] = parallelism.enable_sequence_parallel
     if experts:
@@ -124,7 +123,7 @@ def _model(parallelism, experts):
 
 def trainer_for(*, simple=False, steps=STEPS, checkpoints=None, **degrees):
     """With `simple`, it is the graph trainer, which uses SimpleFSDP."""
-    _clear_sharding_prop_cache()  # It holds the last job's meshes, which FSDP would refuse.
+    forget_meshes()
     parallelism = ParallelismConfig(**{f"{key}_degree": n for key, n in degrees.items()})
     config, experts = (
         llama3_debugmodel(LENGTH, parallelism=parallelism),

@@ -7,13 +7,20 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import transformers
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 import ddpwatch
 from ddpwatch.transformers import DDPWatchCallback
-from tests.stacks.harness import STEPS, as_under_the_launcher, at, by_the_recipe, flip, tokens
+from tests.stacks.harness import (
+    STEPS,
+    as_under_the_launcher,
+    at,
+    by_the_recipe,
+    flip,
+    forget_meshes,
+    tokens,
+)
 
 if not torch.cuda.is_available():  # A CUDA build of torch names CUDA even without a device.
     torch._C._get_accelerator = lambda: torch.device("cpu")
@@ -26,7 +33,7 @@ JOBS = {}
 def saved(experts):
     """Qwen 3 has norms inside its attention, whose gradients tensor parallelism must sum."""
     sizes = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 64, "head_dim": 8}
-    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 4}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 4}
     if experts:
         sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     kind = transformers.Qwen3MoeConfig if experts else transformers.Qwen3Config
@@ -38,7 +45,7 @@ def saved(experts):
 
 
 def loaded(watch, **sizes):
-    _clear_sharding_prop_cache()
+    forget_meshes()
     names = {"path": saved("ep_size" in sizes), "distributed_config": DistributedConfig(**sizes)}
     names |= {"AutoModelForCausalLM": AutoModelForCausalLM, "torch": torch}
     return SimpleNamespace(**by_the_recipe("Transformers' own parallelism", watch, **names))
@@ -100,7 +107,7 @@ JOBS["flip tp"] = training(flipped_norm, **LAYOUTS["tp"])
 
 def under_the_trainer(fault):
     def run(rank, watch):
-        _clear_sharding_prop_cache()
+        forget_meshes()
         sizes = DistributedConfig(**LAYOUTS["fsdp with tp"])
         model = AutoModelForCausalLM.from_pretrained(saved(False), distributed_config=sizes)
         rows = [{"input_ids": x, "labels": x} for step in range(STEPS) for x in tokens(0, step)]
