@@ -28,7 +28,8 @@ test-replayed: .venv/installed-dev
 test-extended: .venv/installed-dev
 	$(BIN)/pytest -m extended
 
-TEST_STACKS := bin/pytest --numprocesses=$(JOBS) --maxprocesses=4 --dist=loadfile \
+# No more than the cores: each file keeps four ranks busy, and gloo spins while it waits for one.
+TEST_STACKS := bin/pytest --numprocesses=$(shell nproc) --maxprocesses=4 --dist=loadfile \
 	--no-loadscope-reorder -m stacks tests/stacks
 STACKS_TOOLS := .venv/installed-dev $(filter .venv-python/%,$(STACKS_PYTHON))
 
