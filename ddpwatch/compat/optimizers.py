@@ -122,8 +122,6 @@ class OptimizerView:
         """Why some of the optimizers could not be read."""
         self.hides_updates = False
         """An unreadable optimizer may gather the weights, which then agree whatever ranks did."""
-        self.hidden_steps: list[str] = []
-        """Why the steps of some optimizers will not be seen."""
         self._held: dict[str, Sequence[Tensor]] = {}
         """Each group's tensors, with the parameters that its master weights stand for."""
         self._listed: dict[str, None] = {}
@@ -137,7 +135,6 @@ class OptimizerView:
             if (adapter := adapter_of(optimizer)) is None:
                 self._add(prefix, optimizer)
                 continue
-            self.hidden_steps += filter(None, [adapter.hides_steps()])
             try:
                 self._add_adapted(prefix, adapter)
             except UNEXPECTED as error:

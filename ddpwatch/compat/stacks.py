@@ -112,10 +112,6 @@ class OptimizerAdapter:
         """Returns False only if each rank is known to update all its weights and gather none."""
         return True
 
-    def hides_steps(self) -> str | None:
-        """Returns the reason, if any, why later steps will not run the hook on `step`."""
-        return None
-
     # The methods above work on every version. Those below may raise any of `UNEXPECTED`.
 
     def torch_optimizers(self) -> Iterable[Any]:

@@ -386,7 +386,6 @@ class MasterPlanner:
                 "the optimizer's master weights, learning rates and gradients are NOT COMPARED: "
                 f"{obstacle}. {effect}"
             )
-        yield from dict.fromkeys(self._optimizers.hidden_steps)
 
 
 def _master_replications(

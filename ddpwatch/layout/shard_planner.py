@@ -100,7 +100,7 @@ class ShardPlanner:
     def warnings(self, held_copies: Mapping[int, str]) -> Iterator[JobWarning]:
         """`held_copies` has the names of the gathered copies that an optimizer holds."""
         for reason in set(self.unwatched.values()):
-            yield JobWarning("graph_hides_gathers", gathers_unread(reason))
+            yield JobWarning(WarningCode.GRAPH_HIDES_GATHERS, gathers_unread(reason))
         if held_copies:
             yield JobWarning(
                 WarningCode.WEIGHTS_NOT_UPDATING,

@@ -115,8 +115,7 @@ class LayoutTracker:
         wrappers = [(a, a.active, a.obstacle) for a in self._enumerator.adapters.values()]
         ids = array.array("Q", map(id, held))
         ids.extend(master.tensor.numel() for master in optimizers.masters.values())
-        unread = optimizers.obstacles, optimizers.hidden_steps
-        signature = [listing.forms, ids, wrappers, unread, self._enclosure]
+        signature = [listing.forms, ids, wrappers, optimizers.obstacles, self._enclosure]
         if (plan := self.plan) is None or signature != self._signature:
             pipelined = bool(self._enclosure and self._enclosure.pipelined)
             refs = listing.refs or self._refs()

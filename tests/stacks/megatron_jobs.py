@@ -11,6 +11,7 @@ import torch.distributed as dist
 import ddpwatch
 from ddpwatch.trainers import TrainerSession
 from tests.fsdp.jobs import registering
+from tests.graphs import stand_in
 from tests.renaming import renamed
 from tests.stacks import megatron_on_cpu
 from tests.stacks.harness import (
@@ -30,7 +31,12 @@ with megatron_on_cpu.patched():
     from megatron.core import distributed, parallel_state
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-    from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer
+    from megatron.core.optimizer import (
+        OptimizerConfig,
+        ParamKey,
+        get_megatron_optimizer,
+        optimizer_cuda_graph,
+    )
     from megatron.core.optimizer.layer_wise_optimizer import configure_ddp_for_layer_wise_optimizer
     from megatron.core.pipeline_parallel import get_forward_backward_func
     from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
@@ -448,33 +454,43 @@ JOBS["without param_gather_handle"] = changing(
 )
 
 
-class OptimizerCudaGraphWrapper:
-    """As megatron-core 0.21's: after a step of warm-up, it updates without calling `step`."""
+def graphing(fault, *, before_attach, **options):
+    """Runs Megatron's own wrapper, which captures the second step, on a stand-in for the graph."""
 
-    __module__ = "megatron.core.optimizer.optimizer_cuda_graph"
-
-    def __init__(self, optimizer):
-        self.calls = iter([optimizer.step])
-        self.replay = type(optimizer).step.__get__(optimizer)
-
-    def __call__(self):
-        return next(self.calls, self.replay)()
-
-
-def graphing(*, before_attach):
     def run(rank, watch):
-        own = Training(tp=2, zero=True)
-        if not before_attach:
-            watch(own.chunks, own.optimizer)
-        own.optimizer.step = OptimizerCudaGraphWrapper(own.optimizer)
-        if before_attach:
-            watch(own.chunks, own.optimizer)
-        own.train(other_rate)
+        own = Training(**options)
+        for group in own.optimizer.param_groups:  # A replay reads only a rate that is a tensor.
+            group["lr"] = torch.tensor(group["lr"])
+
+        @contextlib.contextmanager
+        def capture(graph, **_):
+            """This capture makes the step, so the first replay must not."""
+            with stand_in.capture(graph):
+                yield
+            steps = iter([lambda: None])
+            unhooked = functools.partial(type(own.optimizer).step, own.optimizer)
+            graph.work.append(lambda: next(steps, unhooked)())
+
+        unneeded = dict.fromkeys(["get_graph_pool", "get_shared_capture_stream"], lambda *_: None)
+        with (
+            stand_in.installed(),
+            mock.patch.object(torch.cuda, "graph", capture),
+            mock.patch.multiple(optimizer_cuda_graph, **unneeded),
+        ):
+            if not before_attach:
+                watch(own.chunks, own.optimizer)
+            own.optimizer.step = optimizer_cuda_graph.OptimizerCudaGraphWrapper(own.optimizer.step)
+            if before_attach:
+                watch(own.chunks, own.optimizer)
+            own.train(fault)
+        optimizer_cuda_graph.OptimizerCudaGraphWrapper.reset_cuda_graph()
 
     return run
 
 
-JOBS["graphed"], JOBS["rate graphed"] = graphing(before_attach=False), graphing(before_attach=True)
+for order, first in (("wrapped first", True), ("attached first", False)):
+    JOBS[f"healthy graphed, {order}"] = graphing(None, before_attach=first, tp=2, zero=True)
+    JOBS[f"rate graphed, {order}"] = graphing(other_rate, before_attach=first, tp=2, zero=True)
 
 
 class TELinear(torch.nn.Embedding):

@@ -169,10 +169,10 @@ def test_weights_that_no_optimizer_gathers_are_compared_without_their_masters(fo
     assert_stood_down(found["without float16_groups"], "'float16_groups'", coverage=1.0)
 
 
-def test_a_graphed_optimizer_is_warned_of_unless_attach_came_later(found):
-    assert_stood_down(found["graphed"], "OptimizerCudaGraphWrapper", coverage=1.0)
-    assert_found(found["rate graphed"], "hyperparameters")
-    assert not found["rate graphed"].first.warnings
+@pytest.mark.parametrize("order", ["wrapped first", "attached first"])
+def test_a_graphed_optimizer_is_checked(found, order):
+    assert_quiet(found[f"healthy graphed, {order}"])
+    assert_found(found[f"rate graphed, {order}"], "hyperparameters")
 
 
 def test_transformer_engines_duplicated_layers_are_compared_and_listed_as_whole(found):

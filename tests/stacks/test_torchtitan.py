@@ -31,7 +31,7 @@ def test_simple_fsdp_says_that_only_its_shards_are_checked_and_pages_nobody(foun
     assert outcome.text.count("SimpleFSDP gathers them inside the traced graph") == 1
     for report in outcome.final_reports:
         assert report.status in ("in_sync", "nothing_to_compare") and report.coverage < 0.05
-        assert set(report.warning_codes) <= {"graph_hides_gathers", "low_coverage"}
+        assert report.warning_codes == ("graph_hides_gathers",)
 
 
 @pytest.mark.parametrize("name", [*LAYOUTS, *ONLY_SHARDS])

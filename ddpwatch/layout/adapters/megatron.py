@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ddpwatch.compat import internals
-from ddpwatch.compat.method_hooks import HookedMethod
 from ddpwatch.compat.stacks import Master, OptimizerAdapter, Partitioning, Stack, UnknownStackError
 from ddpwatch.core.records import Reducer, SyncMechanism
 from ddpwatch.layout.adapter import Claim, EngineAdapter, ModelParallelism, OtherReplicas
@@ -234,16 +233,6 @@ class MegatronOptimizerAdapter(OptimizerAdapter):
         own = (e for e in (self.optimizer, *self.contents()) if not isinstance(e, Optimizer))
         kinds = set(map(MEGATRON.class_of, own)) - {_CHAIN}
         return not (kinds and kinds.issubset(_UNPARTITIONED))
-
-    def hides_steps(self) -> str | None:
-        outermost = MEGATRON.class_of(vars(self.optimizer).get("step")) or ""
-        if "Graph" not in outermost or not HookedMethod.is_hooked(self.optimizer, "step"):
-            return None
-        reason = MEGATRON.explain(UnknownStackError(f"{outermost} has wrapped optimizer.step"))
-        return (
-            f"steps that are replayed from a CUDA graph are NOT CHECKED: {reason}. Call attach() "
-            "after wrapping it"
-        )
 
     def torch_optimizers(self) -> list[Any]:
         return [each.optimizer for each in _members(self.optimizer)]
