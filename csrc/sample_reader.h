@@ -16,7 +16,7 @@
 
 namespace ddpwatch {
 
-using Request = std::tuple<uint16_t, uint8_t, std::vector<py::object>>;
+using Request = std::tuple<uint16_t, uint8_t, std::vector<py::handle>>;
 
 // Takes one step of a path. What is missing is None.
 inline py::object follow(py::handle value, py::handle key, bool first) {
@@ -49,6 +49,10 @@ class SampleReader {
       tasks_.push_back({nullptr, 0, Format::kOpaque, column, runs, kUnreadable});
       if (path.empty() && first_with_path_ == paths_.size()) ++first_with_path_;
       paths_.push_back(path);
+      for (const py::handle key : path) {
+        if (!PyObject_IS_GC(key.ptr()))
+          held_keys_.push_back(py::reinterpret_borrow<py::object>(key));
+      }
     }
   }
 
@@ -78,7 +82,7 @@ class SampleReader {
     py::object found[kLongestPath + 1];
     size_t length = 0;
 
-    py::handle end_of(py::handle value, const std::vector<py::object>& path) {
+    py::handle end_of(py::handle value, const std::vector<py::handle>& path) {
       if (path.empty()) return value;
       if (value.ptr() != root) {
         found[0] = PyWeakref_CheckRef(value.ptr()) ? target_of(value)
@@ -162,7 +166,9 @@ class SampleReader {
   const int device_;
   const py::object stream_of_;
   std::vector<SampleTask> tasks_;
-  std::vector<std::vector<py::object>> paths_;
+  std::vector<std::vector<py::handle>> paths_;
+  // Not the tensors: the garbage collector could not see a cycle that leads through here.
+  std::vector<py::object> held_keys_;
   size_t first_with_path_ = 0;
 };
 

@@ -39,12 +39,10 @@ def cpu_read(
 ) -> bytes:
     """Returns a record for each span. Releases the GIL."""
 
-def combine(
-    count: int, parts: list[tuple[list[int], bytes]], /
-) -> tuple[bytes, bytes, list[int]]:
+def combine(count: int, parts: list[tuple[list[int], bytes]], /) -> tuple[bytes, bytes, list[int]]:
     """Adds each part's records to the tensors at its positions.
 
-    Returns `count` records, their hashes as 64-bit words, and the positions that hold a NaN or an Inf.
+    Returns `count` records, their packed hashes, and the positions that hold a NaN or an Inf.
     """
 
 class Tensors:
@@ -54,7 +52,13 @@ class Tensors:
     """
 
     def __init__(
-        self, plain_types: tuple[type, type], example: Any, library: int, formats: dict[Any, int], without_overrides: Callable[[], Any], /
+        self,
+        plain_types: tuple[type, type],
+        example: Any,
+        library: int,
+        formats: dict[Any, int],
+        without_overrides: Callable[[], Any],
+        /,
     ) -> None: ...
     def add_spans(
         self, tensors: Sequence[Any], checksums: bool, spans_for: Callable[[Any, bool], Any], /
@@ -141,7 +145,7 @@ class StepRecorder:
         replayed: bool,
         /,
     ) -> bool:
-        """Returns False, and writes nothing, if the groups or the state's size are not as planned."""
+        """Returns False, and writes nothing, unless the groups and the state's size fit."""
 
     def after_update(
         self, state: OptimizerState, reader: SampleReader | None, weights: list[Any], /

@@ -35,6 +35,7 @@ class Request(NamedTuple):
     """Leads from the value that is given, or from the target of a weak reference, to what is read.
 
     A first string names an attribute. The rest are indices and keys, and a missing key gives None.
+    The caller must keep alive a key that is no number or string.
     """
 
     @classmethod

@@ -6,6 +6,7 @@ pass or a collective hides those from the hooks and from the host's counters.
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -38,7 +39,7 @@ class _CapturedStep:
 
 @dataclass
 class _Contents:
-    """What a graph holds. The defaults are for one that was captured before `attach`."""
+    """What a graph holds. The defaults are for one whose capture was not seen."""
 
     has_backward: bool = True
     has_collectives: bool = True
@@ -57,7 +58,7 @@ class Graphs:
         )
         self._known: weakref.WeakKeyDictionary[Any, _Contents] = weakref.WeakKeyDictionary()
         self._capture: _Contents | None = None
-        self._until_capture_ends = contextlib.ExitStack()
+        self._until_capture_ends, self._thread = contextlib.ExitStack(), threading.get_ident()
         _wrap_methods(torch.cuda.CUDAGraph)
         _followers[:] = [*(each for each in _followers if each()), weakref.ref(self)]
 
@@ -79,14 +80,18 @@ class Graphs:
         return True
 
     def begin_capture(self, graph: object) -> None:
-        with self._guard():
-            self._until_capture_ends.enter_context(self._capturing(graph))
+        """Training goes on during another thread's capture, so the counts would not tell of it."""
+        self._known.pop(graph, None)
+        if threading.get_ident() == self._thread or internals.in_backward():
+            with self._guard():
+                self._until_capture_ends.enter_context(self._capturing(graph))
 
-    def end_capture(self) -> bool:
+    def end_capture(self, graph: object) -> bool:
         """Returns whether this monitor needs to hear of the graph's replays."""
-        found, self._capture = self._capture, None
-        with self._guard():
-            self._until_capture_ends.close()
+        if (found := self._known.get(graph)) is self._capture:
+            self._capture = None
+            with self._guard():
+                self._until_capture_ends.close()
         return not found or found.has_backward or found.has_collectives or bool(found.steps)
 
     def replay(self, graph: object, run: Callable[[], object]) -> object:
@@ -125,9 +130,13 @@ def _replay_steps(
     """
     whole = len(steps) == 1 and steps[0].has_gradients()
     held, stepper.holds_policy = stepper.holds_policy, True
+    passes_replayed = stepper.counter.passes_replayed
     try:
+        if steps[0].number is not None:  # The replay is about to change the weights that it reads.
+            stepper.send_deferred(waiting=stepper.policy.waits)
         result = None if whole else run()
         for step in steps:
+            stepper.counter.passes_replayed = passes_replayed
             with _as_captured(step):
                 stepper.before(step.number, closure=True, settings_only=not whole)
                 result = run() if whole else result
@@ -164,13 +173,8 @@ def _follow_gradient(optimizer: OptimizerView) -> Callable[[], bool]:
     parameter = next((each for each in optimizer.tensors() if each.grad is not None), None)
     if parameter is None or parameter.grad is None:
         return lambda: False
-    marks = id(parameter.grad), internals.version_of(parameter.grad)
-
-    def is_intact() -> bool:
-        gradient = parameter.grad
-        return gradient is not None and (id(gradient), internals.version_of(gradient)) == marks
-
-    return is_intact
+    gradient, version = parameter.grad, internals.version_of(parameter.grad)
+    return lambda: parameter.grad is gradient and internals.version_of(gradient) == version
 
 
 @functools.cache
@@ -183,7 +187,8 @@ def _wrap_methods(_: type) -> None:
         return original(graph) if graph in _harmless else followed(original, graph)
 
     wrap_on_import("torch.cuda", "CUDAGraph.capture_begin", disable(_begin))
-    wrap_on_import("torch.cuda", "CUDAGraph.capture_end", disable(_end))
+    for name in ("capture_end", "capture_end_pre"):  # Either may end it. The second is new.
+        wrap_on_import("torch.cuda", f"CUDAGraph.{name}", disable(_end))
     wrap_on_import("torch.cuda", "CUDAGraph.replay", replay)
 
 
@@ -200,7 +205,7 @@ def _begin(original: Callable[..., object], graph: object, /, *args: Any, **kwar
 
 
 def _end(original: Callable[..., object], graph: object, /, *args: Any, **kwargs: Any) -> object:
-    if {follower.end_capture() for follower in _running()} == {False}:
+    if {follower.end_capture(graph) for follower in _running()} == {False}:
         _harmless.add(graph)
     return original(graph, *args, **kwargs)
 

@@ -20,6 +20,8 @@ from ddpwatch.sampling.probes import make_probes
 from ddpwatch.sampling.records import Snapshot
 from ddpwatch.sampling.schedule import StepCounter
 
+_REVOKED = OrdinaryStep(begin=lambda collectives, replayed: False)
+
 
 class LayoutError(Exception):
     """Finding the model's tensors failed in a step or at attach. Its cause says why."""
@@ -63,7 +65,7 @@ class Sampler:
         self.deferred: StepInputs | None = None
         """A check whose weights are not final until the next forward pass has gathered them."""
         self._optimizers, self._diagnostics = optimizers, diagnostics
-        self._collectives, self._ordinary = self.counter.collectives_counter, OrdinaryStep()
+        self._collectives, self._ordinary = self.counter.collectives_counter, _REVOKED
         self._due, self._regular = False, True
         self._label: StepLabel | None = None
         self._last_checked = -1
@@ -73,7 +75,7 @@ class Sampler:
 
     def live(self) -> LiveTensors:
         """Lists the model's tensors, which takes time in proportion to their number."""
-        self.counter.ordinary_until, self._ordinary = 0, OrdinaryStep()
+        self.counter.ordinary_until, self._ordinary = 0, _REVOKED
         live = self.tracker.live(OptimizerView(self._optimizers()))
         self.counter.collectives_counter.follow(self._gradient_group())
         for probe in self.probes:
@@ -202,7 +204,7 @@ class Sampler:
             probe.on_missed_step()
 
     def close(self) -> None:
-        self.counter.ordinary_until, self._ordinary = 0, OrdinaryStep()
+        self.counter.ordinary_until, self._ordinary = 0, _REVOKED
         for probe in self.probes:
             probe.close()
         self.counter.backward.unwatch()
@@ -229,9 +231,12 @@ class Sampler:
 
     def end_ordinary_step(self) -> None:
         counter = self.counter
-        self._ordinary.end()
         counter.backward.reset()
-        counter.steps += 1
+        if self._ordinary is _REVOKED:  # A hook has made a check within the step.
+            self._count_step()
+        else:
+            self._ordinary.end()
+            counter.steps += 1
         counter.stepping = counter.passes_replayed = False
 
     def _check_step(self) -> Snapshot | None:

@@ -54,9 +54,9 @@ def test_a_long_list_is_read_in_pieces_with_the_same_result(monkeypatch):
         normal(5),
     ]
     found = start_checksums(tensors).result()
-    assert tuple(found.values) == checksums(*tensors).hashes
+    assert found.values == checksums(*tensors).hashes
     table, batch = start_fingerprints(tensors).result(), start(tensors).result()
-    assert (tuple(table.hashes), table.unreadable) == (batch.hashes, batch.unreadable)
+    assert (table.hashes, table.unreadable) == (batch.hashes, batch.unreadable)
     assert b"".join(map(table.record, range(5))) == batch.records
     assert (list(found.non_zero), found.sizes[found.values[2]]) == ([1, 0, 1, 0, 1], 3)
 

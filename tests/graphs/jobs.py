@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -181,6 +182,36 @@ def gradients_cleared_in_graph(rank, watch):
 
 
 @job
+def three_steps_in_one_graph(rank, watch):
+    own = Training("fsdp2")
+    watch(own.model, own.optimizer)
+    own.warm_up()
+    own.loss(own.model).backward()
+    own.update()
+    own.step += 1
+    graph = own.capture(whole=True, then=lambda: [own.update() for _ in range(2)])
+    graph.work += graph.work[-1:] * 2
+    for _ in range((STEPS - own.step) // 3):
+        graph.replay()
+
+
+@job
+def captured_by_another_thread(rank, watch):
+    """Rank 0 captures an evaluation in the background, while its training goes on."""
+    own, graph = Training(), Graph()
+    watch(own.model, own.optimizer)
+    with ThreadPoolExecutor(1) as background:
+        for step in own.steps():
+            if rank == 0 and step in (5, 7):
+                background.submit(graph.capture_begin if step == 5 else graph.capture_end).result()
+            elif rank == 0 and step > 7:
+                graph.replay()
+            own.model.zero_grad()
+            own.loss(own.model).backward()
+            own.update()
+
+
+@job
 def counted_by_hand_too(rank, watch):
     own = Training()
     monitor = watch(own.model, own.optimizer)
@@ -247,8 +278,10 @@ def evaluation_in_graph(rank, watch):
     graph = own.capture(whole=True)
     with capture(evaluation := Graph()), torch.no_grad():
         own.loss(own.model.module)
+    replay = torch.compile(lambda: graph.replay(), backend="eager")
+    graph.work[:] = map(torch.compiler.disable, graph.work)
     for _ in own.steps():
-        graph.replay()
+        replay()
     for _ in range(300):
         evaluation.replay()
 

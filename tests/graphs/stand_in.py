@@ -6,11 +6,13 @@ counter of the real model or its group moves. It steps with the settings of the 
 
 import contextlib
 import inspect
+import threading
 from unittest import mock
 
 import torch
 
-_capturing = []
+_capturing = {}
+"""The thread that captures each graph."""
 
 
 class Graph:
@@ -20,10 +22,10 @@ class Graph:
         self.work = list(work)
 
     def capture_begin(self, *arguments, **options):
-        _capturing.append(self)
+        _capturing[self] = threading.get_ident()
 
     def capture_end(self):
-        _capturing.remove(self)
+        del _capturing[self]
 
     def replay(self):
         for call in self.work:
@@ -32,7 +34,7 @@ class Graph:
 
 def installed(graph=Graph):
     def capturing():
-        return bool(_capturing)
+        return threading.get_ident() in _capturing.values()
 
     return mock.patch.multiple(
         torch.cuda, CUDAGraph=graph, is_initialized=capturing, is_current_stream_capturing=capturing

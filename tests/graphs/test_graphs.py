@@ -25,6 +25,7 @@ def test_ddpwatch_has_no_fault_of_its_own(found):
     [
         *((kind, "ddp", "healthy") for kind in KINDS),
         *("counted_by_hand_too", "captured_by_hand", "evaluation_in_graph", ("compiled", False)),
+        "captured_by_another_thread",
     ],
     ids=str,
 )
@@ -40,7 +41,7 @@ def test_healthy_ddp_is_fully_checked(found, name):
     "name",
     [
         *((kind, wrapper, "healthy") for kind in KINDS for wrapper in ("fsdp1", "fsdp2")),
-        *(("two optimizers", False), "rate_without_effect"),
+        *(("two optimizers", False), "rate_without_effect", "three_steps_in_one_graph"),
     ],
     ids=str,
 )

@@ -1,13 +1,16 @@
 """A step far from a check takes a short path, which must record what the long one does."""
 
 import copy
+import gc
 import random
+import weakref
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 import ddpwatch
+from ddpwatch.core import step_history
 from ddpwatch.sampling.sampler import Sampler
 from tests import training
 from tests.ranks import run_ranks
@@ -59,3 +62,33 @@ def test_both_paths_give_the_same_rows_counts_and_verdicts():
         long, short, short_steps = rank.value
         assert short == long and len(long[0]) == STEPS + 3
         assert short_steps > 0.7 * STEPS
+
+
+def checking_within_a_step(rank):
+    model, optimizer = training.wrapped(training.adam)
+    optimizer.register_step_post_hook(lambda *_: counter.steps == 9 and monitor.check() and None)
+    monitor = ddpwatch.attach(model, optimizer)
+    counter = monitor._stepper.counter
+    training.train(model, optimizer, 20)
+    return [each[step_history.STEP] for each in counter.ring.history(20, 20).rows()]
+
+
+def test_a_check_from_a_hook_leaves_each_step_its_row():
+    assert run_ranks(checking_within_a_step, 2)[0].value == [*range(1, 21)]
+
+
+def dropped_in_a_cycle(rank):
+    """The model has no wrapper, since DDP's reducer hides its parameters from the collector too."""
+    optimizer = training.adam(model := training.network())
+    for parameter in model.parameters():
+        parameter.trainer = model, optimizer
+    ddpwatch.attach(model, optimizer)
+    training.train(model, optimizer, 20, stream=0)
+    left = weakref.ref(optimizer)
+    del model, optimizer, parameter
+    gc.collect()
+    return left() is None
+
+
+def test_the_extension_hides_no_cycle_from_the_garbage_collector():
+    assert run_ranks(dropped_in_a_cycle, 2)[0].value

@@ -491,6 +491,7 @@ def graphing(fault, *, before_attach, **options):
 for order, first in (("wrapped first", True), ("attached first", False)):
     JOBS[f"healthy graphed, {order}"] = graphing(None, before_attach=first, tp=2, zero=True)
     JOBS[f"rate graphed, {order}"] = graphing(other_rate, before_attach=first, tp=2, zero=True)
+    JOBS[f"healthy graphed overlap, {order}"] = graphing(None, before_attach=first, overlap=True)
 
 
 class TELinear(torch.nn.Embedding):

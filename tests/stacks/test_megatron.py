@@ -3,7 +3,14 @@
 import pytest
 
 from tests.renaming import assert_stood_down
-from tests.stacks.harness import FAULTY_STEP, assert_dated, assert_found, assert_quiet, outcomes
+from tests.stacks.harness import (
+    FAULTY_STEP,
+    STEPS,
+    assert_dated,
+    assert_found,
+    assert_quiet,
+    outcomes,
+)
 
 pytestmark = pytest.mark.stacks
 
@@ -172,6 +179,8 @@ def test_weights_that_no_optimizer_gathers_are_compared_without_their_masters(fo
 @pytest.mark.parametrize("order", ["wrapped first", "attached first"])
 def test_a_graphed_optimizer_is_checked(found, order):
     assert_quiet(found[f"healthy graphed, {order}"])
+    overlapped = found[f"healthy graphed overlap, {order}"].reports
+    assert len(overlapped) >= STEPS and all(report.healthy for report in overlapped)
     assert_found(found[f"rate graphed, {order}"], "hyperparameters")
 
 

@@ -122,7 +122,8 @@ class _Samples:
     def __init__(
         self, memory: RowMemory, samples: Sequence[_Sample], gradients: Sequence[_Sample] = ()
     ) -> None:
-        self.reader: SampleReader = memory.reader([each for _, each in (*samples, *gradients)])
+        self._requests = [each for _, each in (*samples, *gradients)]
+        self.reader: SampleReader = memory.reader(self._requests)
         self.values: list[Any] = [value for value, _ in (*samples, *gradients)]
         self.gradients = len(gradients)
 
