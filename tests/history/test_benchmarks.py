@@ -21,3 +21,8 @@ def test_the_history_takes_under_8_mib_and_adds_nothing_to_a_healthy_check():
     assert len(peaks) == 3 and max(map(float, peaks)) < 8
     off, on = re.findall(r"^\| `history=\w+` \| (\d+) \|", output, re.MULTILINE)
     assert off == on
+
+
+def test_host_time_compares_with_a_commit():
+    output = run_benchmark("host_time.py", "--against", "HEAD")
+    assert len(re.findall(r"^\| [^|]+( \| -?[\d.]+){3} \|$", output, re.MULTILINE)) == 9
