@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -464,12 +465,12 @@ def graphing(fault, *, before_attach, **options):
 
         @contextlib.contextmanager
         def capture(graph, **_):
-            """This capture makes the step, so the first replay must not."""
-            with stand_in.capture(graph):
+            weights = SimpleNamespace(
+                param_groups=[{"params": [*own.chunks[0].parameters()]}], state={}
+            )
+            with stand_in.capture(graph, weights):
                 yield
-            steps = iter([lambda: None])
-            unhooked = functools.partial(type(own.optimizer).step, own.optimizer)
-            graph.work.append(lambda: next(steps, unhooked)())
+            graph.work.append(functools.partial(type(own.optimizer).step, own.optimizer))
 
         unneeded = dict.fromkeys(["get_graph_pool", "get_shared_capture_stream"], lambda *_: None)
         with (
