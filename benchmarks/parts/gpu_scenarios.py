@@ -335,6 +335,7 @@ def deepspeed(run: Run, stage: int, dtype: str, offload: Iterable[str] = (), **z
 
 def megatron(run: Run, **options: Any) -> None:
     require("megatron")
+    require("emerging_optimizers")
     own = importlib.import_module("tests.stacks.megatron_jobs").Training(bf16=True, **options)
     run.watch(own.chunks, own.optimizer)
     own.train(lambda _, step: run.set_rate(own.optimizer, step), range(1, STEPS + 1))
