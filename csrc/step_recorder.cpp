@@ -1,6 +1,6 @@
-// Writes the rows of the step history. This runs in every step, where the same work in Python would
-// take twice as long as all the rest of ddpwatch. ddpwatch/_native.pyi documents the classes, and
-// ddpwatch/core/step_history.py the words of a row.
+// Writes the rows of the step history. This runs in every step, which is why it is not written in
+// Python. ddpwatch/_native.pyi documents the classes, and ddpwatch/core/step_history.py the words
+// of a row.
 #include <algorithm>
 #include <optional>
 
@@ -220,7 +220,6 @@ void bind_step_history(py::module_& module) {
   py::class_<OptimizerState>(module, "OptimizerState", py::module_local())
       .def(py::init<uint64_t, bool, const py::list&, py::list>())
       .def("size", &OptimizerState::size)
-      .def("has_other_groups", &OptimizerState::has_other_groups)
       .def_readwrite("last_size", &OptimizerState::last_size)
       .def_readwrite("planned_size", &OptimizerState::planned_size);
 

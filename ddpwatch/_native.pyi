@@ -113,8 +113,6 @@ class OptimizerState:
     def size(self) -> int:
         """Returns the number of parameters that have a state."""
 
-    def has_other_groups(self) -> bool: ...
-
 class StepRecorder:
     """Writes the step history's rows into a `RowMemory`. `columns` is `core.step_history`."""
 

@@ -153,12 +153,12 @@ class OptimizerView:
         yield from (("partitioned", n, each) for n, each in enumerate(self._partitioned))
 
     def tensors(self) -> list[Tensor]:
-        """Returns the tensors that `parameters` yields, in a tenth of the time."""
+        """Returns the tensors that `parameters` yields, without a step in Python for each."""
         return [*itertools.chain(*map(self._held.__getitem__, self._listed)), *self._partitioned]
 
     def trained(self) -> Iterator[Tensor]:
         """Yields the model's own parameters, without the master weights."""
-        return (each for *_, each in self.parameters() if id(each) not in self.masters)
+        return (each for each in self.tensors() if id(each) not in self.masters)
 
     def held_in(self, group: str) -> Sequence[Tensor]:
         return self._held[group]

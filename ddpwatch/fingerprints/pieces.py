@@ -45,7 +45,6 @@ _LONG_ROW = 64 << 10
 """A single row of this many bytes or more gets a span of its own for its aligned part."""
 _SMALL_PIECE = 256 << 10
 """A CPU copies this many bytes in about the time that Python spends on a piece of its own."""
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Piece(NamedTuple):
@@ -134,8 +133,7 @@ def _stacked(tensors: Sequence[Tensor], dtype: torch.dtype) -> Iterator[tuple[Te
     """Yields flat tensors, each with whether it is a copy: one stack, or the parts of one piece."""
     data = tensors[0]
     if len(tensors) > 1:
-        # Integers copy bit for bit, and every device can copy them.
-        bits = _INTEGERS.get(data.itemsize, data.dtype)
+        bits = plain.INTEGERS.get(data.itemsize, data.dtype)
         together = torch.cat if data.dim() else torch.stack
         stack = together([each.view(bits) for each in tensors]).reshape(-1)
         yield stack.view(data.dtype).to(dtype), True

@@ -17,7 +17,8 @@ _VALUES_PER_BYTE = {"torch.quint4x2": 2, "torch.quint2x4": 4}
 
 COPY_BYTES = 8 << 20
 """The most that is copied at a time, which bounds the scratch memory."""
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+"""By size in bytes. Integers copy bit for bit, and every device can copy them."""
 
 
 class UnreadableError(Exception):
@@ -80,8 +81,7 @@ def contiguous_copies(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Yields the elements' bits in row-major order, COPY_BYTES at a time."""
     dtype = tensor.dtype
     if not (tensor.is_conj() or tensor.is_neg()):
-        # Integers copy bit for bit, and every device can copy them.
-        tensor = tensor.view(_INTEGERS.get(dtype.itemsize, dtype))
+        tensor = tensor.view(INTEGERS.get(dtype.itemsize, dtype))
         if tensor.nbytes <= COPY_BYTES:  # such as a channels-last weight
             yield tensor.contiguous()
             return

@@ -62,7 +62,7 @@ class LayoutPlanner:
         """The names of the gathered copies that an optimizer holds, by id. FSDP forgets some."""
 
     def plan(self, refs: Sequence[TensorRef], optimizers: OptimizerView, pipelined: bool) -> Plan:
-        position_of = {id(p): position for position, (*_, p) in enumerate(optimizers.parameters())}
+        position_of = {id(p): position for position, p in enumerate(optimizers.tensors())}
         wrappers = dict.fromkeys(w for ref in refs for w in ref.wrappers if w.active)
         shards, masters = ShardPlanner(wrappers), MasterPlanner(optimizers, position_of)
         self._find_held_copies(refs, shards, position_of)

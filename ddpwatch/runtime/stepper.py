@@ -80,7 +80,7 @@ class Stepper:
         """The last step was meant to leave the replicas equal."""
         self._update: Update | None = None
         self._hooked = False
-        self._has_no_events, self._began = checks.has_no_events, 0.0
+        self._has_no_events, self._seconds_before = checks.has_no_events, 0.0
         self.has_new_source: Callable[[], bool] = bool
         """Whether a source may now claim steps. The short path does not ask `sources`."""
         self._undo: list[Callable[[], object]] = []
@@ -132,7 +132,7 @@ class Stepper:
                     fingerprints.capturing() or self.has_new_source()
                 )
                 if usual and sampler.begin_ordinary_step():
-                    self._update, self._began = _ORDINARY, perf_counter() - started
+                    self._update, self._seconds_before = _ORDINARY, perf_counter() - started
                     return
             except Exception:  # The long path meets it again, and logs it.
                 pass
@@ -181,7 +181,7 @@ class Stepper:
         if update is _ORDINARY:
             self._update = None
             sampler.end_ordinary_step()
-            self.diagnostics.training_seconds += perf_counter() - started + self._began
+            self.diagnostics.training_seconds += perf_counter() - started + self._seconds_before
             return
         try:
             if self._hooked and sampler.tracker.late_gatherers:

@@ -197,8 +197,8 @@ class SafeSteps:
         elif report.status is Status.DIVERGED or saw_non_finite(report):
             self._discard_from(_earliest_in_doubt(report))
             self._faulty = True
-        elif (report.healthy and not (report.missing_ranks or saw_no_gather(report))) or (
-            passed_in_graph(report) and not saw_no_gather(report)
+        elif (report.healthy or passed_in_graph(report)) and not (
+            report.missing_ranks or saw_no_gather(report)
         ):
             self._add(report, ranks)
         safe = self._steps[-1] if self._steps else None
