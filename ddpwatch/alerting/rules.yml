@@ -125,7 +125,7 @@ groups:
       # of it, so the window is that of a divergence.
       - alert: DdpwatchWarning
         expr: |
-          max_over_time(ddpwatch_warning{code!~"low_coverage|graph_hides_gathers|rounding_noise"}[10m]) == 1
+          max_over_time(ddpwatch_warning{code!~"low_coverage|graph_hides_gathers|rounding_noise|frozen_weights_changed"}[10m]) == 1
           and ignoring (code) ddpwatch:recent
         labels:
           severity: warning
@@ -190,7 +190,7 @@ groups:
       # These describe how the job is set up, and hold for as long as it runs. Page nobody for them.
       - alert: DdpwatchSetupWarning
         expr: |
-          ddpwatch_warning{code=~"low_coverage|graph_hides_gathers|rounding_noise"} == 1
+          ddpwatch_warning{code=~"low_coverage|graph_hides_gathers|rounding_noise|frozen_weights_changed"} == 1
           and ignoring (code) ddpwatch:running
         for: 5m
         labels:

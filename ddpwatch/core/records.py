@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ddpwatch.core.context import World
+from ddpwatch.core.problems import Problem
 from ddpwatch.core.ranks import Group
 from ddpwatch.core.report import Cause, Kind, Uncompared
 from ddpwatch.core.text import StrEnum
@@ -249,6 +250,7 @@ class RankInfo:
     """The tensors in `non_finite` were so at attach, and it has not spread. It may be meant."""
     device: str = "cpu"
     uuid: str | None = None
+    problems: tuple[Problem, ...] = ()
 
     @classmethod
     def of(cls, world: World, every: int = 1) -> "RankInfo":

@@ -14,17 +14,29 @@ class WarningCode(StrEnum):
     RANK_NOT_STEPPING = "rank_not_stepping"
     NO_STEPS_SEEN = "no_steps_seen"
     WEIGHTS_NOT_UPDATING = "weights_not_updating"
+    PARAMETERS_NOT_TRAINING = "parameters_not_training"
+    FROZEN_WEIGHTS_CHANGED = "frozen_weights_changed"
+    STALE_MASTER_WEIGHTS = "stale_master_weights"
+    TIE_BROKEN = "tie_broken"
     ROUNDING_NOISE = "rounding_noise"
     HYPERPARAMETERS_DIFFER = "hyperparameters_differ"
     SAME_BATCH = "same_batch"
     NON_FINITE_SOURCE = "non_finite_source"
 
 
-SET_UP = (WarningCode.LOW_COVERAGE, WarningCode.GRAPH_HIDES_GATHERS, WarningCode.ROUNDING_NOISE)
+SET_UP = (
+    WarningCode.LOW_COVERAGE,
+    WarningCode.GRAPH_HIDES_GATHERS,
+    WarningCode.ROUNDING_NOISE,
+    WarningCode.FROZEN_WEIGHTS_CHANGED,
+)
 """The codes that describe how a job is set up. They do not say that anything has gone wrong."""
 
 SHARDS_ONLY = "shards only"
 """The topic of the note on what a check between two steps could do under FSDP."""
+
+MAY_BE_IDLE = "may be idle"
+"""The topic of the note on parameters that do not change, and may not be meant to."""
 
 AT_THE_END = "at the end"
 """The topic of what keeps a job from ending in sync, but may be harmless, such as an export."""

@@ -9,7 +9,14 @@ from typing import ClassVar, Generic, TypeVar
 
 import torch
 
-from ddpwatch.core.fingerprint import CHECKSUM_ONLY, NON_ZERO, RECORD_BYTES, Fingerprint, flags_of
+from ddpwatch.core.fingerprint import (
+    CHECKSUM_ONLY,
+    NON_ZERO,
+    RECORD_BYTES,
+    Fingerprint,
+    Sums,
+    flags_of,
+)
 from ddpwatch.fingerprints import backends, cuda, faults, planner
 from ddpwatch.fingerprints.spans import Batch, Pending
 
@@ -79,6 +86,11 @@ class FingerprintTable:
         """Returns one tensor's packed `Sums`."""
         piece, index = divmod(position, _TENSORS_PER_READ)
         return self._records[piece][index * RECORD_BYTES : (index + 1) * RECORD_BYTES]
+
+    def fingerprint(self, position: int) -> Fingerprint | None:
+        if position in self.unreadable:
+            return None
+        return Fingerprint.from_sums(self.hashes[position], Sums.unpack(self.record(position), 0))
 
 
 class ChecksumTable:

@@ -219,6 +219,18 @@ class Excluded:
     """The user has asked for this, so it is no gap in the coverage to warn of."""
 
 
+class OwnGradient(NamedTuple):
+    """How to see this rank's gradient of a parameter in one pass, before it is accumulated."""
+
+    leaf: Tensor
+    """The tensor for which autograd computes it."""
+    group: dist.ProcessGroup
+    """The ranks that should each have read another batch."""
+    device: torch.device
+    find: Callable[[Tensor | None], Tensor | None]
+    """Takes what the leaf's hook is given. It must not keep the leaf alive."""
+
+
 class Adapter:
     """The reader of one wrapper. A subclass sets the class variables and overrides what applies."""
 
@@ -233,6 +245,8 @@ class Adapter:
     """Among one model's wrappers, the lowest gives `gradient_group` and `claim_outside`."""
     is_engine: ClassVar[bool] = False
     """It takes each micro-batch's gradients out of `.grad`, and belongs to a training library."""
+    allows_unused: ClassVar[bool] = False
+    """It raises for an unused parameter unless told not to, so a missing gradient may be meant."""
     hides_gathers: ClassVar[str | None] = None
     """Why its gathers can never be read, if so. It follows "the weights are not compared:"."""
 
@@ -337,6 +351,10 @@ class Adapter:
         """Returns its group, if a post-accumulate hook still sees this rank's own gradient."""
         return None
 
+    def own_gradient(self, parameter: Tensor, owned: OwnedTensor | None) -> OwnGradient | None:
+        """Serves a wrapper that has taken the gradient away by the time of such a hook."""
+        return None
+
     def gradient_group(self) -> dist.ProcessGroup | None:
         """Returns the group that averages gradients last, whose collectives label checks."""
         raise NotImplementedError
@@ -382,6 +400,13 @@ class EngineAdapter(Adapter):
     def claim_outside(self, *, trained: bool) -> Claim | None:
         group = self.gradient_group()
         return None if group is None else Claim(group, inferred=not trained)
+
+    def own_gradient(self, parameter: Tensor, owned: OwnedTensor | None) -> OwnGradient | None:
+        """An expert's gradient comes from other ranks' batches too."""
+        if (group := self.gradient_group()) is None or not getattr(parameter, "allreduce", True):
+            return None
+        device = vars(self.wrapper).get("device", parameter.device)  # ZeRO-3 may offload it.
+        return OwnGradient(parameter, group, device, lambda gradient: gradient)
 
     @internals.or_none
     def gradient_group(self) -> dist.ProcessGroup | None:

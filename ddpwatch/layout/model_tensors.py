@@ -23,6 +23,7 @@ from ddpwatch.layout.tensors import (
     TensorEnumerator,
     TensorRef,
     distinct,
+    memory_of,
     parameters_are_hidden,
     search_enclosure,
     shape_of,
@@ -96,7 +97,7 @@ def model_tensors(model: nn.Module, present: Container[int]) -> list[ModelTensor
     by_memory: dict[Hashable, ModelTensor] = {}
     for ref in distinct(refs):
         tensor = _model_tensor(ref, stale)
-        if first := by_memory.get(key := ref if ref.owned else memory_of(ref.tensor)):
+        if first := by_memory.get(key := ref.memory):
             tensor = replace(
                 first,
                 names=first.names + tensor.names,
@@ -138,14 +139,6 @@ def unwrapped(tensor: ModelTensor, *, saved_whole: bool) -> list[ModelTensor]:
         )
         for path, data in inner.items()
     ]
-
-
-def memory_of(tensor: Tensor) -> Hashable:
-    """Returns a key for the tensor's memory, which two parameters share after `a.data = b.data`."""
-    plain = type(tensor) in _PLAIN and not tensor.is_nested and tensor.numel()
-    if plain and tensor.layout is torch.strided and tensor.untyped_storage().data_ptr():
-        return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-    return id(tensor)
 
 
 def shard_of(ref: TensorRef) -> ShardSpec | UnknownShardError:
@@ -258,6 +251,18 @@ def held_tensors(subject: object, present: Container[int]) -> list[ModelTensor]:
         f"ddpwatch: model must be a torch.nn.Module, not {type(subject).__name__}; or pass "
         "tensors with their names, as state_dict() and named_parameters() give them"
     )
+
+
+def models_in(subject: object, path: str = "") -> Iterator[tuple[nn.Module, str]]:
+    """Yields the models that `held_tensors` lists, each with the start of its tensors' names."""
+    if isinstance(subject, nn.Module):
+        yield subject, path
+    elif isinstance(subject, Mapping):
+        for key, value in subject.items():
+            yield from models_in(value, f"{path}{key}.")
+    elif isinstance(subject, list | tuple) and not path:
+        for chunk in subject:
+            yield from models_in(chunk)
 
 
 def _from_named(items: Iterable[Any], present: Container[int]) -> list[ModelTensor]:

@@ -1,8 +1,9 @@
 """This rank's optimizer state, as pieces of tensors that are named after their parameters."""
 
+import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,9 +22,9 @@ from ddpwatch.compat.stacks import UNEXPECTED, Master, UnknownStackError, adapte
 from ddpwatch.core.hyperparameters import changes_update
 from ddpwatch.core.report import Kind
 from ddpwatch.core.text import MASTER_ENTRY, state_name
-from ddpwatch.layout.model_tensors import ModelTensor, memory_of, shard_of
+from ddpwatch.layout.model_tensors import ModelTensor, shard_of
 from ddpwatch.layout.shards import ShardSpec, UnknownShardError
-from ddpwatch.layout.tensors import TensorRef
+from ddpwatch.layout.tensors import TensorRef, memory_of
 
 _OUTSIDE = UnknownShardError(
     "its parameter is not in the model; pass a dict that names both, as in "
@@ -79,6 +80,23 @@ def with_state(weights: Sequence[ModelTensor], optimizers: object) -> WithState:
     return WithState(marked + reader.state, positions, reader.stateful)
 
 
+def master_pairs(
+    weights: Sequence[ModelTensor], optimizers: Iterable[Any]
+) -> Iterator[tuple[ModelTensor, Tensor, Tensor]]:
+    """Yields each weight, this rank's master elements for it, and the elements that they replace.
+
+    It passes over master weights that are not in memory, or that ddpwatch cannot read.
+    """
+    reader = _StateReader(weights)
+    for optimizer in filter(adapter_of, optimizers):
+        with contextlib.suppress(*UNEXPECTED):
+            for master in _contents(optimizer)[1].values():
+                flat = master.tensor.detach().reshape(-1)
+                for weight, start, first, numel in reader.of_master(master):
+                    if numel and len(part := flat[start:][:numel]) == numel:
+                        yield weight, part, weight.data.detach().reshape(-1)[first:][:numel]
+
+
 class _StateReader:
     """Finds the weights behind each tensor that an optimizer updates."""
 
@@ -102,7 +120,7 @@ class _StateReader:
         hyperparameters, owners = _hyperparameters(optimizer), set[str]()
         for position, (key, tensor) in enumerate(held.items()):
             state, master = _state_tensors(states.get(key)), masters.get(key)
-            segments = list(self._of_master(master) if master else self._of_parameter(tensor))
+            segments = list(self.of_master(master) if master else self._of_parameter(tensor))
             if master and tensor.dtype != master.parameters[0].dtype:
                 state[MASTER_ENTRY] = tensor
             if not segments and internals.local_tensor(tensor).numel():
@@ -130,7 +148,7 @@ class _StateReader:
         for weight in self._weights_of(parameter):
             yield _Segment(weight, weight.offset, 0, weight.data.numel())
 
-    def _of_master(self, master: Master) -> Iterator[_Segment]:
+    def of_master(self, master: Master) -> Iterator[_Segment]:
         start = 0
         if master.weights is None:
             for parameter in master.parameters:

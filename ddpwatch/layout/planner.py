@@ -26,6 +26,7 @@ from ddpwatch.layout.overrides import LayoutOverrides, matches, replicas_of_grou
 from ddpwatch.layout.resolver import NO_REPLICA, GroupResolver, Resolution
 from ddpwatch.layout.shard_planner import PlannedUnit, ShardPlanner
 from ddpwatch.layout.tensors import TensorRef, distinct, shape_of
+from ddpwatch.layout.ties import Tie, broken_ties
 
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _BATCH_NORM = re.compile(r"(?i:batch_?(re)?norm|instance_?norm|evonorm)|BN(\dd)?$")
@@ -61,7 +62,13 @@ class LayoutPlanner:
         self._held_copies: dict[int, str] = {}
         """The names of the gathered copies that an optimizer holds, by id. FSDP forgets some."""
 
-    def plan(self, refs: Sequence[TensorRef], optimizers: OptimizerView, pipelined: bool) -> Plan:
+    def plan(
+        self,
+        refs: Sequence[TensorRef],
+        optimizers: OptimizerView,
+        pipelined: bool,
+        ties: Sequence[Tie],
+    ) -> Plan:
         position_of = {id(p): position for position, p in enumerate(optimizers.tensors())}
         wrappers = dict.fromkeys(w for ref in refs for w in ref.wrappers if w.active)
         shards, masters = ShardPlanner(wrappers), MasterPlanner(optimizers, position_of)
@@ -105,7 +112,7 @@ class LayoutPlanner:
                 shard_sources.append(source_of[ref])
             may_be_trained = position is not None or not (optimizers or companion)
             if may_be_trained and _is_unmanaged(ref, found):
-                unmanaged.append(ref.names[0])
+                unmanaged.append(ref)
         for info, position, owners in masters.plan():
             if info.replications:
                 entries.append(
@@ -127,6 +134,7 @@ class LayoutPlanner:
         sharded = (*partitioned.values(), *shards.unwatched)
         by_collectives += (each for each in sharded if within.issuperset(each.ranks))
         unread = [*masters.unread(), *shards.unread(), *self._overrides.unread]
+        wanted = (ref for ref in tensors if not self._is_ignored(ref))
         layout = Layout(
             tuple(entries),
             tuple(skipped),
@@ -135,7 +143,9 @@ class LayoutPlanner:
             (
                 *_not_fully_checked(wrappers, unread),
                 *shards.warnings(self._held_copies),
-                *self._warnings(tensors, unmanaged, trains_copies),
+                *broken_ties(ties, ((r.names, r.memory, r.data) for r in wanted)),
+                *_about_unmanaged(unmanaged, outside, entries),
+                *self._warnings(tensors, trains_copies),
                 *self._unused_group(entries),
             ),
             tuple(shards.shards),
@@ -175,9 +185,12 @@ class LayoutPlanner:
                 outside.append(TensorRef(path, Kind.PARAMETER, tensor, tensor, None, wrappers))
         return outside
 
+    def _is_ignored(self, ref: TensorRef) -> bool:
+        return any(matches(ref.paths, pattern) for pattern in self._overrides.ignore)
+
     def _resolve(self, ref: TensorRef, resolver: GroupResolver, *, trained: bool) -> Resolution:
         overrides = self._overrides
-        if any(matches(ref.paths, pattern) for pattern in overrides.ignore):
+        if self._is_ignored(ref):
             return Excluded("matched by ignore=", chosen=True)
         if excluded := overrides.exclusion(ref.names[0], persistent=ref.persistent):
             return excluded
@@ -195,9 +208,7 @@ class LayoutPlanner:
             return Excluded("declared rank-local", chosen=True)
         return (Replication(declared, SyncMechanism.USER),)
 
-    def _warnings(
-        self, tensors: Sequence[TensorRef], unmanaged: Sequence[str], trains_copies: bool
-    ) -> Iterator[JobWarning]:
+    def _warnings(self, tensors: Sequence[TensorRef], trains_copies: bool) -> Iterator[JobWarning]:
         if trains_copies:
             yield JobWarning(
                 "copies",
@@ -205,13 +216,6 @@ class LayoutPlanner:
                 "sharding the model. Under DeepSpeed, pass engine and engine.optimizer. If another "
                 "optimizer trains copies of them, attach with optimizer=None and call "
                 "monitor.step() after each update",
-            )
-        if unmanaged:
-            yield JobWarning(
-                "unmanaged",
-                f"nothing averages the gradients of {listed(unmanaged)}: the model's DDP or FSDP "
-                "wrapper does not know these trainable parameters. Add, replace and unfreeze "
-                "parameters before wrapping",
             )
         patterns = {"ignore": self._overrides.ignore, "replicas": dict(self._overrides.replicas)}
         for argument, given in patterns.items():
@@ -238,6 +242,29 @@ class LayoutPlanner:
                 "group= has no effect, since the model's wrapper gives smaller replica groups, "
                 'which are NOT COMPARED with each other. To do that, pass replicas={"*": group}',
             )
+
+
+def _about_unmanaged(
+    unmanaged: Sequence[TensorRef], outside: Sequence[TensorRef], entries: Sequence[TensorInfo]
+) -> Iterator[JobWarning]:
+    """`outside` are the optimizers' parameters that the model does not hold."""
+    strays = set(outside).intersection(unmanaged)
+    if names := [ref.names[0] for ref in unmanaged if ref not in strays]:
+        yield JobWarning(
+            "unmanaged",
+            f"nothing averages the gradients of {listed(names)}: the model's DDP or FSDP wrapper "
+            "does not know these trainable parameters. Add, replace and unfreeze parameters "
+            "before wrapping",
+        )
+    # If others are in no optimizer, they may have replaced these. The first step tells.
+    if strays and not any(each.trainable and each.optimizer_index is None for each in entries):
+        yield JobWarning(
+            "outside",
+            "the optimizer holds tensors that the model does not: "
+            f"{listed([ref.names[0] for ref in unmanaged if ref in strays])}. If they have left "
+            "the model, build the optimizer last. If they should train, put them into the model "
+            "before you wrap it, or else each rank trains its own",
+        )
 
 
 def _not_fully_checked(wrappers: Iterable[Adapter], unread: list[str]) -> Iterator[JobWarning]:

@@ -9,6 +9,7 @@ from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ddpwatch.compat import internals
@@ -55,6 +56,11 @@ class TensorRef:
         return (id(self.tensor), self.owned.paths) if self.owned else id(self.tensor)
 
     @property
+    def memory(self) -> Hashable:
+        """A key that is also the same for two parameters after `a.data = b.data`."""
+        return self.key if self.owned else memory_of(self.tensor)
+
+    @property
     def is_placeholder(self) -> bool:
         """Whether ZeRO-3 has emptied it, and no engine gives its partition."""
         return not self.owned and bool(internals.placeholder_elements(self.tensor))
@@ -66,13 +72,14 @@ class TensorRef:
         local_shape = shape_of(internals.local_tensor(self.data))
         return ShardSpec.of(internals.mesh_placement(self.tensor), local_shape)
 
+    def whole_shape(self) -> Sequence[int]:
+        """Returns the shape of the whole tensor, of which this rank may hold only a shard."""
+        whole = self.owned or internals.mesh_placement(self.tensor)
+        return whole.shape if whole else shape_of(self.data)
+
     def whole_elements(self) -> int:
-        """Returns the size of the whole tensor, of which this rank may hold only a shard."""
-        if self.owned:
-            return math.prod(self.owned.shape)
-        placed = internals.mesh_placement(self.tensor)
-        shape = placed.shape if placed else shape_of(self.data)
-        return internals.placeholder_elements(self.tensor) or math.prod(shape)
+        emptied = 0 if self.owned else internals.placeholder_elements(self.tensor)
+        return emptied or math.prod(self.whole_shape())
 
 
 class TensorEnumerator:
@@ -224,6 +231,14 @@ def _persists(ref: TensorRef) -> bool:
 
 def names_of(refs: Sequence[TensorRef], ids: Container[int]) -> frozenset[str]:
     return frozenset(ref.names[0] for ref in distinct(refs) if id(ref.tensor) in ids)
+
+
+def memory_of(tensor: Tensor) -> Hashable:
+    """Returns a key for the tensor's memory, which two parameters share after `a.data = b.data`."""
+    plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_nested and tensor.numel()
+    if plain and tensor.layout is torch.strided and tensor.untyped_storage().data_ptr():
+        return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return id(tensor)
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:

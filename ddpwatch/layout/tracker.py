@@ -29,6 +29,7 @@ from ddpwatch.layout.tensors import (
     search_enclosure,
     shape_of,
 )
+from ddpwatch.layout.ties import declared_ties
 
 Watchable = nn.Module | Mapping[str, Tensor]
 
@@ -46,6 +47,8 @@ class LiveTensors:
     """The object that an optimizer would hold for each of the layout's shards."""
     lone_shards: list[Tensor]
     """The local data of the shards that have no replica."""
+    objects: list[Tensor]
+    """The objects that an optimizer would hold, where the plan's `sources` point."""
 
 
 class _Listing(NamedTuple):
@@ -119,13 +122,14 @@ class LayoutTracker:
         if (plan := self.plan) is None or signature != self._signature:
             pipelined = bool(self._enclosure and self._enclosure.pipelined)
             refs = listing.refs or self._refs()
-            plan = self.plan = self._planner.plan(refs, optimizers, pipelined)
+            ties = declared_ties(self.model) if isinstance(self.model, nn.Module) else []
+            plan = self.plan = self._planner.plan(refs, optimizers, pipelined, ties)
             self._signature = signature
         data = listing.data + held
         tensors = [data[position] for position in plan.sources]
         if plan.distributed:
             tensors = list(map(internals.local_tensor, tensors))
-        objects = listing.objects + held if plan.shard_sources else []
+        objects = listing.objects + held
         shards = zip(plan.layout.shards, plan.shard_sources, strict=True)
         return LiveTensors(
             plan.layout,
@@ -133,6 +137,7 @@ class LayoutTracker:
             [held[position] for position in plan.parameter_sources],
             [objects[at] for at in plan.shard_sources],
             [internals.local_tensor(data[at]) for s, at in shards if not s.tensor.replications],
+            objects,
         )
 
     def holds_any(self, ids: Container[int]) -> bool:
@@ -140,15 +145,28 @@ class LayoutTracker:
         held = (ref for ref in self._refs() if id(ref.tensor) in ids)
         return any(self._overrides.exclusion(bare_name(ref.path)) is None for ref in held)
 
-    def parameters(self) -> list[tuple[TensorInfo, TensorRef]]:
-        """Returns the model's parameters that are compared, as replicas or as they are gathered."""
+    def checked(self) -> list[tuple[TensorInfo, int, TensorRef | None]]:
+        """Returns the entries and then the lone shards, each with its source and its ref.
+
+        A tensor that only an optimizer holds has no ref.
+        """
         if self.plan is None:
             return []
         refs, plan = self._refs(), self.plan
         shards = zip(plan.layout.shards, plan.shard_sources, strict=True)
-        lone = ((s.tensor, at) for s, at in shards if s.gatherers and not s.tensor.replications)
+        lone = ((s.tensor, at) for s, at in shards if not s.tensor.replications)
         pairs = [*zip(plan.layout.entries, plan.sources, strict=True), *lone]
-        return [(e, refs[at]) for e, at in pairs if e.kind is Kind.PARAMETER and at < len(refs)]
+        return [(info, at, refs[at] if at < len(refs) else None) for info, at in pairs]
+
+    def parameters(self) -> list[tuple[TensorInfo, TensorRef]]:
+        """Returns the model's parameters that are compared, as replicas or as they are gathered."""
+        shards = self.plan.layout.shards if self.plan else ()
+        gathered = {id(shard.tensor) for shard in shards if shard.gatherers}
+        return [
+            (info, ref)
+            for info, _, ref in self.checked()
+            if ref and info.kind is Kind.PARAMETER and (info.replications or id(info) in gathered)
+        ]
 
     def hookable(self) -> list[Tensor]:
         """Returns the compared parameters that can take a hook: the optimizers', if any."""

@@ -27,7 +27,7 @@ from ddpwatch.core.report import (
     with_hosts,
 )
 from ddpwatch.core.text import counted, format_bytes, format_share, listed, printable
-from ddpwatch.core.warnings import SET_UP, SHARDS_ONLY, JobWarning, WarningCode
+from ddpwatch.core.warnings import MAY_BE_IDLE, SET_UP, SHARDS_ONLY, JobWarning, WarningCode
 from ddpwatch.layout import Layout
 from ddpwatch.outputs.state import MonitorState
 from ddpwatch.sampling.selection import totals_of
@@ -42,7 +42,13 @@ _TORCHFT = (
     "torchft's replica groups CANNOT BE COMPARED with each other, since each has its own store and "
     "world. Only the ranks within one group can"
 )
-_NOTES = (SHARDS_ONLY, WarningCode.GRAPH_HIDES_GATHERS)
+_NOTES = (
+    SHARDS_ONLY,
+    MAY_BE_IDLE,
+    WarningCode.GRAPH_HIDES_GATHERS,
+    WarningCode.FROZEN_WEIGHTS_CHANGED,
+)
+"""The topics that are logged once, as information."""
 _UNTHROTTLED_INCIDENTS = 10
 _QUIET_SECONDS = 60.0
 _LINES_PER_TOPIC = 3
@@ -120,7 +126,7 @@ class JobLog:
         """Logs one line for each topic, however many layers, groups and stages it concerns."""
         new: dict[str, list[JobWarning]] = {}
         for warning in warnings:
-            once = warning.coded or warning.topic == SHARDS_ONLY
+            once = warning.coded or warning.topic in _NOTES
             if self._lines[warning.subject] < (1 if once else _LINES_PER_TOPIC):
                 new.setdefault(warning.subject, []).append(warning)
         for topic, same in new.items():

@@ -43,6 +43,11 @@ class GradientHooks:
         self._handles.append(handle := parameter.register_post_accumulate_grad_hook(hook))
         self._undo.append(handle.remove)
 
+    def hook_gradient(self, leaf: Tensor, hook: Callable[[Tensor], None]) -> None:
+        """The hook gets each pass's gradient, before any wrapper does."""
+        self._handles.append(handle := leaf.register_hook(hook))
+        self._undo.append(handle.remove)
+
     def hook_method(self, owner: object, name: str, hook: Callable[[], None]) -> None:
         self._undo.append(HookedMethod.of(owner, name).add(hook, None))
 

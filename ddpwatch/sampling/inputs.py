@@ -58,6 +58,8 @@ class Gradients:
     fingerprints: Pending
     reduced: tuple[bool | None, ...]
     """Whether each of the layout's reducers ran since the last step."""
+    absent: Sequence[int]
+    """The ids of all the optimizer's tensors whose `.grad` was None, also of shards."""
 
 
 @dataclass(frozen=True)
@@ -353,7 +355,9 @@ def _read_gradients(
     measured = {index: found.pop(index) for index in live.layout.measured_indices if index in found}
     checksums = start_checksums(_local(found.values()))
     prints = fingerprints.start(_local(measured.values()))
-    return Gradients(indices, list(found), checksums, list(measured), prints, reduced)
+    plain = () if optimizers.masters else optimizers.tensors()
+    absent = array.array("Q", [id(each) for each in plain if each.grad is None])
+    return Gradients(indices, list(found), checksums, list(measured), prints, reduced, absent)
 
 
 def _read(owners: Iterable[int], held: Collection[Any], skipped: tuple[str, ...] = ()) -> Values:

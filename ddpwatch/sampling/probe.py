@@ -10,6 +10,7 @@ from ddpwatch.core.context import Diagnostics
 from ddpwatch.core.detail import ChannelValues, TensorRows
 from ddpwatch.core.hyperparameters import NamedValue
 from ddpwatch.core.options import Options
+from ddpwatch.core.problems import Problem
 from ddpwatch.core.ranks import Group
 from ddpwatch.core.records import (
     NO_BATCH,
@@ -21,6 +22,7 @@ from ddpwatch.core.records import (
 )
 from ddpwatch.core.step_history import StepHistory
 from ddpwatch.core.warnings import JobWarning
+from ddpwatch.fingerprints.reading import FingerprintTable
 from ddpwatch.layout.entries import TensorInfo
 from ddpwatch.layout.tracker import LayoutTracker, LiveTensors
 from ddpwatch.sampling.inputs import Inputs
@@ -66,17 +68,20 @@ class CheckReadings:
     warnings: list[JobWarning] = field(default_factory=list)
     faults: list[ShardFault] = field(default_factory=list)
     """The faults that this rank has found without comparing itself with another."""
-    replica_hashes: Sequence[int] = ()
-    """The hash of each of the layout's entries."""
-    unreadable: Mapping[int, str] = field(default_factory=dict)
-    """Why some of those, by position, could not be read."""
-    shard_hashes: Sequence[int] = ()
-    """The hash of each of the layout's lone shards."""
+    problems: list[Problem] = field(default_factory=list)
+    replicas: FingerprintTable = field(default_factory=FingerprintTable)
+    """The fingerprints of the layout's entries."""
+    shards: FingerprintTable = field(default_factory=FingerprintTable)
+    """The fingerprints of the layout's lone shards."""
     gathered: Mapping[str, int] | None = field(default_factory=dict)
     """The hashes of the gathered copies, by name. None if the check follows no watched pass."""
     non_finite: list[tuple[TensorInfo, int]] = field(default_factory=list)
     """The tensors that hold NaN or Inf, each with its hash."""
     non_finite_early: bool = False
+    finite: bool = True
+    """False if some of `non_finite` are a fault. It is set once all probes have added theirs."""
+    non_zero_gradient: Callable[[int], bool | None] = lambda optimizer_index: None
+    """Tells whether a replica had a gradient other than zeros. None if that was not read."""
     find_non_finite_source: Callable[[], NonFiniteSource | None] = lambda: None
     batch: BatchSign = NO_BATCH
 
@@ -96,6 +101,9 @@ class ProbeResult:
 
     def add_to(self, check: CheckReadings) -> None:
         check.readings += self._readings
+
+    def conclude(self, check: CheckReadings) -> None:
+        """Is called after `add_to` of every probe, to draw on what the others have read."""
 
 
 @dataclass(frozen=True)

@@ -22,30 +22,18 @@ from ddpwatch.core.records import (
 )
 from ddpwatch.core.report import Kind
 from ddpwatch.core.step_history import BASELINE_ROWS
-from ddpwatch.core.warnings import SHARDS_ONLY, JobWarning, WarningCode
+from ddpwatch.core.warnings import SHARDS_ONLY, JobWarning
 from ddpwatch.layout.entries import Layout, TensorInfo
-from ddpwatch.sampling.inputs import Inputs, named_values
+from ddpwatch.sampling.inputs import Inputs
 from ddpwatch.sampling.probe import CheckReadings, ProbeResult, Reading
 from ddpwatch.sampling.schedule import StepCounter
-from ddpwatch.sampling.selection import ComparedTensors, fold
+from ddpwatch.sampling.selection import ComparedTensors
 
 _MAX_NON_FINITE = 8
 _MAX_WARNINGS = 8
 _FIRST_RANKS = 16
 _REPLICAS_OF_RANK_0 = 4
 """The job's first ranks send details unasked, and so do the first in each of rank 0's groups."""
-
-
-_STILL_CHECKS, _STILL_STEPS = 3, 8
-_STEPS_UNDER_SCALER = 64
-"""Training begins with a run of overflows, while GradScaler halves its scale."""
-
-_NOT_UPDATING = JobWarning(
-    WarningCode.WEIGHTS_NOT_UPDATING,
-    "no trainable weight has changed over several checks, although the learning rate is above 0. "
-    "Build the optimizer from the parameters that the model uses, copy master weights back after "
-    "each step, and see that the gradients are not all None or zero",
-)
 
 
 @dataclass(frozen=True)
@@ -129,7 +117,6 @@ class RecordBuilder:
         self._info = RankInfo.of(world, every)
         """The info of the last check."""
         self._compared: ComparedTensors | None = None
-        self._standstill = _Standstill()
 
     def read(self, snapshot: Snapshot, auto_ignored: frozenset[str] = frozenset()) -> CheckRecords:
         last = self._compared
@@ -164,13 +151,15 @@ class RecordBuilder:
             for group in layout.shard_groups
         )
         totals = check.compared.totals(
-            check.unreadable, None if gathered is None else set(gathered)
+            check.replicas.unreadable, None if gathered is None else set(gathered)
         )
         non_finite, source = self._masks.unexpected(snapshot, check.non_finite), None
         if non_finite:  # The history soon forgets where they came from.
             source = self._info.non_finite_source or check.find_non_finite_source()
-        unmoved = self._standstill.observe(snapshot, check, finite=not non_finite)
-        warnings = sorted([*layout.warnings, *unmoved, *check.warnings], key=_by_importance)
+        check.finite = not non_finite
+        for result in snapshot.results:
+            result.conclude(check)
+        warnings = sorted([*layout.warnings, *check.warnings], key=_by_importance)
         return replace(
             self._info,
             joined=snapshot.joined,
@@ -186,6 +175,7 @@ class RecordBuilder:
             non_finite_early=bool(non_finite) and check.non_finite_early,
             non_finite_source=source,
             non_finite_at_attach=bool(non_finite) and self._masks.at_attach.issuperset(non_finite),
+            problems=tuple(check.problems),
         )
 
 
@@ -198,42 +188,6 @@ def _digest(readings: Sequence[Reading]) -> Digest:
     for reading in readings:
         hashes[reading.channel] += reading.hash
     return digest_of(hashes)
-
-
-class _Standstill:
-    """Notices that steps leave the weights as they were. Such replicas agree, and learn nothing."""
-
-    def __init__(self) -> None:
-        self._weights: int | None = None
-        self._since = self._checks = 0
-
-    def observe(
-        self, snapshot: Snapshot, check: CheckReadings, *, finite: bool
-    ) -> list[JobWarning]:
-        positions = check.compared.trainable
-        hashes = [check.replica_hashes[position] for position in positions]
-        # One rank's shards may rightly stand still, so they count only with their gathered copies.
-        for shard, own in zip(snapshot.layout.lone_shards, check.shard_hashes, strict=False):
-            if shard.tensor.trainable and check.gathered and shard.tensor.name in check.gathered:
-                hashes += (check.gathered[shard.tensor.name], own)
-        readable = check.unreadable.keys().isdisjoint(positions)
-        learning = hashes and readable and finite and any(map(_is_learning, snapshot.inputs))
-        self._checks += 1
-        if (weights := fold(hashes)) != self._weights or not learning:
-            self._weights, self._since, self._checks = weights, snapshot.step, 0
-        may_skip = any(each.may_skip for each in snapshot.inputs)
-        steps = _STEPS_UNDER_SCALER if may_skip else _STILL_STEPS
-        stands = self._checks >= _STILL_CHECKS and snapshot.step - self._since >= steps
-        return [_NOT_UPDATING] * stands
-
-
-def _is_learning(inputs: Inputs) -> bool:
-    """Whether the optimizer stepped, with a learning rate that is not known to be 0."""
-    values = named_values(inputs.hyperparameters)
-    idle = {
-        inputs.groups[at] for at, name, _, text in values if name == "lr" and text in ("0", "0.0")
-    }
-    return inputs.gradients is not None and not idle.issuperset(inputs.updating_groups)
 
 
 def last_check(

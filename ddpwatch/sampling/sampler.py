@@ -159,6 +159,7 @@ class Sampler:
         return self._due
 
     def before_update(self, update: Update, *, checked: bool) -> None:
+        self.counter.stepped.add(update.optimizer)
         for call in self._in_steps.before_update:
             call(update, self._label if update.ends_step else None, self._guarded_live)
         if checked and update.optimizer is not None:

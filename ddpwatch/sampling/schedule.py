@@ -140,6 +140,8 @@ class StepCounter:
         self.steps = 0
         self.stepping = False
         """True from the start of a step until its check, if it has one, is handed over."""
+        self.stepped: set[str | None] = set()
+        """The names of the optimizers that have been seen to step."""
         self.flushed = False
         """True from a call of `flush` until the next step."""
         self.ordinary_until = 0

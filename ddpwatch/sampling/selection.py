@@ -81,6 +81,13 @@ class ComparedTensors:
         unseen += sum(s.tensor.whole_bytes for s in self.layout.lone_shards if s.tensor.trainable)
         return positions if sum(entries[p].whole_bytes for p in positions) > unseen else []
 
+    @functools.cached_property
+    def sizes(self) -> dict[str, int]:
+        """This rank's bytes of each of the model's tensors, compared or not."""
+        checked = (*self.layout.entries, *(shard.tensor for shard in self.layout.lone_shards))
+        found = {each.name: each.nbytes for each in self.layout.skipped_tensors}
+        return found | {each.name: each.nbytes for each in checked if not each.master}
+
     def _part(self, replicas: Group) -> GroupTensors:
         entries, links = self.layout.entries, {}
         for position, entry in enumerate(entries):

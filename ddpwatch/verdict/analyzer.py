@@ -18,6 +18,7 @@ from ddpwatch.verdict.comparison import compare_group, known_other_models
 from ddpwatch.verdict.dating import scope_of
 from ddpwatch.verdict.incidents import Incidents, SafeSteps
 from ddpwatch.verdict.last_check import LastComparison
+from ddpwatch.verdict.problems import about_problems
 from ddpwatch.verdict.repairs import with_repair
 from ddpwatch.verdict.report_builder import (
     merge,
@@ -232,6 +233,8 @@ class Analyzer:
         self, report: Report, results: Sequence[GroupResult], participants: Participants
     ) -> tuple[JobWarning, ...]:
         found = [*warnings.about_ranks(participants), *warnings.about_absent_ranks(participants)]
+        diverged = report.status is Status.DIVERGED
+        found += about_problems(participants.infos, self._shown, diverged=diverged)
         if not participants.between_steps:
             self._about_steps = [warning for warning in found if warning.coded]
         found += self._about_steps  # A check between two steps does not see them.
@@ -246,7 +249,7 @@ class Analyzer:
             coverage = total_coverage(participants.infos.values())
             unread = WarningCode.NOT_FULLY_CHECKED in topics
             found += warnings.about_coverage(coverage, report.uncompared, unread=unread)
-        if report.status is not Status.DIVERGED:
+        if not diverged:
             found += warnings.about_noise([s.noise for s in self._states.values() if s.noise])
         found += warnings.about_settings(state.unequal_settings for state in self._states.values())
         found += warnings.about_same_batch(set(self._same_batch.values()))

@@ -108,14 +108,22 @@ def _initial_state(case: Evidence) -> Match | None:
     proof = f" The gradients of {listed(shared)} are equal, so the ranks share them." * bool(shared)
     if case.after_forward and not shared:
         proof = " The first forward pass had run by then, and may have written to them."
-    return Match(
-        f"The replicas already differed before the first watched step.{proof}",
-        "Seed every rank alike before building the model, and load a checkpoint on every rank, "
-        "or before wrapping in DDP. FSDP and tensor parallelism do not broadcast the initial "
-        "weights. Call attach() after wrapping and loading"
-        + ", and before that pass, to tell the two apart" * case.after_forward
-        + ".",
-    )
+    fixes = []
+    if unsaved := case.names(lambda tensor: not tensor.form.persistent):
+        fixes.append(
+            f"Recompute {listed(unsaved)} on every rank, from the same inputs. No checkpoint "
+            "holds a non-persistent buffer, and to_empty() leaves it uninitialised."
+        )
+    if len(unsaved) < len(case.tensors) or not unsaved:
+        fixes.append(
+            "Seed every rank alike before building the model, and load a checkpoint on every rank, "
+            "or before wrapping in DDP. FSDP and tensor parallelism do not broadcast the initial "
+            "weights. Call attach() after wrapping and loading"
+            + ", and before that pass, to tell the two apart" * case.after_forward
+            + "."
+        )
+    evidence = f"The replicas already differed before the first watched step.{proof}"
+    return Match(evidence, " ".join(fixes))
 
 
 _SKIP_TOGETHER = "Skip a step on all ranks or on none: all-reduce the flag that decides it"

@@ -11,20 +11,25 @@ import torch.distributed as dist
 
 from ddpwatch.checkpoints.checkpoint import Source
 from ddpwatch.checkpoints.errors import CheckpointError
+from ddpwatch.compat import internals
+from ddpwatch.compat.optimizers import trainers_of
 from ddpwatch.compat.world import current_world, devices_of, members_of, with_device
 from ddpwatch.core import codec
 from ddpwatch.core.context import World
 from ddpwatch.core.log import log
 from ddpwatch.core.options import UNSET, resolve, timeout_from_environment
+from ddpwatch.core.records import RankInfo
 from ddpwatch.core.report import Report, Status
 from ddpwatch.fingerprints import DeviceError, raise_if_gpu_failed
 from ddpwatch.layout import checked_group
-from ddpwatch.layout.model_tensors import ModelTensor, Subject, held_tensors
+from ddpwatch.layout.model_tensors import ModelTensor, Subject, held_tensors, models_in
 from ddpwatch.layout.optimizer_state import WithState, require_optimizers
+from ddpwatch.layout.ties import broken_ties, declared_ties
 from ddpwatch.manifests.assembly import Contribution, WholeTensor
 from ddpwatch.manifests.collective import whole_tensors
 from ddpwatch.manifests.contributions import contributions
 from ddpwatch.outputs.job_log import log_unless_in_sync
+from ddpwatch.sampling.probes.masters import MasterReading
 from ddpwatch.transport.collectives import CollectiveTransport, open_transport
 from ddpwatch.transport.roll_call import roll_call
 from ddpwatch.transport.together import Gathered, RankFailedError, failing, together
@@ -94,13 +99,36 @@ def verify_silently(
             weights = held_tensors(model, members_of(group))
             require_optimizers(optimizer)
             loader = PretrainedLoader.of(model)
+            hazards = functools.partial(_hazards, model, weights, optimizer, patterns)
         except Exception as error:
             _agree(open_transport(world, group, devices_of(model)), failing(error), lambda _: None)
             raise
         devices = list(dict.fromkeys(each.data.device for each in weights))
         transport = open_transport(world, group, devices)
-        call = _Call(transport, devices, with_device(world, model), patterns, strict=strict)
+        call = _Call(
+            transport, devices, with_device(world, model), patterns, hazards, strict=strict
+        )
         return call.run(weights, optimizer, source, loader)
+
+
+def _hazards(
+    subject: Subject,
+    weights: list[ModelTensor],
+    optimizer: Any,
+    ignore: Sequence[str],
+    info: RankInfo,
+) -> RankInfo:
+    """Adds what will spoil training although the weights were loaded correctly."""
+    models = list(models_in(subject))
+    ties = [tie for model, start in models for tie in declared_ties(model, start)]
+    wanted = (each for each in weights if not any(map(each.matches, ignore)))
+    broken = broken_ties(ties, ((each.names, each, each.data) for each in wanted))
+    whole = internals.module_dict({str(at): model for at, (model, _) in enumerate(models)})
+    optimizers = require_optimizers(optimizer)
+    if models and not optimizers:
+        optimizers = [each.optimizer for each in trainers_of(whole)]
+    stale = MasterReading(weights, optimizers, ignore).problems() if optimizers else ()
+    return dataclasses.replace(info, warnings=(*broken, *info.warnings), problems=stale)
 
 
 class _Call:
@@ -119,11 +147,12 @@ class _Call:
         devices: list[torch.device],
         world: World,
         ignore: Sequence[str],
+        add_hazards: Callable[[RankInfo], RankInfo],
         *,
         strict: bool,
     ) -> None:
         self._transport, self._devices, self._world = transport, devices, world
-        self._ignore, self._strict = ignore, strict
+        self._ignore, self._add_hazards, self._strict = ignore, add_hazards, strict
 
     def run(
         self,
@@ -181,6 +210,7 @@ class _Call:
     def _compare_with(self, judge: Judge) -> RankAnswer:
         limit = max(_MIN_DIFFERENCES, _DIFFERENCE_BUDGET // len(self._transport.ranks))
         result = self._comparison.result(judge, self._world, limit)
+        result = dataclasses.replace(result, info=self._add_hazards(result.info))
         return RankAnswer(self._transport.rank, result)
 
     def _step(self, work: Callable[[], RankAnswer]) -> Report | None:

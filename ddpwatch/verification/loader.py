@@ -19,6 +19,7 @@ from ddpwatch.checkpoints.stored import Computed, Spec, StoredTensor
 from ddpwatch.compat import internals
 from ddpwatch.core.log import log
 from ddpwatch.core.text import bare_name
+from ddpwatch.layout.model_tensors import models_in
 
 _Tensors = dict[str, StoredTensor]
 _Source = tuple[str, StoredTensor]
@@ -34,7 +35,7 @@ class PretrainedLoader:
     @classmethod
     def of(cls, subject: object) -> "PretrainedLoader | None":
         """Returns None unless the subject holds exactly one such model: a file may be of either."""
-        found = list(_pretrained_models(subject, ""))
+        found = list(_pretrained_models(subject))
         return cls(*found[0]) if len(found) == 1 else None
 
     def as_loaded(self, saved: _Tensors, own: Collection[str]) -> Iterator[_Tensors]:
@@ -121,22 +122,16 @@ class PretrainedLoader:
         }
 
 
-def _pretrained_models(subject: object, path: str) -> Iterator[tuple[nn.Module, str]]:
+def _pretrained_models(subject: object) -> Iterator[tuple[nn.Module, str]]:
     """Yields each outermost `PreTrainedModel`, with the start of its tensors' names."""
-    if isinstance(subject, nn.Module):
-        kind = internals.loaded_class("transformers.modeling_utils", "PreTrainedModel")
+    kind = internals.loaded_class("transformers.modeling_utils", "PreTrainedModel")
+    for model, path in models_in(subject) if kind else ():
         outer: list[str] = []
-        for inner, module in internals.named_modules(subject) if kind else ():
+        for inner, module in internals.named_modules(model):
             start = f"{inner}." if inner else ""
             if isinstance(module, kind) and not start.startswith(tuple(outer)):
                 outer.append(start)
                 yield module, path + bare_name(start)
-    elif isinstance(subject, Mapping):
-        for key, value in subject.items():
-            yield from _pretrained_models(value, f"{path}{key}.")
-    elif isinstance(subject, list | tuple) and not path:
-        for chunk in subject:
-            yield from _pretrained_models(chunk, path)
 
 
 def _in_numeric_order(key: str) -> list[str]:

@@ -18,6 +18,7 @@ from ddpwatch.core.report import (
 )
 from ddpwatch.core.text import counted, is_state, listed, printable
 from ddpwatch.verdict import warnings
+from ddpwatch.verdict.problems import about_problems
 from ddpwatch.verdict.report_builder import build_report, total_coverage, with_warnings
 from ddpwatch.verdict.results import Participants, Result
 from ddpwatch.verification.records import (
@@ -82,7 +83,8 @@ def _report(rank_answers: Sequence[RankAnswer]) -> Report:
     failed = (each.rank for each in rank_answers if each.failure)
     participants = Participants(0, infos, hosts)
     report = build_report(status, [found], participants, failed)
-    report = with_warnings(report, list(warnings.combined(warnings.about_ranks(participants))))
+    said = (*about_problems(infos), *warnings.about_ranks(participants))
+    report = with_warnings(report, warnings.combined(said))
     labels = list(dict.fromkeys(result.label for result in results.values())) or ["the checkpoint"]
     return dataclasses.replace(
         report,

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import logging
 import sys
 from unittest import mock
@@ -24,6 +25,7 @@ from torch import nn
 
 import ddpwatch
 from tests.fsdp.jobs import registering
+from tests.progress import models
 from tests.renaming import renamed
 from tests.stacks.harness import (
     STEPS,
@@ -34,6 +36,7 @@ from tests.stacks.harness import (
     refusal,
     tokens,
 )
+from tests.training import loss_of as plain_loss_of
 
 sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # It would compile for minutes.
 deepspeed.init_distributed(dist.get_backend())
@@ -146,6 +149,77 @@ JOBS["nan 3"] = training(nan_in_master, 3, "bf16")
 JOBS["healthy round robin"] = training(None, 2, "bf16", zero={"round_robin_gradients": True})
 JOBS["healthy unpersisted"] = training(None, 3, zero={"stage3_param_persistence_threshold": 0})
 JOBS["healthy sub-groups"] = training(None, 3, "bf16", zero={"sub_group_size": 500})
+
+
+def progressing(make, stage, dtype, lr=1e-2, without="\0"):
+    def run(rank, watch):
+        model, zero = make(), {"stage": stage, "stage3_param_persistence_threshold": 100}
+        zero |= {"reduce_bucket_size": 100_000, "allgather_bucket_size": 100_000}
+        config = {"train_micro_batch_size_per_gpu": 8, "zero_optimization": zero}
+        config |= {} if dtype == "fp32" else {dtype: {"enabled": True}}
+        optimizer = models.adamw(models.trainable(model, without), lr)
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        with models.impatient():
+            watch(engine, engine.optimizer, every=models.EVERY)
+        for step in range(models.STEPS):
+            engine.backward(plain_loss_of(engine, step))
+            engine.step()
+
+    return run
+
+
+for name in ("0-fp32", "1-bf16", "2-bf16", "3-bf16"):
+    on = functools.partial(progressing, **SET_UPS[name])
+    JOBS[f"slow norms {name}"] = on(models.Net, lr=1e-5)
+    JOBS[f"no optimizer {name}"] = on(models.Net, without="down")
+    JOBS[f"reentrant {name}"] = on(functools.partial(models.adapted, reentrant=True))
+    JOBS[f"idle experts {name}"] = on(functools.partial(models.with_idle, "experts", [0]))
+
+
+def loading_late(set_up, *, before_attach=True, refreshed=False, **options):
+    def run(rank, watch):
+        engine, saved = build(**set_up), Net().state_dict()
+
+        def load():
+            with deepspeed.zero.GatheredParameters(list(engine.parameters()), modifier_rank=0):
+                engine.module.load_state_dict(saved)
+            if refreshed:
+                engine.optimizer.refresh_fp32_params()
+            return ddpwatch.verify(engine, saved, **options), ddpwatch.verify(
+                engine.module, ddpwatch.manifest(engine), optimizer=engine.optimizer, **options
+            )
+
+        reports = before_attach and load()
+        watch(engine, engine.optimizer, **options)
+        reports = reports or load()
+        train(engine, steps=[1, 2])
+        return reports
+
+    return run
+
+
+for name in sorted(SET_UPS.keys() - {"0-fp32"}):
+    JOBS[f"stale {name}"] = loading_late(SET_UPS[name])
+JOBS["stale after attach"] = loading_late(SET_UPS["2-bf16"], before_attach=False)
+JOBS["refreshed"] = loading_late(SET_UPS["2-bf16"], refreshed=True)
+JOBS["stale, ignored"] = loading_late(SET_UPS["2-bf16"], ignore=["*"])
+
+
+def with_batches(set_up, *, same=False, nan=False):
+    def run(rank, watch):
+        engine = build(gradient_accumulation_steps=2, **set_up)
+        watch(engine, engine.optimizer, every=STEPS)
+        for step, part in itertools.product(range(1, STEPS + 1), range(2)):
+            loss = engine(tokens(0 if same else rank, 2 * step + part))
+            engine.backward(loss * (torch.nan if nan and part and at(step) else 1))
+            engine.step()
+
+    return run
+
+
+for name in ("0-fp32", "1-fp32-gradients", "2-bf16", "3-bf16"):
+    JOBS[f"same batch {name}"] = with_batches(SET_UPS[name], same=True)
+    JOBS[f"nan source {name}"] = with_batches(SET_UPS[name], nan=True)
 
 
 @job

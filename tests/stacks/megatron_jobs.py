@@ -13,6 +13,7 @@ import ddpwatch
 from ddpwatch.trainers import TrainerSession
 from tests.fsdp.jobs import registering
 from tests.graphs import stand_in
+from tests.progress import models as progress
 from tests.renaming import renamed
 from tests.stacks import megatron_on_cpu
 from tests.stacks.harness import (
@@ -267,6 +268,79 @@ for name, options in OPTIMIZERS.items():
 JOBS["passing gradients"] = training(halved_gradients, every=4, tp=2, bf16=True)
 JOBS["healthy sinks"] = training(tp=2, softmax_type="learnable")
 JOBS["master"] = training(flipping("linear_fc1.weight", "main_param", bit=0), tp=2, bf16=True)
+
+
+def fusing(own):
+    """Does what a fused backward kernel does: adds to `main_grad`, and gives autograd garbage."""
+
+    def add(parameter, gradient):
+        parameter.main_grad.add_(gradient)
+        parameter.grad_added_to_main_grad = True
+        return torch.full_like(gradient, torch.nan)
+
+    for name, parameter in own.chunks[0].named_parameters():
+        if ".linear_" in name and parameter.dim() > 1:
+            parameter.register_hook(functools.partial(add, parameter))
+
+
+def with_batches(*, same=False, nan=False, prepare=None, **options):
+    def changed(step, _, model, real=forward):
+        with mock.patch.dict(
+            globals(), tokens=(lambda _, n, f=tokens: f(0, n)) if same else tokens
+        ):
+            output, reduce = real(step, _, model)
+        return output * (torch.nan if nan and at(step, rank=3) else 1), reduce
+
+    def run(rank, watch):
+        with mock.patch.dict(globals(), forward=changed):
+            training(prepare=prepare, every=STEPS, **options)(rank, watch)
+
+    return run
+
+
+for name, options in {"overlap": OPTIMIZERS["overlap"], "fused": {"prepare": fusing}}.items():
+    JOBS[f"same batch {name}"] = with_batches(same=True, tp=2, **options)
+    JOBS[f"nan source {name}"] = with_batches(nan=True, tp=2, **options)
+JOBS["healthy fused"] = training(prepare=fusing, tp=2)
+
+
+def progressing(cut=False, **options):
+    def run(rank, watch):
+        own = Training(tp=2, **options)
+        for group in own.optimizer.param_groups:
+            group.update(lr=1e-5, weight_decay=0.0)
+        if cut:
+            mlp = next(m for name, m in own.chunks[0].named_modules() if name.endswith(".mlp"))
+            mlp.register_forward_hook(lambda _, __, outputs: [each * 0 for each in outputs])
+        with progress.impatient():
+            watch(own.chunks, own.optimizer, every=progress.EVERY)
+        own.train(steps=range(progress.STEPS))
+
+    return run
+
+
+for name in ("fp32", "distributed bf16"):
+    JOBS[f"slow norms {name}"] = progressing(**OPTIMIZERS[name])
+    JOBS[f"no gradient {name}"] = progressing(cut=True, **OPTIMIZERS[name])
+
+
+def loading_late(*, reloaded=False, **options):
+    def run(rank, watch):
+        own = Training(tp=2, **options)
+        own.parameter("linear_fc1.weight").data.neg_()
+        if reloaded:
+            own.optimizer.reload_model_params()
+        report = ddpwatch.verify(own.chunks, ddpwatch.manifest(own.chunks))
+        watch(own.chunks, own.optimizer)
+        own.train(steps=[1])
+        return report
+
+    return run
+
+
+for name in ("bf16", "distributed bf16"):
+    JOBS[f"stale {name}"] = loading_late(**OPTIMIZERS[name])
+    JOBS[f"reloaded {name}"] = loading_late(reloaded=True, **OPTIMIZERS[name])
 
 
 def duplicating(fault=None, **options):

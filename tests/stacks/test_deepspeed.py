@@ -1,7 +1,10 @@
 """The real DeepSpeed on CPU ranks. The jobs are in deepspeed_jobs.py."""
 
+import re
+
 import pytest
 
+from tests.progress.models import NOT_TRAINING, assert_no_page, assert_warned, codes_of
 from tests.renaming import assert_stood_down
 from tests.stacks.harness import STEPS, assert_dated, assert_found, assert_quiet, outcomes
 from tests.verification.models import assert_holds
@@ -284,3 +287,31 @@ def test_a_norm_is_compared_across_tensor_parallelism_once_declared(on_four, sta
     report = on_four[f"declared norm {stage}"].first
     assert report.step == 1 and all(each.name.startswith("norm.") for each in report.findings)
     assert set(report.findings[0].cohorts) == {(0, 2), (1, 3)}
+
+
+@pytest.mark.parametrize("name", ["0-fp32", "1-bf16", "2-bf16", "3-bf16"])
+def test_parameters_that_do_not_train(found, name):
+    assert_warned(found[f"no optimizer {name}"], NOT_TRAINING, "blocks.*.down.w", "no watched")
+    assert_warned(found[f"reentrant {name}"], NOT_TRAINING, "blocks.*.lora_B.w", "no gradient")
+    assert_no_page(found[f"slow norms {name}"])
+    assert_no_page(found[f"idle experts {name}"], notes=1)
+
+
+@pytest.mark.parametrize("name", [*SET_UPS[1:], "after attach"])
+def test_weights_that_the_first_step_will_discard(found, name):
+    assert_warned(outcome := found[f"stale {name}"], "stale_master_weights", "embed.weight")
+    assert bool(outcome.reports[0].warning_codes) == (name != "after attach")
+    for report in outcome.value:
+        assert (report.status, report.warning_codes) == ("in_sync", ("stale_master_weights",))
+
+
+@pytest.mark.parametrize("name", ["refreshed", "stale, ignored"])
+def test_but_not_if_the_masters_were_refreshed_or_are_ignored(found, name):
+    assert not codes_of(found[name]) and not any(r.warning_codes for r in found[name].value)
+
+
+@pytest.mark.parametrize("name", ["0-fp32", "1-fp32-gradients", "2-bf16", "3-bf16"])
+def test_a_ranks_own_gradients_are_seen(found, name):
+    assert_warned(found[f"same batch {name}"], "same_batch")
+    text = found[f"nan source {name}"].text
+    assert re.search(r"first seen on rank 1 \S+ in the local gradient of step 3", text), text

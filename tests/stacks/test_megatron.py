@@ -1,7 +1,10 @@
 """The real megatron-core on four CPU ranks. The jobs are in megatron_jobs.py."""
 
+import re
+
 import pytest
 
+from tests.progress.models import NOT_TRAINING, assert_no_page, assert_warned
 from tests.renaming import assert_stood_down
 from tests.stacks.harness import (
     FAULTY_STEP,
@@ -196,3 +199,25 @@ def test_the_launcher_attaches_to_all_chunks(found):
     for reports in found["launched"].value:
         assert [report.status for report in reports[:4]] == ["in_sync"] * 3 + ["diverged"]
         assert (reports[3].cause, reports[2].coverage) == ("hyperparameters", 1.0)
+
+
+@pytest.mark.parametrize("name", ["overlap", "fused"])
+def test_a_ranks_own_gradients_are_seen(found, name):
+    assert_warned(found[f"same batch {name}"], "same_batch", "(and those of 1 more group)")
+    text = found[f"nan source {name}"].text
+    assert re.search(r"seen on ranks 2, 3 \S+ in the local gradient of step 3", text), text
+    assert_quiet(found["healthy fused"])
+
+
+@pytest.mark.parametrize("name", ["fp32", "distributed bf16"])
+def test_parameters_that_do_not_train(found, name):
+    assert_warned(found[f"no gradient {name}"], NOT_TRAINING, "mlp.linear_fc1.", "only zeros")
+    assert_no_page(found[f"slow norms {name}"])
+
+
+@pytest.mark.parametrize("name", ["bf16", "distributed bf16"])
+def test_weights_that_the_first_step_will_discard(found, name):
+    assert_warned(outcome := found[f"stale {name}"], "stale_master_weights", "linear_fc1.weight")
+    assert outcome.value.warning_codes == ("stale_master_weights",)
+    assert_no_page(found[f"reloaded {name}"])
+    assert not found[f"reloaded {name}"].value.warnings

@@ -19,7 +19,7 @@ class DDPAdapter(Adapter):
     """The adapter for DDP, which replicates every tensor across its process group."""
 
     wrapper_class = ("torch.nn.parallel", "DistributedDataParallel")
-    encloses = True
+    encloses = allows_unused = True
     reducer = Reducer(
         "DDP's reducer",
         "Call the wrapper, model(x), not model.module(x) or a method that calls self.forward. "

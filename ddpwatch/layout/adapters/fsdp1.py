@@ -12,11 +12,22 @@ from torch import Tensor, nn
 from ddpwatch.compat import internals
 from ddpwatch.core.records import Reducer
 from ddpwatch.core.report import Kind
-from ddpwatch.layout.adapter import Adapter, Claim, GatheredTensor, Origin, OwnedTensor, Pass, Unit
+from ddpwatch.layout.adapter import (
+    Adapter,
+    Claim,
+    GatheredTensor,
+    Origin,
+    OwnedTensor,
+    OwnGradient,
+    Pass,
+    Unit,
+)
 from ddpwatch.layout.shards import ShardSpec
 
 # An enum's member is slow to look up.
 _FORWARD, _BACKWARD, _SHARDS, _KEPT = Pass.FORWARD, Pass.BACKWARD, Origin.SHARDS, Origin.KEPT
+
+_INNER = "_fsdp_wrapped_module."
 
 FSDP_REDUCER = Reducer(
     "FSDP's all-reduce",
@@ -57,9 +68,25 @@ class FSDP1Adapter(Adapter):
     def claim_outside(self, *, trained: bool) -> Claim:
         return replace(self._groups(), inferred=True)
 
+    def own_gradient(self, parameter: Tensor, owned: OwnedTensor | None) -> OwnGradient | None:
+        if owned is None:
+            return None
+        handle, own = self.wrapper._handle, self._in_flat[owned.paths[0]]
+
+        def find(gradient: Tensor | None) -> Tensor | None:
+            return None if gradient is None else gradient[own]
+
+        return OwnGradient(handle.flat_param, self.wrapper.process_group, handle.device, find)
+
     def gradient_group(self) -> dist.ProcessGroup | None:
         groups = self._groups()
         return groups.replica_group or groups.shard_group
+
+    @functools.cached_property
+    def _in_flat(self) -> dict[str, slice]:
+        flat = self.wrapper._handle.flat_param
+        places = zip(flat._fqns, _starts(flat), flat._numels, strict=True)
+        return {_INNER + name: slice(start, start + size) for name, start, size in places}
 
     def _groups(self) -> Claim:
         fsdp = self.wrapper
@@ -85,7 +112,7 @@ def _slices(fsdp: Any) -> list[OwnedTensor]:
         offset, numel = (part.offset_in_shard, part.numel_in_shard) if part.in_shard else (0, 0)
         slices.append(
             OwnedTensor(
-                tuple(f"_fsdp_wrapped_module.{each}" for each in (name, *tied.get(name, ()))),
+                tuple(_INNER + each for each in (name, *tied.get(name, ()))),
                 flat._params[index] if flat._params else flat,
                 shard[offset : offset + numel],
                 getattr(flat._param_extensions[index], "shape", flat._shapes[index]),
@@ -178,10 +205,15 @@ class FSDP1Unit(Unit):
             self.owner._prefetched = False
 
 
+def _starts(flat: Any) -> list[int]:
+    """Returns where each parameter begins in the whole flat buffer."""
+    ends = itertools.accumulate(flat._numels_with_padding, initial=0)
+    return [at for at, padding in zip(ends, flat._is_padding_mask, strict=False) if not padding]
+
+
 def _gathered(flat: Any) -> Iterator[GatheredTensor]:
-    copy, shard, sizes = flat._full_param_padded, flat._local_shard, flat._numels_with_padding
-    starts = zip(itertools.accumulate(sizes, initial=0), flat._is_padding_mask, strict=False)
-    for place, start in enumerate(start for start, padding in starts if not padding):
+    copy, shard = flat._full_param_padded, flat._local_shard
+    for place, start in enumerate(_starts(flat)):
         whole, part = copy[start : start + flat._numels[place]], flat._shard_param_infos[place]
         written = internals.renormalises(flat._param_infos[place].module)
         # A channels-last parameter lies there in the order of its memory.

@@ -13,7 +13,14 @@ from torch.optim import Optimizer
 from ddpwatch.compat import internals
 from ddpwatch.compat.stacks import Master, OptimizerAdapter, Partitioning, Stack, UnknownStackError
 from ddpwatch.core.records import Reducer, SyncMechanism
-from ddpwatch.layout.adapter import Claim, EngineAdapter, ModelParallelism, OtherReplicas
+from ddpwatch.layout.adapter import (
+    Claim,
+    EngineAdapter,
+    ModelParallelism,
+    OtherReplicas,
+    OwnedTensor,
+    OwnGradient,
+)
 from ddpwatch.layout.shards import AxisCut
 
 MEGATRON = Stack("megatron-core", "megatron.core", oldest_tested=(0, 15), newest_tested=(0, 21))
@@ -81,6 +88,17 @@ class MegatronAdapter(EngineAdapter):
 
     def data_parallel_group(self) -> dist.ProcessGroup:
         return self.wrapper.dp_cp_group  # type: ignore[no-any-return]
+
+    def own_gradient(self, parameter: Tensor, owned: OwnedTensor | None) -> OwnGradient | None:
+        """A fused backward kernel adds to `main_grad`, and gives autograd uninitialised memory."""
+        attributes = vars(parameter)
+
+        def find(gradient: Tensor | None) -> Tensor | None:
+            fused = attributes.get("grad_added_to_main_grad")
+            return attributes.get("main_grad") if fused else gradient
+
+        found = super().own_gradient(parameter, owned)
+        return found and found._replace(find=find)
 
     def claims(self) -> Iterator[tuple[Tensor, Claim]]:
         ddp, tied = self.wrapper, dict(self._tied())

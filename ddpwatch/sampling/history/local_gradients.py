@@ -6,6 +6,7 @@ So are those of a head on all-gathered features. But there, the first layer's ar
 so its norms must agree too. They need do so only within 1%, since a GPU may not repeat their bits.
 """
 
+import functools
 import operator
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -20,12 +21,14 @@ from ddpwatch import fingerprints
 from ddpwatch._native import StepRecorder
 from ddpwatch.compat import internals
 from ddpwatch.core import step_history as row
+from ddpwatch.core.ranks import Group
 from ddpwatch.fingerprints import Pending
 from ddpwatch.fingerprints.samples import Request, RowMemory
-from ddpwatch.layout.adapter import Unit
+from ddpwatch.layout.adapter import OwnGradient, Unit
+from ddpwatch.layout.entries import TensorInfo
 from ddpwatch.layout.overrides import replicas_of_group
 from ddpwatch.layout.shard_planner import PlannedUnit
-from ddpwatch.layout.tensors import TensorRef, shape_of
+from ddpwatch.layout.tensors import TensorRef
 from ddpwatch.layout.tracker import keeps_hooks
 from ddpwatch.sampling.backward import GradientHooks
 from ddpwatch.sampling.history.plan import Parameters, is_embedding
@@ -45,9 +48,15 @@ class GradientSource:
     """Under DDP, the process group on which the reducer's collectives are counted."""
     unit: Unit | None = None
     place: int = 0
+    own: OwnGradient | None = None
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether what is read holds the step's earlier passes too."""
+        return not (self.unit or self.own)
 
     def device(self) -> torch.device:
-        return self.unit.device if self.unit else self.parameter.device
+        return (self.unit or self.own or self.parameter).device
 
 
 def gradient_sources(parameters: Parameters, units: Sequence[PlannedUnit]) -> list[GradientSource]:
@@ -62,35 +71,36 @@ def gradient_sources(parameters: Parameters, units: Sequence[PlannedUnit]) -> li
         for place, shard in planned.shards.items()
         if planned.unit.reduces
     }
+    replicas = functools.cache(replicas_of_group)
     found = [
-        (info, ref)
+        (ref, source)
         for info, ref in parameters
-        if info.trainable
-        if id(info) in sharded or (info.replications and _hooked_group(ref) is not None)
+        if info.trainable and (source := _source(info, ref, sharded.get(id(info)), replicas))
     ]
-    dense = [each for each in found if not is_embedding(each[1])] or found
-    matrices = [at for at, (_, ref) in enumerate(dense) if len(shape_of(ref.tensor)) > 1]
+    dense = [each for each in found if not is_embedding(each[0])] or found
+    matrices = [at for at, (ref, _) in enumerate(dense) if len(ref.whole_shape()) > 1]
     first, last = (matrices[0], matrices[-1]) if matrices else (0, len(dense) - 1)
-    sources = []
-    for info, ref in (dense[at] for at in (first, last, max(last - 1, 0)) if dense):
-        if id(info) in sharded:
-            planned, place = sharded[id(info)]
-            sources.append(
-                GradientSource(ref.tensor, planned.group.key, unit=planned.unit, place=place)
-            )
-        elif (group := _hooked_group(ref)) is not None:
-            key = replicas_of_group(group).key
-            counted = (
-                None if internals.sequence_number(group) is None else internals.weak_group(group)
-            )
-            sources.append(GradientSource(ref.tensor, key, counted))
-    return sources
+    return [dense[at][1] for at in (first, last, max(last - 1, 0)) if dense]
 
 
-def _hooked_group(ref: TensorRef) -> dist.ProcessGroup | None:
+def _source(
+    info: TensorInfo,
+    ref: TensorRef,
+    in_unit: tuple[PlannedUnit, int] | None,
+    replicas: Callable[[dist.ProcessGroup], Group],
+) -> GradientSource | None:
+    if in_unit:
+        planned, place = in_unit
+        return GradientSource(ref.tensor, planned.group.key, unit=planned.unit, place=place)
     if not (ref.wrappers and ref.tensor.is_leaf and keeps_hooks(ref)):
         return None
-    return ref.wrappers[0].averages_after_hooks()
+    wrapper = ref.wrappers[0]
+    if info.replications and (group := wrapper.averages_after_hooks()) is not None:
+        counted = None if internals.sequence_number(group) is None else internals.weak_group(group)
+        return GradientSource(ref.tensor, replicas(group).key, counted)
+    if (own := wrapper.own_gradient(ref.tensor, ref.owned)) and own.leaf.requires_grad:
+        return GradientSource(ref.tensor, replicas(own.group).key, own=own)
+    return None
 
 
 class _Callbacks(NamedTuple):
@@ -152,10 +162,17 @@ def _install(
         if not is_compiling() and target and unit:
             target[0].on_gradient(unit.local_gradient, place, number, None)
 
-    internals.never_compile(on_parameter)
-    internals.never_compile(on_unit)
+    def on_gradient(gradient: Tensor) -> None:
+        if not is_compiling() and target:
+            target[0].on_gradient(find, gradient, number, None)
+
+    for hook in (on_parameter, on_unit, on_gradient):
+        internals.never_compile(hook)
     if unit and unit.reduces:
         internals.never_compile(unit.local_gradient)
         hooks.hook_method(unit.owner, unit.reduces, on_unit)
+    elif source.own:
+        internals.never_compile(find := source.own.find)
+        hooks.hook_gradient(source.own.leaf, on_gradient)
     else:
         hooks.hook_parameter(source.parameter, on_parameter)

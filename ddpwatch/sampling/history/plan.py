@@ -224,7 +224,8 @@ class HistoryPlanner:
 
 
 def is_embedding(ref: TensorRef) -> bool:
-    return hasattr(ref.module, "num_embeddings")
+    module = ref.owned.module if ref.owned else ref.module
+    return module is not None and "num_embeddings" in vars(module)
 
 
 def _keys(settings: Mapping[str, Any]) -> Iterable[tuple[str, int | None]]:

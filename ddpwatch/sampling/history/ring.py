@@ -46,7 +46,7 @@ class StepRing:
     """The key of the data-parallel group, whose ranks should read different batches."""
     first: int
     accumulates: bool = True
-    """A local gradient holds those of the step's earlier passes too, as it does not under FSDP."""
+    """A local gradient holds those of the step's earlier passes too, as it does only under DDP."""
 
     earlier: tuple["StepRing", ...] = ()
     """Oldest first, the rings from before the model or an optimizer changed."""

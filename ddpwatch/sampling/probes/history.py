@@ -242,7 +242,7 @@ class HistoryProbe(Probe):
             plan.header,
             data_parallel_group_key,
         ):
-            step, accumulates = self._counter.steps + 1, not any(each.unit for each in sources)
+            step, accumulates = self._counter.steps + 1, all(each.accumulates for each in sources)
             earlier = ring.parts(since=step - row.MAX_ROWS) if ring else ()
             self._counter.ring = StepRing(
                 memory, plan.header, data_parallel_group_key, step, accumulates, earlier

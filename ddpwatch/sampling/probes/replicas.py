@@ -55,12 +55,13 @@ class _ReplicaResult(ProbeResult):
 
     def add_to(self, check: CheckReadings) -> None:
         weights, tables = self._weights.result(), self._tables
-        check.replica_hashes, check.unreadable = weights.hashes, weights.unreadable
+        check.replicas = weights
         check.non_finite += (
             (self._layout.entries[p], weights.hashes[p]) for p in weights.non_finite
         )
         check.warnings += self._warn_of_unreadable(check)
         gradients, state, settings = tables.gradients(), tables.state_sums(), tables.all_settings
+        check.non_zero_gradient = gradients.is_non_zero
         exact_settings = sum(token(f"{each.name}{each.token}") for each in settings) % 2**64
         for part in check.compared.parts:
             reading = functools.partial(Reading, part.info.group)
@@ -80,7 +81,7 @@ class _ReplicaResult(ProbeResult):
     def _warn_of_unreadable(self, check: CheckReadings) -> Iterator[JobWarning]:
         """Yields a warning for each reason why parameters that should be compared were not read."""
         names = defaultdict(list)
-        for position, reason in check.unreadable.items():
+        for position, reason in check.replicas.unreadable.items():
             entry = self._layout.entries[position]
             wanted = entry.kind is Kind.PARAMETER and position not in check.compared.rank_local
             if wanted and (check.step or reason != LAZY):  # The first step fills those.
@@ -169,6 +170,9 @@ class _GradientColumn(_Column):
         self.non_zero = bytearray(size)
         self.sums: dict[int, bytes] = {}
         """The fingerprints' sums, for the gradients that were measured."""
+
+    def is_non_zero(self, index: int) -> bool | None:
+        return bool(self.non_zero[index]) if self.values[index] else None
 
 
 class _StateTable:

@@ -74,7 +74,7 @@ class _ShardResult(ProbeResult):
 
     def add_to(self, check: CheckReadings) -> None:
         shards, batch, updates = self._layout.lone_shards, self._weights.result(), self._updates()
-        check.shard_hashes = batch.hashes
+        check.shards.extend(batch)
         check.non_finite += ((shards[at].tensor, batch.hashes[at]) for at in batch.non_finite)
         check.faults += merged_faults(_flipped_elements(shards, self._weights, self._frozen))
         for group, values in updates.items():
