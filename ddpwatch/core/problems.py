@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ddpwatch.core.text import StrEnum
 
-MAX_PATTERNS = 4
+SHOWN_PATTERNS = 4
 _NUMBER = re.compile(r"(?<![^.])\d+(?=\.)|(?<=\.)\d+$")
 
 
@@ -32,8 +32,7 @@ class Problem:
     example: str
     """The name of one of them."""
     patterns: tuple[str, ...]
-    """The first few of the `count` patterns that name them all."""
-    count: int
+    """Patterns that match no other tensor: all of them, or one more than a message shows."""
     share: float
     """Their share of this rank's bytes of the model."""
     amount: float = 0.0
@@ -59,8 +58,8 @@ class Problem:
         for pattern, same in alike.items():
             patterns += [pattern] if same[1:] and not fnmatch.filter(others, pattern) else same
         share = sum(map(sizes.__getitem__, names)) / max(sum(sizes.values()), 1)
-        first = tuple(patterns[:MAX_PATTERNS])
-        return cls(kind, next(iter(names)), first, len(patterns), share, amount, step)
+        first = tuple(patterns[: SHOWN_PATTERNS + 1])
+        return cls(kind, next(iter(names)), first, share, amount, step)
 
 
 def pattern_of(name: str) -> str:

@@ -80,7 +80,10 @@ class FingerprintTable:
         self.hashes.extend(batch.hashes)
         self.unreadable.update((first + at, reason) for at, reason in batch.unreadable.items())
         self.non_finite += (first + at for at in batch.non_finite)
-        self._records.append(batch.records)
+        size = _TENSORS_PER_READ * RECORD_BYTES
+        self._records += (
+            batch.records[at : at + size] for at in range(0, len(batch.records), size)
+        )
 
     def record(self, position: int) -> bytes:
         """Returns one tensor's packed `Sums`."""

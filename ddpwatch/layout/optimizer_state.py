@@ -91,6 +91,8 @@ def master_pairs(
     for optimizer in filter(adapter_of, optimizers):
         with contextlib.suppress(*UNEXPECTED):
             for master in _contents(optimizer)[1].values():
+                if not master.tensor.untyped_storage().nbytes():
+                    continue
                 flat = master.tensor.detach().reshape(-1)
                 for weight, start, first, numel in reader.of_master(master):
                     if numel and len(part := flat[start:][:numel]) == numel:

@@ -20,8 +20,8 @@ def declared_ties(model: nn.Module, prefix: str = "") -> list[Tie]:
         if {"config", "enable_weight_tying"}.isdisjoint(vars(module)):
             continue
         start = prefix + f"{path}." * bool(path)
-        # A model without a head or an embedding says so in several ways.
-        with contextlib.suppress(AttributeError, LookupError, NotImplementedError):
+        # This calls the model's own methods, which may raise anything if it has no head.
+        with contextlib.suppress(Exception):
             ties += [(bare_name(start + a), bare_name(start + b)) for a, b in _ties_of(module)]
     return list(dict.fromkeys(ties))
 
@@ -29,10 +29,10 @@ def declared_ties(model: nn.Module, prefix: str = "") -> list[Tie]:
 def _ties_of(model: Any) -> Iterable[Tie]:
     if vars(model).get("enable_weight_tying"):
         return [("lm_head.weight", "tok_embeddings.weight")]
-    # In a model with several towers, the outer setting may only be the default.
+    if (ties := vars(model).get("all_tied_weights_keys")) is not None:
+        return ties.items() if model.config.tie_word_embeddings else ()
+    # Transformers 4 lists no pairs. If a model has several towers, its own setting is a default.
     configs = model.config, getattr(model.config, "text_config", model.config)
-    if (listed_ties := vars(model).get("all_tied_weights_keys")) is not None:
-        return listed_ties.items() if model.config.tie_word_embeddings else ()
     if not all(config.tie_word_embeddings for config in configs):
         return ()
     names = {id(module): f"{path}.weight" for path, module in internals.named_modules(model)}

@@ -135,7 +135,7 @@ class JobLog:
                 self._warned.update(warning.text for warning in same)
                 more = f" ({len(same) - 1} more like this in the report)" * (len(same) > 1)
                 level = logging.INFO if topic in _NOTES else logging.WARNING
-                log.log(level, "ddpwatch: %s%s", printable(str(same[0]), 2000), more)
+                log.log(level, "ddpwatch: %s%s", printable(str(same[0]), 8000), more)
 
     def _log_unconfirmed(self, verdict: Verdict) -> None:
         """Warns if checks keep proving nothing, since the ranks may be at different steps."""

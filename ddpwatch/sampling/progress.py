@@ -64,13 +64,31 @@ class Parameter(NamedTuple):
     """The id of the object that an optimizer would hold."""
     updater: Updater | None
     epsilon: float
-    in_model: bool = True
-    is_vector: bool = False
-    is_embedding: bool = False
-    zero_filled: bool = False
+    """The spacing of its dtype's values at 1."""
+    in_model: bool
+    is_vector: bool
+    is_embedding: bool
+    zero_filled: bool
     """Its wrapper puts zeros in place of a missing gradient."""
-    has_master: bool = False
-    may_be_unused: bool = False
+    has_master: bool
+    may_be_unused: bool
+    """Its wrapper is one under which a missing gradient may be meant."""
+
+    @property
+    def identity(self) -> tuple[str, int]:
+        return self.info.name, self.key
+
+    def place_in(self, check: CheckReadings) -> tuple[FingerprintTable, int]:
+        beyond = self.place - len(check.replicas.hashes)
+        return (check.replicas, self.place) if beyond < 0 else (check.shards, beyond)
+
+    def hash_in(self, check: CheckReadings) -> int:
+        table, at = self.place_in(check)
+        return table.hashes[at]
+
+    def fingerprint_in(self, check: CheckReadings) -> Fingerprint | None:
+        table, at = self.place_in(check)
+        return table.fingerprint(at)
 
 
 class StepFacts(NamedTuple):
@@ -83,7 +101,7 @@ class StepFacts(NamedTuple):
     """The optimizers that have ever stepped. None stands for steps that no hook saw."""
     with_gradient: Set[int]
     """The keys of the parameters that have a `.grad`, among those of no such optimizer."""
-    repairs: int = 0
+    repairs: int
 
 
 class _Rate(NamedTuple):
@@ -212,53 +230,57 @@ class _TrainableParameters:
 
     def _follow(self, check: CheckReadings, parameters: Sequence[Parameter]) -> None:
         """A parameter keeps its record unless another object has taken its name."""
-        changed = {(each.info.name, each.key) for each in self._changed}
-        known = {(e.parameter.info.name, e.parameter.key): e for e in self._unchanged}
-        self._parameters, self._unchanged = parameters, []
-        for parameter in (each for each in parameters if each.info.trainable and each.in_model):
-            if (identity := (parameter.info.name, parameter.key)) not in changed:
-                new = _Unchanged(parameter, _hash_of(parameter, check), check.step)
-                self._unchanged.append(record := known.get(identity, new))
-                record.parameter = parameter
+        changed = {each.identity for each in self._changed}
+        known = {each.parameter.identity: each for each in self._unchanged}
+        self._parameters, self._changed, self._unchanged = parameters, [], []
+        for each in parameters:
+            if each.identity in changed:
+                self._changed.append(each)
+            elif each.info.trainable and each.in_model:
+                record = known.get(each.identity) or _Unchanged(
+                    each, each.hash_in(check), check.step
+                )
+                record.parameter = each
+                self._unchanged.append(record)
 
     def _problems(
         self, check: CheckReadings, facts: StepFacts, rates: Mapping[str, _Rate], absent: Set[int]
     ) -> Iterator[Problem]:
-        # An optimizer's tensor without a gradient, of the size of one that it lacks, was replaced.
-        left = [e.info.whole_bytes for e in self._parameters if e.key in absent and not e.in_model]
+        left = [e.info.whole_bytes for e in self._parameters if not e.in_model and e.key in absent]
         by_kind: dict[ProblemKind | None, list[_Unchanged]] = defaultdict(list)
-        for each in self._unchanged:
-            info, steps = each.parameter.info, check.step - each.since
-            if not (info.nbytes and (found := _fingerprint_of(each.parameter, check))):
-                continue
-            if self._changed and each.checks >= _CHECKS and steps >= self._patience:
-                rate = _rate_of(each.parameter.updater, rates)
-                by_kind[self._reason(each, facts.stepped, rate, found, steps)].append(each)
-            elif not (each.parameter.updater or each.changed_at_first) and info.whole_bytes in left:
-                by_kind[ProblemKind.NO_OPTIMIZER] += [each] * (each.gradient > _Gradient.ABSENT)
-        by_kind[ProblemKind.NO_GRADIENT], excused = self._excuse(by_kind[ProblemKind.NO_GRADIENT])
-        doubts = [] if self._doubted else by_kind[ProblemKind.MAY_BE_IDLE] + excused
-        by_kind[ProblemKind.MAY_BE_IDLE], self._doubted = doubts, self._doubted or bool(doubts)
+        for each in (each for each in self._unchanged if each.parameter.info.nbytes):
+            parameter = each.parameter
+            if (
+                each.checks >= _CHECKS
+                and check.step - each.since >= self._patience
+                and self._changed
+            ):
+                rate = _rate_of(parameter.updater, rates)
+                by_kind[self._reason(each, check, facts.stepped, rate)].append(each)
+            elif not parameter.updater and parameter.info.whole_bytes in left:
+                # The optimizer holds its predecessor, so there is no need to wait.
+                if each.gradient > _Gradient.ABSENT and not each.changed_at_first:
+                    by_kind[ProblemKind.NO_OPTIMIZER].append(each)
+        doubts = by_kind.pop(ProblemKind.MAY_BE_IDLE, [])
+        if records := by_kind.get(ProblemKind.NO_GRADIENT):
+            by_kind[ProblemKind.NO_GRADIENT], excused = self._excuse(records)
+            doubts += excused
+        if doubts and not self._doubted:
+            by_kind[ProblemKind.MAY_BE_IDLE], self._doubted = doubts, True
         for kind, records in by_kind.items():
             if kind and records:
                 rate = _rate_of(records[0].parameter.updater, rates)
-                amounts = {
-                    ProblemKind.NO_OPTIMIZER: len(left),
-                    ProblemKind.UPDATES_ROUND_AWAY: rate.peak if rate else 0,
-                }
+                amount = rate.peak if rate and kind is ProblemKind.UPDATES_ROUND_AWAY else len(left)
                 names = [each.parameter.info.name for each in records]
-                yield Problem.of(kind, names, check.compared.sizes, amounts.get(kind, 0))
+                yield Problem.of(kind, names, check.compared.sizes, amount)
 
     def _reason(
-        self,
-        record: _Unchanged,
-        stepped: Set[str | None],
-        rate: _Rate | None,
-        values: Fingerprint,
-        steps: int,
+        self, record: _Unchanged, check: CheckReadings, stepped: Set[str | None], rate: _Rate | None
     ) -> ProblemKind | None:
-        """Returns None if it is too early to tell, or if only its master weights would show."""
+        """Returns None if there is nothing to say, not even that ddpwatch cannot tell."""
         parameter, gradient, unsure = record.parameter, record.gradient, ProblemKind.MAY_BE_IDLE
+        if not ((values := parameter.fingerprint_in(check)) and values.finite):
+            return None
         if (updater := parameter.updater) is None:
             certain = gradient > _Gradient.ABSENT and not self._other_optimizer
             return ProblemKind.NO_OPTIMIZER if certain else unsure
@@ -267,55 +289,47 @@ class _TrainableParameters:
             return ProblemKind.OPTIMIZER_NEVER_STEPS if certain else unsure
         # A change below this rounds away. Adam changes an element by about the rate in each step.
         limit = parameter.epsilon / 2 * values.norm() / math.sqrt(math.prod(parameter.info.shape))
-        hidden = parameter.is_vector or not rate or rate.now * math.sqrt(steps) < limit
-        if parameter.has_master and limit and hidden:
-            return None
-        if not (rate and values.finite):
+        if parameter.has_master and limit:  # The master weights may be changing all the same.
+            travelled = rate.now * math.sqrt(check.step - record.since) if rate else 0.0
+            if parameter.is_vector or travelled < limit:
+                return None
+            limit = 0.0
+        if not rate or gradient is _Gradient.UNREAD or _OFTEN_IDLE.search(parameter.info.name):
             return unsure
-        if rate.now < limit < rate.peak and gradient >= _Gradient.PRESENT:  # It is warming up.
-            return None
-        if gradient is _Gradient.NON_ZERO:
-            rounds = rate.peak < limit or (
-                parameter.epsilon >= _HALF_PRECISION and rate.now > limit
-            )
-        else:  # A matrix has small elements, which any gradient would have moved.
-            rounds = gradient is _Gradient.PRESENT and parameter.is_vector and rate.now < limit
-        if rounds:
-            certain = updater.is_torch_own and not (parameter.has_master or _often_idle(record))
-            return ProblemKind.UPDATES_ROUND_AWAY if certain else unsure
+        coarse = bool(limit) and (rate.peak < limit or parameter.epsilon >= _HALF_PRECISION)
+        if coarse and gradient >= _Gradient.PRESENT:
+            if rate.now < limit < rate.peak:  # It is warming up.
+                return None
+            # Most matrices have small elements, which a gradient other than zeros would move.
+            shown = gradient is _Gradient.NON_ZERO or (parameter.is_vector and rate.now < limit)
+            return ProblemKind.UPDATES_ROUND_AWAY if shown and updater.is_torch_own else unsure
         trained = record.changed_at_first and gradient is not _Gradient.ABSENT
-        if trained or gradient in (_Gradient.UNREAD, _Gradient.NON_ZERO) or _often_idle(record):
-            return unsure
-        return ProblemKind.NO_GRADIENT
+        return unsure if trained or gradient is _Gradient.NON_ZERO else ProblemKind.NO_GRADIENT
 
     def _excuse(self, records: list[_Unchanged]) -> tuple[list[_Unchanged], list[_Unchanged]]:
         """Divides parameters without a gradient into those to warn of and those that may idle."""
-        trainable = [each.info for each in self._parameters if each.info.trainable] * bool(records)
-        if 2 * len(records) >= len(trainable) + bool(records):
+        trainable = [each.info for each in self._parameters if each.info.trainable]
+        if 2 * len(records) > len(trainable):
             return records, []
-        siblings = {(pattern_of(e.info.name), e.info.whole_bytes) for e in self._changed}
+        trained = {(pattern_of(each.info.name), each.info.whole_bytes) for each in self._changed}
         named, excused = list[_Unchanged](), list[_Unchanged]()
         for each in records:
             parameter, info = each.parameter, each.parameter.info
             # Zeros come from a loss that is switched off, or from rows that no batch has used.
             zeros = each.gradient > _Gradient.ABSENT
             zeros &= parameter.is_embedding or not parameter.zero_filled
-            alternative = (pattern_of(info.name), info.whole_bytes) in siblings
-            (excused if zeros or alternative or parameter.may_be_unused else named).append(each)
+            other_branch = (pattern_of(info.name), info.whole_bytes) in trained
+            (excused if zeros or other_branch or parameter.may_be_unused else named).append(each)
         nbytes = sum(each.parameter.info.whole_bytes for each in named)
         few = len(named) < _FEW * len(trainable)
         few &= nbytes < _FEW * sum(each.whole_bytes for each in trainable)
         return ([], records) if few else (named, excused)
 
 
-def _often_idle(record: _Unchanged) -> bool:
-    return bool(_OFTEN_IDLE.search(record.parameter.info.name))
-
-
 def _note_values(record: _Unchanged, check: CheckReadings) -> bool:
     """Returns whether it has changed. A gathered copy shows a change in any rank's shard."""
     own, copy = record.hash, record.gathered
-    record.hash = _hash_of(record.parameter, check)
+    record.hash = record.parameter.hash_in(check)
     record.gathered = (check.gathered or {}).get(record.parameter.info.name, copy)
     return own != record.hash or copy not in (None, record.gathered)
 
@@ -339,21 +353,6 @@ def _rate_of(updater: Updater | None, rates: Mapping[str, _Rate]) -> _Rate | Non
     if updater is None or updater is UNKNOWN:
         return None
     return rates.get(updater.group) if updater.group else min(rates.values(), default=None)
-
-
-def _locate(parameter: Parameter, check: CheckReadings) -> tuple[FingerprintTable, int]:
-    beyond = parameter.place - len(check.replicas.hashes)
-    return (check.replicas, parameter.place) if beyond < 0 else (check.shards, beyond)
-
-
-def _hash_of(parameter: Parameter, check: CheckReadings) -> int:
-    table, at = _locate(parameter, check)
-    return table.hashes[at]
-
-
-def _fingerprint_of(parameter: Parameter, check: CheckReadings) -> Fingerprint | None:
-    table, at = _locate(parameter, check)
-    return table.fingerprint(at)
 
 
 class _FrozenParameters:
@@ -391,7 +390,7 @@ class _FrozenParameters:
         self._parameters, self._repairs = facts.parameters, facts.repairs
         self._frozen = [e for e in facts.parameters if e.info.name not in self._ever_trainable]
         self._places = [each.place for each in self._frozen]
-        found = [known.get(each.info.name) or _locate(each, check) for each in self._frozen]
+        found = [known.get(each.info.name) or each.place_in(check) for each in self._frozen]
         self._hashes = [table.hashes[at] for table, at in found]
         self._baselines = dict(zip((each.info.name for each in self._frozen), found, strict=True))
 
@@ -401,7 +400,7 @@ class _FrozenParameters:
             info, (table, at) = parameter.info, self._baselines[parameter.info.name]
             if not parameter.in_model or parameter.place in check.compared.rank_local:
                 continue
-            then, now = table.fingerprint(at), _fingerprint_of(parameter, check)
+            then, now = table.fingerprint(at), parameter.fingerprint_in(check)
             if then and now and then != now and then.nbytes == now.nbytes:
                 names.append(info.name)
                 if then.finite and now.finite:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from ddpwatch.core.problems import MAX_PATTERNS, Problem, ProblemKind
+from ddpwatch.core.problems import SHOWN_PATTERNS, Problem, ProblemKind
 from ddpwatch.core.records import RankInfo
 from ddpwatch.core.text import counted, format_share, listed, printable
 from ddpwatch.core.warnings import MAY_BE_IDLE, JobWarning, WarningCode
@@ -13,8 +13,8 @@ _WORDS: dict[ProblemKind, tuple[str, str]] = {
     ProblemKind.NO_OPTIMIZER: (
         _NOT_TRAINING,
         "NOT TRAINING: {names}. These parameters get gradients, but no watched optimizer holds "
-        "them{left}. Build the optimizer last, from all parameters that should train, and freeze "
-        "the others with requires_grad_(False)",
+        "them{left}. Build the optimizer last, from all parameters that should train, and call "
+        "step() on each optimizer. Freeze the others with requires_grad_(False)",
     ),
     ProblemKind.OPTIMIZER_NEVER_STEPS: (
         _NOT_TRAINING,
@@ -79,8 +79,12 @@ def about_problems(
 def _describe(found: Sequence[Problem], ranks: int) -> str:
     """Writes "blocks.*.norm.weight (such as blocks.0.norm.weight; 2% of the model)"."""
     patterns = list(dict.fromkeys(pattern for each in found for pattern in each.patterns))
-    more = max(len(patterns), *(each.count for each in found)) - MAX_PATTERNS
-    names = listed(patterns[:MAX_PATTERNS], MAX_PATTERNS) + f" and {more} more" * (more > 0)
-    example = f"such as {printable(found[0].example)}; " * (found[0].example not in patterns)
-    share = format_share(sum(each.share for each in found) / ranks)
-    return f"{names} ({example}{share} of the model)"
+    names = listed(patterns[:SHOWN_PATTERNS], SHOWN_PATTERNS)
+    notes = [f"such as {printable(found[0].example)}"] * (found[0].example not in patterns)
+    if found[0].kind is not ProblemKind.STALE_MASTERS:  # Each rank has only a part of those.
+        notes.append(f"{format_share(sum(each.share for each in found) / ranks)} of the model")
+    return (
+        names
+        + " and more" * (len(patterns) > SHOWN_PATTERNS)
+        + f" ({'; '.join(notes)})" * bool(notes)
+    )

@@ -79,7 +79,7 @@ def codes_of(outcome):
 def assert_warned(outcome, code, *words):
     """In one line of the log, in the last report and in the metrics."""
     assert codes_of(outcome) == {code} and not outcome.divergence, outcome.text
-    (line,) = (line for line in outcome.log if line.endswith(f"[{code}]"))
+    (line,) = (line for line in outcome.log if line.endswith(f"[{code}]") and "\n" not in line)
     assert all(each in line for each in words), line
     assert outcome.final_reports[-1].warning_codes == (code,)
     assert outcome.metrics[f"ddpwatch/warning/{code}"] == 1

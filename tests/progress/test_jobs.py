@@ -19,7 +19,7 @@ REASONS = {
     "never_steps": (DOWN, "their optimizer has never stepped"),
     "reentrant": (ADAPTERS, "get no gradient", "use_reentrant=False"),
     "loaded_after_attach": (ADAPTERS, "get no gradient"),
-    "never called": ("branches.*.weight", "28.4% of the model", "get no gradient"),
+    "never called": ("branches.0.weight", "28.4% of the model", "get no gradient"),
     "bf16": (NORMS, "at a learning rate of 0.0003", "rounds away"),
     "bf16 under SGD": (NORMS, "rounds away"),
     "few readings": (NORMS, "rounds away"),

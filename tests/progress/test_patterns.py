@@ -34,14 +34,14 @@ def test_the_message_does_not_grow_with_the_number_of_tensors():
     problem = Problem.of(KIND, list(sizes), sizes)
     assert len(codec.encode(problem)) < 200
     (warning,) = about_problems({0: RankInfo("host", 1, problems=(problem,))})
-    assert "layer3.weight and 9996 more (100% of the model)" in warning.text
+    assert "layer3.weight and more (100% of the model)" in warning.text
 
 
 def test_the_stages_of_a_pipeline_share_one_warning():
     def stage(kind, name):
-        return RankInfo("host", 1, problems=(Problem.of(kind, [name], {name: 3, "rest": 7}),))
+        return RankInfo("host", 1, problems=(Problem.of(kind, [name], {name: 3, "rest": 1}),))
 
     infos = [stage(KIND, "a{0}"), stage(KIND, "b\n"), stage(ProblemKind.NO_OPTIMIZER, "c")]
     (warning,) = about_problems(dict(enumerate(infos)))
     assert warning.topic == "parameters_not_training"
-    assert "c (10% of the model)" in warning.text and "a{0}, b\\n (20% of the" in warning.text
+    assert "c (25% of the model)" in warning.text and "a{0}, b\\n (50% of the" in warning.text

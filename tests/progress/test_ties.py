@@ -68,7 +68,7 @@ def test_verify_names_a_broken_tie(change):
     model = llama(change)
     report = ddpwatch.verify(model, ddpwatch.manifest(model))
     assert (report.status, report.warning_codes) == ("in_sync", ("tie_broken",))
-    assert PAIR in str(report) and "tie_weights()" in str(report)
+    assert PAIR in report.warnings[0] and "tie_weights()" in str(report)
     assert codes(model) == codes({"policy": model}) == codes([model]) == ("tie_broken",)
     assert codes(model, ignore=["lm_head.*"]) == ()
 

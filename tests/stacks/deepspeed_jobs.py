@@ -185,8 +185,9 @@ def loading_late(set_up, *, before_attach=True, refreshed=False, **options):
                 engine.module.load_state_dict(saved)
             if refreshed:
                 engine.optimizer.refresh_fp32_params()
+            made = ddpwatch.manifest(engine, engine.optimizer)
             return ddpwatch.verify(engine, saved, **options), ddpwatch.verify(
-                engine.module, ddpwatch.manifest(engine), optimizer=engine.optimizer, **options
+                engine.module, made, optimizer=engine.optimizer, **options
             )
 
         reports = before_attach and load()
@@ -198,28 +199,37 @@ def loading_late(set_up, *, before_attach=True, refreshed=False, **options):
     return run
 
 
-for name in sorted(SET_UPS.keys() - {"0-fp32"}):
+for name in SET_UPS:
     JOBS[f"stale {name}"] = loading_late(SET_UPS[name])
 JOBS["stale after attach"] = loading_late(SET_UPS["2-bf16"], before_attach=False)
 JOBS["refreshed"] = loading_late(SET_UPS["2-bf16"], refreshed=True)
 JOBS["stale, ignored"] = loading_late(SET_UPS["2-bf16"], ignore=["*"])
 
 
-def with_batches(set_up, *, same=False, nan=False):
+def never_skipping(engine):
+    """Lets NaN into the weights, as the releases do that look for an overflow only in fp16."""
+    engine.optimizer.has_overflow = lambda *_, **__: False
+    module = sys.modules[type(engine.optimizer).__module__]
+    return mock.patch.object(module, "is_invalid_grad_norm", lambda _: False, create=True)
+
+
+def with_batches(set_up, *, same=False, nan=False, skips=False):
     def run(rank, watch):
         engine = build(gradient_accumulation_steps=2, **set_up)
         watch(engine, engine.optimizer, every=STEPS)
-        for step, part in itertools.product(range(1, STEPS + 1), range(2)):
-            loss = engine(tokens(0 if same else rank, 2 * step + part))
-            engine.backward(loss * (torch.nan if nan and part and at(step) else 1))
-            engine.step()
+        with contextlib.nullcontext() if skips else never_skipping(engine):
+            for step, part in itertools.product(range(1, STEPS + 1), range(2)):
+                loss = engine(tokens(0 if same else rank, 2 * step + part))
+                engine.backward(loss * (torch.nan if nan and part and at(step) else 1))
+                engine.step()
 
     return run
 
 
-for name in ("0-fp32", "1-fp32-gradients", "2-bf16", "3-bf16"):
+for name in ("0-fp32", "1-fp32", "2-bf16", "3-bf16"):
     JOBS[f"same batch {name}"] = with_batches(SET_UPS[name], same=True)
     JOBS[f"nan source {name}"] = with_batches(SET_UPS[name], nan=True)
+JOBS["nan skipped"] = with_batches(SET_UPS["2-bf16"], nan=True, skips=True)
 
 
 @job

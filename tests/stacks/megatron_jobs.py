@@ -293,7 +293,7 @@ def with_batches(*, same=False, nan=False, prepare=None, **options):
 
     def run(rank, watch):
         with mock.patch.dict(globals(), forward=changed):
-            training(prepare=prepare, every=STEPS, **options)(rank, watch)
+            training(prepare=prepare, every=STEPS - 1, **options)(rank, watch)
 
     return run
 

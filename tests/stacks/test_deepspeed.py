@@ -13,6 +13,8 @@ pytestmark = pytest.mark.stacks
 
 SET_UPS = [f"{stage}-{dtype}" for stage in range(4) for dtype in ("fp32", "bf16")]
 SET_UPS += ["0-flat", "1-fp32-gradients"]
+NO_MASTERS = ["0-fp32", "3-fp32"]
+"""Their optimizers update the model's own memory."""
 BY_HAND = [f"by {how} {stage}" for how in ("hand", "both") for stage in (0, 2, 3)]
 
 
@@ -297,7 +299,7 @@ def test_parameters_that_do_not_train(found, name):
     assert_no_page(found[f"idle experts {name}"], notes=1)
 
 
-@pytest.mark.parametrize("name", [*SET_UPS[1:], "after attach"])
+@pytest.mark.parametrize("name", [n for n in (*SET_UPS, "after attach") if n not in NO_MASTERS])
 def test_weights_that_the_first_step_will_discard(found, name):
     assert_warned(outcome := found[f"stale {name}"], "stale_master_weights", "embed.weight")
     assert bool(outcome.reports[0].warning_codes) == (name != "after attach")
@@ -305,13 +307,19 @@ def test_weights_that_the_first_step_will_discard(found, name):
         assert (report.status, report.warning_codes) == ("in_sync", ("stale_master_weights",))
 
 
-@pytest.mark.parametrize("name", ["refreshed", "stale, ignored"])
+@pytest.mark.parametrize(
+    "name", ["refreshed", "stale, ignored", *(f"stale {n}" for n in NO_MASTERS)]
+)
 def test_but_not_if_the_masters_were_refreshed_or_are_ignored(found, name):
     assert not codes_of(found[name]) and not any(r.warning_codes for r in found[name].value)
 
 
-@pytest.mark.parametrize("name", ["0-fp32", "1-fp32-gradients", "2-bf16", "3-bf16"])
+@pytest.mark.parametrize("name", ["0-fp32", "1-fp32", "2-bf16", "3-bf16"])
 def test_a_ranks_own_gradients_are_seen(found, name):
     assert_warned(found[f"same batch {name}"], "same_batch")
     text = found[f"nan source {name}"].text
     assert re.search(r"first seen on rank 1 \S+ in the local gradient of step 3", text), text
+
+
+def test_an_overflow_whose_step_was_skipped_is_no_source_of_nan(found):
+    assert_no_page(found["nan skipped"])

@@ -52,12 +52,16 @@ def tiny_twin(name, folder):
     return str(folder)
 
 
+def downloaded(name):
+    download = pytest.importorskip("huggingface_hub").snapshot_download
+    return download(name, allow_patterns=["config.json", "model.safetensors"])
+
+
 @pytest.fixture(params=["tiny", pytest.param("real", marks=pytest.mark.extended)])
 def folder_of(request, tmp_path):
     if request.param == "tiny":
         return lambda name: tiny_twin(name, tmp_path)
-    download = pytest.importorskip("huggingface_hub").snapshot_download
-    return lambda name: download(name, allow_patterns=["config.json", "model.safetensors"])
+    return downloaded
 
 
 @pytest.mark.parametrize(

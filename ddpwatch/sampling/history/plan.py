@@ -224,8 +224,7 @@ class HistoryPlanner:
 
 
 def is_embedding(ref: TensorRef) -> bool:
-    module = ref.owned.module if ref.owned else ref.module
-    return module is not None and "num_embeddings" in vars(module)
+    return hasattr(ref.owned.module if ref.owned else ref.module, "num_embeddings")
 
 
 def _keys(settings: Mapping[str, Any]) -> Iterable[tuple[str, int | None]]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ddpwatch import fingerprints
 from ddpwatch.compat import internals
 from ddpwatch.compat.stacks import adapter_of
+from ddpwatch.core.context import Stage
 from ddpwatch.core.problems import Problem, ProblemKind
 from ddpwatch.core.records import StepLabel
 from ddpwatch.layout.model_tensors import ModelTensor, model_tensors
@@ -76,7 +77,7 @@ class MasterProbe(Probe):
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
-        self._reading: MasterReading | None = None
+        self._reading: ProbeResult | None = None
 
     @classmethod
     def applies(cls, context: ProbeContext) -> bool:
@@ -100,6 +101,8 @@ class MasterProbe(Probe):
 
     def _read(self) -> None:
         context, model = self.context, self.context.tracker.model
-        assert isinstance(model, nn.Module)
-        weights, optimizers = model_tensors(model, present=()), context.optimizers().values()
-        self._reading = MasterReading(weights, optimizers, context.options.ignore)
+        assert context.diagnostics and isinstance(model, nn.Module)
+        self._reading = ProbeResult()
+        with context.diagnostics.guard(Stage.FINGERPRINT, "cannot read the master weights"):
+            weights, optimizers = model_tensors(model, present=()), context.optimizers().values()
+            self._reading = MasterReading(weights, optimizers, context.options.ignore)

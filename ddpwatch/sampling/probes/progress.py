@@ -1,11 +1,11 @@
 """Tells the rules in `sampling/progress.py` how each parameter is trained. It reads no values."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 
 from ddpwatch.compat.optimizers import Named, OptimizerView
+from ddpwatch.core.context import Diagnostics, Stage
 from ddpwatch.core.report import Kind
 from ddpwatch.layout.entries import Layout
 from ddpwatch.layout.tracker import LiveTensors
@@ -17,12 +17,14 @@ from ddpwatch.sampling.progress import UNKNOWN, Parameter, Progress, StepFacts, 
 class _ProgressResult(ProbeResult):
     """Applies the rules once the other probes' fingerprints are there."""
 
-    def __init__(self, progress: Progress, facts: StepFacts) -> None:
+    def __init__(self, progress: Progress, facts: StepFacts, diagnostics: Diagnostics) -> None:
         super().__init__()
-        self._progress, self._facts = progress, facts
+        self._progress, self._facts, self._diagnostics = progress, facts, diagnostics
 
     def conclude(self, check: CheckReadings) -> None:
-        self._progress.observe(check, self._facts)
+        # An error here must not cost the comparison of the ranks.
+        with self._diagnostics.guard(Stage.FINGERPRINT, "cannot tell which parameters train"):
+            self._progress.observe(check, self._facts)
 
 
 class ProgressProbe(Probe):
@@ -49,11 +51,12 @@ class ProgressProbe(Probe):
             self._parameters, self._layout = list(self._describe(live)), live.layout
         stepped = frozenset(self.context.counter.stepped)
         # The inputs tell this of the parameters whose optimizer has stepped.
-        unstepped = (self._sources[name] for name in self._sources.keys() - (stepped - {None}))
-        others = (live.objects[at] for sources in unstepped for at in sources)
+        idle = (name for name in self._sources if name is None or name not in stepped)
+        others = (live.objects[at] for name in idle for at in self._sources[name])
         with_gradient = frozenset(id(each) for each in others if each.grad is not None)
         facts = StepFacts(self._parameters, request.inputs, stepped, with_gradient, self._repairs)
-        return _ProgressResult(self._progress, facts)
+        assert self.context.diagnostics
+        return _ProgressResult(self._progress, facts, self.context.diagnostics)
 
     def on_repair(self) -> None:
         self._repairs += 1
@@ -92,18 +95,13 @@ def _updaters(optimizers: Named) -> tuple[Mapping[int, Updater], Updater | None]
     for name, optimizer in optimizers.items():
         view = OptimizerView({name: optimizer})
         readable &= not view.obstacles
-        groups = {
-            id(view.groups[group]): Updater(name, group, _is_torch_own(view.places[group][0]))
-            for group in view.updating_groups
-        }
         # A rank that holds no part of a partitioned parameter may not know its group.
-        found |= dict.fromkeys(map(id, view.tensors()), Updater(name, None, False))
+        found |= dict.fromkeys(map(id, view.tensors()), Updater(name, None, is_torch_own=False))
+        by_group = {}
         for group in view.updating_groups:
-            found |= dict.fromkeys(map(id, view.held_in(group)), groups[id(view.groups[group])])
+            is_torch_own = type(view.places[group][0]).step.__module__.startswith("torch.")
+            updater = by_group[id(view.groups[group])] = Updater(name, group, is_torch_own)
+            found |= dict.fromkeys(map(id, view.held_in(group)), updater)
         for master in view.masters.values():
-            found |= dict.fromkeys(map(id, master.parameters), groups[id(master.group)])
+            found |= dict.fromkeys(map(id, master.parameters), by_group[id(master.group)])
     return found, None if readable else UNKNOWN
-
-
-def _is_torch_own(optimizer: Any) -> bool:
-    return str(type(optimizer).step.__module__).startswith("torch.")
