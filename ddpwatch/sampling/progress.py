@@ -257,10 +257,11 @@ class _TrainableParameters:
             ):
                 rate = _rate_of(parameter.updater, rates)
                 by_kind[self._reason(each, check, facts.stepped, rate)].append(each)
-            elif not parameter.updater and parameter.info.whole_bytes in left:
-                # The optimizer holds its predecessor, so there is no need to wait.
-                if each.gradient > _Gradient.ABSENT and not each.changed_at_first:
-                    by_kind[ProblemKind.NO_OPTIMIZER].append(each)
+                continue
+            # If the optimizer holds its predecessor, there is no need to wait.
+            replaced = not parameter.updater and parameter.info.whole_bytes in left
+            if replaced and each.gradient > _Gradient.ABSENT and not each.changed_at_first:
+                by_kind[ProblemKind.NO_OPTIMIZER].append(each)
         doubts = by_kind.pop(ProblemKind.MAY_BE_IDLE, [])
         if records := by_kind.get(ProblemKind.NO_GRADIENT):
             by_kind[ProblemKind.NO_GRADIENT], excused = self._excuse(records)

@@ -142,7 +142,7 @@ def second_optimizer_unwatched(rank, watch):
         train(lambda x: model.judge.module(model.student(x)), optimizer, range(step, step + 1))
 
 
-@healthy()
+@healthy(codes=("frozen_weights_changed",))
 def moving_average_beside_the_wrapper(rank, watch):
     online, optimizer = wrapped()
     average = copy.deepcopy(online.module).requires_grad_(False)

@@ -84,6 +84,8 @@ UNREAD = states.checked(warning_codes=("not_fully_checked",))
 SHARDED = states.checked(warning_codes=("low_coverage",))
 IN_GRAPH = states.checked(status=Status.NOTHING_TO_COMPARE, warning_codes=("graph_hides_gathers",))
 NOISY = states.checked(warning_codes=("rounding_noise",))
+UNTRAINED = states.checked(warning_codes=("parameters_not_training",))
+TEACHER = states.checked(warning_codes=("frozen_weights_changed",))
 FAULT = {Stage.EXCHANGE: 1}
 
 # The story, its one alert if any, minutes at which that fires, and minutes at which it does not.
@@ -112,6 +114,8 @@ STORIES = {
     "has a rank that stops stepping": (during(20, 40, NOT_STEPPING), "Warning", [20, 48], [19, 51]),
     "dies of such a rank": (killed(20, during(20, 20, NOT_STEPPING)), "Warning", [20, 28], [31]),
     "is not fully checked": (during(20, 40, UNREAD), "Warning", [20, 48], [19, 51]),
+    "trains only a part": (during(20, 40, UNTRAINED), "Warning", [20, 48], [19, 51]),
+    "has a teacher": (exits(40, during(0, 90, TEACHER)), "SetupWarning", [8, 40], [5, 42]),
     "is noisy": (exits(40, during(0, 90, NOISY)), "SetupWarning", [8, 40], [5, 42]),
     "is sharded": (exits(40, during(0, 90, SHARDED)), "SetupWarning", [8, 40], [5, 42]),
     "gathers in a graph": (exits(40, during(0, 90, IN_GRAPH)), "SetupWarning", [8, 40], [5, 42]),
