@@ -139,10 +139,10 @@ class _Unchanged:
 class Progress:
     """Applies all the rules to each periodic check."""
 
-    def __init__(self, every: int) -> None:
+    def __init__(self, every: int, tolerance: float) -> None:
         self._rates: dict[str, _Rate] = {}
         self._model, self._parts = _WholeModel(), _TrainableParameters(every)
-        self._frozen = _FrozenParameters()
+        self._frozen = _FrozenParameters(tolerance)
 
     def observe(self, check: CheckReadings, facts: StepFacts) -> None:
         for inputs in facts.inputs:
@@ -359,7 +359,8 @@ def _rate_of(updater: Updater | None, rates: Mapping[str, _Rate]) -> _Rate | Non
 class _FrozenParameters:
     """Compares them with their values after the first step, since a load may follow attach."""
 
-    def __init__(self) -> None:
+    def __init__(self, tolerance: float) -> None:
+        self._tolerance = tolerance
         self._parameters: Sequence[Parameter] = ()
         self._repairs = self._checks = 0
         self._ever_trainable: set[str] = set()
@@ -407,8 +408,8 @@ class _FrozenParameters:
                 if then.finite and now.finite:
                     distances.append(then.distance(now))
                     norms.append(then.norm() or now.norm())
-        if names:
-            drift = math.hypot(*distances) / (math.hypot(*norms) or 1.0)
-            drift = drift if math.isfinite(drift) else 1.0
+        drift = math.hypot(*distances) / (math.hypot(*norms) or 1.0)
+        drift = drift if math.isfinite(drift) else 1.0
+        if names and not 0 < drift <= self._tolerance:
             kind = ProblemKind.FROZEN_CHANGED
             yield Problem.of(kind, names, check.compared.sizes, drift, check.step)

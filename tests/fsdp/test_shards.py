@@ -141,17 +141,19 @@ HEALTHY = {
     "a rank in the group": training(fsdp2, setting("rank", 7)),
     "lr in a tensor": training(fsdp2, setting("lr", torch.tensor(0.01))),
     "all skip": training(fsdp2, lambda rank, step, *_: step == 3, steps=7),
-    "teacher": training(frozen, teacher_then_flip),
-    "slow teacher": training(partial(frozen, dtype=torch.bfloat16), slow_teacher),
-    "slowest teacher": training(partial(frozen, dtype=torch.bfloat16), slowest_teacher),
-    "merged adapter": training(frozen, merging),
     "tolerated flip": training(frozen, writing(lambda s: flip(s, (3, 5), 0)), tolerance=1e-4),
     "packed bits": training(partial(packed, fsdp2), lambda *_: False),
     "FSDP1 packed bits": training(partial(packed, ORIGINAL), lambda *_: False),
     "FSDP1 adapter saved": training(one_trained_bias, saving),
     "trainable flip": training(fsdp2, writing(lambda shard: flip(shard, (3, 5)))),
 }
-JOBS |= UNEQUAL | SKIPPED | HEALTHY
+WRITTEN = {
+    "teacher": training(frozen, teacher_then_flip),
+    "slow teacher": training(partial(frozen, dtype=torch.bfloat16), slow_teacher),
+    "slowest teacher": training(partial(frozen, dtype=torch.bfloat16), slowest_teacher),
+    "merged adapter": training(frozen, merging),
+}
+JOBS |= UNEQUAL | SKIPPED | HEALTHY | WRITTEN
 JOBS |= {
     "unknown setting": training(fsdp2, lambda r, s, m, o: o.param_groups[0].update(d=r + 0.5)),
     "ZeRO": training(lambda: DDP(Net()), setting("lr", 0.1), zero, steps=14),
@@ -257,7 +259,7 @@ def callback(rank, watch):
     return [(report.cause, report.first_bad_step) for report in heard]
 
 
-_REPLAYED = [name for table in (UNEQUAL, SKIPPED, HEALTHY) for name in list(table)[1:]]
+_REPLAYED = [name for table in (UNEQUAL, SKIPPED, HEALTHY | WRITTEN) for name in list(table)[1:]]
 FOUND = jobs.Outcomes(__name__, "JOBS", 4, _REPLAYED)
 
 
@@ -293,6 +295,13 @@ def test_unequal_step_counts(found, name):
 def test_what_only_looks_like_a_fault(found, name):
     checks = [(r.status, r.warnings, r.non_finite) for r in found[name][0].reports[1:]]
     assert checks == [("in_sync", (), ())] * 4
+
+
+@pytest.mark.parametrize("name", FOUND.cases(WRITTEN))
+def test_frozen_shards_that_the_script_writes_to_are_no_fault(found, name):
+    reports = found[name][0].reports[1:]
+    assert [report.healthy for report in reports] == [True] * 4
+    assert reports[-1].warning_codes == ("frozen_weights_changed",)
 
 
 @pytest.mark.parametrize(

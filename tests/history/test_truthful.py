@@ -463,7 +463,9 @@ def test_a_healthy_job_is_told_nothing_else(found, name):
     outcome = found[name]
     assert all(report.healthy for report in outcome.final_reports[1:]), outcome.text
     assert outcome.final_reports[-1].step >= 20 and outcome.final_reports[-1].coverage > 0.9
-    assert ends_green(outcome) and all("following a new" in line for line in outcome.log[1:-1])
+    writes_frozen = name in ("moving average", "mask reloaded", "loaded in place")
+    allowed = "[frozen_weights_changed]" if writes_frozen else "following a new"
+    assert ends_green(outcome) and all(allowed in line for line in outcome.log[1:-1])
 
 
 @pytest.mark.parametrize("name", MAY_BE_AN_EXPORT)
