@@ -32,11 +32,12 @@ def _ties_of(model: Any) -> Iterable[Tie]:
     if (ties := vars(model).get("all_tied_weights_keys")) is not None:
         return ties.items() if model.config.tie_word_embeddings else ()
     # Transformers 4 lists no pairs. If a model has several towers, its own setting is a default.
-    configs = model.config, getattr(model.config, "text_config", model.config)
-    if not all(config.tie_word_embeddings for config in configs):
+    configs = model.config, model.config.get_text_config()
+    if not (model._tied_weights_keys and all(config.tie_word_embeddings for config in configs)):
         return ()
+    decoder = model.get_decoder() if model.config.is_encoder_decoder else model
     names = {id(module): f"{path}.weight" for path, module in internals.named_modules(model)}
-    return [(names[id(model.get_output_embeddings())], names[id(model.get_input_embeddings())])]
+    return [(names[id(model.get_output_embeddings())], names[id(decoder.get_input_embeddings())])]
 
 
 def broken_ties(

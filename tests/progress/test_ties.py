@@ -78,6 +78,17 @@ def test_verify_passes_over_a_tie_that_holds_or_was_given_up(change):
     assert codes(llama(change)) == codes(llama(tied=False)) == codes(llama().model) == ()
 
 
+def test_a_head_may_be_tied_to_the_decoder_alone():
+    sizes = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = transformers.T5GemmaConfig(encoder=sizes, decoder=dict(sizes), vocab_size=20)
+    model = transformers.T5GemmaForConditionalGeneration(config)
+    assert codes(model) == ()
+    del model.all_tied_weights_keys  # As in version 4.
+    assert codes(model) == ()
+    model.lm_head.out_proj.weight = nn.Parameter(model.lm_head.out_proj.weight.detach().clone())
+    assert codes(model) == ("tie_broken",)
+
+
 WRAPPERS = {
     "DDP": DDP,
     "inside a model": lambda model: DDP(nn.ModuleDict({"policy": model})),
