@@ -34,7 +34,7 @@ class Problem:
     patterns: tuple[str, ...]
     """Patterns that match no other tensor: all of them, or one more than a message shows."""
     share: float
-    """Their share of this rank's bytes of the model."""
+    """Their share of the model's bytes, if all ranks were like this one."""
     amount: float = 0.0
     """A learning rate, a drift, or how many of the optimizer's tensors have left the model."""
     step: int = 0
@@ -49,7 +49,7 @@ class Problem:
         amount: float = 0.0,
         step: int = 0,
     ) -> "Problem":
-        """`sizes` has this rank's bytes of each of the model's tensors."""
+        """`sizes` has the bytes of each of the model's tensors."""
         others = sizes.keys() - set(names)
         alike = defaultdict(list)
         for name in names:

@@ -456,7 +456,8 @@ def describe_devices(devices: Iterable[SuspectDevice]) -> str:
 
 
 def describe_non_finite(report: Report) -> str:
-    names, ranks = listed(report.non_finite) or "the weights", report.non_finite_ranks
+    names = listed(report.non_finite, total=report.non_finite_tensors) or "the weights"
+    ranks = report.non_finite_ranks
     text = f"NaN or Inf in {names} at step {shown_step(report)}"
     everywhere = not ranks or len(ranks) == len(report.ranks)
     return text if everywhere else f"{text}, first seen on {with_hosts(ranks, report)}"

@@ -52,10 +52,10 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {printable(reason, 300)}"
 
 
-def listed(names: Sequence[str], limit: int = 3) -> str:
-    """Writes "a, b, c and 5 more"."""
-    shown = ", ".join(map(printable, names[:limit]))
-    return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
+def listed(names: Sequence[str], limit: int = 3, total: int = 0) -> str:
+    """Writes "a, b, c and 5 more". Pass the `total` if `names` has been cut short."""
+    shown, more = ", ".join(map(printable, names[:limit])), max(total, len(names)) - limit
+    return f"{shown} and {more} more" if len(names) >= limit and more > 0 else shown
 
 
 def format_bytes(nbytes: float) -> str:

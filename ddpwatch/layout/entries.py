@@ -106,6 +106,8 @@ class Layout:
     """Maps such ranks to the positions of the entries that each step makes equal across them."""
     lockstep: frozenset[int] = frozenset()
     """Tensor-parallel ranks whose counts of collectives are equal in each pass."""
+    outside: tuple[str, ...] = ()
+    """The names of the tensors that only an optimizer holds."""
 
     @property
     def compares_parameters(self) -> bool:

@@ -31,6 +31,8 @@ _FEW = 0.02
 _OFTEN_IDLE = re.compile("expert|pooler", re.IGNORECASE)
 _PEAK_RATES = ("lr", "initial_lr", "max_lr")
 _HALF_PRECISION = 2**-10
+_HARMLESS_DRIFT = 1e-5
+"""Merging and unmerging an adapter in float32 stays below this."""
 
 _NOT_UPDATING = JobWarning(
     WarningCode.WEIGHTS_NOT_UPDATING,
@@ -105,10 +107,14 @@ class StepFacts(NamedTuple):
 
 
 class _Rate(NamedTuple):
-    """A parameter group's learning rate, and the highest that its schedule is known to reach."""
+    """A parameter group's learning rate."""
 
     now: float
     peak: float
+    """The highest that its schedule is known to reach."""
+    highest: float
+    """The highest that a check has seen."""
+    rising: bool
 
 
 class _Gradient(enum.IntEnum):
@@ -139,14 +145,14 @@ class _Unchanged:
 class Progress:
     """Applies all the rules to each periodic check."""
 
-    def __init__(self, every: int, tolerance: float) -> None:
+    def __init__(self, every: int) -> None:
         self._rates: dict[str, _Rate] = {}
         self._model, self._parts = _WholeModel(), _TrainableParameters(every)
-        self._frozen = _FrozenParameters(tolerance)
+        self._frozen = _FrozenParameters()
 
     def observe(self, check: CheckReadings, facts: StepFacts) -> None:
         for inputs in facts.inputs:
-            self._rates |= _rates_of(inputs)
+            self._rates |= dict(_rates_of(inputs, self._rates))
         check.warnings += self._model.observe(check, facts.inputs, self._rates)
         found = self._parts.observe(check, facts, self._rates)
         topics = {each.topic for each in (*check.warnings, *check.compared.layout.warnings)}
@@ -154,13 +160,15 @@ class Progress:
         check.problems += self._frozen.observe(check, facts)
 
 
-def _rates_of(inputs: Inputs) -> dict[str, _Rate]:
+def _rates_of(inputs: Inputs, earlier: Mapping[str, _Rate]) -> Iterator[tuple[str, _Rate]]:
     found: dict[str, dict[str, float]] = defaultdict(dict)
     for group, name, _, text in named_values(inputs.hyperparameters):
         if name in _PEAK_RATES and text[:1].isdigit():
             found[inputs.groups[group]][name] = float(text)
-    rates = ((group, found[group]) for group in inputs.updating_groups)
-    return {group: _Rate(own["lr"], max(own.values())) for group, own in rates if "lr" in own}
+    for title in inputs.updating_groups:
+        if (now := found[title].get("lr")) is not None:
+            seen = earlier[title].highest if title in earlier else now
+            yield title, _Rate(now, max(found[title].values()), max(now, seen), now > seen)
 
 
 class _WholeModel:
@@ -271,7 +279,8 @@ class _TrainableParameters:
         for kind, records in by_kind.items():
             if kind and records:
                 rate = _rate_of(records[0].parameter.updater, rates)
-                amount = rate.peak if rate and kind is ProblemKind.UPDATES_ROUND_AWAY else len(left)
+                rounded = kind is ProblemKind.UPDATES_ROUND_AWAY
+                amount = rate.highest if rate and rounded else len(left)
                 names = [each.parameter.info.name for each in records]
                 yield Problem.of(kind, names, check.compared.sizes, amount)
 
@@ -297,13 +306,13 @@ class _TrainableParameters:
             limit = 0.0
         if not rate or gradient is _Gradient.UNREAD or _OFTEN_IDLE.search(parameter.info.name):
             return unsure
-        coarse = bool(limit) and (rate.peak < limit or parameter.epsilon >= _HALF_PRECISION)
-        if coarse and gradient >= _Gradient.PRESENT:
-            if rate.now < limit < rate.peak:  # It is warming up.
+        if limit and gradient >= _Gradient.PRESENT:
+            if rate.rising or rate.highest < limit < rate.peak:  # It is warming up.
                 return None
-            # Most matrices have small elements, which a gradient other than zeros would move.
-            shown = gradient is _Gradient.NON_ZERO or (parameter.is_vector and rate.now < limit)
-            return ProblemKind.UPDATES_ROUND_AWAY if shown and updater.is_torch_own else unsure
+            if rate.highest < limit or parameter.epsilon >= _HALF_PRECISION:
+                # Most matrices have small elements, which a gradient other than zeros would move.
+                shown = gradient is _Gradient.NON_ZERO or (parameter.is_vector and rate.now < limit)
+                return ProblemKind.UPDATES_ROUND_AWAY if shown and updater.is_torch_own else unsure
         trained = record.changed_at_first and gradient is not _Gradient.ABSENT
         return unsure if trained or gradient is _Gradient.NON_ZERO else ProblemKind.NO_GRADIENT
 
@@ -322,7 +331,7 @@ class _TrainableParameters:
             other_branch = (pattern_of(info.name), info.whole_bytes) in trained
             (excused if zeros or other_branch or parameter.may_be_unused else named).append(each)
         nbytes = sum(each.parameter.info.whole_bytes for each in named)
-        few = len(named) < _FEW * len(trainable)
+        few = len(named) <= max(1, _FEW * len(trainable))
         few &= nbytes < _FEW * sum(each.whole_bytes for each in trainable)
         return ([], records) if few else (named, excused)
 
@@ -359,8 +368,7 @@ def _rate_of(updater: Updater | None, rates: Mapping[str, _Rate]) -> _Rate | Non
 class _FrozenParameters:
     """Compares them with their values after the first step, since a load may follow attach."""
 
-    def __init__(self, tolerance: float) -> None:
-        self._tolerance = tolerance
+    def __init__(self) -> None:
         self._parameters: Sequence[Parameter] = ()
         self._repairs = self._checks = 0
         self._ever_trainable: set[str] = set()
@@ -410,6 +418,6 @@ class _FrozenParameters:
                     norms.append(then.norm() or now.norm())
         drift = math.hypot(*distances) / (math.hypot(*norms) or 1.0)
         drift = drift if math.isfinite(drift) else 1.0
-        if names and not 0 < drift <= self._tolerance:
+        if names and not 0 < drift < _HARMLESS_DRIFT:
             kind = ProblemKind.FROZEN_CHANGED
             yield Problem.of(kind, names, check.compared.sizes, drift, check.step)

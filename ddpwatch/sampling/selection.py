@@ -83,10 +83,13 @@ class ComparedTensors:
 
     @functools.cached_property
     def sizes(self) -> dict[str, int]:
-        """This rank's bytes of each of the model's tensors, compared or not."""
-        checked = (*self.layout.entries, *(shard.tensor for shard in self.layout.lone_shards))
-        found = {each.name: each.nbytes for each in self.layout.skipped_tensors}
-        return found | {each.name: each.nbytes for each in checked if not each.master}
+        """The bytes of each of the model's tensors. A shard stands for all of its holders'."""
+        layout = self.layout
+        found = {each.name: each.nbytes for each in layout.skipped_tensors}
+        found |= {each.name: each.nbytes for each in layout.entries if not each.master}
+        shards = (each for each in layout.shards if not each.tensor.master)
+        found |= {each.tensor.name: each.tensor.nbytes * len(each.holders.ranks) for each in shards}
+        return found | dict.fromkeys(layout.outside, 0)
 
     def _part(self, replicas: Group) -> GroupTensors:
         entries, links = self.layout.entries, {}

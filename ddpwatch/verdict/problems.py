@@ -24,8 +24,9 @@ _WORDS: dict[ProblemKind, tuple[str, str]] = {
     ProblemKind.NO_GRADIENT: (
         _NOT_TRAINING,
         "NOT TRAINING: {names}. These parameters get no gradient, or only zeros. Under activation "
-        "checkpointing, pass use_reentrant=False. Otherwise look for detach(), no_grad() or a "
-        "module that is never called, and freeze what is unused with requires_grad_(False)",
+        "checkpointing, pass use_reentrant=False. Otherwise look for detach(), no_grad(), a loss "
+        "that is multiplied by 0 or a module that is never called. Freeze what is unused with "
+        "requires_grad_(False), or name it in ignore=",
     ),
     ProblemKind.UPDATES_ROUND_AWAY: (
         _NOT_TRAINING,
@@ -43,8 +44,8 @@ _WORDS: dict[ProblemKind, tuple[str, str]] = {
     ProblemKind.FROZEN_CHANGED: (
         WarningCode.FROZEN_WEIGHTS_CHANGED,
         "frozen parameters have CHANGED, with a drift of {amount:.2g} by step {step}: {names}. "
-        "That is expected of a teacher's moving average. Otherwise a saved adapter will not "
-        "reproduce this model. Merging and unmerging an adapter rounds the base weights, so "
+        "That is expected of a moving average, such as a teacher. Otherwise a saved adapter will "
+        "not reproduce this model. Merging and unmerging an adapter rounds the base weights, so "
         "restore them from a copy after each merge",
     ),
     ProblemKind.STALE_MASTERS: (

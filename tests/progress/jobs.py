@@ -146,7 +146,7 @@ def eroded(wrap, rank, watch):
 def replaced(rank, watch):
     net = Net()
     optimizer = adamw(net.parameters())
-    net.head = nn.Linear(16, 2)
+    net.branches = Net().branches
     watch(model := DDP(net), optimizer)
     train(model, optimizer, steps=1)
 
@@ -224,13 +224,46 @@ class Compensated(torch.optim.AdamW):
 JOBS["other optimizer"] = plain(in_bf16, DDP, lambda m: Compensated(m.parameters(), lr=3e-4))
 
 
+def scheduled(build, wrap, lr, factor, by_hand=False):
+    def train_by_schedule(rank, watch):
+        model = wrap(build())
+        optimizer = adamw(model.parameters(), lr)
+        if not by_hand:
+            optimizer.param_groups[0]["initial_lr"] = lr
+        watch(model, optimizer)
+        group = optimizer.param_groups[0]
+        train(model, optimizer, before=lambda step: group.update(lr=lr * factor(step)))
+
+    return train_by_schedule
+
+
+JOBS["warming up", "DDP"] = scheduled(in_bf16, DDP, 2e-2, lambda step: step / 1000)
+JOBS["warming up", "by hand"] = scheduled(in_bf16, DDP, 2e-2, lambda s: s / 1000, by_hand=True)
+JOBS["warming up", "FSDP1"] = scheduled(Net, fsdp1, 1e-5, lambda step: step / 1e5)
+JOBS["warmed up"] = scheduled(in_bf16, DDP, 3e-4, lambda step: min(step / 10, 10 / step))
+
+
+def with_scale(wrap):
+    """Nothing uses its one extra parameter, as if it were a mask token."""
+
+    def build():
+        model = Net()
+        model.scale = nn.Parameter(torch.ones(2))
+        return model
+
+    return plain(build, wrap)
+
+
+JOBS["one unused", "fully_shard"] = with_scale(fsdp2)
+
+
 @job
-def warming_up(rank, watch):
-    model = DDP(in_bf16())
-    optimizer = adamw(model.parameters(), 2e-2)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (step + 1) / 1000)
-    watch(model, optimizer)
-    train(model, optimizer, scheduler)
+def partly_sharded(rank, watch):
+    """A replica and a shard of equal size are unequal shares of the model."""
+    model = Net()
+    fsdp2(model, ignored_params=set(model.stem.parameters()))
+    watch(model, optimizer := without_down(model), ignore=["stem.*"])
+    train(model, optimizer)
 
 
 @job
@@ -249,6 +282,14 @@ def restored(rank, watch):
     watch(model, optimizer := adamw(trainable(model)))
     base = model.module.stem.weight
     train(model, optimizer, before=lambda step: step in (3, 13) and base.detach().neg_())
+
+
+@job
+def merged_in_float32(rank, watch):
+    model = DDP(adapted(reentrant=False))
+    watch(model, optimizer := adamw(trainable(model)))
+    base = model.module.stem.weight.detach()
+    train(model, optimizer, before=lambda step: base.add_(step / 100).sub_(step / 100))
 
 
 @job

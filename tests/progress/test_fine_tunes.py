@@ -9,13 +9,16 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from tests.fsdp.jobs import mesh
 from tests.progress.jobs import run
-from tests.progress.models import NOT_TRAINING, STEPS, assert_no_page, assert_warned, trainable
+from tests.progress.models import NOT_TRAINING, assert_no_page, assert_warned, trainable
 from tests.ranks import ROOT, run_ranks
 from tests.verification.test_pretrained import BERT, GPT2, downloaded
 
 transformers = pytest.importorskip("transformers", minversion="5")
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.extended
+
+STEPS = 26
+"""The first step has a rate of 0, so the parameters are judged one check later than otherwise."""
 
 
 def gpt2(folder):

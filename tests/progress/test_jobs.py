@@ -6,7 +6,7 @@ import pytest
 
 from tests.fsdp.jobs import Outcomes
 from tests.progress.jobs import FSDP1_SET_UPS, JOBS, WRAPPERS, run
-from tests.progress.models import NOT_TRAINING, assert_no_page, assert_warned, codes_of
+from tests.progress.models import NOT_TRAINING, Net, assert_no_page, assert_warned, codes_of
 
 # Most of FSDP1's jobs are left to `make test-replayed`, to keep `make test` short.
 _LATER = [key for key in JOBS if "FSDP1" in key or key[-1] in list(FSDP1_SET_UPS)[1:]]
@@ -21,14 +21,16 @@ REASONS = {
     "loaded_after_attach": (ADAPTERS, "get no gradient"),
     "never called": ("branches.0.weight", "28.4% of the model", "get no gradient"),
     "bf16": (NORMS, "at a learning rate of 0.0003", "rounds away"),
+    "warmed up": (NORMS, "at a learning rate of 0.0003", "rounds away"),
+    "partly_sharded": (DOWN,),
     "bf16 under SGD": (NORMS, "rounds away"),
     "few readings": (NORMS, "rounds away"),
-    "replaced": ("head.weight, head.bias (1.1%", "it holds 2 tensors that the model no longer has"),
+    "replaced": ("branches.*.weight", "28.4% of", "holds 6 tensors that the model no longer has"),
     "resized": ("head.weight, head.bias (1.1%", "it holds 2 tensors that the model no longer has"),
 }
 QUIET = ("healthy", "ignored", "not reentrant", "rate 0", "sometimes", "mixed precision")
-QUIET += ("unwatched_optimizer", "warming_up", "toggled", "own batch")
-IN_DOUBT = ("idle experts", "idle branches", "pooler")
+QUIET += ("unwatched_optimizer", "warming up", "merged_in_float32", "toggled", "own batch")
+IN_DOUBT = ("idle experts", "idle branches", "pooler", "one unused")
 IN_DOUBT += ("own_masters", "other optimizer", "cleared_on_purpose")
 UNUSED_UNDER_DDP = ("never called", "DDP")
 
@@ -117,3 +119,8 @@ def test_fsdp1_shows_where_nan_entered(key):
     outcome = FOUND[key][0]
     assert re.search(r"first seen on rank 1 \S+ in the local gradient of step 7", outcome.text)
     assert [each["rank"] for each in outcome.reports[-1].suspect_devices] == [1]
+
+
+@pytest.mark.parametrize("key", FOUND.cases([("NaN", "no shards")]))
+def test_the_message_counts_all_tensors_with_nan(key):
+    assert f"and {len(list(Net().parameters())) - 3} more at step 10" in FOUND[key][0].text

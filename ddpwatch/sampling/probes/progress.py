@@ -34,8 +34,7 @@ class ProgressProbe(Probe):
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
-        self._progress = Progress(context.options.every, context.options.tolerance)
-        self._repairs = 0
+        self._progress, self._repairs = Progress(context.options.every), 0
         self._layout: Layout | None = None
         self._parameters: Sequence[Parameter] = ()
         self._sources: dict[str | None, list[int]] = {}
