@@ -46,7 +46,8 @@ def experts(folder):
 
 
 def in_bf16(folder):
-    return gpt2(folder).bfloat16()
+    """It is small, since most CPUs multiply bfloat16 slowly."""
+    return experts(folder).bfloat16()
 
 
 WRAPPERS = {
@@ -95,4 +96,4 @@ def test_a_mixture_of_experts(wrapper):
 
 
 def test_but_the_norms_of_a_model_in_bf16_do_not_train():
-    assert_warned(fine_tune(in_bf16, GPT2, "DDP"), NOT_TRAINING, "transformer.h.", "rounds away")
+    assert_warned(fine_tune(in_bf16, None, "DDP"), NOT_TRAINING, "layernorm.weight", "rounds away")
