@@ -152,7 +152,7 @@ class LayoutPlanner:
             partitioned,
             masters.regathered,
             lockstep=frozenset(replicas_of_group(lockstep).ranks if lockstep else ()),
-            outside=tuple(ref.names[0] for ref in outside if not ref.wrappers),
+            outside=tuple(bare_name(ref.path) for ref in outside if not ref.wrappers),
         )
         distributed = any(isinstance(ref.data, internals.dtensor_class()) for ref in tensors)
         reducers, weak_group = list(resolver.reducers), internals.weak_group(group or lockstep)
