@@ -25,12 +25,9 @@ test: .venv/installed-dev
 test-replayed: .venv/installed-dev
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m replayed
 
-test-extended: .venv/installed-dev
-	$(BIN)/pytest -m extended
-
 # No more than the cores: each file keeps four ranks busy, and gloo spins while it waits for one.
 TEST_STACKS := bin/pytest --numprocesses=$(shell nproc) --maxprocesses=4 --dist=loadfile \
-	--no-loadscope-reorder -m stacks tests/stacks
+	--no-loadscope-reorder tests/stacks
 STACKS_TOOLS := .venv/installed-dev $(filter .venv-python/%,$(STACKS_PYTHON))
 
 # Makes the environment $(1), with the requirements that it reads from its input.
@@ -38,11 +35,15 @@ install_stacks = $(BIN)/uv venv --quiet --clear --python $(STACKS_PYTHON) $(1) &
 	DS_ACCELERATOR=cpu DDPWATCH_CUDA=0 $(BIN)/uv pip install --python $(1) --editable . -r -
 
 test-stacks: .venv-stacks/installed
-	.venv-stacks/$(TEST_STACKS)
+	.venv-stacks/$(TEST_STACKS) -m "stacks and not extended"
+
+test-extended: .venv/installed-dev .venv-stacks/installed
+	$(BIN)/pytest -m "extended and not stacks"
+	.venv-stacks/$(TEST_STACKS) -m extended
 
 test-newest: $(STACKS_TOOLS)
 	sed 's/==[^ ]*//' tests/stacks/requirements.txt | ($(call install_stacks,.venv-newest))
-	.venv-newest/$(TEST_STACKS)
+	.venv-newest/$(TEST_STACKS) -m stacks
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -23,9 +23,10 @@ SLOWEST = [
     "launch/test_launches.py",
     "trainers/test_transformers.py",
     "test_commands.py",
-    "stacks/test_recovery.py",
-    "stacks/test_torchtitan.py",
+    "progress/test_jobs.py",
     "stacks/test_megatron.py",
+    "stacks/test_torchtitan.py",
+    "stacks/test_recovery.py",
     "stacks/test_deepspeed.py",
     "stacks/test_transformers.py",
 ]

@@ -7,6 +7,7 @@ from tests.recovery import recipe
 pytestmark = pytest.mark.stacks
 
 
+@pytest.mark.extended
 def test_a_requeued_trainer_ends_with_the_weights_of_an_undisturbed_run(tmp_path):
     log = recipe.assert_recovers(tmp_path, recipe.TRAINER, "trainer_job", "checkpoint")
     assert "DivergenceError: ddpwatch: replicas DIVERGED at step 6" in log

@@ -15,13 +15,22 @@ def found():
     return outcomes("torchtitan_jobs", 4)
 
 
-@pytest.mark.parametrize("name", [*LAYOUTS, "experts with hsdp", "experts with tp"])
+@pytest.fixture(scope="module")
+def more():
+    return outcomes("torchtitan_jobs", 4, "EXTENDED")
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
 def test_a_healthy_job_is_compared_in_full(found, name):
     assert_quiet(found[f"healthy {name}"])
 
 
-def test_experts_on_one_rank_each_raise_no_alarm(found):
-    assert_quiet(found["healthy experts alone"], coverage=0.5)
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("name", "coverage"), [("with hsdp", 0.999), ("with tp", 0.999), ("alone", 0.5)]
+)
+def test_other_layouts_of_experts_raise_no_alarm(more, name, coverage):
+    assert_quiet(more[f"healthy experts {name}"], coverage=coverage)
 
 
 @pytest.mark.parametrize("name", [*ONLY_SHARDS, "simple experts"])
@@ -34,9 +43,15 @@ def test_simple_fsdp_says_that_only_its_shards_are_checked_and_pages_nobody(foun
         assert report.warning_codes == ("graph_hides_gathers",)
 
 
-@pytest.mark.parametrize("name", [*LAYOUTS, *ONLY_SHARDS])
+@pytest.mark.parametrize("name", [LAYOUTS[0], ONLY_SHARDS[0]])
 def test_another_learning_rate_is_found(found, name):
     assert_found(found[f"rate {name}"], "hyperparameters")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", [*LAYOUTS[1:], *ONLY_SHARDS[1:]])
+def test_it_is_found_in_the_other_layouts_too(more, name):
+    assert_found(more[f"rate {name}"], "hyperparameters")
 
 
 def test_a_step_that_one_rank_skipped_under_simple_fsdp_is_dated(found):

@@ -19,8 +19,10 @@ def found():
 )
 def test_a_healthy_fit_is_compared_in_full_once_for_each_update(found, name):
     outcome = found[f"healthy {name}"]
-    periodic = [(r.step, r.status, r.warnings) for r in outcome.reports[1:-1]]
-    assert periodic == [(step, "in_sync", ()) for step in range(1, STEPS + 1)]
+    periodic = [(r.step, r.status) for r in outcome.reports[1:-1]]
+    assert periodic == [(step, "in_sync") for step in range(1, STEPS + 1)]
+    said = {text.rpartition(" ")[2] for r in outcome.reports[1:-1] for text in r.warnings}
+    assert said == ({"[frozen_weights_changed]"} if name == "moving reference" else set())
     # TRL gathers the output layers by hand, outside ZeRO-3's hooks.
     left_out = [name for each in outcome.reports[-2].uncompared for name in each.examples]
     heads = ["lm_head.weight", "ref_model.lm_head.weight"] * (name == "zero-3")

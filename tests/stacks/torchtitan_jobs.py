@@ -6,7 +6,7 @@ import ddpwatch
 from tests.stacks.harness import as_under_the_launcher, at, by_the_recipe, flip
 from tests.stacks.torchtitan_on_cpu import trainer_for
 
-JOBS = {}
+JOBS, EXTENDED = {}, {}
 
 
 def planted(trainer, fault):
@@ -54,14 +54,15 @@ for name in ("fsdp", "hsdp", "fsdp with tp"):
     LAYOUTS[f"simple {name}"] = {"simple": True, **LAYOUTS[name]}
 for layout, options in LAYOUTS.items():
     JOBS[f"healthy {layout}"] = training(**options)
-    JOBS[f"rate {layout}"] = training(other_rate, **options)
+    table = JOBS if layout in ("fsdp", "simple fsdp") else EXTENDED
+    table[f"rate {layout}"] = training(other_rate, **options)
 JOBS["healthy simple experts"] = training(simple=True, **LAYOUTS["experts"])
 JOBS["flip hsdp"] = training(flipped_weight, **LAYOUTS["hsdp"])
 JOBS["skip simple fsdp"] = training(skipped_step, **LAYOUTS["simple fsdp"])
 JOBS["expert bias"] = training(other_bias, **LAYOUTS["experts"])
-JOBS["healthy experts with tp"] = training(expert_parallel=2, tensor_parallel=2)
-JOBS["healthy experts with hsdp"] = training(expert_parallel=2, data_parallel_replicate=2)
-JOBS["healthy experts alone"] = training(expert_parallel=4)
+EXTENDED["healthy experts with tp"] = training(expert_parallel=2, tensor_parallel=2)
+EXTENDED["healthy experts with hsdp"] = training(expert_parallel=2, data_parallel_replicate=2)
+EXTENDED["healthy experts alone"] = training(expert_parallel=4)
 
 
 def guarding(layout):

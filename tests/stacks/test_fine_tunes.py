@@ -15,7 +15,7 @@ from tests.verification.test_pretrained import BERT, GPT2, downloaded
 
 transformers = pytest.importorskip("transformers", minversion="5")
 peft = pytest.importorskip("peft")
-pytestmark = pytest.mark.extended
+pytestmark = [pytest.mark.stacks, pytest.mark.extended]
 
 STEPS = 26
 """The first step has a rate of 0, so the parameters are judged one check later than otherwise."""
