@@ -96,7 +96,7 @@ def connect() -> StoreClient:
 
 
 def checked_step(sampler: Sampler) -> Snapshot:
-    update = Update("", closure=False, ends_step=True, late=False)
+    update = Update("", closure=False, ends_step=True, late=False, settings_only=False)
     sampler.before_update(update, checked=sampler.begin())
     snapshot = sampler.after_update(update)
     assert snapshot
