@@ -101,14 +101,23 @@ def verify_silently(
             loader = PretrainedLoader.of(model)
             hazards = functools.partial(_hazards, model, weights, optimizer, patterns)
         except Exception as error:
-            _agree(open_transport(world, group, devices_of(model)), failing(error), lambda _: None)
+            _agree(_meet(world, group, devices_of(model)), failing(error), lambda _: None)
             raise
         devices = list(dict.fromkeys(each.data.device for each in weights))
-        transport = open_transport(world, group, devices)
+        transport = _meet(world, group, devices)
         call = _Call(
             transport, devices, with_device(world, model), patterns, hazards, strict=strict
         )
         return call.run(weights, optimizer, source, loader)
+
+
+def _meet(
+    world: World, group: "dist.ProcessGroup | None", devices: Sequence[torch.device]
+) -> CollectiveTransport:
+    """Waits for every rank, since a slower one may still be writing the file."""
+    transport = open_transport(world, group, devices)
+    together(transport, bytes, lambda _: b"")
+    return transport
 
 
 def _hazards(

@@ -1,6 +1,7 @@
 """Runs the code of docs/manifests.md. Each step is a job of its own."""
 
 import re
+import time
 
 import pytest
 import torch
@@ -64,6 +65,11 @@ def first_job(rank):
         optimizer.step()
     follow(SAVE, model=model, optimizer=optimizer)
     follow(OPENING, model=model, optimizer=optimizer)
+    made = ddpwatch.manifest(model)
+    if rank == 0:  # No rank may open the file before its writer has called verify.
+        time.sleep(0.2)
+        made.save("late.json")
+    assert ddpwatch.verify(model, "late.json").status == "in_sync"
     return follow(SEND, model=fully_shard(policy(), mesh=jobs.mesh()))["message"]
 
 
