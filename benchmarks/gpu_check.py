@@ -195,6 +195,8 @@ def steps(rehearse: bool) -> list[Step]:
     build = python("setup.py", "build_ext", "--inplace")
     bandwidth = python("benchmarks/gpu_bandwidth.py", device)
     training = on_ranks("training", 70, "gpu_training", device)
+    compute_cost = python("benchmarks/compute_cost.py", device, *["--rehearse"] * rehearse)
+    selftest = python("-m", "ddpwatch", "selftest", "--seconds=5", f"--device={device}")
     # Any file that exists makes the example flip its bit at once.
     example = python("examples/finetune_gpt2.py", "--tiny", "--steps=10", "--flip-file=setup.py")
     found = r"(?s)with the \w+ kernel" if rehearse else r"(?s)with the cuda kernel"
@@ -206,6 +208,8 @@ def steps(rehearse: bool) -> list[Step]:
 
     return [
         Step(BUILD, build, 180, started="CUDA compiler identification", alone=True),
+        job("compute", 90, ranks=3),
+        Step("selftest", selftest, 60, started="Testing", expected=": passed"),
         job("graphs", 90),
         job("compiled", 150),
         pytest("tests", 120, *(cases if rehearse else ["-m", "gpu"]), *gpu_test_files()),
@@ -216,6 +220,7 @@ def steps(rehearse: bool) -> list[Step]:
         on_ranks("streams", 40, "gpu_jobs", "streams", device, "gloo"),
         Step("bandwidth", bandwidth, 60, started="Timing", quoted=True, alone=True),
         replace(training, alone=True),
+        Step("compute-cost", compute_cost, 70, started="Timing", quoted=True, alone=True),
         job("layouts", 120),
         job("trainers", 120),
         job("deepspeed", 150),

@@ -9,10 +9,12 @@ import functools
 import gc
 import logging.handlers
 import os
+import random
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
@@ -34,11 +36,13 @@ from torch.distributed.fsdp import (
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.experimental import implicit_replication
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, AdamW
 
 import ddpwatch
 from ddpwatch import fingerprints
+from tests.compute.harm import assert_unharmed, without_and_with
 from tests.fsdp import jobs as harness
 from tests.jobs import test_jobs as catalogue
 from tests.network import until
@@ -265,19 +269,19 @@ def hybrid_sharded(device: torch.device) -> None:
         assert_flip_found(training.monitor.check())
 
 
-def no_sync(device: torch.device) -> None:
+def no_sync(device: torch.device, **options: Any) -> None:
     """Without DDP, since gloo's all-reduce waits for the GPU by itself."""
-    with watched(network(device)) as training:
+    with watched(network(device), **options) as training:
         training.step(3)
         training.assert_in_sync(3)
         step_while_stalled(training)
         training.assert_in_sync(4)
 
 
-def capture(device: torch.device) -> None:
+def capture(device: torch.device, **options: Any) -> None:
     """Captures a whole step while the checks of earlier ones are still being exchanged."""
     adamw = functools.partial(AdamW, capturable=device.type == "cuda")
-    with watched(network(device), kind=adamw) as training:
+    with watched(network(device), kind=adamw, **options) as training:
         if training.on_gpu:
             side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
             side.wait_stream(torch.cuda.current_stream())
@@ -376,6 +380,63 @@ def uneven_epochs(device: torch.device) -> None:
         assert not any(each.unresponsive_ranks or each.fault for each in training.reports())
 
 
+def repeats_change_nothing(device: torch.device) -> None:
+    """With every operator repeated, under autocast and with each implementation of AdamW."""
+    for implementation in ("foreach", "fused"):
+
+        def train(attach: Any, implementation: str = implementation) -> list[nn.Parameter]:
+            model = DistributedDataParallel(network(device))
+            attach(model, optimizer := AdamW(model.parameters(), **{implementation: True}))
+            for _ in range(4):
+                optimizer.zero_grad()
+                with torch.autocast(device.type, torch.bfloat16):
+                    batch = torch.randn(32, WIDTH, device=device) + dist.get_rank()
+                    loss = nn.functional.dropout(model(batch)).square().mean()
+                loss.backward()
+                optimizer.step()
+            return list(model.parameters())
+
+        assert_unharmed(harness.watched(without_and_with(train), port=None), "aten::mm")
+
+
+def own_operators_repeat(device: torch.device) -> None:
+    """Attention by each kernel, norms and convolutions, with every call repeated."""
+    model = nn.Sequential(
+        nn.Conv1d(32, 32, 3, padding=1), nn.TransformerEncoderLayer(WIDTH, 4, 64, 0)
+    )
+    kernels = ("FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION")
+    share = mock.patch("ddpwatch.sampling.probes.compute._SHARE", 1.0)
+    with share, watched(model.to(device), compute_checks="full", ignore="*") as training:
+        training.batch = torch.randn(128, 32, WIDTH, device=device)
+        for name in kernels if training.on_gpu else kernels[:1]:
+            half = torch.autocast(device.type, enabled=training.on_gpu, cache_enabled=False)
+            with sdpa_kernel(getattr(SDPBackend, name)), half:
+                training.step(3)
+        last = training.reports()[-1]
+        assert last.computations_checked > 250 and not last.computations_failed, last
+
+
+def wrong_products(device: torch.device, *, one_in: int) -> None:
+    """Rank 1's own kernel for `mm` flips a bit in one call of so many. If in all, it repeats."""
+    key, chance = device.type.upper(), random.Random(0)
+    original = torch.library.get_kernel("aten::mm", key)
+
+    def faulty(keys: Any, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        result = original.call_boxed(keys, left, right)
+        if dist.get_rank() == 1 and not chance.randrange(one_in):
+            result.view(torch.int16)[0, 0] ^= 1
+        return result
+
+    with under_ddp(device) as training, torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("mm", faulty, key, with_keyset=True)
+        for _ in range(8):
+            training.step()
+            last = training.reports()[-1]
+        (wrong,) = last.wrong_computations
+        assert (wrong.rank, wrong.operator, bool(wrong.uuid)) == (1, "mm", training.on_gpu), wrong
+        assert wrong.majority == (2 if one_in == 1 else 0), wrong
+
+
 def gpu_fault(device: torch.device) -> None:
     """An index out of range ends rank 1's CUDA context. A CPU has no such fault to rehearse."""
     training = Training(model := network(device), model, seed=0)
@@ -459,11 +520,20 @@ def tables(ranks: int) -> dict[str, Jobs]:
             *(healthy, planted_flip, dated_fault, same_batch, raise_and_resync, verify),
             *(sharded, manifests, hybrid_sharded, gathers, gathers_do_not_wait),
         ),
-        "streams": named(no_sync, capture),
+        "streams": named(no_sync, capture)
+        | {
+            f"{job.__name__}, full": functools.partial(job, compute_checks="full")
+            for job in (no_sync, capture)
+        },
         "recovery": named(
             guarded_save, fault_after_the_last_check, frozen_shard, unseen_steps, merged_manifest
         ),
         "three-ranks": named(uneven_epochs, repair),
+        "compute": named(repeats_change_nothing, own_operators_repeat)
+        | {
+            "a product that does not repeat": functools.partial(wrong_products, one_in=2),
+            "a product that is always wrong": functools.partial(wrong_products, one_in=1),
+        },
         "fault": named(gpu_fault),
         "catalogue": {
             name: functools.partial(run_from_catalogue, name)

@@ -61,6 +61,7 @@ def attach(
     scrape_wait: float = UNSET,
     start_step: int | None = UNSET,
     history: bool = UNSET,
+    compute_checks: str = UNSET,
 ) -> "Monitor":
     """Watches the model's replicas from now on. Call it on every rank, after wrapping the model.
 

@@ -115,7 +115,8 @@ class Model:
             parameter.grad = torch.randn_like(parameter)
         optimizer.step()
         tracker = LayoutTracker(layers, World(0, size, "", initialized=False), LayoutOverrides())
-        self._sampler = Sampler(tracker, lambda: {"": optimizer}, Options(every=1))
+        options = Options(every=1, history=False)
+        self._sampler = Sampler(tracker, lambda: {"": optimizer}, options, Diagnostics())
         self._builder = RecordBuilder(World(0, size, ""), 100)
         self.snapshot, self.records = self.read(0)
 
@@ -167,7 +168,13 @@ class Rank:
         weights = hash((step, shift)) % 2**64
         digests = tuple((weights, *digest[Channel.WEIGHTS + 1 :]) for digest in summary.digests)
         label, self._shift = StepLabel(step, 0), shift
-        self.summary = dataclasses.replace(summary, step=step, label=label, digests=digests)
+        assert summary.computed
+        changes = {
+            "label": label,
+            "digests": digests,
+            "computed": summary.computed._replace(step=step),
+        }
+        self.summary = dataclasses.replace(summary, step=step, **changes)
         snapshot = dataclasses.replace(self._model.snapshot, step=step)
         self.worker.queues.checks.append(
             NewCheck(snapshot, math.inf, after_gap=False, waiting=False)

@@ -121,11 +121,29 @@ groups:
             Rank 0's log has the fix and the path of the report.
           runbook: docs/runbook.md#ddpwatchresumefailed
 
+      - alert: DdpwatchWrongComputation
+        expr: |
+          sum without (code) (max_over_time(ddpwatch_warning{code="wrong_computation"}[10m])) == 1
+          and ddpwatch:recent
+        labels:
+          severity: critical
+        annotations:
+          summary: A device computes wrongly in {{ $labels.instance }}{{ with $labels.run }} (run {{ . }}){{ end }}
+          description: |-
+            {{ $of := printf "{job=%q,instance=%q,run=%q,monitor=%q}[10m]" $labels.job $labels.instance $labels.run $labels.monitor -}}
+            {{ range printf "last_over_time(ddpwatch_device_wrong_computations%s)" $of | query | sortByLabel "rank" -}}
+            Rank: {{ .Labels.rank }} on {{ .Labels.host }}, {{ .Labels.device }}{{ with .Labels.uuid }}, {{ . }}{{ end }}
+            Failures: {{ printf "%.0f" .Value }}, mostly of {{ .Labels.computation }}
+            {{ end -}}
+            Restart the job without that device. No checkpoint is known to be free of its errors.
+            Rank 0's log has the path of the report.
+          runbook: docs/runbook.md#ddpwatchwrongcomputation
+
       # These say that checks have stopped, or that training has gone wrong. The job may soon die
       # of it, so the window is that of a divergence.
       - alert: DdpwatchWarning
         expr: |
-          max_over_time(ddpwatch_warning{code!~"low_coverage|graph_hides_gathers|rounding_noise|frozen_weights_changed"}[10m]) == 1
+          max_over_time(ddpwatch_warning{code!~"low_coverage|graph_hides_gathers|rounding_noise|frozen_weights_changed|wrong_computation"}[10m]) == 1
           and ignoring (code) ddpwatch:recent
         labels:
           severity: warning

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from ddpwatch.core.release import missing_extension, version
 from ddpwatch.core.text import printable
 
-_COMMANDS = ("run", "demo", "info", "report", "diff", "manifest", "last-good", "alerts")
-_NEED_KERNELS = ("run", "demo", "info", "manifest", "last-good")
+_COMMANDS = ("run", "demo", "info", "selftest", "report", "diff", "manifest", "last-good", "alerts")
+_NEED_KERNELS = ("run", "demo", "info", "selftest", "manifest", "last-good")
 
 
 def hide_numpy_warning() -> None:

@@ -17,6 +17,7 @@ _FLAGS = {
     "port": ("PORT", "where rank 0 serves /metrics, or none"),
     "address": ("ADDRESS", "which the metrics server binds"),
     "report_dir": ("FOLDER", "where reports are written, or none"),
+    "compute_checks": ("LEVEL", "how the devices are tested: basic, full or off"),
 }
 
 

@@ -168,6 +168,24 @@ without_overrides = torch._C.DisableTorchFunction
 """Turns off `__torch_function__`, which slows each tensor method under `set_default_device`."""
 
 
+without_autocast: Callable[[], contextlib.AbstractContextManager[None]]
+without_autocast = torch._C._DisableAutocast
+
+
+def flash_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Calls one kernel whatever the job has chosen. cuDNN's would first load that library."""
+    if query.is_cpu:
+        return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, True)[0]
+    return torch._scaled_dot_product_flash_attention(query, key, value, 0.0, True)[0]
+
+
+def has_cuda_context() -> bool:
+    """Whether this process has used its current GPU, so that using it costs no further memory."""
+    native: Any = torch._C
+    cuda = torch.cuda
+    return bool(cuda.is_initialized() and native._cuda_hasPrimaryContext(cuda.current_device()))
+
+
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 """Returns a counter that rises with each change in place, except one through `.data`."""
 
@@ -201,6 +219,11 @@ def unobserved() -> Iterator[None]:
     """Hides operations from dispatch modes. Selective checkpointing counts those of a pass."""
     with _disable_current_modes(), torch.no_grad():
         yield
+
+
+def is_compiling() -> bool:
+    """Whether this thread is inside the compiler, which may be timing kernels."""
+    return torch._guards.CompileContext.try_get() is not None
 
 
 def never_compile(function: Any) -> None:

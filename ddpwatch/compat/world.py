@@ -24,16 +24,23 @@ def current_world() -> World:
 
 
 def with_device(world: World, subject: object) -> World:
-    """Adds the device that computes with the subject. A GPU's UUID is written as nvidia-smi's."""
-    found = [device for device in devices_of(subject) if device.type not in ("cpu", "meta")]
-    if not found and torch.cuda.is_initialized():  # The weights are offloaded to the host.
-        found = [torch.device("cuda", torch.cuda.current_device())]
-    if not found:
-        return world
-    if found[0].type != "cuda":
-        return replace(world, device=str(found[0]))
-    uuid = torch.cuda.get_device_properties(found[0]).uuid
-    return replace(world, device=str(found[0]), uuid=f"GPU-{uuid}")
+    """Adds the device that computes with the subject."""
+    device = computing_device(devices_of(subject))
+    return replace(world, device=str(device), uuid=uuid_of(device))
+
+
+def computing_device(devices: Iterable[torch.device]) -> torch.device:
+    """Takes the devices of a model's tensors."""
+    if found := next((each for each in devices if each.type not in ("cpu", "meta")), None):
+        return found
+    if internals.has_cuda_context():  # The weights are offloaded to the host.
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def uuid_of(device: torch.device) -> str | None:
+    """Returns a GPU's UUID as nvidia-smi writes it."""
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
 
 
 def members_of(group: dist.ProcessGroup | None) -> Collection[int]:

@@ -43,6 +43,7 @@ class Options:
     scrape_wait: float = 30.0
     start_step: int | None = None
     history: bool = True
+    compute_checks: str = "basic"
 
     @property
     def raises(self) -> bool:
@@ -66,12 +67,14 @@ def _of_type(kind: type, value: Any) -> Any:
     return value
 
 
-def _policy(value: Any) -> Any:
-    if callable(value):
-        return value
-    if (word := _of_type(str, value).strip().lower()) in ("warn", "raise", "repair"):
-        return word
+def _word(value: Any, *words: str) -> str:
+    if (word := _of_type(str, value).strip().lower()) in words:
+        return str(word)
     raise ValueError
+
+
+def _policy(value: Any) -> Any:
+    return value if callable(value) else _word(value, "warn", "raise", "repair")
 
 
 def _patterns(value: Any) -> tuple[str, ...]:
@@ -147,6 +150,9 @@ _RULES = {
     ),
     "start_step": _Rule("the steps made before attach, 0 or more", _step, int, True, None),
     "history": _Rule("true or false", lambda v: _of_type(bool, v), environment.flag),
+    "compute_checks": _Rule(
+        '"basic", "full" or "off"', lambda v: _word(v, "basic", "full"), off="off"
+    ),
 }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ddpwatch.core.computations import Computed, DeviceTest, Mismatch
 from ddpwatch.core.context import World
 from ddpwatch.core.problems import Problem
 from ddpwatch.core.ranks import Group
@@ -251,6 +252,9 @@ class RankInfo:
     device: str = "cpu"
     uuid: str | None = None
     problems: tuple[Problem, ...] = ()
+    device_test: DeviceTest | None = None
+    mismatches: tuple[Mismatch, ...] = ()
+    """The computations of this check that did not repeat."""
 
     @classmethod
     def of(cls, world: World, every: int = 1) -> "RankInfo":
@@ -272,6 +276,7 @@ class CheckSummary:
     alarm: bool = False
     """It has no digests: the rank has found a fault between two checks, which its info gives."""
     batch: BatchSign = NO_BATCH
+    computed: Computed | None = None
 
     @property
     def count(self) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from ddpwatch.core import codec
+from ddpwatch.core.computations import WrongComputation
 from ddpwatch.core.ranks import NOBODY, Ranks, format_ranks, ranks_of
 from ddpwatch.core.text import StrEnum, counted, format_bytes, format_share, listed, printable
 from ddpwatch.core.warnings import WarningCode
@@ -19,6 +20,14 @@ _WORST = 3
 _COHORTS = 4
 _VERBATIM = ("worst", "report")
 _FROM_ATTACH = ". Steps count from attach, so add the starting step if the job was resumed"
+DEVICE_FIX = (
+    "Restart the job without this device, and run `ddpwatch selftest` and the vendor's "
+    "diagnostics on its host."
+)
+_UNDATED = (
+    "Its wrong results are in every rank's weights, and may be older than this. No checkpoint is "
+    "known to be free of them: choose one by the loss, or from before the job used this device."
+)
 
 
 class Status(StrEnum):
@@ -31,11 +40,13 @@ class Status(StrEnum):
 
 
 class FaultKind(StrEnum):
-    """What has gone wrong with a job's weights. Every kind reaches every output and the policy."""
+    """What has gone wrong with a job. Every kind reaches every output and the policy."""
 
     DIVERGENCE = "divergence"
     NON_FINITE = "non_finite"
     FAILED_RESUME = "failed_resume"
+    WRONG_COMPUTATION = "wrong_computation"
+    """It cannot be dated, so it never raises, names no safe step and marks no checkpoint."""
 
 
 class Kind(StrEnum):
@@ -226,11 +237,14 @@ class Report:
     last_good_checkpoint: str | None = None
     not_repaired: str | None = None
     saved_during: str | None = None
+    wrong_computations: tuple[WrongComputation, ...] = ()
+    computations_checked: int = 0
+    computations_failed: int = 0
 
     @property
     def healthy(self) -> bool:
         """Whether the ranks are in sync, their weights are finite, and no fault is in force."""
-        faulty = self.non_finite_tensors or fault_in_force(self)
+        faulty = self.non_finite_tensors or self.wrong_computations or fault_in_force(self)
         return self.status is Status.IN_SYNC and not faulty
 
     def to_dict(self) -> dict[str, Any]:
@@ -279,9 +293,14 @@ def shows_finite_weights(report: Report) -> bool:
     return complete and not saw_non_finite(report)
 
 
+def announces_device(report: Report) -> bool:
+    """Whether it only announces a device that computes wrongly. Its check has a report too."""
+    return report.fault is FaultKind.WRONG_COMPUTATION
+
+
 def fault_in_force(report: Report) -> str | None:
-    """Describes the fault that this check found, or an earlier one that is still in the weights."""
-    if report.fault:
+    """Describes the fault that this check found in the weights, or an earlier one still in them."""
+    if report.fault and not announces_device(report):
         return summary(report)
     if report.incident_step is not None:
         return f"the incident of step {_shown_incident_step(report)} is still open"
@@ -341,6 +360,9 @@ def headline(report: Report) -> str:
     at = f"at step {shown_step(report)}"
     if report.fault is FaultKind.NON_FINITE:
         return describe_non_finite(report)
+    if announces_device(report):
+        found = describe_devices(report.suspect_devices)
+        return f"WRONG COMPUTATION on {found}, confirmed {at} [{report.fault}]"
     if report.coverage is not None:
         compared += f", {format_share(report.coverage)} of the model"
     if report.status is Status.IN_SYNC:
@@ -455,6 +477,21 @@ def describe_devices(devices: Iterable[SuspectDevice]) -> str:
     return listed(list(map(describe_one, devices)))
 
 
+def device_of(wrong: WrongComputation) -> SuspectDevice:
+    return SuspectDevice(rank=wrong.rank, host=wrong.host, device=wrong.device, uuid=wrong.uuid)
+
+
+def describe_wrong_computation(wrong: WrongComputation) -> str:
+    """A race in software looks the same, so this says only what was seen."""
+    where, what = describe_devices([device_of(wrong)]), printable(str(wrong.computation))
+    outvoted = f"gave another result than on {wrong.majority:,} like ranks"
+    return (
+        f"{wrong.failures:,} of {wrong.computations:,} computations failed on {where}, the first "
+        f"at step {wrong.first_step}. Most often, {what} "
+        f"{outvoted if wrong.majority else 'did not repeat its result'}"
+    )
+
+
 def describe_non_finite(report: Report) -> str:
     names = listed(report.non_finite, total=report.non_finite_tensors) or "the weights"
     ranks = report.non_finite_ranks
@@ -464,6 +501,19 @@ def describe_non_finite(report: Report) -> str:
 
 
 def _rows(report: Report) -> Iterator[_Line]:
+    yield from _device_rows(report) if announces_device(report) else _weight_rows(report)
+    if report.path:
+        yield "report", printable(report.path, 1000)
+
+
+def _device_rows(report: Report) -> Iterator[_Line]:
+    for wrong in report.wrong_computations[:_WORST]:
+        yield "found", f"{describe_wrong_computation(wrong)}."
+    yield "fix", DEVICE_FIX
+    yield "next", _UNDATED
+
+
+def _weight_rows(report: Report) -> Iterator[_Line]:
     verified = report.checkpoint is not None  # Then optimizer state counts as much as a weight.
     weights = [finding for finding in report.findings if finding.kind in WEIGHTS or verified]
     if report.fault is FaultKind.NON_FINITE:
@@ -513,6 +563,9 @@ def _rows(report: Report) -> Iterator[_Line]:
         yield "note", f"{describe_non_finite(report)}."
     if verified or not (report.status is Status.DIVERGED or report.fault):
         yield from (("note", printable(warning, 1000)) for warning in report.warnings)
+    elif report.wrong_computations:
+        devices = describe_devices(map(device_of, report.wrong_computations))
+        yield "note", f"Wrong computations were found on {devices}. Restart without those devices."
     if report.optimizer_compared is False:
         yield "note", "The optimizer was not compared. Pass optimizer=, and a file with its state."
     # Without a monitor there are no earlier checks, and older releases' reports have no safe step.
@@ -522,8 +575,6 @@ def _rows(report: Report) -> Iterator[_Line]:
         yield "repair", f"Not possible, because {report.not_repaired}."
     if report.every and known and faulty:
         yield "next", restart_advice(report)
-    if report.path:
-        yield "report", printable(report.path, 1000)
 
 
 def _causes(report: Report) -> Iterator[_Line]:

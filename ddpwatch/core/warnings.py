@@ -22,6 +22,7 @@ class WarningCode(StrEnum):
     HYPERPARAMETERS_DIFFER = "hyperparameters_differ"
     SAME_BATCH = "same_batch"
     NON_FINITE_SOURCE = "non_finite_source"
+    WRONG_COMPUTATION = "wrong_computation"
 
 
 SET_UP = (

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ddpwatch.core import codec
+from ddpwatch.core.computations import Computed
 from ddpwatch.core.context import Stage
 from ddpwatch.core.last_check import LastCheck
 from ddpwatch.core.ranks import NOBODY, Ranks
@@ -209,15 +210,17 @@ def faults_into(commands: list[Command], stage: Stage) -> Iterator[None]:
 
 # Messages as bytes. Nothing is unpickled, and whatever does not fit raises ValueError.
 
-_MAGIC = b"\xdd\x06"
+_MAGIC = b"\xdd\x07"
 """The second byte is the protocol's version."""
 _FRAME = struct.Struct("<2sBII")
 _HEAD = struct.Struct(f"<IHB6si6sII{BATCH_STEPS}h")
 """The counts of steps and of collectives have six bytes each."""
+_COMPUTED = struct.Struct("<BHB")
+"""The rounds, the count of computations, and the size of the hashes that follow."""
 _MASK_BYTES = (len(Channel) + 7) // 8
 """A digest is a mask with a bit for each channel, and then the hashes that are not 0."""
 _KINDS: tuple[type[WorkerMessage], ...] = typing.get_args(WorkerMessage)
-_HAS_LABEL, _REGULAR, _AFTER_GAP, _WAITING, _ALARM = 1, 2, 4, 8, 16
+_HAS_LABEL, _REGULAR, _AFTER_GAP, _WAITING, _ALARM, _HAS_COMPUTED = 1, 2, 4, 8, 16, 32
 
 VERSIONS = 1 << 16
 
@@ -296,15 +299,24 @@ def _pack(message: DigestMessage) -> bytes:
     flags |= _AFTER_GAP * message.after_gap | _WAITING * message.waiting | _ALARM * summary.alarm
     collectives, since = summary.label or (0, 0)
     counts = _to_bytes(summary.step), summary.offset, _to_bytes(collectives), since
+    flags |= _HAS_COMPUTED * (summary.computed is not None)
     head = _HEAD.pack(message.rank, message.version, flags, *counts, batch[0], *batch[1])
+    if computed := summary.computed:
+        head += _COMPUTED.pack(computed.rounds, computed.checked, len(computed.hashes))
+        head += computed.hashes
     return head + b"".join(map(_pack_digest, summary.digests))
 
 
 def _unpack(body: bytes) -> DigestMessage:
     rank, version, flags, step, offset, collectives, since, *signs = _HEAD.unpack_from(body)
     batch = BatchSign(signs[0], tuple(signs[1:]))
-    digests = _unpack_digests(body[_HEAD.size :])
+    step, start, computed = _from_bytes(step), _HEAD.size, None
+    if flags & _HAS_COMPUTED:
+        rounds, checked, size = _COMPUTED.unpack_from(body, start)
+        start += _COMPUTED.size + size
+        computed = Computed(step, rounds, checked, body[start - size : start])
+    digests = _unpack_digests(body[start:])
     label = StepLabel(_from_bytes(collectives), since) if flags & _HAS_LABEL else None
     regular, alarm = bool(flags & _REGULAR), bool(flags & _ALARM)
-    summary = CheckSummary(_from_bytes(step), label, digests, offset, regular, alarm, batch)
+    summary = CheckSummary(step, label, digests, offset, regular, alarm, batch, computed)
     return DigestMessage(rank, version, summary, bool(flags & _AFTER_GAP), bool(flags & _WAITING))

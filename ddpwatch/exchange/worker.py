@@ -224,7 +224,8 @@ class Worker:
     def _queue_verdict(self, verdict: Verdict) -> None:
         """A rank that is not stepping takes nothing from the queue, so repeats are left out."""
         report = verdict.report
-        key = (report.fault, report.step > 0, report.unresponsive_ranks, verdict.incident_open)
+        state = verdict.incident_open, verdict.compute_orders
+        key = (report.fault, report.step > 0, report.unresponsive_ranks, state)
         repeat = key == self._last_queued and not (verdict.new_incident or verdict.committed)
         if not repeat or self.queues.events.qsize() < _EVENTS_WITH_REPEATS:
             self.queues.events.put(verdict)

@@ -13,9 +13,11 @@ from ddpwatch.core.report import (
     FaultKind,
     Report,
     Status,
+    announces_device,
     describe_devices,
     describe_non_finite,
     describe_trend,
+    device_of,
     headline,
     message,
     passed_in_graph,
@@ -49,6 +51,7 @@ _NOTES = (
     WarningCode.FROZEN_WEIGHTS_CHANGED,
 )
 """The topics that are logged once, as information."""
+_LOGGED_AS_INCIDENT = WarningCode.WRONG_COMPUTATION
 _UNTHROTTLED_INCIDENTS = 10
 _QUIET_SECONDS = 60.0
 _LINES_PER_TOPIC = 3
@@ -87,11 +90,11 @@ class JobLog:
 
     def announce(self, verdict: Verdict) -> None:
         report, step = verdict.report, shown_step(verdict.report)
-        self.warn(verdict.warnings)
+        self.warn([each for each in verdict.warnings if each.topic != _LOGGED_AS_INCIDENT])
         if verdict.new_incident:
             self._log_incident(report)
-        if report.checkpoint is not None:  # It is of a resume, and says nothing of the replicas.
-            return
+        if report.checkpoint is not None or announces_device(report):
+            return  # It says nothing of the replicas.
         if self._incident_logged and not verdict.incident_open:
             self._incident_logged = False
             kept = ", but the updates made meanwhile are not undone" * self._sharded
@@ -156,7 +159,8 @@ class JobLog:
     def _log_incident(self, report: Report) -> None:
         """Logs it, with a rate limit for replicas that diverge and recover at every check."""
         now = time.monotonic()
-        if self._logged >= _UNTHROTTLED_INCIDENTS and now < self._quiet_until:
+        throttled = self._logged >= _UNTHROTTLED_INCIDENTS and now < self._quiet_until
+        if throttled and not announces_device(report):
             self._unlogged += 1
             return
         skipped = f"\n  note    {counted(self._unlogged, 'earlier incident')} went unlogged."
@@ -206,6 +210,8 @@ def closing_line(state: MonitorState) -> str:
 def _describe_faults(state: MonitorState) -> Iterator[str]:
     if state.failed_resume:
         yield headline(state.failed_resume)
+    if wrong := state.wrong_computations:
+        yield f"wrong computations on {describe_devices(map(device_of, wrong))}"
     if incident := state.incident:
         at = f"at step {shown_step(incident)}"
         if incident.from_history:

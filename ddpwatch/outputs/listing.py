@@ -10,6 +10,7 @@ from ddpwatch.core.report import (
     WEIGHTS,
     Finding,
     Report,
+    announces_device,
     describe,
     format_drift,
     message,
@@ -24,7 +25,7 @@ def listing(report: Report) -> str:
     since = " since attach" * (shown_step(report) != report.step)
     sections = {
         "By layer": _by_layer(report),
-        "By rank": _by_rank(report),
+        "By rank": () if announces_device(report) else _by_rank(report),
         "Evidence: inputs of the step that differ too": _evidence(report),
         "Drift": (f"step {d.step}{since}: {format_drift(d.drift)}" for d in report.drift_history),
         "Coverage": _coverage(report),
@@ -107,6 +108,8 @@ def _coverage(report: Report) -> Iterator[str]:
         yield f"{format_share(report.coverage)} of the model's bytes were compared"
     size = format_bytes(report.compared_bytes)
     yield f"compared, per rank: {counted(report.compared_tensors, 'tensor')}, {size}"
+    if report.computations_checked:
+        yield f"run twice since attach: {counted(report.computations_checked, 'computation')}"
     for group in report.uncompared:
         more = ", ..." * (group.tensors > len(group.examples))
         yield (

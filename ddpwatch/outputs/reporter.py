@@ -17,7 +17,7 @@ from ddpwatch.core.context import MonitorContext, Stage
 from ddpwatch.core.drafts import drafted
 from ddpwatch.core.log import log
 from ddpwatch.core.ranks import ranks_of
-from ddpwatch.core.report import Report, Status, fault_in_force, shown_step
+from ddpwatch.core.report import Report, Status, announces_device, fault_in_force, shown_step
 from ddpwatch.core.text import printable
 from ddpwatch.outputs.job_log import JobLog, closing_line
 from ddpwatch.outputs.keeper import Keeper
@@ -142,17 +142,18 @@ class Reporter:
         self._thread.stop(_CLOSE_SECONDS)
 
     def _publish(self, verdict: Verdict) -> Verdict:
-        report = verdict.report
-        kept = self.keeper.keep(report) if verdict.new_incident else None
+        report, in_weights = verdict.report, not announces_device(verdict.report)
+        kept = self.keeper.keep(report) if verdict.new_incident and in_weights else None
         if fault_in_force(report):
             report = replace(report, last_good_checkpoint=self.keeper.last_good)
             # With several optimizers, a trainer's count at a save is ahead of that in the step.
             if (safe := report.safe_global_step) is not None:
                 report = replace(report, safe_global_step=max(safe, self.keeper.saved_step or 0))
-        if verdict.new_incident:
-            self._alert, self._incident_path = None, self._write(report)
+        path = self._write(report) if verdict.new_incident else self._incident_path
+        if verdict.new_incident and in_weights:
+            self._alert, self._incident_path = None, path
         if report.fault:
-            report = replace(report, path=self._incident_path)
+            report = replace(report, path=path)
         verdict = replace(verdict, report=report)
         with self._diagnostics.guard(Stage.OUTPUT):
             self.job_log.announce(verdict)
@@ -188,6 +189,7 @@ class Reporter:
             every=self._options.every,
             safe_step=history.latest.safe_step if history.latest else None,
             failed_resume=history.failed_resume is not None,
+            wrong_computations=history.wrong_computations,
         )
         report = self.numbering.numbered(report)
         self._warn_of_no_verdict(warning)

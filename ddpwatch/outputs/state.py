@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from ddpwatch.core.computations import WrongComputation
 from ddpwatch.core.context import Stage
 from ddpwatch.core.report import (
     FaultKind,
     Report,
     Status,
+    announces_device,
     saw_no_gather,
     saw_non_finite,
     shows_finite_weights,
@@ -34,7 +36,7 @@ class ReportHistory:
     incidents: int = 0
     """The divergences that have begun."""
     faults: int = 0
-    """The incidents of any kind that have begun."""
+    """The incidents in the weights that have begun, of any kind."""
     repairs: int = 0
     incident: Report | None = None
     """The last diverged report, until its ranks have been found in sync again."""
@@ -43,12 +45,15 @@ class ReportHistory:
     damage: Report | None = None
     """The first fault in shards that have no replica. No later check can show its effects."""
     failed_resume: Report | None = None
+    wrong_computations: tuple[WrongComputation, ...] = ()
+    computations_checked: int = 0
+    computations_failed: int = 0
     had_unequal_settings: bool = False
     """Hyperparameters differed at some time. The updates made meanwhile are never undone."""
 
     @property
     def in_force(self) -> list[Report]:
-        """The last report of each fault that is in force. The first says where to restart."""
+        """The last report of each fault in the weights. The first says where to restart."""
         return list(filter(None, (self.failed_resume, self.incident, self.non_finite, self.damage)))
 
     def with_verdict(self, verdict: Verdict) -> "ReportHistory":
@@ -56,8 +61,13 @@ class ReportHistory:
         history = replace(
             self,
             reports=(*self.reports[1 - _REPORTS_KEPT :], report),
-            faults=self.faults + verdict.new_incident,
+            wrong_computations=report.wrong_computations or self.wrong_computations,
+            computations_checked=max(report.computations_checked, self.computations_checked),
+            computations_failed=max(report.computations_failed, self.computations_failed),
         )
+        if announces_device(report):
+            return history
+        history = replace(history, faults=self.faults + verdict.new_incident)
         if report.checkpoint is None:
             return history._with_check(verdict)
         return replace(history, failed_resume=report if report.fault else None)

@@ -116,6 +116,7 @@ class OutstandingChecks:
         self._counter.ordinary_until = 0
         match event:
             case Verdict():
+                self._counter.compute_orders = event.compute_orders
                 self.policy.on_verdict(event, self._counter.steps)
             case CheckEnded(step, timed_out):
                 if self.deadlines.pop(step, None) is not None and timed_out:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 
-from ddpwatch.core.report import Report
+from ddpwatch.core.report import Report, announces_device
 from ddpwatch.verdict.results import Verdict
 
 _MAX_INCIDENTS = 64
@@ -49,7 +49,7 @@ class Policy:
         report = verdict.report
         self._everyone_answers, self._timeouts_in_a_row = not report.unresponsive_ranks, 0
         # Nothing raises from attach: the check after the first step will find the same.
-        faulty = report.fault and report.step > 0
+        faulty = report.fault and report.step > 0 and not announces_device(report)
         if verdict.committed:
             self._raise_next = verdict
         elif self._raises and faulty and self._uncommitted is None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ddpwatch.compat.optimizers import Named
 from ddpwatch.core import hyperparameters
+from ddpwatch.core.computations import Computed, DeviceTest, Mismatch
 from ddpwatch.core.context import Diagnostics
 from ddpwatch.core.detail import ChannelValues, TensorRows
 from ddpwatch.core.hyperparameters import NamedValue
@@ -84,6 +85,9 @@ class CheckReadings:
     """Tells whether a replica had a gradient other than zeros. None if that was not read."""
     find_non_finite_source: Callable[[], NonFiniteSource | None] = lambda: None
     batch: BatchSign = NO_BATCH
+    device_test: DeviceTest | None = None
+    computed: Computed | None = None
+    mismatches: tuple[Mismatch, ...] = ()
 
 
 class ProbeResult:
@@ -173,6 +177,8 @@ class Probe:
 
     follows_steps = True
     """False spares every step the calls of this probe. It is read again after `on_layout`."""
+    follows_ordinary_steps = True
+    """False if it has work only in and just before checked steps."""
 
     def __init__(self, context: ProbeContext) -> None:
         self.context = context

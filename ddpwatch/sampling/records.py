@@ -140,6 +140,7 @@ class RecordBuilder:
             snapshot.offset,
             snapshot.regular,
             batch=check.batch,
+            computed=check.computed,
         )
         return CheckRecords(info, summary, by_group)
 
@@ -176,6 +177,8 @@ class RecordBuilder:
             non_finite_source=source,
             non_finite_at_attach=bool(non_finite) and self._masks.at_attach.issuperset(non_finite),
             problems=tuple(check.problems),
+            device_test=check.device_test,
+            mismatches=check.mismatches,
         )
 
 

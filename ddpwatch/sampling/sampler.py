@@ -40,7 +40,8 @@ class _StepCalls:
             overriding("after_update"),
         )
         self.end_step, self.begin_step = overriding("end_step"), overriding("begin_step")
-        self.take_alarm, self.probes = overriding("take_alarm"), probes
+        self.take_alarm = overriding("take_alarm")
+        self.in_ordinary_steps = [probe for probe in probes if probe.follows_ordinary_steps]
 
 
 class Sampler:
@@ -214,7 +215,7 @@ class Sampler:
 
     def allow_ordinary_steps(self, optimizer: str) -> None:
         """Call after a step of the only optimizer, if nothing else waits for the next."""
-        counter, probes = self.counter, self._in_steps.probes
+        counter, probes = self.counter, self._in_steps.in_ordinary_steps
         count = counter.schedule.steps_far_from_check(counter.steps + 1)
         if count <= 0 or len(probes) > 1 or self._due or self.tracker.late_gatherers:
             return

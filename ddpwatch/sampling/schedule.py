@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import torch.distributed as dist
 
 from ddpwatch.compat import internals
+from ddpwatch.core.computations import AS_USUAL
 from ddpwatch.core.records import BATCH_STEPS, MAX_EXTRA_CHECKS, StepLabel
 from ddpwatch.core.warnings import JobWarning
 from ddpwatch.sampling.backward import BackwardCounter
@@ -155,6 +156,7 @@ class StepCounter:
         """The step history, if one is kept."""
         self.unseen: JobWarning | None = None
         """Says why training has gone on since the last step, in steps that are not counted."""
+        self.compute_orders = AS_USUAL
 
     def announced(self) -> JobWarning | None:
         """Returns `unseen`, unless that is to be said only if the job ends."""

@@ -16,6 +16,7 @@ from ddpwatch.verdict import warnings
 from ddpwatch.verdict.cohorts import representatives
 from ddpwatch.verdict.comparison import compare_group, known_other_models
 from ddpwatch.verdict.dating import scope_of
+from ddpwatch.verdict.devices import Devices
 from ddpwatch.verdict.incidents import Incidents, SafeSteps
 from ddpwatch.verdict.last_check import LastComparison
 from ddpwatch.verdict.problems import about_problems
@@ -57,6 +58,7 @@ class Analyzer:
         self.auto_ignored: frozenset[str] = frozenset()
         self.repaired: set[int] = set()
         """The ranks that the policy has repaired."""
+        self.devices = Devices(shown)
         self._options, self._shown, self._guard = options, shown, guard
         self._same_batch: dict[int, Ranks] = {}
         """The ranks that read the same batches, by the key of their group."""
@@ -138,6 +140,7 @@ class Analyzer:
         report = replace(merge(results, participants), every=self._options.every)
         if not whole and report.status is not Status.DIVERGED:
             report = replace(report, status=Status.INCONCLUSIVE, coverage=0.0)
+        self.devices.observe(participants)
         found = self._warnings(report, results, participants)
         report = with_warnings(report, found)
         non_finite = saw_non_finite(report) and not participants.non_finite_at_attach
@@ -150,6 +153,7 @@ class Analyzer:
         verdict = self._incidents.conclude(report, results, non_finite=non_finite)
         report = self._last = self._safe_steps.advise(verdict.report, len(participants.hosts))
         verdict = replace(verdict, report=report, warnings=found, late_ranks=participants.late)
+        verdict = self.devices.add_to(verdict)
         repairs = report.fault and self._options.on_divergence == "repair"
         return with_repair(verdict, participants, self.repaired) if repairs else verdict
 
@@ -253,6 +257,7 @@ class Analyzer:
             found += warnings.about_noise([s.noise for s in self._states.values() if s.noise])
         found += warnings.about_settings(state.unequal_settings for state in self._states.values())
         found += warnings.about_same_batch(set(self._same_batch.values()))
+        found += self.devices.warnings()
         return warnings.combined([*found, *warnings.about_non_finite(participants, self._shown)])
 
 

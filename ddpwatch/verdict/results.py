@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Collection, Hashable, Mapping, Set
 from dataclasses import dataclass, field
 
+from ddpwatch.core.computations import AS_USUAL, Computed, Orders
 from ddpwatch.core.options import Options
 from ddpwatch.core.ranks import NOBODY, Group, Ranks, group_ranks
 from ddpwatch.core.records import (
@@ -235,6 +236,7 @@ class Verdict:
     """The report's unresponsive ranks that are known to be alive."""
     repair_from: int | None = None
     """The rank to copy from, if the policy is "repair" and this fault allows one."""
+    compute_orders: Orders = AS_USUAL
 
 
 @dataclass(frozen=True)
@@ -268,6 +270,8 @@ class Participants:
     between_steps: bool = False
     callers: Ranks | None = None
     """The ranks of a blocking check. With `group=`, they may be only some of the replicas."""
+    computed: Mapping[int, Computed] = field(default_factory=dict)
+    """By rank, what the compute checks gave."""
 
     @property
     def joined(self) -> bool:

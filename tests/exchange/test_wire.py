@@ -4,6 +4,7 @@ import zlib
 import pytest
 
 from ddpwatch.core import codec
+from ddpwatch.core.computations import Computed
 from ddpwatch.core.detail import Detail, TensorRows, pack_detail
 from ddpwatch.core.ranks import format_ranks, from_runs, ranks_of, replicas_of, to_runs
 from ddpwatch.core.records import Channel, CheckSummary, GroupInfo, RankInfo, StepLabel, digest_of
@@ -21,10 +22,11 @@ from tests.exchange.fakes import detail_of
 
 REPLICAS = {Channel.WEIGHTS: -1, Channel.TENSORS: -1, Channel.GRADIENTS: 3, Channel.OPTIMIZER: 4}
 REPLICAS[Channel.SETTINGS] = 5
+COMPUTED = Computed(2**40, 16, 1184, bytes(range(18)))
 POST = DigestMessage(
     16_383,
     9,
-    CheckSummary(2**40, StepLabel(2**41, 3), (digest_of(REPLICAS),), 5),
+    CheckSummary(2**40, StepLabel(2**41, 3), (digest_of(REPLICAS),), 5, computed=COMPUTED),
     True,
     True,
 )
@@ -54,7 +56,7 @@ def test_any_channels_survive_in_any_number_of_groups():
 
 
 def test_sizes_do_not_grow_with_the_job():
-    assert len(frame(POST)) < 80
+    assert len(frame(POST)) < 102
     assert len(frame(MESSAGES[2])) < 320
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import time
 
+from ddpwatch.core.computations import WrongComputation
 from ddpwatch.core.context import Stage
 from ddpwatch.core.ranks import ranks_of
 from ddpwatch.core.report import Cause, FaultKind, Finding, Host, Kind, Outlier, Report, Status
@@ -50,6 +51,15 @@ def failed_resume() -> MonitorState:
     return dataclasses.replace(checked(), failed_resume=report, faults=1)
 
 
+def wrong_on(rank):
+    return WrongComputation(*gpu_of(rank).values(), "mm", "bfloat16", (8, 16, 32), 13, 900, 100)
+
+
+def faulty_device() -> MonitorState:
+    state = checked(warning_codes=("wrong_computation",))
+    return dataclasses.replace(state, wrong_computations=(wrong_on(3),), computations_failed=13)
+
+
 def checked(**changes) -> MonitorState:
     """After a check at step 200; `changes` are to its report."""
     report = Report(
@@ -85,6 +95,7 @@ def checked(**changes) -> MonitorState:
         checks={Status.IN_SYNC: 2} | {report.status: 3},
         training_seconds=0.5,
         background_seconds=0.25,
+        computations_checked=3600,
         non_finite=report if report.non_finite_tensors else None,
     )
 
@@ -125,4 +136,5 @@ def wrecked(ranks: int, tensors: int) -> MonitorState:
         non_finite_ranks=ranks_of(range(1, ranks // 2)),
         last_good_checkpoint="/out/step-100",
     )
-    return dataclasses.replace(state, world_size=ranks)
+    wrong = tuple(map(wrong_on, range(ranks // 2)))
+    return dataclasses.replace(state, world_size=ranks, wrong_computations=wrong)

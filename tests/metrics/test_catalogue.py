@@ -117,7 +117,7 @@ def test_idle_ranks_are_not_missing(exported):
 
 def test_the_number_of_series_does_not_grow_with_the_job(exported):
     small, huge = exported(states.wrecked(64, 50)), exported(states.wrecked(16_384, 5000))
-    assert (len(exported(states.checked()).all), len(small.all), len(huge.all)) == (73, 128, 128)
+    assert (len(exported(states.checked()).all), len(small.all), len(huge.all)) == (76, 135, 135)
     assert huge.value("diverged_tensors") == 5000
     assert huge.value("missing_ranks") == 8192
     worst = {sample.labels["tensor"] for sample in huge.named("tensor_drift_ratio")}

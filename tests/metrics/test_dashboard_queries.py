@@ -57,6 +57,7 @@ def cluster(stack):
         start("warned", states.checked(warning_codes=("rounding_noise",)))
         start("repaired", dataclasses.replace(states.checked(), incidents=2))
         start("nan", states.checked(non_finite_tensors=1, non_finite=("bias",)), **push)
+        start("device", states.faulty_device(), **push)
         alone = states.checked(status=Status.NOTHING_TO_COMPARE, compared_bytes=0, coverage=0.0)
         start("alone", alone, textfile=stack.textfiles / "alone.prom")
         start("pushed-and-finished", states.checked(), **push).close()
@@ -135,6 +136,7 @@ def test_many_jobs_have_one_row_each(stack, cluster):
         (cluster["warned"], "-"): queries.WARNED,
         (cluster["repaired"], "-"): queries.IN_SYNC,
         (cluster["nan"], "-"): queries.NON_FINITE,
+        (cluster["device"], "-"): queries.WRONG_COMPUTATION,
         (cluster["alone"], "-"): queries.NOT_COMPARED,
         (cluster["pushed-and-finished"], "-"): queries.ENDED,
     }
@@ -145,7 +147,17 @@ def test_many_jobs_have_one_row_each(stack, cluster):
 
 def test_only_the_warnings_in_force_are_listed(stack, cluster):
     listed = rows(results(stack, "Warnings")[0], "name", "code")
-    assert listed.keys() == {(cluster["warned"], "rounding_noise")}
+    assert listed.keys() == {
+        (cluster["warned"], "rounding_noise"),
+        (cluster["device"], "wrong_computation"),
+    }
+
+
+def test_a_faulty_device_is_listed_beside_the_count_of_computations(stack, cluster):
+    (devices,) = results(stack, "Devices that compute wrongly")
+    assert rows(devices, "name", "host", "uuid") == {(cluster["device"], "node-b", "GPU-3"): 13}
+    checked, failed = results(stack, "Computations checked", run="device")
+    assert [*rows(checked, "name").values(), *rows(failed, "name").values()] == [3600, 13]
 
 
 def summary(stack, **chosen: str) -> list[float]:
@@ -154,7 +166,7 @@ def summary(stack, **chosen: str) -> list[float]:
 
 
 def test_the_summary_of_many_jobs_and_of_one(stack, cluster):
-    assert summary(stack) == [queries.DIVERGED, 3, 7, 0]
+    assert summary(stack) == [queries.DIVERGED, 3, 8, 0]
     assert summary(stack, instance=cluster["healthy"].split()[0]) == [queries.IN_SYNC, 0, 1, 0.75]
     assert summary(stack, run="nan") == [queries.NON_FINITE, 0, 1, 0.75]
     assert results(stack, "Cause", run="nan") == [[]]
@@ -179,7 +191,7 @@ def test_every_variable_has_values(stack, cluster):
         found[variable["name"]] = {labels[label] for labels in series if label in labels}
     assert found["job"] == {"ddpwatch", "node"}
     assert found["instance"] == {name.split()[0] for name in cluster.values()}
-    assert found["run"] == {"nan", "alone", "pushed-and-finished", "ancient"}
+    assert found["run"] == {"nan", "device", "alone", "pushed-and-finished", "ancient"}
 
 
 def test_only_the_damaged_jobs_page(stack, cluster):
@@ -190,6 +202,7 @@ def test_only_the_damaged_jobs_page(stack, cluster):
             ("DdpwatchDiverged", cluster["raised"]),
             ("DdpwatchDiverged", cluster["repaired"].split()[0]),
             ("DdpwatchNonFiniteWeights", HOST),
+            ("DdpwatchWrongComputation", HOST),
         ]
     )
 

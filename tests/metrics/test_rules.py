@@ -75,6 +75,7 @@ NAN = states.checked(
     safe_step=100, non_finite_tensors=1, non_finite=("head.bias",), non_finite_ranks=ranks_of([3])
 )
 RESUME = states.failed_resume()
+DEVICE = states.faulty_device()
 ALONE = states.checked(status=Status.NOTHING_TO_COMPARE)
 UNANSWERED = states.checked(status=Status.INCONCLUSIVE)
 JOINED = states.checked(missing_ranks=ranks_of([3]))
@@ -111,6 +112,13 @@ STORIES = {
     "is repaired and later replaced": (restarted, "Diverged", [5], [20, 42, 45]),
     "overflows and dies": (killed(20, during(20, 20, NAN)), "NonFiniteWeights", [20, 28], [31]),
     "fails its resume": (killed(2, during(0, 2, RESUME)), "ResumeFailed", [1, 9], [13]),
+    "has a faulty GPU": (
+        killed(20, during(20, 20, DEVICE)),
+        "WrongComputation",
+        [20, 28],
+        [19, 31],
+    ),
+    "has one failed computation": (counting(20, computations_failed=1),),
     "has a rank that stops stepping": (during(20, 40, NOT_STEPPING), "Warning", [20, 48], [19, 51]),
     "dies of such a rank": (killed(20, during(20, 20, NOT_STEPPING)), "Warning", [20, 28], [31]),
     "is not fully checked": (during(20, 40, UNREAD), "Warning", [20, 48], [19, 51]),
@@ -247,6 +255,15 @@ RESTART = (
             f"Last good checkpoint: /out/checkpoint-6\n{RANK_3}{LOG}",
         ),
         (
+            during(20, 90, DEVICE),
+            "WrongComputation",
+            "critical",
+            f"A device computes wrongly in {WHERE}",
+            f"{RANK_3}Failures: 13, mostly of mm in bfloat16 of shape 8 x 16 x 32\n"
+            "Restart the job without that device. No checkpoint is known to be free of its "
+            "errors.\nRank 0's log has the path of the report.",
+        ),
+        (
             during(20, 90, MISSING),
             "RanksMissing",
             "warning",
@@ -261,7 +278,7 @@ RESTART = (
             "Rank 0 is alive, but the last check was 22m 0s ago.",
         ),
     ],
-    ids=["diverged", "repaired", "non-finite", "resume", "missing", "stalled"],
+    ids=["diverged", "repaired", "non-finite", "resume", "device", "missing", "stalled"],
 )
 def test_what_the_operator_reads(run_rules, story, alert, severity, summary, description):
     expected = {

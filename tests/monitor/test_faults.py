@@ -272,7 +272,8 @@ def test_exception_inside_a_stage(target):
     last, metrics = rank.value
     assert (last.step, last.status) == (7, "in_sync")
     assert metrics[f"ddpwatch/errors_total/{_STAGES[target]}"] >= 3
-    assert sum("ZeroDivisionError" in line for line in rank.said) == 1
+    others = [line for line in rank.said if "cannot test the device" not in line]
+    assert sum("ZeroDivisionError" in line for line in others) == 1
 
 
 def _broken_elsewhere(rank):

@@ -24,6 +24,7 @@ from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload as Zer
 from torch import nn
 
 import ddpwatch
+from tests.compute.harm import without_and_with
 from tests.fsdp.jobs import registering
 from tests.progress import models
 from tests.renaming import renamed
@@ -145,6 +146,19 @@ for name in ("0-bf16", "0-flat", "2-bf16", "3-bf16"):
 for name in ("0-bf16", "0-flat"):
     JOBS[f"low bit {name}"] = training(flipped_master, **SET_UPS[name])
     JOBS[f"high bit {name}"] = training(functools.partial(flipped_master, bit=22), **SET_UPS[name])
+
+
+def repeating(stage):
+    @without_and_with
+    def run(attach):
+        attach(engine := build(stage, "bf16"), engine.optimizer)
+        train(engine)
+        return [masters(engine)]
+
+    return run
+
+
+JOBS |= {f"repeated {stage}": repeating(stage) for stage in (0, 2, 3)}
 JOBS["nan 3"] = training(nan_in_master, 3, "bf16")
 JOBS["healthy round robin"] = training(None, 2, "bf16", zero={"round_robin_gradients": True})
 JOBS["healthy unpersisted"] = training(None, 3, zero={"stage3_param_persistence_threshold": 0})

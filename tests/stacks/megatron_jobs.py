@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import ddpwatch
 from ddpwatch.trainers import TrainerSession
+from tests.compute.harm import without_and_with
 from tests.fsdp.jobs import registering
 from tests.graphs import stand_in
 from tests.progress import models as progress
@@ -268,6 +269,22 @@ for name, options in OPTIMIZERS.items():
 JOBS["passing gradients"] = training(halved_gradients, every=4, tp=2, bf16=True)
 JOBS["healthy sinks"] = training(tp=2, softmax_type="learnable")
 JOBS["master"] = training(flipping("linear_fc1.weight", "main_param", bit=0), tp=2, bf16=True)
+
+
+def repeating(name):
+    @without_and_with
+    def run(attach):
+        own = Training(tp=2, **OPTIMIZERS[name])
+        attach(own.chunks, own.optimizer)
+        own.train()
+        for chunk in own.chunks if name == "overlap" else ():
+            chunk.disable_forward_pre_hook()
+        return list(own.chunks[0].parameters())
+
+    return run
+
+
+JOBS |= {f"repeated {name}": repeating(name) for name in ("fp32", "overlap")}
 
 
 def fusing(own):

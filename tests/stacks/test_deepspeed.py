@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.compute.harm import assert_unharmed
 from tests.progress.models import NOT_TRAINING, assert_no_page, assert_warned, codes_of
 from tests.renaming import assert_stood_down
 from tests.stacks.harness import STEPS, assert_dated, assert_found, assert_quiet, outcomes
@@ -323,3 +324,8 @@ def test_a_ranks_own_gradients_are_seen(found, name):
 
 def test_an_overflow_whose_step_was_skipped_is_no_source_of_nan(found):
     assert_no_page(found["nan skipped"])
+
+
+@pytest.mark.parametrize("name", [0, 2, 3])
+def test_repeating_its_operators_and_its_update_changes_nothing(found, name):
+    assert_unharmed(found[f"repeated {name}"], "aten::mm")

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.compute.harm import assert_unharmed
 from tests.progress.models import NOT_TRAINING, assert_no_page, assert_warned
 from tests.renaming import assert_stood_down
 from tests.stacks.harness import (
@@ -221,3 +222,8 @@ def test_weights_that_the_first_step_will_discard(found, name):
     assert outcome.value.warning_codes == ("stale_master_weights",)
     assert_no_page(found[f"reloaded {name}"])
     assert not found[f"reloaded {name}"].value.warnings
+
+
+@pytest.mark.parametrize("name", ["fp32", "overlap"])
+def test_repeating_its_operators_and_its_update_changes_nothing(found, name):
+    assert_unharmed(found[f"repeated {name}"], "aten::mm")

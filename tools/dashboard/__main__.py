@@ -27,6 +27,7 @@ _STATUS = words(
         q.NOT_COMPARED: ("Not compared", "yellow"),
         q.RANKS_MISSING: ("Ranks missing", "orange"),
         q.STALLED: ("Stalled", "orange"),
+        q.WRONG_COMPUTATION: ("Faulty device", "red"),
         q.FAILED_RESUME: ("Resume failed", "red"),
         q.NON_FINITE: ("NaN or Inf", "red"),
         q.DIVERGED: ("DIVERGED", "red"),
@@ -157,6 +158,27 @@ def _incidents() -> list[tuple[int, Json]]:
     return [(14, tensors), (10, ranks)]
 
 
+def _devices() -> list[tuple[int, Json]]:
+    labels = ("rank", "host", "device", "uuid", "computation")
+    wrong = _worst(
+        "Devices that compute wrongly",
+        "Devices that did not repeat their results, or disagreed with most like devices.",
+        "device_wrong_computations",
+        {label: label.upper() if label == "uuid" else label.title() for label in labels},
+        "Failures",
+    )
+    checked = graph(
+        "Computations checked",
+        "Computations that the ranks have run twice since attach. A flat line means no test.",
+        {
+            "{{name}}": _live(q.now("computations_checked_total")),
+            "{{name}} failed": _live(f"{q.now('computations_failed_total')} > 0"),
+        },
+        {"min": 0},
+    )
+    return [(16, wrong), (8, checked)]
+
+
 def _gaps() -> list[tuple[int, Json]]:
     def listed(title: str, about: str, metric: str, labels: dict[str, str]) -> Json:
         present = f"timestamp({q.now(metric)}) and {q.now(metric)} > 0"
@@ -255,6 +277,7 @@ def text() -> str:
             (7, [(24, _jobs())]),
             (8, _history()),
             (8, _incidents()),
+            (6, _devices()),
             (5, _gaps()),
             (7, _health()),
         ),

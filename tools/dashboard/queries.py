@@ -3,7 +3,7 @@
 FILTER = 'job=~"$job", instance=~"$instance", run=~"$run"'
 
 ENDED, IN_SYNC, WARNED, NOT_COMPARED, RANKS_MISSING, STALLED = range(6)
-FAILED_RESUME, NON_FINITE, DIVERGED = range(6, 9)
+WRONG_COMPUTATION, FAILED_RESUME, NON_FINITE, DIVERGED = range(6, 10)
 
 
 def now(metric: str, matcher: str = "") -> str:
@@ -37,6 +37,7 @@ def status(*, over_range: bool) -> str:
     """The worst thing that is true of each job. Only damage to the weights outlives the job."""
     read = last if over_range else now
     unproven = now("last_check_status", 'status=~"inconclusive|nothing_to_compare"')
+    wrong = read("warning", 'code="wrong_computation"')
     overdue = (
         f"{_EXPORTED} - {now('last_check_timestamp_seconds')}"
         f" > 3 * {now('check_interval_seconds')} + 600"
@@ -45,6 +46,7 @@ def status(*, over_range: bool) -> str:
         DIVERGED: f"{read('diverged')} == 1",
         NON_FINITE: f"{read('non_finite_tensors')} > 0",
         FAILED_RESUME: f"{read('failed_resume')} == 1",
+        WRONG_COMPUTATION: f"sum without (code) ({wrong}) > 0",
         STALLED: f"{overdue} and {RUNNING}",
         RANKS_MISSING: f"{now('missing_ranks')} > 0 and {RUNNING}",
         NOT_COMPARED: f"(sum without (status) ({unproven}) > 0 or {now('last_check_step')} < 0)"

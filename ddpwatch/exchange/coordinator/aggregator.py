@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ddpwatch.core.ranks import ranks_of
 from ddpwatch.exchange.coordinator.matcher import MatchedCheck
@@ -98,10 +98,9 @@ class StepAggregator:
             silent = ranks_of(pending.unresponsive)
             if closing:  # Ranks that are known to be alive were not given the time to answer.
                 silent = ranks_of(r for r in silent if not self._membership.states[r].present)
-            yield (
-                pending,
-                self._membership.participants(pending.step, infos, silent, pending.opened),
-            )
+            present = self._membership.participants(pending.step, infos, silent, pending.opened)
+            computed = {c.rank: c.summary.computed for c in pending.checks if c.summary.computed}
+            yield pending, replace(present, computed=computed)
 
     def _results_at(self, step: int, key: int | None, opened: float) -> StepResults:
         for pending in self._open:

@@ -232,6 +232,8 @@ class Coordinator:
         self._last_step = results.step
         with faults_into(self._commands, Stage.VERDICT):
             verdict = self._analyzer.conclude(list(results.by_group.values()), participants)
+            if incident := self._analyzer.devices.take_incident(verdict):
+                self._commands.append(Publish(incident, ()))
         if verdict is None:
             self._commands.append(CoordinatorMessage(finished=finished))
         elif verdict.report.fault and self._may_commit(results, participants):

@@ -32,7 +32,7 @@ Point = tuple[tuple[str, ...], float]
 _NO_CHECK = Report(Status.INCONCLUSIVE, step=-1)
 # These keep the number of series small in a job of any size.
 _MAX_SERIES = 10
-_MAX_NON_FINITE_RANKS = 4
+_MAX_NON_FINITE_RANKS = _MAX_WRONG_DEVICES = 4
 
 
 @dataclass(frozen=True)
@@ -179,6 +179,13 @@ def _suspect_devices(state: MonitorState) -> list[Point]:
     return _distinct(points)[:_MAX_SERIES]
 
 
+def _wrong_computations(state: MonitorState) -> list[Point]:
+    return _distinct(
+        ((str(e.rank), e.host, e.device, e.uuid or "", str(e.computation)), e.failures)
+        for e in state.wrong_computations[:_MAX_WRONG_DEVICES]
+    )
+
+
 def _last_good_checkpoint(state: MonitorState) -> list[Point]:
     known = [report for report in state.in_force if report.last_good_checkpoint]
     return [((printable(r.last_good_checkpoint or "", 1000),), r.time) for r in known[:1]]
@@ -306,6 +313,16 @@ FIXED = (
         lambda s: dict.fromkeys(_latest(s).warning_codes, 1),
     ),
     _one(
+        "computations_checked_total",
+        "Computations that the ranks have run twice to test their devices.",
+        lambda s: s.computations_checked,
+    ),
+    _one(
+        "computations_failed_total",
+        "Those that did not repeat, or disagreed with like ranks, whether confirmed or not.",
+        lambda s: s.computations_failed,
+    ),
+    _one(
         "training_thread_seconds_total",
         "Wall time that rank 0's training thread has spent in ddpwatch.",
         lambda s: s.training_seconds,
@@ -368,6 +385,12 @@ VARYING = (
         "1 for the first few devices that may have caused a fault that is in force.",
         _suspect_devices,
         ("fault", "rank", "host", "device", "uuid"),
+    ),
+    Family(
+        "device_wrong_computations",
+        "Failed computations of the first few devices that are confirmed to compute wrongly.",
+        _wrong_computations,
+        ("rank", "host", "device", "uuid", "computation"),
     ),
     Family(
         "last_good_checkpoint_timestamp_seconds",

@@ -7,7 +7,7 @@ import pkgutil
 from ddpwatch.sampling.probe import Probe, ProbeContext
 
 # These are imported by name, so that a bundled install cannot lack them and compare nothing.
-from ddpwatch.sampling.probes import gathers, history, masters, progress, replicas, shards  # noqa: F401
+from ddpwatch.sampling.probes import compute, gathers, history, masters, progress, replicas, shards  # noqa: F401
 
 
 def make_probes(context: ProbeContext) -> list[Probe]:

@@ -1,0 +1,1 @@
+"""Runs computations twice on a device and compares the bits. See docs/compute.md."""
