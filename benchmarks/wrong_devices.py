@@ -48,9 +48,10 @@ def checks_until_found(rank: int, level: str, fault: str, seed: int) -> int | No
     options = {"ignore": "*", "report_dir": None, "port": None, "history": False}
     monitor = ddpwatch.attach(model, optimizer, 2, compute_checks=level, **options)
     kind, one_in, below = FAULTS[fault]
-    plant(kind if rank == 1 else None, one_in, bit=12, below=below, seed=seed)
     try:
-        for check in range(1, MOST_CHECKS + 1):
+        for check in range(MOST_CHECKS + 1):
+            if check == 1:  # Right after a check, which is the worst time.
+                plant(kind if rank == 1 else None, one_in, bit=12, below=below, seed=seed)
             for _ in range(2):
                 optimizer.zero_grad()
                 model(torch.randn(8, WIDTH)).square().mean().backward()

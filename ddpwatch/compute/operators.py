@@ -50,10 +50,9 @@ class Window:
         self.share, self.thread = 0.0, threading.get_ident()
         self.repeats, self.runs = Repeats(), 0
 
-    def restart(self) -> Repeats:
-        """Returns the runs so far."""
-        earlier, self.repeats, self.runs = self.repeats, Repeats(self.repeats.dropped), 0
-        return earlier
+    def restart(self) -> None:
+        """Call once a check has taken `repeats`."""
+        self.repeats, self.runs = Repeats(self.repeats.dropped), 0
 
 
 class _Kernels:

@@ -10,7 +10,7 @@ from ddpwatch.core.context import MonitorContext, Stage
 from ddpwatch.core.detail import Detail
 from ddpwatch.core.last_check import LastCheck, LastDetails
 from ddpwatch.core.records import CheckSummary, RankInfo
-from ddpwatch.core.report import Status
+from ddpwatch.core.report import Status, announces_device
 from ddpwatch.exchange.coordinator.coordinator import Input
 from ddpwatch.exchange.coordinator.details import ReceivedDetail
 from ddpwatch.exchange.messages import (
@@ -262,7 +262,7 @@ class CoordinatorEndpoint:
             self._recap = replace(self._recap, auto_ignored=message.auto_ignored)
         if message.verdict and (report := message.verdict.report).status is Status.DIVERGED:
             first = self._recap.first_divergence
-            if first is None or report.step < first.step:
+            if not announces_device(report) and (first is None or report.step < first.step):
                 self._recap = replace(self._recap, first_divergence=report)
 
     def write_queued(self) -> bool:

@@ -15,11 +15,11 @@ def without_and_with(train):
     """Makes a job of `train(attach)`, which returns the tensors that training has changed."""
 
     def job(rank, watch):
-        ends, repeated, outcome = [], set(), Repeats.outcome
+        ends, repeated, outcome = [], [], Repeats.outcome
 
         def spy(repeats, cases):
             own = (run for run, *_ in repeats._checksums() if run.case is None)
-            repeated.update(run.computation.operator for run in own)
+            repeated.append({run.computation.operator for run in own})
             return outcome(repeats, cases)
 
         def attach(model, optimizer):
@@ -40,7 +40,9 @@ def without_and_with(train):
                 ends.append((tensors, random.get_rng_state().tolist(), collectives, compiled))
             monitors[0].flush()
         names = ("weights", "random state", "collectives", "compilations")
-        return [name for name, a, b in zip(names, *ends, strict=True) if a != b], repeated
+        changed = [name for name, a, b in zip(names, *ends, strict=True) if a != b]
+        assert "aten::mm" in repeated[0], "the kernels were not tested at attach"
+        return changed, set().union(*repeated[1:])
 
     return job
 

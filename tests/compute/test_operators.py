@@ -94,7 +94,7 @@ def test_an_error_in_ddpwatch_does_not_reach_the_job():
     with mock.patch.object(operators, "start_checksums", side_effect=KeyError):
         result = A @ A
     operators.KERNELS.close(window)
-    assert torch.equal(result, plain) and len(window.restart().errors) == 1
+    assert torch.equal(result, plain) and len(window.repeats.errors) == 1
 
 
 def test_nothing_is_repeated_during_a_capture_or_a_compilation():

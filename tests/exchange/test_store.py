@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from ddpwatch.core.context import Diagnostics, MonitorContext, World
 from ddpwatch.core.options import Options
+from ddpwatch.core.report import FaultKind, Report, Status
 from ddpwatch.exchange.endpoints import (
     KEPT_MESSAGES,
     CoordinatorEndpoint,
@@ -15,6 +16,7 @@ from ddpwatch.exchange.endpoints import (
 )
 from ddpwatch.exchange.messages import CoordinatorMessage
 from ddpwatch.transport.store import RendezvousGuest, RendezvousHost, StoreClient
+from ddpwatch.verdict.results import Verdict
 from tests import network
 
 
@@ -81,12 +83,16 @@ def test_a_rank_that_missed_messages_reads_the_recap(connect):
     while not worker.register(0):
         coordinator.register_workers()
     coordinator.send(CoordinatorMessage(auto_ignored=("cache",)))
-    for _ in range(KEPT_MESSAGES + 9):
+    for fault in (FaultKind.WRONG_COMPUTATION, FaultKind.DIVERGENCE):
+        report = Report(Status.DIVERGED, 5, fault=fault)
+        coordinator.send(CoordinatorMessage(verdict=Verdict(report)))
+    for _ in range(KEPT_MESSAGES + 7):
         coordinator.send(CoordinatorMessage())
     coordinator.write_queued()
     heard = network.until(lambda: list(worker.receive()), "the store to take them")
     assert [m.number for m in heard if m.number] == list(range(11, KEPT_MESSAGES + 11))
-    assert [m.auto_ignored for m in heard if not m.number] == [("cache",)]
+    recaps = [(m.auto_ignored, m.first_divergence) for m in heard if not m.number]
+    assert recaps == [(("cache",), report)]
     assert list(worker.receive()) == []
 
 

@@ -1,6 +1,8 @@
 """Has the rank's device repeat some computations at each periodic check."""
 
+import contextlib
 from collections import Counter
+from collections.abc import Iterator
 
 import torch
 
@@ -65,8 +67,8 @@ class ComputeProbe(Probe):
         if request.between_steps or fingerprints.capturing():
             return None
         guard = self._diagnostics.guard(Stage.FINGERPRINT, "cannot test the device")
-        with guard, KERNELS.paused(), isolated():
-            return self._run(request.live, self._window.restart())
+        with guard, isolated(), self._own_operators():
+            return self._run(request.live, self._window.repeats)
         return None
 
     def begin_step(self, *, checked: bool) -> None:
@@ -82,6 +84,20 @@ class ComputeProbe(Probe):
 
     def close(self) -> None:
         KERNELS.close(self._window)
+
+    @contextlib.contextmanager
+    def _own_operators(self) -> Iterator[None]:
+        """At attach, "full" tests itself on the test computation. Later it leaves that alone."""
+        window = self._window
+        with contextlib.ExitStack() as afterwards:
+            afterwards.callback(window.restart)
+            if self.follows_steps and not self.context.counter.steps:
+                afterwards.callback(KERNELS.close, window)
+                window.share = 1.0
+                KERNELS.open(window)
+            else:
+                afterwards.enter_context(KERNELS.paused())
+            yield
 
     def _dropped(self) -> set[str]:
         unusable = (name for name, errors in self._errors.items() if errors >= _MOST_ERRORS)
