@@ -72,9 +72,11 @@ def main(device: torch.device, tokens: int, pairs: int, layers: int) -> bool:
 
     rows, met, memory = [], True, "not measured"
     if on_gpu:
+        torch._C._cuda_clearCublasWorkspaces()  # So that they count, as on a new stream.
         torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
         check()
-        peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        peak = torch.cuda.max_memory_allocated() - before
         met, memory = peak <= MOST_MEMORY, f"{peak / 2**20:.0f} MiB"
     for orders, rounds in ((AS_USUAL, pairs), (Orders(look_harder=True), 3)):
         sampler.counter.compute_orders = orders

@@ -412,6 +412,7 @@ def own_operators_repeat(device: torch.device) -> None:
             half = torch.autocast(device.type, enabled=training.on_gpu, cache_enabled=False)
             with sdpa_kernel(getattr(SDPBackend, name)), half:
                 training.step(3)
+        step_while_stalled(training)
         last = training.reports()[-1]
         assert last.computations_checked > 250 and not last.computations_failed, last
 

@@ -1,8 +1,9 @@
-"""`ddpwatch demo` and `ddpwatch info`."""
+"""`ddpwatch demo`, `ddpwatch info` and the arguments of `ddpwatch selftest`."""
 
 import signal
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -52,6 +53,34 @@ def test_info_runs_the_self_tests(capsys):
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
     assert "self-test passed" in lines["portable"] and "self-test passed" in lines["reference"]
     assert {"cuda", "ddpwatch"} <= lines.keys()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "why"),
+    [
+        (["--seconds=0"], "must be above 0"),
+        (["--seconds=nan"], "must be above 0"),
+        (["--device=cpu,cuda:99"], "there is no device cuda:99; this machine has cpu"),
+        (["--device=tpu", "--device=cpu"], "there is no device tpu"),
+    ],
+)
+def test_selftest_names_a_bad_argument(capsys, arguments, why):
+    assert main(["selftest", *arguments]) == 2 and why in capsys.readouterr().err
+
+
+def test_selftest_does_not_pass_a_machine_whose_gpu_torch_cannot_use(capsys, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    monkeypatch.setattr("ddpwatch.cli.selftest.Path", lambda _: Mock(glob=lambda _: ["nvidia0"]))
+    assert main(["selftest"]) == 2 and "torch cannot use it" in capsys.readouterr().err
+    assert main(["selftest", "--device", " CPU, cpu", "--seconds=0.01"]) == 0
+    assert capsys.readouterr().out.count("cpu: passed") == 1
+
+
+@pytest.mark.parametrize(("rounds", "code"), [(0, 2), (1, 1)])
+def test_selftest_fails_a_device_that_raises_after_it_has_computed(monkeypatch, rounds, code):
+    waits = Mock(side_effect=[*[None] * rounds, RuntimeError("CUDA error: illegal instruction")])
+    monkeypatch.setattr("ddpwatch.fingerprints.wait_for_devices", waits)
+    assert main(["selftest", "--device=cpu"]) == code
 
 
 def test_help_and_reports_need_no_torch():

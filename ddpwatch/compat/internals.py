@@ -173,7 +173,7 @@ without_autocast = torch._C._DisableAutocast
 
 
 def flash_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Calls one kernel whatever the job has chosen. cuDNN's would first load that library."""
+    """Leaves torch no choice of kernel. It might choose cuDNN's, and first load that library."""
     if query.is_cpu:
         return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, True)[0]
     return torch._scaled_dot_product_flash_attention(query, key, value, 0.0, True)[0]

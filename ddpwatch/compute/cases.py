@@ -20,7 +20,7 @@ from ddpwatch.compute.updates import UPDATE
 from ddpwatch.core.computations import Computation, DeviceTest
 
 DEVICE_TYPES = ("cpu", "cuda")
-_SHAPES = 3
+_PRODUCTS, _SHAPES = ("addmm", "mm"), 3
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _ALIGNMENT = 256
 _HEAD_SIZE = 64
@@ -42,8 +42,8 @@ class _Limits(NamedTuple):
 _GPU = _Limits(2048, 1024, 1 << 15, (32, 1024))
 """A GPU needs a large grid to use each of its multiprocessors."""
 _CPU = _Limits(1024, 512, 32, (1, 32))
-_RESULT_SIZE, _OPERAND_SIZE = 4 << 20, 2 << 20
-"""In elements. They keep the whole test within about 32 MiB."""
+_RESULT_SIZE, _OPERAND_SIZE = 3 << 20, 3 << 19
+"""In elements. They keep the test within 26 MiB, since cuBLAS's workspace may add 33 more."""
 
 _Draw = Callable[..., Tensor]
 """Returns random values of the shape that its arguments give."""
@@ -66,6 +66,8 @@ class Cases:
 
     def run(self, seeds: Iterable[int], repeats: Repeats) -> None:
         """Runs each case twice for each seed. Call it within `isolated`."""
+        tuned = _PRODUCTS if likeness.tunes_products(self.device) else ()
+        cases = [(at, case) for at, case in enumerate(self._cases) if case.operator not in tuned]
         for seed in seeds:
             try:
                 pool = torch.empty(self._pool_size, dtype=torch.float32, device=self.device)
@@ -73,7 +75,7 @@ class Cases:
                 return
             pool.uniform_(-1, 1, generator=self._generator.manual_seed(seed))
             chance = random.Random(seed)
-            for place, case in enumerate(self._cases):
+            for place, case in cases:
                 dtype = getattr(torch, case.dtype)
                 scale = 2.0 ** chance.randint(*_EXPONENTS[dtype])
                 prepare = _OPERATORS[case.operator]
@@ -109,7 +111,7 @@ def _choose(
     ranked = sorted(counts, key=lambda shape: (counts[shape], shape), reverse=True)
     repeated = [each for each in ranked if counts[each] > 1] or ranked
     shapes = sorted(repeated[:_SHAPES], reverse=True) or [(_SMALLEST, _SMALLEST)]
-    for place, operator in enumerate(["addmm"] * _SHAPES + ["mm"] * _SHAPES):
+    for place, operator in enumerate(sorted(_PRODUCTS * _SHAPES)):
         inner, columns = shapes[(place + (operator == "mm")) % len(shapes)]
         rows = min(limits.rows, _RESULT_SIZE // columns // 8 * 8)
         inner = min(inner, _OPERAND_SIZE // rows // 8 * 8)
@@ -125,7 +127,7 @@ def _within(size: int, limit: int) -> int:
 
 
 def _largest_operand(case: Computation) -> int:
-    if case.operator in ("addmm", "mm"):
+    if case.operator in _PRODUCTS:
         rows, inner, columns = case.shape
         return max(rows, columns) * inner
     return math.prod(case.shape)

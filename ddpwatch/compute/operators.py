@@ -132,6 +132,7 @@ def _twice(
     if accumulates or Computation(name, dtype, ()).name in repeats.dropped:
         return call()
     window.runs += 1
+    call = repeats.watching_flags(operands[0].device.type, call)
     result = call()  # An error in it is the job's own.
     try:
         run, first = _read(name, dtype, result)

@@ -3,14 +3,17 @@
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ddpwatch.compat import internals
+from ddpwatch.compute.likeness import shared_flags
 from ddpwatch.core.computations import HASH_BYTES, NO_RESULT, Computation, Mismatch
 from ddpwatch.fingerprints.reading import PendingChecksums, start_checksums
+
+T = TypeVar("T")
 
 _HELD_BYTES = 1 << 20
 """Results are read together until they take this much memory, since each read costs time."""
@@ -51,6 +54,8 @@ class Repeats:
         self.dropped = dropped
         self.errors: list[tuple[Computation, Exception]] = []
         """The computations that could not run, except for a lack of memory."""
+        self.disturbed = False
+        """Another thread has changed a flag between two runs, so that they may rightly differ."""
         self._runs: list[Run] = []
         self._reads: list[PendingChecksums] = []
         self._held: list[Tensor] = []
@@ -61,7 +66,7 @@ class Repeats:
         if run.computation.name in self.dropped:
             return
         try:
-            compute = prepare()
+            compute = self.watching_flags(run.device, prepare())
             first = compute()
             if 2 * first.nbytes < _HELD_BYTES:
                 self._held += first, compute()
@@ -74,6 +79,18 @@ class Repeats:
                 self.note(run, read, start_checksums([compute()]))
         except Exception as error:
             self.note_error(run.computation, error)
+
+    def watching_flags(self, device: str, call: Callable[[], T]) -> Callable[[], T]:
+        """Returns a call that does the same, and then sets `disturbed` if a flag has changed."""
+        before = shared_flags(device)
+
+        def watched() -> T:
+            result = call()
+            if shared_flags(device) != before:
+                self.disturbed = True
+            return result
+
+        return watched
 
     def note(self, run: Run, first: PendingChecksums, second: PendingChecksums) -> None:
         """Takes a run whose results the caller has read. Several threads may call this."""

@@ -77,6 +77,10 @@ def _policy(value: Any) -> Any:
     return value if callable(value) else _word(value, "warn", "raise", "repair")
 
 
+def _level(value: Any) -> str:
+    return "off" if value is None or value == 0 else _word(value, "basic", "full")
+
+
 def _patterns(value: Any) -> tuple[str, ...]:
     patterns = [value] if isinstance(value, str) else _of_type(Iterable, value)
     return tuple(_of_type(str, pattern) for pattern in patterns)
@@ -150,9 +154,7 @@ _RULES = {
     ),
     "start_step": _Rule("the steps made before attach, 0 or more", _step, int, True, None),
     "history": _Rule("true or false", lambda v: _of_type(bool, v), environment.flag),
-    "compute_checks": _Rule(
-        '"basic", "full" or "off"', lambda v: _word(v, "basic", "full"), off="off"
-    ),
+    "compute_checks": _Rule('"basic", "full" or "off"', _level, off="off"),
 }
 
 

@@ -25,7 +25,7 @@ DEVICE_FIX = (
     "diagnostics on its host."
 )
 _UNDATED = (
-    "Its wrong results are in every rank's weights, and may be older than this. No checkpoint is "
+    "Its wrong results may be in every rank's weights, from any earlier step. No checkpoint is "
     "known to be free of them: choose one by the loss, or from before the job used this device."
 )
 
@@ -411,6 +411,11 @@ def shown_safe_step(report: Report) -> int | None:
 
 
 def restart_advice(report: Report) -> str:
+    caveat = "any checkpoint may hold the wrong computations, but to undo this fault, "
+    return caveat * bool(report.wrong_computations) + _advice_on_weights(report)
+
+
+def _advice_on_weights(report: Report) -> str:
     """Only a whole check proves a step good, so the samples' first bad step has no part in it."""
     safe, path = shown_safe_step(report), printable(report.last_good_checkpoint or "", 1000)
     if report.failed_resume:
@@ -485,11 +490,11 @@ def describe_wrong_computation(wrong: WrongComputation) -> str:
     """A race in software looks the same, so this says only what was seen."""
     where, what = describe_devices([device_of(wrong)]), printable(str(wrong.computation))
     outvoted = f"gave another result than on {wrong.majority:,} like ranks"
-    return (
-        f"{wrong.failures:,} of {wrong.computations:,} computations failed on {where}, the first "
-        f"at step {wrong.first_step}. Most often, {what} "
-        f"{outvoted if wrong.majority else 'did not repeat its result'}"
-    )
+    how = f"{what} {outvoted if wrong.majority else 'did not repeat its result'}"
+    failed = f"{wrong.failures:,} of {wrong.computations:,} computations failed on {where}"
+    if wrong.failures == 1:
+        return f"{failed}, at step {wrong.first_step}: {how}"
+    return f"{failed}, the first at step {wrong.first_step}. Most often, {how}"
 
 
 def describe_non_finite(report: Report) -> str:
@@ -565,7 +570,7 @@ def _weight_rows(report: Report) -> Iterator[_Line]:
         yield from (("note", printable(warning, 1000)) for warning in report.warnings)
     elif report.wrong_computations:
         devices = describe_devices(map(device_of, report.wrong_computations))
-        yield "note", f"Wrong computations were found on {devices}. Restart without those devices."
+        yield "note", f"Wrong computations were found too. Restart without {devices}."
     if report.optimizer_compared is False:
         yield "note", "The optimizer was not compared. Pass optimizer=, and a file with its state."
     # Without a monitor there are no earlier checks, and older releases' reports have no safe step.

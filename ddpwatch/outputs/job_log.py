@@ -197,6 +197,9 @@ def closing_line(state: MonitorState) -> str:
     checks = [*_describe_doubts(state), _describe_last_check(state)]
     leads = any(code not in SET_UP for code in codes)
     parts = [*faults, *warned, *checks] if leads else [*faults, *checks, *warned]
+    if state.computations_failed and not state.wrong_computations:
+        failed = counted(state.computations_failed, "computation")
+        parts.append(f"{failed} failed the compute checks, and no device was confirmed")
     if state.in_force:
         parts.append(restart_advice(state.in_force[0]))
     elif latest.status is Status.INCONCLUSIVE and latest.findings:

@@ -202,7 +202,7 @@ class Reporter:
         if self._running:
             self._running = False
             if self.exporter:
-                if self.logs_the_job:
+                if self.logs_the_job or self.history.wrong_computations:
                     self._diagnostics.once("end", closing_line(self.state()), logging.INFO)
                 self.exporter.close()
 

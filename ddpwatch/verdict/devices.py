@@ -120,9 +120,10 @@ class Devices:
         if self._dropped:
             yield JobWarning(
                 "dropped operators",
-                f"no longer testing the devices with {listed(self._dropped, 8)}, which failed on "
-                "most like ranks and so seems not to be deterministic here. If the job has only "
-                "one or two devices, they may all be faulty: run `ddpwatch selftest` on them",
+                f"no longer testing the devices with {listed(self._dropped, 8)}. Results did not "
+                "repeat on most devices, so either that is not deterministic here, or those "
+                "devices are all faulty. To tell which, run `ddpwatch selftest` on this kind of "
+                "device elsewhere",
             )
         yield from self._notes
 
@@ -187,8 +188,10 @@ class Devices:
                     (rank, _Failure(case, self._ranks[rank].test.device, 1, split.majority))
                 )
             undecided = [rank for rank in split.undecided if rank not in self._confirmed]
-            if len(undecided) > 1 and case.name not in self._dropped and not self._notes:
-                self._notes.append(_about_undecided(undecided, outvoted=bool(split.majority)))
+            if len(undecided) > 1 and case.name not in self._dropped:
+                self._failed += len(undecided) - (not split.majority)  # One of them may be right.
+                if not self._notes:
+                    self._notes.append(_about_undecided(undecided, outvoted=bool(split.majority)))
         failures = defaultdict(list)
         for rank, failure in found:
             if failure.computation.name not in self._dropped:
@@ -236,7 +239,9 @@ class Devices:
         for each in failures:
             self._failed += each.count
             old = state.failures.get(name := each.computation.name, each._replace(count=0))
-            state.failures[name] = old._replace(count=old.count + each.count)
+            # Two runs may be wrong alike by chance, so a failure to repeat says more.
+            majority = min(old.majority, each.majority)
+            state.failures[name] = old._replace(count=old.count + each.count, majority=majority)
 
     def _drop_operators(self, like: Sequence[_Rank]) -> bool:
         """Returns whether any was dropped, since most of these ranks fail it."""

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import sys
 import weakref
+from argparse import Namespace
 from unittest import mock
 
 import pytest
@@ -102,6 +103,22 @@ def test_a_setting_that_can_change_bits_makes_a_rank_unlike(setting):
         assert described(small()).likeness != usual
 
 
+@pytest.mark.parametrize(
+    ("variable", "alike"),
+    [("MKL_NUM_THREADS", True), ("CUBLAS_LOGDEST_DBG", True), ("CUBLAS_WORKSPACE_CONFIG", False)],
+)
+def test_a_gpu_is_like_another_whatever_its_host_and_its_uuid(variable, alike):
+    def model(**gpu):
+        gpu = {"name": "H100", "major": 9, "minor": 0, "multi_processor_count": 132} | gpu
+        with mock.patch.object(torch.cuda, "get_device_properties", lambda _: Namespace(**gpu)):
+            return likeness.model.__wrapped__(torch.device("cuda", 0))
+
+    usual = model(uuid="a")
+    assert model(multi_processor_count=114) != usual and "CPU capability" not in usual
+    with mock.patch.dict("os.environ", {variable: "7"}):
+        assert (model(uuid="b") == usual) == alike
+
+
 class PeakMemory(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -127,11 +144,15 @@ def test_a_gpus_cases_fill_a_large_grid_within_their_memory(weights):
         cases = Cases(torch.device("meta"), weights, ())
     with PeakMemory() as memory, mock.patch("ddpwatch.compute.repeats.start_checksums", len):
         cases.run([0, 1], repeats := Repeats())
-    assert not repeats.errors and 16 << 20 < memory.peak <= 34 << 20
+    assert not repeats.errors and 16 << 20 < memory.peak <= 27 << 20
     assert not memory.operators & {"aten::_local_scalar_dense", "aten::nonzero"}
     products = cases._cases[:6]
     assert len({case.name for case in products}) == 6
-    assert all(case.shape[0] * case.shape[2] >= 128 * 128 * 128 for case in products)
+    assert all(-(-c.shape[0] // 128) * -(-c.shape[2] // 128) > 132 for c in products)
+    with mock.patch.object(torch.cuda.tunable, "is_enabled", return_value=True), memory:
+        memory.operators.clear()
+        cases.run([0], Repeats())
+    assert "aten::sqrt" in memory.operators and not memory.operators & {"aten::mm", "aten::addmm"}
 
 
 def run_twice(*results):

@@ -210,6 +210,8 @@ def test_less_than_proof_pages_nobody(found, name, says):
     assert CODE not in outcome.text and not outcome.metrics[f"ddpwatch/warning/{CODE}"]
     assert says in outcome.text if says else len(outcome.log) == 2, outcome.text
     assert bool(outcome.metrics["ddpwatch/computations_checked_total"]) == (name != "off")
+    if len(found[name]) > 1:
+        assert outcome.log[-1].endswith("and no device was confirmed") == bool(says)
 
 
 def test_all_ranks_look_harder_for_a_while_after_a_failure(found):
@@ -232,19 +234,20 @@ def test_it_reaches_every_output_but_dates_nothing(found):
         f"ddpwatch: WRONG COMPUTATION on {where}, confirmed at step 1002 [wrong_computation] "
         f"found _ computations failed on {where}, the first at step 1001. Most often, _did not "
         "repeat its result. fix Restart the job without this device, and run `ddpwatch selftest` "
-        "and the vendor's diagnostics on its host. next Its wrong results are in every rank's "
-        "weights, and may be older than this. No checkpoint is known to be free of them: choose "
+        "and the vendor's diagnostics on its host. next Its wrong results may be in every rank's "
+        "weights, from any earlier step. No checkpoint is known to be free of them: choose "
         f"one by the loss, or from before the job used this device. report {announced.path}"
     )
-    assert f"Wrong computations were found on {where}" in words(diverged)
+    assert f"Restart without {where}. next any checkpoint may hold the wrong" in words(diverged)
     assert outcome.log[-1].startswith(f"ddpwatch: wrong computations on {where}; ")
     assert outcome.metrics[f"ddpwatch/warning/{CODE}"] == 1
     assert outcome.metrics["ddpwatch/incidents_total"] == 1
 
 
-def test_the_closing_line_gives_no_step_to_restart_from(found):
-    line = found["product"][0].log[-1]
-    assert line.startswith("ddpwatch: wrong computations on rank 1 ")
+@pytest.mark.parametrize("name", ["product", "alone"])
+def test_the_closing_line_gives_no_step_to_restart_from(found, name):
+    line = found[name][0].log[-1]
+    assert line.startswith("ddpwatch: wrong computations on rank ")
     assert not any(each in line for each in ("restart", "in sync", "ended"))
 
 

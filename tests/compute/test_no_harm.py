@@ -115,18 +115,52 @@ JOBS = {
     "compiled": training(lambda: compiled("aot_eager")),
     "threads": training(lambda: DDP(net()), around=multiplying_threads),
 }
+
+
+def toggling(level):
+    """Without MKL-DNN, bfloat16 products and convolutions have other bits."""
+
+    def job(rank, watch):
+        stop, model = threading.Event(), DDP(net().bfloat16())
+
+        def toggle():
+            while rank and not stop.wait(2e-4):
+                with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+                    stop.wait(2e-4)
+
+        monitor = watch(model, optimizer := adam(model), every=1, compute_checks=level)
+        (thread := threading.Thread(target=toggle)).start()
+        for _ in range(100):
+            train(model, optimizer, 1)
+            monitor.flush()
+            if monitor.reports[-1].warnings:
+                break
+        stop.set()
+        thread.join()
+
+    return job
+
+
+ALL = JOBS | {level: toggling(level) for level in ("basic", "full")}
 INDUCTOR = {"inductor": training(lambda: compiled("inductor"))}
 
 
 @pytest.fixture(scope="module")
 def found():
-    return jobs.outcomes(__name__, "JOBS", 2)
+    return jobs.outcomes(__name__, "ALL", 2)
 
 
 @pytest.mark.parametrize("name", JOBS)
 def test_nothing_changes(found, name):
     for outcome in found[name]:
         assert_unharmed(outcome, *PRODUCTS, ATTENTION, "aten::native_layer_norm")
+
+
+@pytest.mark.parametrize("level", ["basic", "full"])
+def test_a_rank_whose_other_thread_changes_flags_stops_testing_its_device(found, level):
+    outcome = found[level][0]
+    assert "another thread changes flags" in outcome.text and "(on rank 1)" in outcome.text
+    assert outcome.reports[-1].healthy and not outcome.reports[-1].warning_codes
 
 
 @pytest.mark.extended

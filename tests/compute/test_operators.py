@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import ddpwatch
 from ddpwatch.compute import operators
 from ddpwatch.compute.operators import Window
+from ddpwatch.fingerprints import backends
 from ddpwatch.sampling.sampler import Sampler
 from tests.ranks import run_ranks
 from tests.training import adam, network, train
@@ -150,6 +151,7 @@ def _steps_with_kernels(rank):
     model.register_forward_hook(lambda *_: seen.append(registered()))
     attach = functools.partial(ddpwatch.attach, model, optimizer := adam(model))
     monitor = attach(every=10, compute_checks="full")
+    assert backends.reads_strides.cache_info().currsize, "attention's output would wait for it"
     short = mock.patch.object(
         Sampler, "end_ordinary_step", autospec=True, side_effect=Sampler.end_ordinary_step
     )

@@ -12,6 +12,7 @@ from ddpwatch.core.computations import (
     DeviceTest,
     Mismatch,
 )
+from ddpwatch.core.options import resolve
 from ddpwatch.core.records import RankInfo
 from ddpwatch.core.report import Report, Status
 from ddpwatch.verdict.devices import Devices
@@ -131,6 +132,11 @@ def test_a_majority_of_like_ranks_outvotes_a_result_that_repeats():
     assert [(each.rank, each.majority) for each in job.report.wrong_computations] == [(3, 3)]
 
 
+def test_a_device_that_was_outvoted_once_and_then_did_not_repeat_is_described_so():
+    job = Job(4).repeat(1, results={3: WRONG}).repeat(1, failures={3: 9})
+    assert [(each.rank, each.majority) for each in job.report.wrong_computations] == [(3, 0)]
+
+
 @pytest.mark.parametrize(
     ("size", "special", "topics"),
     [
@@ -164,3 +170,19 @@ def test_an_operator_that_now_and_then_fails_everywhere_accuses_nobody(size, rat
             runs = 10 * (16 if job.orders.look_harder else 1)
             job.check({r: sum(chance.random() < rate for _ in range(runs)) for r in range(size)})
         assert job.orders.dropped and not job.accused
+
+
+@pytest.mark.parametrize(
+    ("level", "spellings"),
+    [
+        ("basic", ["basic", "Basic", "on", "1", True]),
+        ("full", ["full", " FULL "]),
+        ("off", ["off", "OFF", "none", "0", False, None, 0]),
+    ],
+)
+def test_the_level_as_people_write_it(level, spellings):
+    for each in spellings:
+        assert resolve({"compute_checks": each}, {}).compute_checks == level
+        assert resolve({}, {"DDPWATCH_COMPUTE_CHECKS": f'"{each}"'}).compute_checks == level
+    with pytest.raises(ValueError, match='compute_checks must be "basic", "full" or "off"'):
+        resolve({"compute_checks": "all"}, {})

@@ -15,6 +15,7 @@ from ddpwatch.compute.repeats import Repeats, isolated
 from ddpwatch.core.computations import Computed, DeviceTest
 from ddpwatch.core.context import Stage
 from ddpwatch.core.report import Kind
+from ddpwatch.core.warnings import JobWarning
 from ddpwatch.layout.entries import Layout
 from ddpwatch.layout.tracker import LiveTensors
 from ddpwatch.sampling.probe import CheckReadings, CheckRequest, Probe, ProbeContext, ProbeResult
@@ -44,6 +45,18 @@ class _ComputeResult(ProbeResult):
         check.computed = Computed(check.step, self._rounds, checked, hashes)
 
 
+class _Disturbed(ProbeResult):
+    """Says that the rank has stopped testing its device."""
+
+    def add_to(self, check: CheckReadings) -> None:
+        text = (
+            "no longer testing the device, because another thread changes flags that choose "
+            "torch's kernels or their precision. Those apply to the whole process, and so to "
+            "training too"
+        )
+        check.warnings.append(JobWarning("changing flags", text))
+
+
 class ComputeProbe(Probe):
     """Runs the test computation and a slice of the update, and under "full" the job's operators."""
 
@@ -58,6 +71,7 @@ class ComputeProbe(Probe):
         self._layout: Layout | None = None
         self._errors = Counter[str]()
         """How often each operator has raised."""
+        self._disturbed = False
 
     @classmethod
     def applies(cls, context: ProbeContext) -> bool:
@@ -66,6 +80,8 @@ class ComputeProbe(Probe):
     def take(self, request: CheckRequest) -> ProbeResult | None:
         if request.between_steps or fingerprints.capturing():
             return None
+        if self._disturbed:
+            return _Disturbed()
         guard = self._diagnostics.guard(Stage.FINGERPRINT, "cannot test the device")
         with guard, isolated(), self._own_operators():
             return self._run(request.live, self._window.repeats)
@@ -75,7 +91,7 @@ class ComputeProbe(Probe):
         counter, window = self.context.counter, self._window
         with self._diagnostics.guard(Stage.FINGERPRINT, "cannot repeat the job's operators"):
             # The first step compiles, and repeats could change which kernel is timed fastest.
-            if checked and counter.steps:
+            if checked and counter.steps and not self._disturbed:
                 window.share = 1.0 if counter.compute_orders.look_harder else _SHARE
                 window.repeats.dropped = self._dropped()
                 KERNELS.open(window)
@@ -109,6 +125,8 @@ class ComputeProbe(Probe):
             return None
         if not self._cases or self._cases.device != device or live.layout is not self._layout:
             self._cases, self._layout = self._choose(device), live.layout
+            if self.follows_steps:  # The first such read waits, which must not fall in a pass.
+                fingerprints.start([torch.zeros(2, 3, device=device).t()], checksums=True)
         orders, step = self.context.counter.compute_orders, self.context.counter.steps
         rounds = _HARDER_ROUNDS if orders.look_harder else 1 if step else _ROUNDS_AT_ATTACH
         seeds = range(step * _HARDER_ROUNDS, step * _HARDER_ROUNDS + rounds)
@@ -119,8 +137,10 @@ class ComputeProbe(Probe):
         for computation, error in repeats.errors:
             self._errors[computation.name] += 1
             self._diagnostics.fault(Stage.FINGERPRINT, error, f"cannot repeat {computation.name}")
-        if flags != likeness.flags(device):  # Another thread has changed one between two runs.
-            return None
+        # Such a thread can also change a flag and restore it unseen, so one time is enough.
+        if repeats.disturbed or flags != likeness.flags(device):
+            self._disturbed = True
+            return _Disturbed()
         return _ComputeResult(self._cases.describe(flags), rounds, repeats)
 
     def _choose(self, device: torch.device) -> Cases:
