@@ -24,9 +24,9 @@ SLOWEST = [
     "trainers/test_transformers.py",
     "test_commands.py",
     "progress/test_jobs.py",
+    "compute/test_faulty.py",
     "stacks/test_megatron.py",
     "stacks/test_torchtitan.py",
-    "stacks/test_recovery.py",
     "stacks/test_deepspeed.py",
     "stacks/test_transformers.py",
 ]

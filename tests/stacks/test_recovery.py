@@ -13,6 +13,7 @@ def test_a_requeued_trainer_ends_with_the_weights_of_an_undisturbed_run(tmp_path
     assert "DivergenceError: ddpwatch: replicas DIVERGED at step 6" in log
 
 
+@pytest.mark.extended
 def test_so_does_a_loop_under_fully_shard(tmp_path):
     log = recipe.assert_recovers(tmp_path, recipe.OWN_LOOP, "fsdp_job", "step")
     assert "DivergenceError: ddpwatch: NaN or Inf in" in log

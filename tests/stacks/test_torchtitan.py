@@ -33,9 +33,16 @@ def test_other_layouts_of_experts_raise_no_alarm(more, name, coverage):
     assert_quiet(more[f"healthy experts {name}"], coverage=coverage)
 
 
-@pytest.mark.parametrize("name", [*ONLY_SHARDS, "simple experts"])
-def test_simple_fsdp_says_that_only_its_shards_are_checked_and_pages_nobody(found, name):
-    outcome = found[f"healthy {name}"]
+@pytest.mark.parametrize(
+    ("name", "table"),
+    [
+        ("simple fsdp", "found"),
+        pytest.param("simple fsdp with tp", "more", marks=pytest.mark.extended),
+        pytest.param("simple experts", "more", marks=pytest.mark.extended),
+    ],
+)
+def test_simple_fsdp_says_that_only_its_shards_are_checked_and_pages_nobody(request, name, table):
+    outcome = request.getfixturevalue(table)[f"healthy {name}"]
     assert [report.step for report in outcome.final_reports] == [*range(STEPS + 1)]
     assert outcome.text.count("SimpleFSDP gathers them inside the traced graph") == 1
     for report in outcome.final_reports:

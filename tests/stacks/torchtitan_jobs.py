@@ -53,10 +53,11 @@ LAYOUTS = {
 for name in ("fsdp", "hsdp", "fsdp with tp"):
     LAYOUTS[f"simple {name}"] = {"simple": True, **LAYOUTS[name]}
 for layout, options in LAYOUTS.items():
-    JOBS[f"healthy {layout}"] = training(**options)
+    table = EXTENDED if layout == "simple fsdp with tp" else JOBS
+    table[f"healthy {layout}"] = training(**options)
     table = JOBS if layout in ("fsdp", "simple fsdp") else EXTENDED
     table[f"rate {layout}"] = training(other_rate, **options)
-JOBS["healthy simple experts"] = training(simple=True, **LAYOUTS["experts"])
+EXTENDED["healthy simple experts"] = training(simple=True, **LAYOUTS["experts"])
 JOBS["flip hsdp"] = training(flipped_weight, **LAYOUTS["hsdp"])
 JOBS["skip simple fsdp"] = training(skipped_step, **LAYOUTS["simple fsdp"])
 JOBS["expert bias"] = training(other_bias, **LAYOUTS["experts"])
