@@ -166,7 +166,7 @@ def _layer_norm(draw: _Draw, scale: float, rows: int, width: int) -> Callable[[]
 
 
 def _update(draw: _Draw, scale: float, *shape: int) -> Callable[[], Tensor]:
-    """Adam's arithmetic, with an update as large as the weights, which would hide its low bits."""
+    """Adam's arithmetic. The update is as large as the weights, so they hide few of its bits."""
     weights, gradient, moment = draw(*shape), draw(*shape) * scale, draw(*shape) * scale
     squares = moment.square() + gradient.square()
     return lambda: weights.addcdiv(moment.lerp(gradient, 0.1), squares.sqrt())

@@ -33,7 +33,6 @@ _OPERATORS = (
     "_scaled_dot_product_cudnn_attention",
     "convolution",
     "native_layer_norm",
-    "_softmax",
     "_log_softmax",
 )
 """Each was seen to repeat its first output on a GPU. Attention's backward pass was not."""
