@@ -57,7 +57,8 @@ def test_the_steps_share_one_limit_in_their_order(gpu_check, monkeypatch):
 
     results = list(gpu_check.run_all(steps := gpu_check.steps(False), hang, gpu_check.SECONDS, 1))
     assert [step for step, *_ in results] == steps
-    assert list(given)[:2] == ["build", "compute"] and sum(given.values()) == gpu_check.SECONDS < 600
+    assert list(given)[:2] == ["build", "compute"]
+    assert sum(given.values()) == gpu_check.SECONDS < 600
     assert all("no time was left" in outcome for _, outcome, *_ in results[len(given) :])
 
 
