@@ -12,6 +12,7 @@ from ddpwatch.checkpoints.errors import Unusable
 from ddpwatch.checkpoints.files import Blob, Region
 from ddpwatch.core.boxes import Box, cut_axes, tiles
 from ddpwatch.core.fingerprint import Fingerprint
+from ddpwatch.core.text import dtype_name
 
 BLOCK_ELEMENTS = 1 << 18
 MAX_DIMENSIONS = 64
@@ -54,7 +55,7 @@ class Spec:
 
     @classmethod
     def of(cls, dtype: object, shape: tuple[int, ...], sparse: bool = False) -> "Spec":
-        return cls(str(dtype).removeprefix("torch."), checked_shape(shape), sparse)
+        return cls(dtype_name(dtype), checked_shape(shape), sparse)
 
     @property
     def numel(self) -> int:

@@ -1,7 +1,6 @@
 """The test computation: seeded products, attention, a norm and an update, each run twice."""
 
 import functools
-import hashlib
 import itertools
 import math
 import random
@@ -15,9 +14,10 @@ from torch import Tensor
 from ddpwatch.compat import internals
 from ddpwatch.compat.world import uuid_of
 from ddpwatch.compute import likeness
-from ddpwatch.compute.repeats import Repeats, Run, dtype_name
+from ddpwatch.compute.repeats import Repeats, Run
 from ddpwatch.compute.updates import UPDATE
 from ddpwatch.core.computations import Computation, DeviceTest
+from ddpwatch.core.text import dtype_name, token
 
 DEVICE_TYPES = ("cpu", "cuda")
 _PRODUCTS, _SHAPES = ("addmm", "mm"), 3
@@ -86,8 +86,7 @@ class Cases:
     def describe(self, flags: object) -> DeviceTest:
         """`flags` are those of `likeness`, under which it has run."""
         if not self._described or self._described[0] != flags:
-            text = repr((self._cases, likeness.model(self.device), flags))
-            key = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest(), "little")
+            key = token(repr((self._cases, likeness.model(self.device), flags)))
             test = DeviceTest(str(self.device), uuid_of(self.device), self._cases, key)
             self._described = flags, test
         return self._described[1]

@@ -19,8 +19,9 @@ from torch import Tensor
 
 from ddpwatch import fingerprints
 from ddpwatch.compat import dispatcher, internals
-from ddpwatch.compute.repeats import Repeats, Run, dtype_name, isolated
+from ddpwatch.compute.repeats import Repeats, Run, isolated
 from ddpwatch.core.computations import Computation
+from ddpwatch.core.text import dtype_name
 from ddpwatch.fingerprints.reading import PendingChecksums, start_checksums
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "_scaled_mm")
@@ -62,7 +63,7 @@ class _Kernels:
         self._library: torch.library.Library | None = None
         self._must_stay = False
         """Removing a kernel while another thread calls its operator can crash the process."""
-        self._removed: deque[object] = deque(maxlen=256)
+        self._kept_alive: deque[object] = deque(maxlen=256)
         """A thread that nobody has seen yet may be waiting for the GIL inside one of these."""
         self._inside, self._chance = threading.local(), random.Random(0)
         os.register_at_fork(after_in_child=self.windows.clear)
@@ -70,7 +71,7 @@ class _Kernels:
     def open(self, window: Window) -> None:
         if self._library is None:
             self._library, registered = dispatcher.register(_OPERATORS, self._make_kernel)
-            self._removed.append(registered)
+            self._kept_alive.append(registered)
             self._must_stay |= registered is None
         window.thread = threading.get_ident()
         if window not in self.windows:

@@ -36,10 +36,6 @@ class Outcome(NamedTuple):
     mismatches: tuple[Mismatch, ...]
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Keeps the job's autocast, modes and autograd away from the block's operations."""

@@ -16,8 +16,9 @@ from torch.optim.adamw import adamw
 
 from ddpwatch.compat import internals
 from ddpwatch.compat.optimizers import inner_optimizers
-from ddpwatch.compute.repeats import Repeats, Run, dtype_name
+from ddpwatch.compute.repeats import Repeats, Run
 from ddpwatch.core.computations import Computation
+from ddpwatch.core.text import dtype_name
 
 UPDATE = "Adam's update"
 _GPU_SLICE, _CPU_SLICE = 1 << 19, 1 << 14
@@ -26,7 +27,7 @@ _CANDIDATES = 4
 """The largest of so many random parameters is taken, since half of a model's are small vectors."""
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _SETTINGS = ("foreach", "fused", "capturable", "maximize", "eps", "weight_decay")
-_USUAL = (1e-3, 0.9, 0.999)
+_DEFAULT_RATE_AND_BETAS = (1e-3, 0.9, 0.999)
 
 
 def _updating(
@@ -38,7 +39,8 @@ def _updating(
     options: dict[str, Any] = {key: group[key] for key in _SETTINGS if key in group}
     options["amsgrad"] = len(rows) > 4
     # Reading a rate from a tensor could wait for the GPU.
-    given = zip(("lr", "beta1", "beta2"), (group["lr"], *group["betas"]), _USUAL, strict=True)
+    keys, values = ("lr", "beta1", "beta2"), (group["lr"], *group["betas"])
+    given = zip(keys, values, _DEFAULT_RATE_AND_BETAS, strict=True)
     options |= {key: usual if isinstance(own, Tensor) else own for key, own, usual in given}
 
     def compute() -> Tensor:

@@ -1,6 +1,7 @@
-"""Names tensors and their optimizer state, and formats names, sizes and errors for messages."""
+"""Names tensors and their optimizer state, formats values for messages, and hashes text."""
 
 import enum
+import hashlib
 import math
 from collections.abc import Sequence
 
@@ -64,6 +65,17 @@ def format_bytes(nbytes: float) -> str:
             return f"{nbytes:.{int(nbytes < 10 and unit != 'bytes')}f} {unit}"
         nbytes /= 1024
     return f"{nbytes:.1f} TiB"
+
+
+def dtype_name(dtype: object) -> str:
+    """Turns torch.float32 into "float32"."""
+    return str(dtype).removeprefix("torch.")
+
+
+def token(data: bytes | str) -> int:
+    """Returns a 64-bit hash that is the same in every process."""
+    data = data.encode(errors="backslashreplace") if isinstance(data, str) else data
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
 
 
 def counted(number: int, noun: str) -> str:

@@ -14,6 +14,7 @@ import torch
 from ddpwatch import _native
 from ddpwatch.compat import internals
 from ddpwatch.core.fingerprint import CHECKSUM_ONLY, Fingerprint, Sums
+from ddpwatch.core.text import dtype_name
 from ddpwatch.fingerprints.plain import PLAIN_TYPES
 
 # In the order of `Format` in csrc/formats.h. Older versions of torch lack some of them.
@@ -48,7 +49,7 @@ DTYPE_OF_FORMAT: dict[int, torch.dtype] = {
 
 def _format(dtype: torch.dtype) -> int:
     # A complex number is two values. Booleans, and packed types such as float4, count as bytes.
-    name = str(dtype.to_real() if dtype.is_complex else dtype).removeprefix("torch.")
+    name = dtype_name(dtype.to_real() if dtype.is_complex else dtype)
     return _FORMAT_NAMES.index(name if name in _FORMAT_NAMES else "uint8")
 
 

@@ -18,7 +18,7 @@ from ddpwatch.core.context import World
 from ddpwatch.core.ranks import Group, shard_group_of
 from ddpwatch.core.records import Packing, SyncMechanism
 from ddpwatch.core.report import MASTER, Kind
-from ddpwatch.core.text import bare_name, listed, printable
+from ddpwatch.core.text import bare_name, dtype_name, listed, printable
 from ddpwatch.core.warnings import JobWarning, WarningCode
 from ddpwatch.layout.adapter import Adapter, Excluded
 from ddpwatch.layout.entries import Layout, Replication, ShardInfo, TensorInfo
@@ -293,7 +293,7 @@ def _info(
     trainable = ref.kind is Kind.PARAMETER and ref.tensor.requires_grad and not frozen
     data = internals.local_tensor(ref.data)
     (nbytes, packing), shape = _storage_of(data), tuple(shape_of(data))
-    dtype = str(data.dtype).removeprefix("torch.")
+    dtype = dtype_name(data.dtype)
     module = ref.owned.module if ref.owned else ref.module
     whole, local = ref.whole_elements(), math.prod(shape)
     whole_bytes = nbytes * whole // local if local else whole * data.dtype.itemsize
@@ -434,7 +434,7 @@ def _master_info(name: str, tensor: Tensor, replications: tuple[Replication, ...
         name + MASTER,
         Kind.PARAMETER,
         tuple(tensor.shape),
-        str(tensor.dtype).removeprefix("torch."),
+        dtype_name(tensor.dtype),
         tensor.numel() * tensor.element_size(),
         replications,
         persistent=True,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from ddpwatch.core.text import dtype_name
 from ddpwatch.fingerprints.pieces import Piece, read_pieces
 from ddpwatch.fingerprints.plain import UnreadableError, plain_tensors
 from ddpwatch.layout.model_tensors import ModelTensor
@@ -68,7 +69,7 @@ class _Planner:
         if form is None:
             form = self._forms[key] = HeldForm(
                 shard.whole,
-                str(named).removeprefix("torch."),
+                dtype_name(named),
                 tuple(box for box, _ in held),
                 tensor.trained,
                 tuple(Hyperparameter(*each) for each in settings.items()),

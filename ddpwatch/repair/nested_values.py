@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ddpwatch.compat import internals
+from ddpwatch.core.text import dtype_name
 from ddpwatch.transport.collectives import GroupBroadcast
 
 _SEQUENCES = {"list": list, "tuple": tuple}
@@ -81,7 +82,7 @@ def _receive(broadcast: GroupBroadcast, collect: Callable[[], Values]) -> Except
 def _describe(value: Any) -> Any:
     if isinstance(value, Tensor):
         local = internals.local_tensor(value)
-        dtype = str(local.dtype).removeprefix("torch.")
+        dtype = dtype_name(local.dtype)
         return ["tensor", [dtype, list(local.shape), local.is_cpu, local is not value]]
     if isinstance(value, dict):
         return ["dict", [[key, _describe(item)] for key, item in value.items()]]

@@ -13,6 +13,7 @@ from ddpwatch.core.fingerprint import relative_distance, unravel
 from ddpwatch.core.ranks import Group
 from ddpwatch.core.records import BEFORE_STEP, FaultyTensor, Reuse, ShardFault, UnitInfo
 from ddpwatch.core.report import Cause
+from ddpwatch.core.text import dtype_name
 from ddpwatch.fingerprints import Pending
 from ddpwatch.fingerprints.plain import PLAIN_TYPES
 from ddpwatch.layout import ShardInfo
@@ -47,7 +48,7 @@ def read_copy(gathered: Gathered, group: Group, label: str) -> CopyReading:
     rows, tensors = [], []
     for shard, each in gathered:
         for number, part in enumerate(each.parts):
-            name, dtype = shard.tensor.name, str(part.dtype).removeprefix("torch.")
+            name, dtype = shard.tensor.name, dtype_name(part.dtype)
             key = BEFORE_STEP * (each.outdated is not None) + f"{label}:{number}:{name}"
             rows.append(CopyRow(key, name, tuple(part.shape), dtype))
             tensors.append(part)

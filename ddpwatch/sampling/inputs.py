@@ -16,13 +16,13 @@ from ddpwatch.compat.stacks import adapter_of
 from ddpwatch.core import hyperparameters
 from ddpwatch.core.options import Options
 from ddpwatch.core.records import BEFORE_STEP
+from ddpwatch.core.text import token
 from ddpwatch.fingerprints import Pending
 from ddpwatch.fingerprints.reading import PendingChecksums, start_checksums
 from ddpwatch.layout import Layout, LiveTensors
 from ddpwatch.layout.tracker import LayoutTracker
 from ddpwatch.sampling.gather_readings import CopyReading, CopyRow
 from ddpwatch.sampling.schedule import StepCounter
-from ddpwatch.sampling.selection import token
 
 _FEW_GRADIENTS = 4
 NOT_HYPERPARAMETERS = ("params", "param_names")

@@ -22,13 +22,14 @@ from ddpwatch.core.records import (
     StepLabel,
 )
 from ddpwatch.core.step_history import StepHistory
+from ddpwatch.core.text import token
 from ddpwatch.core.warnings import JobWarning
 from ddpwatch.fingerprints.reading import FingerprintTable
 from ddpwatch.layout.entries import TensorInfo
 from ddpwatch.layout.tracker import LayoutTracker, LiveTensors
 from ddpwatch.sampling.inputs import Inputs
 from ddpwatch.sampling.schedule import StepCounter
-from ddpwatch.sampling.selection import ComparedTensors, token
+from ddpwatch.sampling.selection import ComparedTensors
 
 
 @dataclass(frozen=True)

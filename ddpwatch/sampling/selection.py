@@ -2,13 +2,13 @@
 
 import array
 import functools
-import hashlib
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 
 from ddpwatch.core.ranks import Group
 from ddpwatch.core.records import Coverage, GroupInfo, SyncMechanism, is_auto_ignored
 from ddpwatch.core.report import AWAITS_GATHER, FOUND_LOCAL, Kind, Uncompared
+from ddpwatch.core.text import token
 from ddpwatch.layout import Layout, Replication, SkippedTensor, TensorInfo
 from ddpwatch.layout.resolver import NO_REPLICA
 
@@ -17,12 +17,6 @@ _NOT_COVERED = "gathered by an optimizer that ddpwatch cannot read"
 _EXAMPLES = 3
 _MAX_REASONS = 12
 _MAX_NAME = 300
-
-
-def token(data: bytes | str) -> int:
-    """Returns a 64-bit hash that is the same in every process."""
-    data = data.encode(errors="backslashreplace") if isinstance(data, str) else data
-    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
 
 
 def fold(hashes: Iterable[int]) -> int:

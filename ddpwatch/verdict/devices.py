@@ -178,7 +178,8 @@ class Devices:
         by_seeds: dict[tuple[int, int], dict[int, bytes]] = defaultdict(dict)
         cases = self._ranks[next(iter(results))].test.cases
         for rank, computed in results.items():
-            by_seeds[computed[:2]][rank] = computed.hashes[: HASH_BYTES * len(cases)]
+            hashes = computed.hashes[: HASH_BYTES * len(cases)]
+            by_seeds[computed.step, computed.rounds][rank] = hashes
             for each in participants.infos[rank].mismatches:
                 found.append((rank, _Failure(each.computation, each.device, each.count)))
         for split in itertools.chain(*map(disagreements, by_seeds.values())):
@@ -229,7 +230,8 @@ class Devices:
             self._confirmed |= dict.fromkeys(new)
             self._unannounced += new
             self._evidence.clear()  # Their failures would hide those of a second device.
-            self._harder_checks *= len(new) < len(counts)
+            if len(new) == len(counts):  # No suspect is left.
+                self._harder_checks = 0
         elif first_time:
             self._notes.append(_about_first_failure([self._finding(r) for r in sorted(first_time)]))
 

@@ -20,7 +20,7 @@ from ddpwatch.core.fingerprint import Fingerprint, folded_parity, relative_dista
 from ddpwatch.core.hyperparameters import format_value
 from ddpwatch.core.records import Coverage, RankInfo
 from ddpwatch.core.report import WEIGHTS, Kind
-from ddpwatch.core.text import counted, is_state, listed, owner_of, printable
+from ddpwatch.core.text import counted, dtype_name, is_state, listed, owner_of, printable
 from ddpwatch.core.warnings import JobWarning, WarningCode
 from ddpwatch.fingerprints import fingerprint, start
 from ddpwatch.layout import SkippedTensor
@@ -387,15 +387,11 @@ def _rounding(saved: Tensor, data: Tensor) -> str:
     if not (saved.is_floating_point() and data.is_floating_point()):
         return ""
     if saved.dtype != data.dtype and _equal(data, saved, saved.dtype):
-        return f"the checkpoint holds the model's values rounded to {_dtype_name(saved.dtype)}"
+        return f"the checkpoint holds the model's values rounded to {dtype_name(saved.dtype)}"
     for dtype in _HALVES:
         if _equal(saved, data, dtype, data.dtype):
-            return f"the model holds the checkpoint's values rounded to {_dtype_name(dtype)}"
+            return f"the model holds the checkpoint's values rounded to {dtype_name(dtype)}"
     return ""
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def requests(reference: Reference, pairs: Sequence[Paired]) -> list[ToRead]:

@@ -18,8 +18,9 @@ from ddpwatch.core.records import (
     NonFiniteSource,
 )
 from ddpwatch.core.step_history import HistoryHeader, Row, Setting, StepHistory
+from ddpwatch.core.text import token
 from ddpwatch.fingerprints.samples import RowMemory
-from ddpwatch.sampling.selection import fold, token
+from ddpwatch.sampling.selection import fold
 
 _RECENT = 64
 _LASTING = row.MAX_ROWS - 256

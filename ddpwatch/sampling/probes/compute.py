@@ -83,7 +83,7 @@ class ComputeProbe(Probe):
         if self._disturbed:
             return _Disturbed()
         guard = self._diagnostics.guard(Stage.FINGERPRINT, "cannot test the device")
-        with guard, isolated(), self._own_operators():
+        with guard, isolated(), self._kernels_during_test():
             return self._run(request.live, self._window.repeats)
         return None
 
@@ -102,7 +102,7 @@ class ComputeProbe(Probe):
         KERNELS.close(self._window)
 
     @contextlib.contextmanager
-    def _own_operators(self) -> Iterator[None]:
+    def _kernels_during_test(self) -> Iterator[None]:
         """At attach, "full" tests itself on the test computation. Later it leaves that alone."""
         window = self._window
         with contextlib.ExitStack() as afterwards:
@@ -125,7 +125,7 @@ class ComputeProbe(Probe):
             return None
         if not self._cases or self._cases.device != device or live.layout is not self._layout:
             self._cases, self._layout = self._choose(device), live.layout
-            if self.follows_steps:  # The first such read waits, which must not fall in a pass.
+            if self.follows_steps:  # The first strided read waits, so it must not be in a pass.
                 fingerprints.start([torch.zeros(2, 3, device=device).t()], checksums=True)
         orders, step = self.context.counter.compute_orders, self.context.counter.steps
         rounds = _HARDER_ROUNDS if orders.look_harder else 1 if step else _ROUNDS_AT_ATTACH
@@ -137,7 +137,7 @@ class ComputeProbe(Probe):
         for computation, error in repeats.errors:
             self._errors[computation.name] += 1
             self._diagnostics.fault(Stage.FINGERPRINT, error, f"cannot repeat {computation.name}")
-        # Such a thread can also change a flag and restore it unseen, so one time is enough.
+        # A thread that changes flags may also do so unseen, so seeing it once ends the tests.
         if repeats.disturbed or flags != likeness.flags(device):
             self._disturbed = True
             return _Disturbed()

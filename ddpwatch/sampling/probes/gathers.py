@@ -15,6 +15,7 @@ from ddpwatch.core.fingerprint import RECORD_BYTES
 from ddpwatch.core.ranks import Group
 from ddpwatch.core.records import Channel, SyncMechanism
 from ddpwatch.core.report import Kind
+from ddpwatch.core.text import token
 from ddpwatch.core.warnings import JobWarning, WarningCode
 from ddpwatch.fingerprints.spans import Batch
 from ddpwatch.layout.shard_planner import PlannedUnit, gathers_unread
@@ -29,7 +30,7 @@ from ddpwatch.sampling.probe import (
     Reading,
     Update,
 )
-from ddpwatch.sampling.selection import fold, token
+from ddpwatch.sampling.selection import fold
 from ddpwatch.sampling.unit_watch import UnitWatch, WatchState
 
 _POLL_SECONDS = 0.005

@@ -14,7 +14,7 @@ from ddpwatch.core.fingerprint import RECORD_BYTES
 from ddpwatch.core.hyperparameters import NamedValue
 from ddpwatch.core.records import Channel, Reducer
 from ddpwatch.core.report import Kind
-from ddpwatch.core.text import listed, printable
+from ddpwatch.core.text import listed, printable, token
 from ddpwatch.core.warnings import JobWarning
 from ddpwatch.fingerprints.plain import LAZY
 from ddpwatch.fingerprints.reading import PendingFingerprints, start_fingerprints
@@ -28,7 +28,7 @@ from ddpwatch.sampling.probe import (
     Reading,
     values_hash,
 )
-from ddpwatch.sampling.selection import GroupTensors, fold, token
+from ddpwatch.sampling.selection import GroupTensors, fold
 
 
 class ReplicaProbe(Probe):

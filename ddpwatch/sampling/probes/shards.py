@@ -21,6 +21,7 @@ from ddpwatch.core.hyperparameters import NamedValue
 from ddpwatch.core.ranks import Group
 from ddpwatch.core.records import Channel, FaultyTensor, ShardFault
 from ddpwatch.core.report import MIN_ELEMENTS, Cause
+from ddpwatch.core.text import token
 from ddpwatch.core.warnings import SHARDS_ONLY, JobWarning
 from ddpwatch.fingerprints.spans import Pending
 from ddpwatch.layout.entries import ShardInfo
@@ -36,7 +37,6 @@ from ddpwatch.sampling.probe import (
     Reading,
     values_hash,
 )
-from ddpwatch.sampling.selection import token
 
 _ITEM_SIZES = (1, 2, 4, 8, 16)
 _MAX_FLIPPED_BITS = 2
