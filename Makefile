@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-replayed test-extended test-stacks test-newest lint
 
 demo: .venv/installed
-	$(BIN)/ddpwatch demo
+	$(BIN)/ddpwatch demo --output ddpwatch-demo
 
 # Files are handed out in the order that tests/conftest.py gives them.
 test: .venv/installed-dev

@@ -9,6 +9,7 @@ from ddpwatch.compat.method_hooks import MethodWrapper
 from ddpwatch.core.log import log
 from ddpwatch.core.report import DivergenceError
 from ddpwatch.monitor import Monitor
+from ddpwatch.outputs.trainer_log import TEXT_KEY, Logger, as_markdown, is_a
 from ddpwatch.trainers import TrainerSession
 
 __all__ = ["DDPWatchCallback"]
@@ -41,10 +42,13 @@ class DDPWatchCallback(_Callback):
     """Watches each `Trainer.fit`, and checks before each checkpoint. Takes `attach`'s options.
 
     Unless `manifests` is False, it writes a manifest beside each one, and verifies it on resume.
+    Unless `loggers` is False, it sends a few metrics to the trainer's.
     """
 
-    def __init__(self, *, manifests: bool = True, **attach_options: Any) -> None:
-        self._session = TrainerSession(attach_options, manifests)
+    def __init__(
+        self, *, manifests: bool = True, loggers: bool = True, **attach_options: Any
+    ) -> None:
+        self._session = TrainerSession(attach_options, manifests, loggers)
         self._sanity_checked = self._resumes_with_manifest = False
 
     @property
@@ -90,7 +94,8 @@ class DDPWatchCallback(_Callback):
         self._session.stop()
 
     def _start(self, trainer: Any) -> None:
-        self._session.start(trainer.strategy.model, trainer.optimizers, trainer.global_step)
+        model, loggers = trainer.strategy.model, list(map(_logger, trainer.loggers))
+        self._session.start(model, trainer.optimizers, trainer.global_step, loggers=loggers)
         _remove_hook(trainer)
         if self._session.active:
             hook = _SaveHook.of(trainer.strategy, "save_checkpoint")
@@ -126,6 +131,20 @@ class _SaveHook(MethodWrapper):
         with_optimizer, checkpoint[_HAS_MANIFEST] = "optimizer_states" in checkpoint, True
         with guard.saving(os.fspath(filepath), optimizer=with_optimizer, beside=True):
             return save()
+
+
+def _logger(logger: Any) -> Logger:
+    def metrics(values: dict[str, float], step: int) -> None:
+        logger.log_metrics(metrics=values, step=step)
+        logger.save()
+
+    def text(message: str, step: int) -> None:
+        if is_a(logger, "TensorBoardLogger"):
+            logger.experiment.add_text(TEXT_KEY, as_markdown(message), step)
+        elif is_a(logger, "WandbLogger"):
+            logger.log_text(TEXT_KEY, columns=["message"], data=[[message]], step=step)
+
+    return Logger(type(logger).__name__, metrics, text)
 
 
 def _remove_hook(trainer: Any) -> None:

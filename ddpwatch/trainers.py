@@ -20,6 +20,7 @@ from ddpwatch.layout import checked_group, declarations
 from ddpwatch.layout.overrides import OF_ANOTHER_OPTIMIZER, Exclusions
 from ddpwatch.layout.tensors import names_of, tensor_refs
 from ddpwatch.monitor import DisabledMonitor, Monitor, attach
+from ddpwatch.outputs.trainer_log import Logger, TrainerLog
 from ddpwatch.runtime import hooks
 from ddpwatch.runtime.attach_spec import AttachSpec
 from ddpwatch.transport.collectives import open_transport
@@ -37,6 +38,7 @@ class _Fit:
     steps: int
     """The trainer's count, when it was last seen."""
     guard: SaveGuard
+    log: TrainerLog | None
     all_saving: bool = False
     """Every rank came to the last check."""
 
@@ -44,19 +46,22 @@ class _Fit:
 class TrainerSession:
     """Attaches when a fit starts, checks before each checkpoint, and detaches at the end."""
 
-    def __init__(self, arguments: Mapping[str, Any], manifests: bool = True) -> None:
+    def __init__(
+        self, arguments: Mapping[str, Any], manifests: bool = True, loggers: bool = True
+    ) -> None:
         """Raises for bad options now, before a job has queued for its GPUs."""
         self.monitors: list[Monitor] = []
         """The monitors of the present or last fit, one for each optimizer."""
         self._arguments = dict(arguments) if environment.disabled() else _validated(arguments)
-        if not isinstance(manifests, bool):
-            raise TypeError(f"ddpwatch: manifests must be True or False; got {manifests!r:.80}")
-        self._manifests = manifests
+        for name, value in (("manifests", manifests), ("loggers", loggers)):
+            if not isinstance(value, bool):
+                raise TypeError(f"ddpwatch: {name} must be True or False; got {value!r:.80}")
+        self._manifests, self._loggers = manifests, loggers
         self._fit: _Fit | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles only the options, since the processes that a trainer spawns attach anew."""
-        return TrainerSession, (self._arguments, self._manifests)
+        return TrainerSession, (self._arguments, self._manifests, self._loggers)
 
     @property
     def active(self) -> bool:
@@ -69,6 +74,7 @@ class TrainerSession:
         step: int,
         companions: Mapping[str, nn.Module] | None = None,
         wrapped: nn.Module | None = None,
+        loggers: Sequence[Logger] = (),
     ) -> None:
         """Attaches. Every rank must call it. `step` is the trainer's own count, here and below.
 
@@ -107,7 +113,8 @@ class TrainerSession:
         ]
         whole = model if wrapped is None else wrapped
         guard = SaveGuard([each._calls for each in self.monitors], whole, hookable or optimizers)
-        self._fit = _Fit(options, diagnostics, barrier, bool(hookable), step, guard)
+        log = self._log_to(loggers, step) if self._loggers and loggers and world.rank == 0 else None
+        self._fit = _Fit(options, diagnostics, barrier, bool(hookable), step, guard, log)
         if companions and world.rank == 0:
             names = listed(list(companions), limit=8)
             diagnostics.once("companions", f"also watching the trainer's {names}", logging.INFO)
@@ -117,6 +124,8 @@ class TrainerSession:
             fit.steps = step
             self.monitors[0].step()
         self.note_step(step)
+        if fit and fit.log:
+            fit.log.send(step)
 
     def check(self, step: int) -> None:
         """Checks weights that are about to be saved. Under "raise", all ranks raise together."""
@@ -157,6 +166,13 @@ class TrainerSession:
             fit.guard.delete_orphans()
         for monitor in self.monitors if fit else ():
             monitor.detach()
+        if fit and fit.log:
+            fit.log.close()
+
+    def close_log(self) -> None:
+        """For a trainer that closes its loggers before it calls `stop`."""
+        if self._fit and self._fit.log:
+            self._fit.log.close()
 
     def note_step(self, step: int) -> None:
         """Tells the monitors the trainer's count, which their reports then follow."""
@@ -164,9 +180,18 @@ class TrainerSession:
             for monitor in self.monitors:
                 monitor._note_trainer_step(step)
 
+    def _log_to(self, loggers: Sequence[Logger], step: int) -> TrainerLog:
+        calls = [each._calls for each in self.monitors]
+        log = TrainerLog(
+            loggers, [each.reporter for each in calls], calls[0].context.diagnostics, step
+        )
+        for each in calls:
+            each.stepper.before_raise = log.before_raise
+        return log
+
 
 def _validated(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    known = [*list(inspect.signature(attach).parameters)[2:], "manifests"]
+    known = [*list(inspect.signature(attach).parameters)[2:], "manifests", "loggers"]
     for name in arguments.keys() - known:
         close = difflib.get_close_matches(name, known, 1)
         hint = f"did you mean {close[0]}=?" if close else f"it takes {', '.join(known)}"

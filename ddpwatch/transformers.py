@@ -1,6 +1,7 @@
 """A callback for Hugging Face's Trainer. See docs/trainers.md."""
 
 import contextlib
+import copy
 import os
 import sys
 import traceback
@@ -11,6 +12,7 @@ from torch import nn
 
 from ddpwatch.compat import internals
 from ddpwatch.monitor import Monitor
+from ddpwatch.outputs.trainer_log import TEXT_KEY, Logger, as_markdown, is_a
 from ddpwatch.trainers import TrainerSession
 
 __all__ = ["DDPWatchCallback"]
@@ -32,11 +34,14 @@ class DDPWatchCallback(TrainerCallback):
     """Watches each `Trainer.train`, and checks before each checkpoint. Takes `attach`'s options.
 
     List it after any callback that sets `control.should_save`. Unless `manifests` is False, it
-    writes a manifest into each checkpoint's folder, and verifies it on resume.
+    writes a manifest into each checkpoint's folder, and verifies it on resume. Unless `loggers` is
+    False, it sends a few metrics to those that `report_to` names.
     """
 
-    def __init__(self, *, manifests: bool = True, **attach_options: Any) -> None:
-        self._session = TrainerSession(attach_options, manifests)
+    def __init__(
+        self, *, manifests: bool = True, loggers: bool = True, **attach_options: Any
+    ) -> None:
+        self._session = TrainerSession(attach_options, manifests, loggers)
         self._checked_step: int | None = None
 
     @property
@@ -51,7 +56,11 @@ class DDPWatchCallback(TrainerCallback):
             _companions_of(trainer, model),
             getattr(trainer, "model_wrapped", None),
         )
-        self._session.start(model, [kwargs["optimizer"]], state.global_step, companions, wrapped)
+        optimizers, loggers = (
+            [kwargs["optimizer"]],
+            _loggers_of(trainer, args, state, control, model),
+        )
+        self._session.start(model, optimizers, state.global_step, companions, wrapped, loggers)
         self._checked_step = None
         if isinstance(resumed := call.get("resume_from_checkpoint"), str | os.PathLike):
             with self._stop_on_error():
@@ -79,6 +88,13 @@ class DDPWatchCallback(TrainerCallback):
                 guard.finish(_folder(args, state), {}, optimizer=not args.save_only_model)
         else:
             self._session.forget(_folder(args, state))
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        # This is the last event before the loggers close, so the last check is made here.
+        if logs and "train_runtime" in logs:
+            if not args.load_best_model_at_end:
+                self._check(args, state, saving=False)
+            self._session.close_log()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.load_best_model_at_end:
@@ -118,6 +134,36 @@ def _trainer_variables(state: Any) -> dict[str, Any]:
         if "callback_handler" in attributes and attributes.get("state") is state:
             return dict(frame.f_locals)
     return {}
+
+
+def _loggers_of(
+    trainer: Any, args: Any, state: Any, control: Any, model: nn.Module
+) -> list[Logger]:
+    """Returns the callbacks that `report_to` can name.
+
+    `Trainer.log` would also add to `log_history`, print, and cancel this step's log of the loss.
+    """
+
+    def logger(callback: Any) -> Logger:
+        def log(logs: Mapping[str, object], step: int) -> None:
+            at_step = copy.copy(state)
+            at_step.global_step = step
+            callback.on_log(args, at_step, control, model=model, logs=logs)
+
+        name = type(callback).__name__
+        if is_a(callback, "TensorBoardCallback"):
+            return Logger(name, log, lambda text, step: log({TEXT_KEY: as_markdown(text)}, step))
+        if is_a(callback, "WandbCallback"):
+            return Logger(name, log, lambda text, step: log({TEXT_KEY: text}, step))
+        return Logger(name, log)
+
+    callbacks = trainer.callback_handler.callbacks if trainer else ()
+    return [logger(each) for each in callbacks if _is_integration(each)]
+
+
+def _is_integration(callback: object) -> bool:
+    modules = (base.__module__ for base in type(callback).__mro__)
+    return any(name.startswith("transformers.integrations.") for name in modules)
 
 
 def _companions_of(trainer: object, model: nn.Module) -> dict[str, nn.Module]:

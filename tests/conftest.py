@@ -23,6 +23,7 @@ SLOWEST = [
     "launch/test_launches.py",
     "trainers/test_transformers.py",
     "test_commands.py",
+    "outputs/test_page.py",
     "progress/test_jobs.py",
     "compute/test_faulty.py",
     "stacks/test_megatron.py",

@@ -17,11 +17,13 @@ DEMO = [sys.executable, "-m", "ddpwatch", "demo"]
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ([], "gradients_not_reduced"),
+        (["--output=demo"], "gradients_not_reduced"),
         pytest.param(["--fault=scheduler"], "hyperparameters", marks=pytest.mark.extended),
     ],
 )
-def test_demo_shows_the_report_offline_and_leaves_nothing(flags, cause, tmp_path, tmp_path_factory):
+def test_demo_shows_the_report_offline_and_writes_only_its_output(
+    flags, cause, tmp_path, tmp_path_factory
+):
     libraries = tmp_path_factory.mktemp("without_numpy")  # as after `make demo`
     (libraries / "numpy.py").write_text("raise ModuleNotFoundError('No module named numpy')")
     variables = environment(PYTHONPATH=f"{libraries}:{ROOT}")
@@ -32,7 +34,10 @@ def test_demo_shows_the_report_offline_and_leaves_nothing(flags, cause, tmp_path
     assert "Warning" not in demo.stderr
     assert demo.returncode == 0, demo.stderr
     assert "DIVERGED at step 8 (in sync at step 7)" in demo.stderr and f"[{cause}]" in demo.stderr
-    assert not list(tmp_path.iterdir())
+    assert [path.name for path in tmp_path.iterdir()] == ["demo"] * ("--output=demo" in flags)
+    for folder in tmp_path.iterdir():
+        page = (folder / "report.html").read_text(encoding="utf-8")
+        assert "Not healthy: the replicas diverged" in page and "last-good/step-6.pt" in page
 
 
 def test_demo_serves_metrics_until_it_is_interrupted(tmp_path):

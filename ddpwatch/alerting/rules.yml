@@ -1,5 +1,5 @@
 # Alerts for jobs watched by ddpwatch, whether they are scraped, pushed or written to a textfile.
-# ddpwatch's docs/runbook.md says what to do about each.
+# Each links to the runbook, which Prometheus serves if --web.user-assets names its folder.
 #
 # No rule fires on absence: to Prometheus, a job that has finished looks like one that has crashed.
 
@@ -68,8 +68,12 @@ groups:
             {{ range printf "max_over_time(ddpwatch_diverged_ranks%s) > 1" $of | query -}}
             Ranks that may be at fault: {{ printf "%.0f" .Value }}
             {{ end -}}
-            Rank 0's log has the fix and the path of the report.
-          runbook: docs/runbook.md#ddpwatchdiverged
+            {{ range printf "topk by (fault) (1, last_over_time(ddpwatch_report_timestamp_seconds%s))" $of | query -}}
+            {{ if eq .Labels.fault "divergence" }}Report: {{ .Labels.path }}
+            {{ end -}}
+            {{ end -}}
+            The fix is in rank 0's log and in the report.
+          runbook: '{{ $externalURL }}/user/runbook.html#ddpwatchdiverged'
 
       # The advice on restarting repeats DdpwatchDiverged's, so change both. A YAML anchor cannot
       # share part of a string, and Prometheus does not share templates between annotations.
@@ -98,8 +102,12 @@ groups:
             {{ range printf "topk(1, last_over_time(ddpwatch_last_good_checkpoint_timestamp_seconds%s))" $of | query -}}
             Last good checkpoint: {{ .Labels.path }}
             {{ end -}}
+            {{ range printf "topk by (fault) (1, last_over_time(ddpwatch_report_timestamp_seconds%s))" $of | query -}}
+            {{ if eq .Labels.fault "non_finite" }}Report: {{ .Labels.path }}
+            {{ end -}}
+            {{ end -}}
             Tensors with NaN or Inf: {{ $value }}
-          runbook: docs/runbook.md#ddpwatchnonfiniteweights
+          runbook: '{{ $externalURL }}/user/runbook.html#ddpwatchnonfiniteweights'
 
       - alert: DdpwatchResumeFailed
         expr: max_over_time(ddpwatch_failed_resume[10m]) == 1 and ddpwatch:recent
@@ -118,8 +126,12 @@ groups:
             Rank: {{ .Labels.rank }} on {{ .Labels.host }}{{ if .Labels.uuid }}, {{ .Labels.device }}, {{ .Labels.uuid }}{{ end }}
             {{ end -}}
             {{ end -}}
-            Rank 0's log has the fix and the path of the report.
-          runbook: docs/runbook.md#ddpwatchresumefailed
+            {{ range printf "topk by (fault) (1, last_over_time(ddpwatch_report_timestamp_seconds%s))" $of | query -}}
+            {{ if eq .Labels.fault "failed_resume" }}Report: {{ .Labels.path }}
+            {{ end -}}
+            {{ end -}}
+            No step of this run is good. The fix is in rank 0's log and in the report.
+          runbook: '{{ $externalURL }}/user/runbook.html#ddpwatchresumefailed'
 
       - alert: DdpwatchWrongComputation
         expr: |
@@ -135,9 +147,12 @@ groups:
             Rank: {{ .Labels.rank }} on {{ .Labels.host }}, {{ .Labels.device }}{{ with .Labels.uuid }}, {{ . }}{{ end }}
             Failures: {{ printf "%.0f" .Value }}, mostly of {{ .Labels.computation }}
             {{ end -}}
+            {{ range printf "topk by (fault) (1, last_over_time(ddpwatch_report_timestamp_seconds%s))" $of | query -}}
+            {{ if eq .Labels.fault "wrong_computation" }}Report: {{ .Labels.path }}
+            {{ end -}}
+            {{ end -}}
             Restart the job without that device. No checkpoint is known to be free of its errors.
-            Rank 0's log has the path of the report.
-          runbook: docs/runbook.md#ddpwatchwrongcomputation
+          runbook: '{{ $externalURL }}/user/runbook.html#ddpwatchwrongcomputation'
 
       # These say that checks have stopped, or that training has gone wrong. The job may soon die
       # of it, so the window is that of a divergence.
@@ -149,8 +164,16 @@ groups:
           severity: warning
         annotations:
           summary: '{{ $labels.code }} in {{ $labels.instance }}{{ with $labels.run }} (run {{ . }}){{ end }}'
-          description: Rank 0's log has the fix, in the line that ends with [{{ $labels.code }}].
-          runbook: docs/runbook.md#ddpwatchwarning
+          description: |-
+            {{ $of := printf "{job=%q,instance=%q,run=%q,monitor=%q}[10m]" $labels.job $labels.instance $labels.run $labels.monitor -}}
+            {{ range printf "last_over_time(ddpwatch_safe_step%s) >= 0" $of | query -}}
+            Last step proved good: {{ printf "%.0f" .Value }}{{ range printf "last_over_time(ddpwatch_steps_from_attach%s) == 1" $of | query }}, counted from attach{{ end }}
+            {{ end -}}
+            {{ range printf "last_over_time(ddpwatch_record_info%s)" $of | query -}}
+            Record: {{ .Labels.path }}
+            {{ end -}}
+            Rank 0's log has the fix, in the line that ends with [{{ $labels.code }}].
+          runbook: '{{ $externalURL }}/user/runbook.html#ddpwatchwarning'
 
       # From here on, each `for` outlasts the window of ddpwatch:running, so that the way in which
       # a job ended raises no alert.
@@ -167,8 +190,16 @@ groups:
           severity: warning
         annotations:
           summary: Checks have stalled in {{ $labels.instance }}{{ with $labels.run }} (run {{ . }}){{ end }}
-          description: Rank 0 is alive, but the last check was {{ $value | humanizeDuration }} ago.
-          runbook: docs/runbook.md#ddpwatchchecksstalled
+          description: |-
+            {{ $of := printf "{job=%q,instance=%q,run=%q,monitor=%q}[10m]" $labels.job $labels.instance $labels.run $labels.monitor -}}
+            {{ range printf "last_over_time(ddpwatch_safe_step%s) >= 0" $of | query -}}
+            Last step proved good: {{ printf "%.0f" .Value }}{{ range printf "last_over_time(ddpwatch_steps_from_attach%s) == 1" $of | query }}, counted from attach{{ end }}
+            {{ end -}}
+            {{ range printf "last_over_time(ddpwatch_record_info%s)" $of | query -}}
+            Record: {{ .Labels.path }}
+            {{ end -}}
+            Rank 0 is alive, but the last check was {{ $value | humanizeDuration }} ago.
+          runbook: '{{ $externalURL }}/user/runbook.html#ddpwatchchecksstalled'
 
       - alert: DdpwatchRanksMissing
         expr: ddpwatch_missing_ranks > 0 and ddpwatch:running
@@ -182,8 +213,15 @@ groups:
             {{ range printf "ddpwatch_rank_missing%s" $of | query | sortByLabel "rank" -}}
             Rank: {{ .Labels.rank }}{{ with .Labels.host }} on {{ . }}{{ end }}
             {{ end -}}
+            {{ $of = print $of "[10m]" -}}
+            {{ range printf "last_over_time(ddpwatch_safe_step%s) >= 0" $of | query -}}
+            Last step proved good: {{ printf "%.0f" .Value }}{{ range printf "last_over_time(ddpwatch_steps_from_attach%s) == 1" $of | query }}, counted from attach{{ end }}
+            {{ end -}}
+            {{ range printf "last_over_time(ddpwatch_record_info%s)" $of | query -}}
+            Record: {{ .Labels.path }}
+            {{ end -}}
             Ranks that are not being compared: {{ $value }}
-          runbook: docs/runbook.md#ddpwatchranksmissing
+          runbook: '{{ $externalURL }}/user/runbook.html#ddpwatchranksmissing'
 
       # Under Join, the rank with the most data ends each epoch alone. Peers that stay idle for
       # three hours are no longer excused: they may have detached, or lost the schedule. FSDP in a
@@ -203,7 +241,7 @@ groups:
         annotations:
           summary: Nothing is being compared in {{ $labels.instance }}{{ with $labels.run }} (run {{ . }}){{ end }}
           description: No parameter has a replica, no peer answers, or a rank does not step. A divergence would go unseen.
-          runbook: docs/runbook.md#ddpwatchnothingcompared
+          runbook: '{{ $externalURL }}/user/runbook.html#ddpwatchnothingcompared'
 
       # These describe how the job is set up, and hold for as long as it runs. Page nobody for them.
       - alert: DdpwatchSetupWarning
@@ -216,7 +254,7 @@ groups:
         annotations:
           summary: '{{ $labels.code }} in {{ $labels.instance }}{{ with $labels.run }} (run {{ . }}){{ end }}'
           description: Rank 0's log has the fix, in the line that ends with [{{ $labels.code }}].
-          runbook: docs/runbook.md#ddpwatchsetupwarning
+          runbook: '{{ $externalURL }}/user/runbook.html#ddpwatchsetupwarning'
 
       - alert: DdpwatchMonitorErrors
         expr: |
@@ -232,4 +270,4 @@ groups:
         annotations:
           summary: ddpwatch has faults in {{ $labels.instance }}{{ with $labels.run }} (run {{ . }}){{ end }}
           description: Training goes on, but checks or outputs are failing. The job's log says why.
-          runbook: docs/runbook.md#ddpwatchmonitorerrors
+          runbook: '{{ $externalURL }}/user/runbook.html#ddpwatchmonitorerrors'

@@ -15,12 +15,12 @@ from ddpwatch.checkpoints.progress import ProgressBar
 from ddpwatch.checkpoints.saves import (
     MANIFEST_SUFFIX,
     SaveRecord,
-    SaveVerdict,
     find_manifest,
     kept_folders,
     list_files,
 )
 from ddpwatch.core.log import log
+from ddpwatch.core.report import SaveVerdict
 from ddpwatch.core.text import is_state, listed, printable
 
 _DEPTH = 4

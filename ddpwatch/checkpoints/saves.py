@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ddpwatch.core.text import StrEnum, printable
+from ddpwatch.core.report import SaveVerdict
+from ddpwatch.core.text import printable
 
 MANIFEST_NAME, MANIFEST_SUFFIX = "ddpwatch-manifest.json", ".manifest.json"
 KEPT_FOLDER = "ddpwatch-last-good"
@@ -19,14 +20,6 @@ _MAX_CHECKSUMS = 256
 
 Listing = Mapping[str, tuple[int, int]]
 """The size and modification time of each of a checkpoint's files, by its name there."""
-
-
-class SaveVerdict(StrEnum):
-    """What the job knew of its weights when it saved them."""
-
-    HEALTHY = "healthy"
-    FAULTY = "faulty"
-    UNPROVEN = "unproven"
 
 
 @dataclass(frozen=True)

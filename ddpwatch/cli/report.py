@@ -1,16 +1,16 @@
-"""Print a stored report in full, by layer and by rank."""
+"""Sum up a job from its report folder, as text or as a page, or print one report in full."""
 
 import argparse
-import json
 import sys
+import time
 from pathlib import Path
 
+from ddpwatch.cli import fail
 from ddpwatch.core.options import Options
-from ddpwatch.core.report import Report
 from ddpwatch.core.text import printable
 from ddpwatch.outputs.listing import listing
-
-_MAX_BYTES = 256 << 20
+from ddpwatch.outputs.summary.runs import is_record, read_job, read_report, reason_of
+from ddpwatch.outputs.summary.text import text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,36 +19,41 @@ def configure(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         type=Path,
         default=Options.report_dir,
-        help="a report, or a folder for the newest one in it (default: %(default)s)",
+        help="a job's report folder, or one record or report in it (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--html", type=Path, metavar="FILE", help="write the summary as one page that works offline"
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    path: Path = arguments.path
+    return report(arguments.path.expanduser(), arguments.html and arguments.html.expanduser())
+
+
+def report(path: Path, html: Path | None) -> int:
     try:
-        path = _newest(path) if path.is_dir() else path
-        text = listing(_load(path))
+        if not (html or path.is_dir() or is_record(path)):
+            return _print(listing(read_report(path)))
+        job = read_job(path)
     except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        print(printable(f"ddpwatch: cannot read {path}: {reason}", 2000), file=sys.stderr)
+        print(printable(f"ddpwatch: cannot read {path}: {reason_of(error)}", 2000), file=sys.stderr)
         return 2
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    if html is None:
+        return _print(text(job, time.time()))
+    from ddpwatch.outputs.summary.page import page  # `ddpwatch run` has no use for Jinja2.
+
+    if html.is_file() and html.suffix.lower() not in (".html", ".htm"):
+        return fail("report", f"{html} exists, and its name does not end in .html")
+    try:
+        html.parent.mkdir(parents=True, exist_ok=True)
+        html.write_text(page(job, time.time()), encoding="utf-8")
+    except OSError as error:
+        return fail("report", f"cannot write {html}: {reason_of(error)}")
+    print(f"Wrote {printable(str(html), 1000)}", file=sys.stderr)
     return 0
 
 
-def _newest(folder: Path) -> Path:
-    if not (paths := list(folder.glob("step-*.json"))):
-        raise ValueError("it holds no report")
-    return max(paths, key=lambda path: path.stat().st_mtime_ns)
-
-
-def _load(path: Path) -> Report:
-    with path.open("rb") as file:
-        data = file.read(_MAX_BYTES)
-    if not data.strip():
-        raise ValueError("it is empty")
-    try:
-        return Report.from_dict(json.loads(data))
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError):
-        raise ValueError("it is not JSON, or it is cut short") from None
+def _print(words: str) -> int:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(words.encode(encoding, "backslashreplace").decode(encoding))
+    return 0

@@ -16,7 +16,7 @@ _FLAGS = {
     "timeout": ("SECONDS", "after which a rank counts as missing from a check"),
     "port": ("PORT", "where rank 0 serves /metrics, or none"),
     "address": ("ADDRESS", "which the metrics server binds"),
-    "report_dir": ("FOLDER", "where reports are written, or none"),
+    "report_dir": ("FOLDER", "where reports and the job's record are written, or none"),
     "compute_checks": ("LEVEL", "how the devices are tested: basic, full or off"),
 }
 

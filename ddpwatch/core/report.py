@@ -24,7 +24,7 @@ DEVICE_FIX = (
     "Restart the job without this device, and run `ddpwatch selftest` and the vendor's "
     "diagnostics on its host."
 )
-_UNDATED = (
+UNDATED = (
     "Its wrong results may be in every rank's weights, from any earlier step. No checkpoint is "
     "known to be free of them: choose one by the loss, or from before the job used this device."
 )
@@ -47,6 +47,14 @@ class FaultKind(StrEnum):
     FAILED_RESUME = "failed_resume"
     WRONG_COMPUTATION = "wrong_computation"
     """It cannot be dated, so it never raises, names no safe step and marks no checkpoint."""
+
+
+class SaveVerdict(StrEnum):
+    """What the job knew of its weights when it saved them."""
+
+    HEALTHY = "healthy"
+    FAULTY = "faulty"
+    UNPROVEN = "unproven"
 
 
 class Kind(StrEnum):
@@ -458,6 +466,24 @@ def describe(finding: Finding, *, in_full: bool = False) -> str:
     return ", ".join(words + ["inferred replica"] * finding.inferred) or "differs"
 
 
+def ranks_apart(finding: Finding, report: Report) -> list[int]:
+    """Lists the ranks that may hold a wrong weight. Without a majority, that is all of them."""
+    cohorts, verified = sorted(finding.cohorts, key=len), report.checkpoint is not None
+    if not (verified or finding.kind in WEIGHTS):
+        return []
+    if not verified and len(cohorts) > 1 and 2 * len(cohorts[-1]) > sum(map(len, cohorts)):
+        cohorts.pop()
+    return [rank for cohort in cohorts for rank in cohort]
+
+
+def describe_uncompared(group: Uncompared) -> str:
+    more = ", ..." * (group.tensors > len(group.examples))
+    return (
+        f"not compared, {printable(group.reason)}: {counted(group.tensors, 'tensor')}, "
+        f"{format_bytes(group.nbytes)} ({listed(group.examples)}{more})"
+    )
+
+
 def describe_trend(report: Report) -> str:
     first, last = report.drift_history[0], report.drift_history[-1]
     return (
@@ -515,7 +541,7 @@ def _device_rows(report: Report) -> Iterator[_Line]:
     for wrong in report.wrong_computations[:_WORST]:
         yield "found", f"{describe_wrong_computation(wrong)}."
     yield "fix", DEVICE_FIX
-    yield "next", _UNDATED
+    yield "next", UNDATED
 
 
 def _weight_rows(report: Report) -> Iterator[_Line]:

@@ -3,11 +3,15 @@
 import enum
 import hashlib
 import math
+import re
+import time
 from collections.abc import Sequence
 
 _WRAPPER_COMPONENTS = frozenset(
     {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 )
+
+_LATEST_TIME = 1e11
 
 STATE_PREFIX = "optimizer.state."
 """Optimizer state is named after its parameter, since positions change with the layout."""
@@ -65,6 +69,24 @@ def format_bytes(nbytes: float) -> str:
             return f"{nbytes:.{int(nbytes < 10 and unit != 'bytes')}f} {unit}"
         nbytes /= 1024
     return f"{nbytes:.1f} TiB"
+
+
+def format_time(seconds: float) -> str:
+    if not 0 < seconds < _LATEST_TIME:
+        return "an unknown time"
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds))
+
+
+def sentence(text: str) -> str:
+    """Adds a full stop, and a capital unless it begins with a name such as `head.weight`."""
+    if text.partition(" ")[0].isalpha():
+        text = text[0].upper() + text[1:]
+    return text + "." * (bool(text) and not text.endswith("."))
+
+
+def natural_order(name: str) -> list[str]:
+    """Returns a key that sorts "layers.2" before "layers.10"."""
+    return [part.zfill(20) for part in re.split(r"(\d+)", name)]
 
 
 def dtype_name(dtype: object) -> str:

@@ -17,7 +17,6 @@ from ddpwatch.checkpoints.manifest import delete_manifest, record_at, with_recor
 from ddpwatch.checkpoints.saves import (
     Listing,
     SaveRecord,
-    SaveVerdict,
     list_files,
     local_path,
     manifest_paths,
@@ -28,6 +27,7 @@ from ddpwatch.core.log import log
 from ddpwatch.core.report import (
     Kind,
     Report,
+    SaveVerdict,
     Status,
     fault_in_force,
     headline,
@@ -48,6 +48,7 @@ _UNUSED_BY_PEFT = "*.original_module.*"
 """PEFT keeps a new head's random values beside the copy that it trains, and never saves them."""
 _UNCHECKED = "cannot check the weights before saving"
 _UNWRITTEN = "cannot write a checkpoint's manifest"
+_RESUME_VERDICTS = {Status.IN_SYNC: SaveVerdict.HEALTHY, Status.DIVERGED: SaveVerdict.FAULTY}
 
 
 class SaveGuard:
@@ -135,7 +136,7 @@ class SaveGuard:
         """Compares the job with the checkpoint's manifest, and treats a difference as a fault."""
         report, verdicts = Report(Status.INCONCLUSIVE, 0, checkpoint=checkpoint), []
         with self._diagnostics.guard(Stage.EXCHANGE, "cannot verify the resumed weights"):
-            self._follow(local_path(checkpoint))
+            self._follow(path := local_path(checkpoint))
             report = verify_resume(
                 self._monitors, *self._subject(), checkpoint, has_manifest=has_manifest
             )
@@ -144,6 +145,9 @@ class SaveGuard:
             )
             if report.fault or was_failed:
                 verdicts.append(self._first.announce(report))
+            verdict = _RESUME_VERDICTS.get(report.status, SaveVerdict.UNPROVEN)
+            shown = checkpoint if "://" in checkpoint else str(path)
+            self._first.reporter.on_resume(shown, verdict, "; ".join(report.warnings))
         return next(iter(self._enforce(verdicts)), report)
 
     def forget(self, checkpoint: str) -> None:

@@ -14,14 +14,13 @@ from ddpwatch.checkpoints.manifest import delete_manifest, record_at, write_reco
 from ddpwatch.checkpoints.saves import (
     KEPT_FOLDER,
     SaveRecord,
-    SaveVerdict,
     kept_folders,
     list_files,
     local_path,
     manifest_paths,
 )
 from ddpwatch.core.context import Diagnostics, Stage
-from ddpwatch.core.report import Report, shown_first_bad_step, summary
+from ddpwatch.core.report import Report, SaveVerdict, shown_first_bad_step, summary
 from ddpwatch.core.text import printable
 
 _REMEMBERED = 16
@@ -46,19 +45,28 @@ class Keeper:
     It links the last into a folder of its own, and deletes nothing but what it has put there.
     """
 
-    def __init__(self, diagnostics: Diagnostics) -> None:
+    def __init__(
+        self, diagnostics: Diagnostics, on_change: Callable[[Path, SaveRecord | None], None]
+    ) -> None:
+        """`on_change` hears of each change, with any verdict that this run has given a save."""
         self.last_good: str | None = None
         """The checkpoint to restart from, as of the last fault."""
         self.saved_step: int | None = None
         """The step of `last_good`, if this run saved it."""
         self.under_trainer = False
         self._diagnostics, self._lock = diagnostics, threading.Lock()
+        self._on_change = on_change
         self._good: list[_Good] = []
         """Oldest first."""
         self._keeping: list[_Good] = []
         """Those of the last incident. They may yet be copied, or get more files from a save."""
         self._from_scratch = True
         """The job has neither resumed nor saved."""
+
+    @property
+    def newest_good(self) -> str | None:
+        """The checkpoint that would be kept if a fault began now. This takes no lock."""
+        return next((str(each.path) for each in _best(self._good)), None)
 
     def note(self, path: Path, record: SaveRecord | None, *, saved_here: bool = False) -> None:
         """Call after each save to `path`, and after a resume from it has been verified."""
@@ -68,6 +76,7 @@ class Keeper:
             del self._good[:-_REMEMBERED]
             if record and record.verdict is SaveVerdict.HEALTHY:
                 self._good.append(_Good(path, record, saved_here))
+        self._on_change(path, record if saved_here else None)
 
     def keep(self, report: Report | None) -> str | None:
         """Call as an incident begins. It only links, which is quick. Returns a line to log."""
@@ -78,10 +87,9 @@ class Keeper:
             if report and report.checkpoint is not None:
                 self._from_scratch = False
                 self._good, resumed = _around_failed_resume(local_path(report.checkpoint))
-            existing = [each for each in self._good if each.path.exists()]
-            existing.sort(key=lambda each: each.record.with_optimizer)
-            self.last_good, self._keeping = None, existing[-1:] + resumed
-            self.saved_step = next((e.record.step for e in existing[-1:] if e.saved_here), None)
+            best = _best([each for each in self._good if each.path.exists()])
+            self.last_good, self._keeping = None, best + resumed
+            self.saved_step = next((each.record.step for each in best if each.saved_here), None)
             lines = [self._link(each) for each in self._keeping]
             return lines[0] if lines else None
         return None
@@ -162,6 +170,12 @@ class Keeper:
             if record_at(each.path) == each.record:
                 faulty = replace(each.record, verdict=SaveVerdict.FAULTY, reason=summary(report))
                 write_record(each.path, faulty)
+                self._on_change(each.path, faulty)
+
+
+def _best(good: list[_Good]) -> list[_Good]:
+    """Returns the newest, if there is any, and prefers those with the optimizer's state."""
+    return sorted(good, key=lambda each: each.record.with_optimizer)[-1:]
 
 
 def _retire_earlier_run(folder: Path) -> None:

@@ -1,9 +1,7 @@
 """Formats a whole report as text, for `ddpwatch report`."""
 
-import re
-import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ddpwatch.core.ranks import MAX_RANKS, format_ranks, group_ranks
 from ddpwatch.core.report import (
@@ -12,13 +10,19 @@ from ddpwatch.core.report import (
     Report,
     announces_device,
     describe,
+    describe_uncompared,
     format_drift,
     message,
     shown_step,
 )
-from ddpwatch.core.text import counted, format_bytes, format_share, listed, printable
-
-_LATEST_TIME = 1e11
+from ddpwatch.core.text import (
+    counted,
+    format_bytes,
+    format_share,
+    format_time,
+    natural_order,
+    printable,
+)
 
 
 def listing(report: Report) -> str:
@@ -31,15 +35,14 @@ def listing(report: Report) -> str:
         "Coverage": _coverage(report),
         "Warnings": (printable(warning, 2000) for warning in report.warnings),
     }
-    blocks = [message(report)]
-    for title, lines in sections.items():
-        if body := [f"  {line}" for line in lines]:
-            blocks.append("\n".join([title, *body]))
-    return "\n\n".join(blocks)
+    blocks = (message(report), *(section(title, lines) for title, lines in sections.items()))
+    return "\n\n".join(filter(None, blocks))
 
 
-def _in_natural_order(finding: Finding) -> list[str]:
-    return [part.zfill(20) for part in re.split(r"(\d+)", finding.name)]
+def section(title: str, lines: Iterable[str]) -> str:
+    """Returns nothing if there are no lines."""
+    body = [f"  {line}" for line in lines]
+    return "\n".join([title, *body]) if body else ""
 
 
 def _cohorts(finding: Finding) -> str:
@@ -49,7 +52,7 @@ def _cohorts(finding: Finding) -> str:
     return " | ".join(cohorts)
 
 
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()
@@ -58,11 +61,11 @@ def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 def _by_layer(report: Report) -> Iterator[str]:
     layers: dict[str, list[Sequence[str]]] = {}
     weights = [finding for finding in report.findings if finding.kind in WEIGHTS]
-    for finding in sorted(weights, key=_in_natural_order):
+    for finding in sorted(weights, key=lambda finding: natural_order(finding.name)):
         layer, _, leaf = finding.name.rpartition(".")
         row = printable(leaf, 1000), str(finding.kind), describe(finding), _cohorts(finding)
         layers.setdefault(layer, []).append(row)
-    lines = _table([row for rows in layers.values() for row in rows])
+    lines = aligned([row for rows in layers.values() for row in rows])
     for layer, rows in layers.items():
         yield printable(layer, 1000) or "(top level)"
         yield from (f"  {next(lines)}" for _ in rows)
@@ -90,18 +93,18 @@ def _by_rank(report: Report) -> Iterator[str]:
     notes |= dict.fromkeys(report.unresponsive_ranks, "did not answer")
     groups = group_ranks((rank, (hosts.get(rank, ""), notes[rank])) for rank in sorted(notes))
     rows = [(format_ranks(ranks), printable(host), note) for (host, note), ranks in groups.items()]
-    yield from _table(rows)
+    yield from aligned(rows)
 
 
 def _evidence(report: Report) -> Iterator[str]:
     others = [finding for finding in report.findings if finding.kind not in WEIGHTS]
-    others.sort(key=lambda finding: (finding.kind.value, _in_natural_order(finding)))
-    return _table([(str(f.kind), printable(f.name, 1000), _cohorts(f)) for f in others])
+    others.sort(key=lambda finding: (finding.kind.value, natural_order(finding.name)))
+    return aligned([(str(f.kind), printable(f.name, 1000), _cohorts(f)) for f in others])
 
 
 def _coverage(report: Report) -> Iterator[str]:
-    if 0 < report.time < _LATEST_TIME:
-        yield time.strftime("checked at %Y-%m-%d %H:%M:%S UTC", time.gmtime(report.time))
+    if report.time:
+        yield f"checked at {format_time(report.time)}"
     if report.run is not None:
         yield f"run {printable(report.run)}"
     if report.coverage is not None:
@@ -110,9 +113,4 @@ def _coverage(report: Report) -> Iterator[str]:
     yield f"compared, per rank: {counted(report.compared_tensors, 'tensor')}, {size}"
     if report.computations_checked:
         yield f"run twice since attach: {counted(report.computations_checked, 'computation')}"
-    for group in report.uncompared:
-        more = ", ..." * (group.tensors > len(group.examples))
-        yield (
-            f"not compared, {printable(group.reason)}: {counted(group.tensors, 'tensor')}, "
-            f"{format_bytes(group.nbytes)} ({listed(group.examples)}{more})"
-        )
+    yield from map(describe_uncompared, report.uncompared)

@@ -1,4 +1,4 @@
-"""Takes each verdict to the report files, the log and the state from which metrics are made."""
+"""Takes each verdict to the report files, the record, the log and the metrics' state."""
 
 import itertools
 import json
@@ -12,22 +12,40 @@ from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
+from ddpwatch.checkpoints.saves import SaveRecord
 from ddpwatch.core import environment
 from ddpwatch.core.context import MonitorContext, Stage
 from ddpwatch.core.drafts import drafted
 from ddpwatch.core.log import log
 from ddpwatch.core.ranks import ranks_of
-from ddpwatch.core.report import Report, Status, announces_device, fault_in_force, shown_step
+from ddpwatch.core.report import (
+    Report,
+    SaveVerdict,
+    Status,
+    announces_device,
+    describe_devices,
+    fault_in_force,
+    shown_step,
+)
 from ddpwatch.core.text import printable
 from ddpwatch.outputs.job_log import JobLog, closing_line
 from ddpwatch.outputs.keeper import Keeper
 from ddpwatch.outputs.metrics import Exporter
 from ddpwatch.outputs.metrics.targets import run_name
+from ddpwatch.outputs.record.entries import (
+    FIRST_KEPT,
+    FORMAT,
+    LAST_FAULTS_KEPT,
+    Event,
+    EventKind,
+    Start,
+)
+from ddpwatch.outputs.record.recorder import Recorder
+from ddpwatch.outputs.record.writer import RecordWriter
 from ddpwatch.outputs.state import MonitorState, ReportHistory
 from ddpwatch.sampling.schedule import StepCounter
 from ddpwatch.verdict.results import Verdict
 
-_FIRST_FILES_KEPT, _LAST_FILES_KEPT = 8, 24
 _MAX_FILES_IN_FOLDER = 1000
 """Another run's files are never deleted, so this is what bounds a job that keeps restarting."""
 _CLOSE_SECONDS = 3.0
@@ -50,7 +68,7 @@ class Reporter:
         world, options, diagnostics = context.world, context.options, context.diagnostics
         self.history = ReportHistory()
         self.numbering = StepNumbering(options.start_step)
-        self.keeper = Keeper(diagnostics)
+        self.keeper = Keeper(diagnostics, self._on_checkpoint)
         """The monitors of one fit share it."""
         self._run = run_name()
         self.job_log = JobLog(diagnostics, options.timeout)
@@ -65,6 +83,11 @@ class Reporter:
         self._running = True
         # Without a process group, every process of a launch takes itself for rank 0.
         first = world.rank == 0 and (world.initialized or environment.is_first_rank())
+        self._recorder, self._writer = Recorder(), None
+        if first and options.report_dir:
+            about = self._run, world.host, world.size, options.every, options.start_step
+            start = Start(FORMAT, self._attach_time, *about)
+            self._writer = RecordWriter(options.report_dir, start, diagnostics)
         self.exporter = Exporter(options, self._run, self.state, diagnostics) if first else None
         self.logs_the_job = first and world.size > 1
 
@@ -74,6 +97,7 @@ class Reporter:
             **vars(self.history),
             running=self._running,
             kernel=self._kernel,
+            record_path=str(self._writer.path) if self._writer else None,
             world_size=self._world.size,
             every=self._options.every,
             steps=self._counter.steps,
@@ -124,8 +148,15 @@ class Reporter:
             if self.exporter:
                 self.job_log.repaired(report, source)
                 self.exporter.changed()
+            text = f"Repaired {describe_devices(report.suspect_devices)} from rank {source}"
+            self._add_to_record(Event(EventKind.REPAIR, time.time(), shown_step(report), text))
 
         self._thread.call(record)
+
+    def on_resume(self, path: str, verdict: SaveVerdict, reason: str) -> None:
+        about = self._step(), printable(reason, 1000), path, verdict
+        event = Event(EventKind.RESUME, time.time(), *about)
+        self._thread.submit(lambda: self._add_to_record(event))
 
     def on_missed_divergence(self, report: Report) -> None:
         self._thread.call(lambda: setattr(self, "history", self.history.with_divergence(report)))
@@ -166,6 +197,25 @@ class Reporter:
         self.history = self.history.with_verdict(verdict)
         if self.exporter:
             self.exporter.changed()
+        self._add_to_record(verdict)
+
+    def _on_checkpoint(self, path: Path, save: SaveRecord | None) -> None:
+        event = None
+        if save:
+            about = save.step, save.reason, str(path), save.verdict
+            event = Event(EventKind.CHECKPOINT, time.time(), *about)
+        self._thread.submit(lambda: self._add_to_record(event))
+
+    def _add_to_record(self, news: Verdict | Event | None) -> None:
+        if self._writer:
+            with self._diagnostics.guard(Stage.OUTPUT, "cannot add to the job's record"):
+                state, keeper = self.state(), self.keeper
+                good = keeper.last_good if state.in_force else keeper.newest_good
+                self._writer.add(self._recorder.entries(news, state, good))
+
+    def _step(self) -> int:
+        steps = self._counter.steps
+        return self.numbering.global_step(steps, between_steps=True) or steps
 
     def _record_timeout(self, step: int, reason: str) -> None:
         if step in self._timed_out:  # The training and the exchange thread both keep the time.
@@ -202,9 +252,13 @@ class Reporter:
         if self._running:
             self._running = False
             if self.exporter:
+                line = closing_line(self.state())
+                self._add_to_record(Event(EventKind.END, time.time(), self._step(), line))
                 if self.logs_the_job or self.history.wrong_computations:
-                    self._diagnostics.once("end", closing_line(self.state()), logging.INFO)
+                    self._diagnostics.once("end", line, logging.INFO)
                 self.exporter.close()
+            if self._writer:
+                self._writer.close()
 
     def _write(self, report: Report) -> str | None:
         if self._files:
@@ -224,8 +278,8 @@ class ReportFiles:
     def write(self, report: Report) -> Report:
         """Returns the report with its path. Raises OSError."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        if len(self._written) >= _FIRST_FILES_KEPT + _LAST_FILES_KEPT:
-            self._written.pop(_FIRST_FILES_KEPT).unlink(missing_ok=True)
+        if len(self._written) >= FIRST_KEPT + LAST_FAULTS_KEPT:
+            self._written.pop(FIRST_KEPT).unlink(missing_ok=True)
         if len(list(self.folder.glob("step-*.json"))) >= _MAX_FILES_IN_FOLDER:
             raise OSError(f"it holds {_MAX_FILES_IN_FOLDER} reports; move some away")
         for attempt in itertools.count(1):

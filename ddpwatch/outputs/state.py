@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from ddpwatch.core.computations import WrongComputation
 from ddpwatch.core.context import Stage
@@ -14,10 +15,26 @@ from ddpwatch.core.report import (
     saw_non_finite,
     shows_finite_weights,
 )
-from ddpwatch.core.warnings import WarningCode
+from ddpwatch.core.text import StrEnum
+from ddpwatch.core.warnings import SET_UP, WarningCode
 from ddpwatch.verdict.results import Verdict
 
 _REPORTS_KEPT = 64
+
+H = TypeVar("H", bound="ReportHistory")
+
+
+class Health(StrEnum):
+    """The state of a job in one word, from best to worst."""
+
+    HEALTHY = "healthy"
+    UNKNOWN = "unknown"
+    """No fault is in force, but the last check did not prove the replicas equal."""
+    WARNING = "warning"
+    FAULT = "fault"
+
+    def severity(self) -> int:
+        return list(Health).index(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +54,8 @@ class ReportHistory:
     """The divergences that have begun."""
     faults: int = 0
     """The incidents in the weights that have begun, of any kind."""
+    began: Mapping[FaultKind, Report] = field(default_factory=dict)
+    """The first report of the latest incident of each kind, even if that has ended."""
     repairs: int = 0
     incident: Report | None = None
     """The last diverged report, until its ranks have been found in sync again."""
@@ -56,10 +75,26 @@ class ReportHistory:
         """The last report of each fault in the weights. The first says where to restart."""
         return list(filter(None, (self.failed_resume, self.incident, self.non_finite, self.damage)))
 
-    def with_verdict(self, verdict: Verdict) -> "ReportHistory":
+    @property
+    def healthy(self) -> bool:
+        """As `Report.healthy`. Under FSDP, a check that saw no gather does not change it."""
+        last = self.last_full or self.latest
+        return bool(last and last.healthy and not (self.in_force or self.wrong_computations))
+
+    @property
+    def health(self) -> Health:
+        if self.in_force or self.wrong_computations:
+            return Health.FAULT
+        if self.latest and any(code not in SET_UP for code in self.latest.warning_codes):
+            return Health.WARNING
+        return Health.HEALTHY if self.healthy else Health.UNKNOWN
+
+    def with_verdict(self: H, verdict: Verdict) -> H:
         report = verdict.report
+        begins = {report.fault: report} if verdict.new_incident and report.fault else {}
         history = replace(
             self,
+            began={**self.began, **begins},
             reports=(*self.reports[1 - _REPORTS_KEPT :], report),
             wrong_computations=report.wrong_computations or self.wrong_computations,
             computations_checked=max(report.computations_checked, self.computations_checked),
@@ -72,7 +107,7 @@ class ReportHistory:
             return history._with_check(verdict)
         return replace(history, failed_resume=report if report.fault else None)
 
-    def _with_check(self, verdict: Verdict) -> "ReportHistory":
+    def _with_check(self: H, verdict: Verdict) -> H:
         report = verdict.report
         diverged = report.status is Status.DIVERGED
         full = None if saw_no_gather(report) else report
@@ -95,7 +130,7 @@ class ReportHistory:
         )
         return history.with_divergence(report) if diverged else history
 
-    def with_divergence(self, report: Report) -> "ReportHistory":
+    def with_divergence(self: H, report: Report) -> H:
         first = self.first_divergence
         return replace(
             self, first_divergence=first if first and first.step <= report.step else report
@@ -109,6 +144,7 @@ class MonitorState(ReportHistory):
     running: bool = False
     """False once the monitor is detached or the process is exiting."""
     kernel: str = ""
+    record_path: str | None = None
     world_size: int = 0
     every: int = 0
     steps: int = 0

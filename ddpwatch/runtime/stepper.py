@@ -74,6 +74,8 @@ class Stepper:
         """The hooks last ran in the capture of a graph whose replays are not counted."""
         self.repair: Callable[[Verdict], object] | None = None
         """Repairs the replicas together with the other ranks, or raises DivergenceError."""
+        self.before_raise: Callable[[], object] = bool
+        """Called as a DivergenceError leaves a step. It must not raise."""
         self._callback = callback
         self._pid, self._itself = os.getpid(), weakref.ref(self)
         self._comparable = True
@@ -209,15 +211,12 @@ class Stepper:
 
     def apply_policy(self) -> None:
         if verdict := self.policy.to_raise(self.counter.steps):
-            if verdict.committed and verdict.repair_from is not None and self.repair:
-                self.repair(verdict)
-                return
-            for probe in self.sampler.probes if self.sampler else ():
-                probe.on_raise()
-            if not verdict.committed:  # A committed one was sent only after its alert.
-                self.reporter.wait_for_alert()
-            raise DivergenceError(verdict.report)
-        if self._callback:
+            try:
+                self._repair_or_raise(verdict)
+            except DivergenceError:
+                self.before_raise()
+                raise
+        elif self._callback:
             self.call_back()
 
     def send_deferred(self, *, waiting: bool = False) -> None:
@@ -263,6 +262,16 @@ class Stepper:
         undo, self._undo = self._undo, []  # A log handler may be detaching at the same time.
         for call in (sampler.close, *(source.close for source in self.sources), *undo):
             call()
+
+    def _repair_or_raise(self, verdict: Verdict) -> None:
+        if verdict.committed and verdict.repair_from is not None and self.repair:
+            self.repair(verdict)
+            return
+        for probe in self.sampler.probes if self.sampler else ():
+            probe.on_raise()
+        if not verdict.committed:  # A committed one was sent only after its alert.
+            self.reporter.wait_for_alert()
+        raise DivergenceError(verdict.report)
 
     def _own_sampler(self) -> Sampler | None:
         """Returns None once detached, and in a forked child."""

@@ -121,8 +121,20 @@ def every_output(rank, watch):
     good, blocking = ddpwatch.last_good_checkpoint("saved"), monitor.assert_synced()
     flip(model.module[0].weight, (0, 0)) if rank else None
     go_on(model, optimizer, monitor, 1)
-    files = {path.name: json.loads(path.read_text()) for path in Path("reports").iterdir()}
+    files = {path.name: json.loads(path.read_text()) for path in Path("reports").glob("*.json")}
     return called, files, good, blocking, printed("report", called[0].path)
+
+
+@registering(ON_TWO)
+def recorded(rank, watch):
+    model = ddp()
+    monitor = watch(model, optimizer := sgd(model), every=1, report_dir="recorded")
+    go_on(model, optimizer, monitor, 3)
+    plant(*("products", 1) if rank else ())
+    go_on(model, optimizer, monitor, 4)
+    plant()
+    monitor.detach()
+    return {path.name: path.read_bytes() for path in Path("recorded").glob("[!.]*") if not rank}
 
 
 def printed(*arguments):
@@ -242,6 +254,20 @@ def test_it_reaches_every_output_but_dates_nothing(found):
     assert outcome.log[-1].startswith(f"ddpwatch: wrong computations on {where}; ")
     assert outcome.metrics[f"ddpwatch/warning/{CODE}"] == 1
     assert outcome.metrics["ddpwatch/incidents_total"] == 1
+
+
+def test_the_page_names_the_device_and_no_checkpoint(found, tmp_path):
+    from tests.browser import PHONE, chromium, first_screen, opened  # The ranks import this file.
+
+    (folder := tmp_path / "device").mkdir()
+    for name, data in found["recorded"][0].value.items():
+        (folder / name).write_bytes(data)
+    with chromium() as browser, opened(browser, folder, PHONE) as page:
+        headline, since, why, device, restart = first_screen(page).values()
+    assert (headline, since) == ("Not healthy: a device computes wrongly", "Step 4 or earlier")
+    assert "computations failed on rank 1" in why
+    assert device == f"Rank 1 on {socket.gethostname()}, cpu"
+    assert restart == "No checkpoint is known to be safe"
 
 
 @pytest.mark.parametrize("name", ["product", "alone"])

@@ -38,7 +38,7 @@ if __name__ == "__main__":
 
 
 def only_report(folder):
-    (path,) = (folder / "ddpwatch-reports").iterdir()
+    (path,) = (folder / "ddpwatch-reports").glob("*.json")
     report = json.loads(path.read_text())
     return report["step"], report["cause"]
 

@@ -131,6 +131,7 @@ class Stack(contextlib.ExitStack):
                 folder,
                 "--config.file=prometheus.yml",
                 "--storage.tsdb.path=tsdb",
+                "--web.user-assets=runbook",
                 # An alert that fires before Alertmanager is discovered would wait a minute.
                 "--rules.alert.resend-delay=1s",
             )

@@ -17,6 +17,7 @@ def attached(**changes) -> MonitorState:
     state = MonitorState(
         running=True,
         kernel="portable",
+        record_path="/reports/record-1.jsonl",
         world_size=4,
         every=100,
         steps=0,
@@ -31,6 +32,11 @@ def attached(**changes) -> MonitorState:
         background_seconds=0.0,
     )
     return dataclasses.replace(state, **changes)
+
+
+def began(*kinds):
+    report = Report(Status.DIVERGED, 200, time=time.time())
+    return {kind: dataclasses.replace(report, path=f"/reports/{kind}.json") for kind in kinds}
 
 
 def gpu_of(rank):
@@ -48,7 +54,7 @@ def failed_resume() -> MonitorState:
         suspect_devices=(gpu_of(3),),
         last_good_checkpoint="/out/checkpoint-6",
     )
-    return dataclasses.replace(checked(), failed_resume=report, faults=1)
+    return dataclasses.replace(checked(), failed_resume=report, faults=1, began=began(report.fault))
 
 
 def wrong_on(rank):
@@ -57,7 +63,12 @@ def wrong_on(rank):
 
 def faulty_device() -> MonitorState:
     state = checked(warning_codes=("wrong_computation",))
-    return dataclasses.replace(state, wrong_computations=(wrong_on(3),), computations_failed=13)
+    return dataclasses.replace(
+        state,
+        wrong_computations=(wrong_on(3),),
+        computations_failed=13,
+        began=began(FaultKind.WRONG_COMPUTATION),
+    )
 
 
 def checked(**changes) -> MonitorState:
@@ -92,6 +103,7 @@ def checked(**changes) -> MonitorState:
         incident=incident,
         incidents=int(incident is not None),
         faults=int(report.fault is not None),
+        began=began(*filter(None, [report.fault])),
         checks={Status.IN_SYNC: 2} | {report.status: 3},
         training_seconds=0.5,
         background_seconds=0.25,
@@ -137,4 +149,6 @@ def wrecked(ranks: int, tensors: int) -> MonitorState:
         last_good_checkpoint="/out/step-100",
     )
     wrong = tuple(map(wrong_on, range(ranks // 2)))
-    return dataclasses.replace(state, world_size=ranks, wrong_computations=wrong)
+    return dataclasses.replace(
+        state, world_size=ranks, wrong_computations=wrong, began=began(*FaultKind)
+    )

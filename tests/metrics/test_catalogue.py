@@ -103,6 +103,15 @@ def test_an_inconclusive_check_covers_nothing(exported):
     assert [samples.value(name) for name in names] == [0, 0, 4000, 0]
 
 
+def test_only_a_job_that_is_proved_sound_is_healthy():
+    sound = [states.checked(), states.checked(warning_codes=("low_coverage",))]
+    others = [make() for name, make in STATES.items() if name != "in sync"]
+    others += [states.failed_resume(), states.faulty_device(), states.checked(non_finite_tensors=1)]
+    others += [states.checked(status=s) for s in (Status.INCONCLUSIVE, Status.NOTHING_TO_COMPARE)]
+    assert {flat(state)["ddpwatch/healthy"] for state in sound} == {1}
+    assert {flat(state)["ddpwatch/healthy"] for state in others} == {0}
+
+
 def test_tolerated_drift_is_exported_without_the_alarm(exported):
     samples = exported(states.checked(max_drift=1e-5))
     assert (samples.value("diverged"), samples.value("max_drift_ratio")) == (0, 1e-5)
@@ -117,7 +126,7 @@ def test_idle_ranks_are_not_missing(exported):
 
 def test_the_number_of_series_does_not_grow_with_the_job(exported):
     small, huge = exported(states.wrecked(64, 50)), exported(states.wrecked(16_384, 5000))
-    assert (len(exported(states.checked()).all), len(small.all), len(huge.all)) == (76, 135, 135)
+    assert (len(exported(states.checked()).all), len(small.all), len(huge.all)) == (78, 141, 141)
     assert huge.value("diverged_tensors") == 5000
     assert huge.value("missing_ranks") == 8192
     worst = {sample.labels["tensor"] for sample in huge.named("tensor_drift_ratio")}

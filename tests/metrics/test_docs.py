@@ -15,6 +15,7 @@ from ddpwatch.core.warnings import WarningCode
 from ddpwatch.outputs.metrics.catalogue import FAMILIES
 from tests.metrics.servers import program, promtool
 from tests.network import until
+from tools import runbook
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = sorted(path.name for path in DOCS.glob("*.md"))
@@ -43,8 +44,16 @@ def test_every_alert_has_a_runbook_section_and_its_severity_in_the_manual():
     assert re.findall("^## (.*)", page("runbook.md"), re.M) == list(rules)
     for name, rule in rules.items():
         link = f"runbook.md#{name.lower()}"
-        assert rule["annotations"]["runbook"] == f"docs/{link}"
+        assert rule["annotations"]["runbook"] == f"{alerting.RUNBOOK_URL}#{name.lower()}"
         assert f"({link}) | {rule['labels']['severity']} |" in page("alerting.md")
+
+
+def test_the_shipped_runbook_is_that_of_the_docs_and_its_links_stay_within_it():
+    html = alerting.read("runbook.html").decode()
+    assert html == runbook.page(), "run: python -m tools.runbook > ddpwatch/alerting/runbook.html"
+    anchors = {f"#{each}" for each in re.findall(r' id="(.*?)"', html)}
+    assert set(re.findall(r'<a href="(.*?)"', html)) <= anchors
+    assert set(re.findall(r"runbook\.html(#\w+)", alerting.read("rules.yml").decode())) <= anchors
 
 
 @pytest.mark.parametrize("code", WarningCode)

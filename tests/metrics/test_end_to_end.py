@@ -3,12 +3,13 @@
 import re
 import socket
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
 from tests.metrics.jobs import SCRIPT
 from tests.metrics.servers import Stack, promtool
-from tests.network import scrape, until
+from tests.network import fetch, scrape, until
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune_gpt2.py"
 UNEVEN = Path(__file__).with_name("uneven_job.py")
@@ -34,6 +35,10 @@ def assert_paged(stack, **labels: str) -> None:
     seen, safe = map(int, re.match(lines, description).groups())
     assert safe < seen and "\nTensor: 0.weight[3, 5], drift " in description
     assert "Rank: 0 on {0}\nRank: 1 on {0}\n".format(socket.gethostname()) in description
+    assert Path(re.search("\nReport: (.*)\n", description)[1]).is_file()
+    link = urlsplit(alert["annotations"]["runbook"])
+    assert (link.scheme, link.port) == ("http", int(stack.address.rpartition(":")[2]))
+    assert f'<h2 id="{link.fragment}">' in fetch(f"http://127.0.0.1:{link.port}{link.path}")
 
 
 def test_a_flipped_bit_reaches_the_webhook_with_warn(stack, launch):

@@ -207,7 +207,9 @@ def test_idle_peers_are_excused_for_three_hours(run_rules):
     assert "SUCCESS" in run_rules(series, promql_expr_test=expected)
 
 
-LOG = "Rank 0's log has the fix and the path of the report."
+FIX = "The fix is in rank 0's log and in the report."
+LOG = f"Report: /reports/divergence.json\n{FIX}"
+SO_FAR = "Last step proved good: 200, counted from attach\nRecord: /reports/record-1.jsonl\n"
 RANK_3 = "Rank: 3 on node-b, cuda:1, GPU-3\n"
 WHERE = "node-a (run r1)"
 RESTART = (
@@ -233,7 +235,7 @@ RESTART = (
             f"{RANK_3}{LOG}",
         ),
         (
-            counting(20, incidents=1, repairs=1),
+            counting(20, incidents=1, repairs=1, began=DIVERGED.began),
             "Diverged",
             "critical",
             f"Replicas diverged in {WHERE}",
@@ -244,7 +246,8 @@ RESTART = (
             "NonFiniteWeights",
             "critical",
             f"NaN or Inf in the weights of {WHERE}",
-            f"Tensor: head.bias\n{RANK_3}{RESTART}Tensors with NaN or Inf: 1",
+            f"Tensor: head.bias\n{RANK_3}{RESTART}Report: /reports/non_finite.json\n"
+            "Tensors with NaN or Inf: 1",
         ),
         (
             killed(20, during(20, 20, RESUME)),
@@ -252,7 +255,8 @@ RESTART = (
             "critical",
             f"The resume of {WHERE} failed verification",
             "The job does not hold what was saved, or its checkpoint was saved during a fault.\n"
-            f"Last good checkpoint: /out/checkpoint-6\n{RANK_3}{LOG}",
+            f"Last good checkpoint: /out/checkpoint-6\n{RANK_3}"
+            f"Report: /reports/failed_resume.json\nNo step of this run is good. {FIX}",
         ),
         (
             during(20, 90, DEVICE),
@@ -260,22 +264,22 @@ RESTART = (
             "critical",
             f"A device computes wrongly in {WHERE}",
             f"{RANK_3}Failures: 13, mostly of mm in bfloat16 of shape 8 x 16 x 32\n"
-            "Restart the job without that device. No checkpoint is known to be free of its "
-            "errors.\nRank 0's log has the path of the report.",
+            "Report: /reports/wrong_computation.json\n"
+            "Restart the job without that device. No checkpoint is known to be free of its errors.",
         ),
         (
             during(20, 90, MISSING),
             "RanksMissing",
             "warning",
             f"Ranks do not answer checks in {WHERE}",
-            "Rank: 2 on node-b\nRank: 3 on node-b\nRanks that are not being compared: 2",
+            f"Rank: 2 on node-b\nRank: 3 on node-b\n{SO_FAR}Ranks that are not being compared: 2",
         ),
         (
             lambda minute: at(min(minute, 3)),
             "ChecksStalled",
             "warning",
             f"Checks have stalled in {WHERE}",
-            "Rank 0 is alive, but the last check was 22m 0s ago.",
+            f"{SO_FAR}Rank 0 is alive, but the last check was 22m 0s ago.",
         ),
     ],
     ids=["diverged", "repaired", "non-finite", "resume", "device", "missing", "stalled"],
@@ -286,7 +290,7 @@ def test_what_the_operator_reads(run_rules, story, alert, severity, summary, des
         "exp_annotations": {
             "summary": summary,
             "description": description,
-            "runbook": f"docs/runbook.md#ddpwatch{alert.lower()}",
+            "runbook": f"/user/runbook.html#ddpwatch{alert.lower()}",
         },
     }
     test = {"eval_time": "25m", "alertname": f"Ddpwatch{alert}", "exp_alerts": [expected]}

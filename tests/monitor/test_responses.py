@@ -172,7 +172,7 @@ def _two_incidents(rank):
         trend = monitor.reports[-1].trend
         monitor.resync()
     dist.barrier()
-    return trend, monitor.first_divergence.step, sorted(Path("ddpwatch-reports").iterdir())
+    return trend, monitor.first_divergence.step, sorted(Path("ddpwatch-reports").glob("*.json"))
 
 
 def test_each_incident_is_logged_and_written_once():

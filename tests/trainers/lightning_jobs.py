@@ -3,11 +3,13 @@
 import copy
 import functools
 import pickle
+from pathlib import Path
 
 import lightning.pytorch as pl
 import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
@@ -15,7 +17,13 @@ from torch.utils.data import DataLoader
 from ddpwatch.launch import watcher
 from ddpwatch.lightning import DDPWatchCallback
 from tests import training
-from tests.trainers.outcomes import Unhookable, as_under_torchrun, follow_recipe, outcome_of
+from tests.trainers.outcomes import (
+    Unhookable,
+    as_under_torchrun,
+    follow_recipe,
+    in_tensorboard,
+    outcome_of,
+)
 
 QUIET = {
     "accelerator": "cpu",
@@ -122,6 +130,17 @@ def fit(folder, model, callback, *more, **options):
     return outcome_of(lambda: trainer.fit(model, batches()), callback, folder, "*.ckpt")
 
 
+class Broken(CSVLogger):
+    def log_metrics(self, metrics, step=None):
+        raise OSError("the server is down")
+
+
+def logged(folder, model, callback, **options):
+    loggers = [Broken(f"{folder}/broken"), TensorBoardLogger(folder), CSVLogger(f"{folder}/csv")]
+    fit(folder, model, callback, logger=loggers, **options)
+    return in_tensorboard(folder), "".join(p.read_text() for p in Path(folder).rglob("*.csv"))
+
+
 def all_of_them(rank):
     as_under_torchrun(rank)
     found = {}
@@ -154,6 +173,10 @@ def all_of_them(rank):
     found["gan"] = fit("gan", Gan(), DDPWatchCallback(every=1), **several)
     found["noisy_gan"] = fit("noisy", Gan(noisy=True), DDPWatchCallback(every=1), **several)
     found["unhookable"] = fit("engine", Model("flip"), DDPWatchCallback(every=1), strategy=Engine())
+
+    found["logged"] = logged("logged", Sharded(), DDPWatchCallback(every=2), **sharding())
+    found["logged_raise"] = logged("logged_raise", Model("flip"), strict)
+    found["logged_gan"] = logged("logged_gan", Gan(noisy=True), DDPWatchCallback(), **several)
 
     found["sharded"] = fit("sharded", Sharded(), DDPWatchCallback(every=2), **sharding())
     found["stale"] = fit("stale", Sharded("metric"), strict, **sharding())

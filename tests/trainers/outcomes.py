@@ -51,6 +51,24 @@ def outcome_of(fit, callback, folder, pattern) -> Outcome:
     )
 
 
+def in_tensorboard(folder):
+    """Returns the steps and values of each tag in the event files, on rank 0."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    found = {}
+    for events in {
+        path.parent for path in Path(folder).rglob("events.out.*") if not dist.get_rank()
+    }:
+        read = EventAccumulator(str(events)).Reload()
+        for tag in read.Tags()["scalars"]:
+            found[tag] = [(each.step, each.value) for each in read.Scalars(tag)]
+        for tag in read.Tags()["tensors"]:
+            found[tag] = [
+                (e.step, e.tensor_proto.string_val[0].decode()) for e in read.Tensors(tag)
+            ]
+    return found
+
+
 def follow_recipe(heading, **names):
     """Runs the first example under a heading of docs/trainers.md. Returns its variables."""
     section = (ROOT / "docs/trainers.md").read_text().split(f"\n## {heading}\n")[1]

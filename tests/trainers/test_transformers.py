@@ -94,3 +94,27 @@ def test_a_trainers_other_models_are_watched_once_each(found, ranks):
     (finding,) = found["reference"].findings
     assert (finding.name, finding.index) == ("ref_model.net.0.weight", (3, 4))
     assert "ddpwatch: also watching the trainer's ref_model, reward_funcs_2" in ranks[0].said
+
+
+def test_a_healthy_job_logs_to_tensorboard_and_leaves_the_trainers_log_alone(ranks):
+    (tags, history), (without, usual) = (ranks[0].value[job] for job in ("logged", "not_logged"))
+    last = {tag: values[-1] for tag, values in tags.items() if tag not in without}
+    expected = {
+        "healthy": 1,
+        "diverged": 0,
+        "max_drift_ratio": 0,
+        "coverage_ratio": 1,
+        "safe_step": 4,
+    }
+    assert last == {f"train/ddpwatch/{name}": (4, value) for name, value in expected.items()}
+    assert [step for step, _ in tags["train/loss"]] == [1, 2, 3, 4]
+    assert list(map(set, history)) == list(map(set, usual))
+
+
+@pytest.mark.parametrize(("job", "step"), [("end", 4), ("save", 4), ("step", 3)])
+def test_a_fault_reaches_tensorboard_though_the_job_ends_with_it(ranks, job, step):
+    tags, _ = ranks[0].value[f"logged_{job}"]
+    ((at, text),) = tags["train/ddpwatch/fault/text_summary"]
+    assert at == step and text.startswith(f"    ddpwatch: replicas DIVERGED at step {step}")
+    assert tags["train/ddpwatch/healthy"][-1] == (step, 0)
+    assert tags["train/ddpwatch/diverged"][-1] == (step, 1)

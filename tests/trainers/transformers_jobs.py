@@ -15,7 +15,13 @@ from ddpwatch.launch import watcher
 from ddpwatch.transformers import DDPWatchCallback
 from tests import training
 from tests.jobs.parts import line
-from tests.trainers.outcomes import Unhookable, as_under_torchrun, follow_recipe, outcome_of
+from tests.trainers.outcomes import (
+    Unhookable,
+    as_under_torchrun,
+    follow_recipe,
+    in_tensorboard,
+    outcome_of,
+)
 
 
 class Model(nn.Module):
@@ -51,8 +57,9 @@ class WithEngine(DDPWatchCallback):
 def trainer_for(folder, *callbacks, kind=Trainer, **options):
     rows = [{"x": x, "labels": x[:2].cos()} for x in torch.cat([training.inputs(0, 0)] * 2)]
     options = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 2} | options
+    options.setdefault("report_to", [])
     arguments = TrainingArguments(
-        folder, use_cpu=True, ddp_backend="gloo", report_to=[], disable_tqdm=True, **options
+        folder, use_cpu=True, ddp_backend="gloo", disable_tqdm=True, **options
     )
     return kind(
         Model(), arguments, train_dataset=rows, eval_dataset=rows, callbacks=list(callbacks)
@@ -62,6 +69,14 @@ def trainer_for(folder, *callbacks, kind=Trainer, **options):
 def train(folder, callback, *more, **options):
     trainer = trainer_for(folder, callback, *more, **options)
     return outcome_of(trainer.train, callback, folder, "checkpoint-*")
+
+
+def logged(folder, callback, *more, **options):
+    trainer = trainer_for(
+        folder, callback, *more, report_to="tensorboard", logging_steps=1, **options
+    )
+    outcome_of(trainer.train, callback, folder, "checkpoint-*")
+    return in_tensorboard(folder), trainer.state.log_history
 
 
 def with_other_reference(rank):
@@ -158,6 +173,14 @@ def all_of_them(rank):
     found["no"] = train("no", strict, Flip(), save_strategy="no")
     found["late"] = train("late", strict, Flip(), SavesLate(), save_strategy="no")
     found["unhookable"] = train("engine", WithEngine(every=1), Flip())
+
+    found["logged"] = logged("logged", DDPWatchCallback(every=1))
+    found["not_logged"] = logged("not_logged", DDPWatchCallback(loggers=False), Flip())
+    found["logged_end"] = logged("logged_end", DDPWatchCallback(), Flip(), save_strategy="no")
+    found["logged_save"] = logged("logged_save", strict, Flip())
+    in_step = DDPWatchCallback(every=1, on_divergence="raise", scrape_wait=0)
+    found["logged_step"] = logged("logged_step", in_step, Flip())
+    in_step.monitors[0].detach()
 
     found["accelerate"], found["accelerate_bypass"] = accelerated(False), accelerated(True)
     trainer = trainer_for("recipe", load_best_model_at_end=True, **best)

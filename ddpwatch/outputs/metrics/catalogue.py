@@ -191,7 +191,17 @@ def _last_good_checkpoint(state: MonitorState) -> list[Point]:
     return [((printable(r.last_good_checkpoint or "", 1000),), r.time) for r in known[:1]]
 
 
+def _reports(state: MonitorState) -> list[Point]:
+    written = ((kind, report) for kind, report in state.began.items() if report.path)
+    return [((str(kind), printable(r.path or "", 1000)), r.time) for kind, r in written]
+
+
 FIXED = (
+    _one(
+        "healthy",
+        "1 if the last check found the replicas in sync and finite, and no fault is in force.",
+        lambda s: s.healthy,
+    ),
     _one(
         "diverged",
         "1 from a check that finds replicas different until they are found in sync again.",
@@ -396,6 +406,18 @@ VARYING = (
         "last_good_checkpoint_timestamp_seconds",
         "When a report of a fault last named this checkpoint as the one to restart from.",
         _last_good_checkpoint,
+        ("path",),
+    ),
+    Family(
+        "report_timestamp_seconds",
+        "When the report on the latest incident of each kind was written.",
+        _reports,
+        ("fault", "path"),
+    ),
+    Family(
+        "record_info",
+        "The file in which rank 0 records this run.",
+        lambda s: [((printable(s.record_path, 1000),), 1)] if s.record_path else [],
         ("path",),
     ),
     Family(
