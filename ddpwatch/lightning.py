@@ -9,7 +9,7 @@ from ddpwatch.compat.method_hooks import MethodWrapper
 from ddpwatch.core.log import log
 from ddpwatch.core.report import DivergenceError
 from ddpwatch.monitor import Monitor
-from ddpwatch.outputs.trainer_log import TEXT_KEY, Logger, as_markdown, is_a
+from ddpwatch.outputs.trainer_log import TEXT_KEY, Logger, Loggers, as_markdown, is_a, wandb_logger
 from ddpwatch.trainers import TrainerSession
 
 __all__ = ["DDPWatchCallback"]
@@ -94,7 +94,7 @@ class DDPWatchCallback(_Callback):
         self._session.stop()
 
     def _start(self, trainer: Any) -> None:
-        model, loggers = trainer.strategy.model, list(map(_logger, trainer.loggers))
+        model, loggers = trainer.strategy.model, _loggers_of(trainer)
         self._session.start(model, trainer.optimizers, trainer.global_step, loggers=loggers)
         _remove_hook(trainer)
         if self._session.active:
@@ -133,18 +133,25 @@ class _SaveHook(MethodWrapper):
             return save()
 
 
+def _loggers_of(trainer: Any) -> Loggers:
+    """Lightning logs by batches, while `global_step` counts the steps of every optimizer."""
+    each = list(map(_logger, trainer.loggers))
+    return Loggers(each, lambda: trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
 def _logger(logger: Any) -> Logger:
     def metrics(values: dict[str, float], step: int) -> None:
         logger.log_metrics(metrics=values, step=step)
         logger.save()
 
     def text(message: str, step: int) -> None:
-        if is_a(logger, "TensorBoardLogger"):
-            logger.experiment.add_text(TEXT_KEY, as_markdown(message), step)
-        elif is_a(logger, "WandbLogger"):
-            logger.log_text(TEXT_KEY, columns=["message"], data=[[message]], step=step)
+        logger.experiment.add_text(TEXT_KEY, as_markdown(message), step)
 
-    return Logger(type(logger).__name__, metrics, text)
+    if is_a(logger, "WandbLogger"):
+        return wandb_logger(lambda: logger.experiment, "", "trainer/global_step")
+    return Logger(
+        type(logger).__name__, metrics, text if is_a(logger, "TensorBoardLogger") else None
+    )
 
 
 def _remove_hook(trainer: Any) -> None:

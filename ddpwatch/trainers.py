@@ -20,7 +20,7 @@ from ddpwatch.layout import checked_group, declarations
 from ddpwatch.layout.overrides import OF_ANOTHER_OPTIMIZER, Exclusions
 from ddpwatch.layout.tensors import names_of, tensor_refs
 from ddpwatch.monitor import DisabledMonitor, Monitor, attach
-from ddpwatch.outputs.trainer_log import Logger, TrainerLog
+from ddpwatch.outputs.trainer_log import Loggers, TrainerLog
 from ddpwatch.runtime import hooks
 from ddpwatch.runtime.attach_spec import AttachSpec
 from ddpwatch.transport.collectives import open_transport
@@ -74,13 +74,15 @@ class TrainerSession:
         step: int,
         companions: Mapping[str, nn.Module] | None = None,
         wrapped: nn.Module | None = None,
-        loggers: Sequence[Logger] = (),
+        loggers: Loggers | None = None,
     ) -> None:
         """Attaches. Every rank must call it. `step` is the trainer's own count, here and below.
 
         `companions` are models that the trainer uses and does not train. `wrapped` is the model
         inside its wrappers, where the trainer has given it bare.
         """
+        if self._fit:  # An exception has ended that fit, and its loggers may serve this one now.
+            self._fit.log = None
         self.stop()
         if environment.disabled():
             self.monitors = [DisabledMonitor()]
@@ -113,7 +115,7 @@ class TrainerSession:
         ]
         whole = model if wrapped is None else wrapped
         guard = SaveGuard([each._calls for each in self.monitors], whole, hookable or optimizers)
-        log = self._log_to(loggers, step) if self._loggers and loggers and world.rank == 0 else None
+        log = self._log_to(loggers) if self._loggers and loggers and world.rank == 0 else None
         self._fit = _Fit(options, diagnostics, barrier, bool(hookable), step, guard, log)
         if companions and world.rank == 0:
             names = listed(list(companions), limit=8)
@@ -125,7 +127,7 @@ class TrainerSession:
             self.monitors[0].step()
         self.note_step(step)
         if fit and fit.log:
-            fit.log.send(step)
+            fit.log.send()
 
     def check(self, step: int) -> None:
         """Checks weights that are about to be saved. Under "raise", all ranks raise together."""
@@ -144,6 +146,8 @@ class TrainerSession:
         if fit.guard.check():
             with fit.diagnostics.guard(Stage.EXCHANGE):
                 fit.barrier.clean_up()
+        if fit.log:
+            fit.log.send()
 
     @property
     def guard(self) -> SaveGuard | None:
@@ -180,11 +184,9 @@ class TrainerSession:
             for monitor in self.monitors:
                 monitor._note_trainer_step(step)
 
-    def _log_to(self, loggers: Sequence[Logger], step: int) -> TrainerLog:
+    def _log_to(self, loggers: Loggers) -> TrainerLog:
         calls = [each._calls for each in self.monitors]
-        log = TrainerLog(
-            loggers, [each.reporter for each in calls], calls[0].context.diagnostics, step
-        )
+        log = TrainerLog(loggers, [each.reporter for each in calls], calls[0].context.diagnostics)
         for each in calls:
             each.stepper.before_raise = log.before_raise
         return log

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from ddpwatch.compat import internals
+from ddpwatch.compat.method_hooks import MethodWrapper
 from ddpwatch.monitor import Monitor
-from ddpwatch.outputs.trainer_log import TEXT_KEY, Logger, as_markdown, is_a
+from ddpwatch.outputs.trainer_log import TEXT_KEY, Logger, Loggers, as_markdown, is_a, wandb_logger
 from ddpwatch.trainers import TrainerSession
 
 __all__ = ["DDPWatchCallback"]
@@ -52,15 +53,14 @@ class DDPWatchCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         model, call = kwargs["model"], _trainer_variables(state)
         trainer = call.get("self")
-        companions, wrapped = (
-            _companions_of(trainer, model),
-            getattr(trainer, "model_wrapped", None),
-        )
-        optimizers, loggers = (
-            [kwargs["optimizer"]],
-            _loggers_of(trainer, args, state, control, model),
-        )
+        companions = _companions_of(trainer, model)
+        wrapped, loggers = getattr(trainer, "model_wrapped", None), None
+        if trainer:
+            loggers = _loggers_of(trainer.callback_handler, args, state, control, model)
+        optimizers = [kwargs["optimizer"]]
         self._session.start(model, optimizers, state.global_step, companions, wrapped, loggers)
+        if trainer and self._session.active:
+            _EndHook.of(trainer.callback_handler, "on_train_end").handler = trainer.callback_handler
         self._checked_step = None
         if isinstance(resumed := call.get("resume_from_checkpoint"), str | os.PathLike):
             with self._stop_on_error():
@@ -89,18 +89,15 @@ class DDPWatchCallback(TrainerCallback):
         else:
             self._session.forget(_folder(args, state))
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        # This is the last event before the loggers close, so the last check is made here.
-        if logs and "train_runtime" in logs:
-            if not args.load_best_model_at_end:
-                self._check(args, state, saving=False)
-            self._session.close_log()
-
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._check_last(args, state)
+        self._session.stop()
+
+    def _check_last(self, args: Any, state: Any) -> None:
         if args.load_best_model_at_end:
             self._checked_step = None
         self._check(args, state, saving=False)  # For the `save_model()` that usually follows.
-        self._session.stop()
+        self._session.close_log()
 
     def _check(self, args: Any, state: Any, *, saving: bool = True) -> None:
         # Once for each step: rank 0 may still be writing when the others come to the next event.
@@ -120,6 +117,20 @@ class DDPWatchCallback(TrainerCallback):
             raise
 
 
+class _EndHook(MethodWrapper):
+    """Checks before any callback's `on_train_end`, in which the loggers close."""
+
+    handler: Any
+
+    def call(self, args: Any, state: Any, *more: Any, **kwargs: Any) -> Any:
+        callbacks = self.handler.callbacks if self.active else ()
+        self.remove()
+        for each in callbacks:
+            if isinstance(each, DDPWatchCallback):
+                each._check_last(args, state)
+        return self.original()(args, state, *more, **kwargs)
+
+
 def _folder(args: Any, state: Any) -> str:
     """Returns the folder of this step's checkpoint. Each trial of a search has its own."""
     call = _trainer_variables(state)
@@ -136,34 +147,37 @@ def _trainer_variables(state: Any) -> dict[str, Any]:
     return {}
 
 
-def _loggers_of(
-    trainer: Any, args: Any, state: Any, control: Any, model: nn.Module
-) -> list[Logger]:
+def _loggers_of(handler: Any, args: Any, state: Any, control: Any, model: nn.Module) -> Loggers:
     """Returns the callbacks that `report_to` can name.
 
     `Trainer.log` would also add to `log_history`, print, and cancel this step's log of the loss.
     """
 
-    def logger(callback: Any) -> Logger:
+    def logger(callback: Any, integration: Any) -> Logger:
         def log(logs: Mapping[str, object], step: int) -> None:
             at_step = copy.copy(state)
             at_step.global_step = step
-            callback.on_log(args, at_step, control, model=model, logs=logs)
+            # Only rank 0 is here, and a subclass's `on_log` may start a collective.
+            integration.on_log(callback, args, at_step, control, model=model, logs=logs)
 
         name = type(callback).__name__
         if is_a(callback, "TensorBoardCallback"):
             return Logger(name, log, lambda text, step: log({TEXT_KEY: as_markdown(text)}, step))
         if is_a(callback, "WandbCallback"):
-            return Logger(name, log, lambda text, step: log({TEXT_KEY: text}, step))
+            return wandb_logger(lambda: callback._wandb.run, "train/", "train/global_step")
+        if is_a(callback, "DVCLiveCallback"):  # Its `on_log` would shift the script's steps.
+            return Logger(
+                name, lambda logs, _: [callback.live.log_metric(*e) for e in logs.items()]
+            )
         return Logger(name, log)
 
-    callbacks = trainer.callback_handler.callbacks if trainer else ()
-    return [logger(each) for each in callbacks if _is_integration(each)]
+    each = [logger(e, base) for e in handler.callbacks if (base := _integration_of(e))]
+    return Loggers(each, lambda: state.global_step)
 
 
-def _is_integration(callback: object) -> bool:
-    modules = (base.__module__ for base in type(callback).__mro__)
-    return any(name.startswith("transformers.integrations.") for name in modules)
+def _integration_of(callback: object) -> type | None:
+    bases = type(callback).__mro__
+    return next((e for e in bases if e.__module__.startswith("transformers.integrations.")), None)
 
 
 def _companions_of(trainer: object, model: nn.Module) -> dict[str, nn.Module]:

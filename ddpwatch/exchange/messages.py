@@ -28,7 +28,7 @@ from ddpwatch.core.text import StrEnum
 from ddpwatch.core.warnings import JobWarning
 from ddpwatch.verdict.results import Verdict
 
-MALFORMED = "passing over a malformed record in the store"
+MALFORMED = "passing over a malformed message in the store"
 
 # From each worker to the coordinator
 

@@ -93,6 +93,7 @@ class Reporter:
 
     def state(self) -> MonitorState:
         diagnostics = self._diagnostics
+        own_seconds = self._thread.cpu_seconds + (self._writer.cpu_seconds if self._writer else 0)
         return MonitorState(
             **vars(self.history),
             running=self._running,
@@ -105,7 +106,7 @@ class Reporter:
             errors=dict(diagnostics.errors),
             dropped_checks=diagnostics.dropped_checks,
             training_seconds=diagnostics.training_seconds,
-            background_seconds=diagnostics.exchange_seconds + self._thread.cpu_seconds,
+            background_seconds=diagnostics.exchange_seconds + own_seconds,
         )
 
     def publish(self, verdict: Verdict, *, between_steps: bool = False) -> Verdict:

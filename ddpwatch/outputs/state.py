@@ -156,7 +156,7 @@ class MonitorState(ReportHistory):
     training_seconds: float = 0.0
     """Wall time that this rank's training thread has spent in ddpwatch."""
     background_seconds: float = 0.0
-    """CPU time of this rank's exchange and verdict threads."""
+    """CPU time of this rank's exchange, verdict and record threads."""
 
 
 IDLE = MonitorState()

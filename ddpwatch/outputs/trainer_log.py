@@ -4,7 +4,7 @@ import math
 import textwrap
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ddpwatch.core.context import Diagnostics, Stage
 from ddpwatch.core.report import Report, message
@@ -33,6 +33,27 @@ class Logger(NamedTuple):
     text: Callable[[str, int], object] | None = None
 
 
+class Loggers(NamedTuple):
+    """A trainer's loggers, and a function for the step at which it would log its own values now."""
+
+    each: Sequence[Logger]
+    step: Callable[[], int]
+
+
+def wandb_logger(run: Callable[[], Any], prefix: str, step_key: str) -> Logger:
+    """Adds to W&B's next row, and to its summary, which shows the values at once.
+
+    A row of its own would advance W&B's step, and W&B drops what a script logs for an earlier one.
+    """
+
+    def log(values: Mapping[str, object], step: int) -> None:
+        row = {prefix + name: value for name, value in values.items()}
+        run().log({**row, step_key: step}, commit=False)
+        run().summary.update(row)
+
+    return Logger("W&B", log, lambda text, step: log({TEXT_KEY: text}, step))
+
+
 def as_markdown(text: str) -> str:
     """TensorBoard reads text as Markdown. In a code block, names and paths stay as they are."""
     return textwrap.indent(text, "    ")
@@ -47,49 +68,47 @@ class TrainerLog:
     """Only rank 0's training thread calls it, since a trainer's loggers expect no other."""
 
     def __init__(
-        self,
-        loggers: Sequence[Logger],
-        reporters: Sequence[Reporter],
-        diagnostics: Diagnostics,
-        step: int,
+        self, loggers: Loggers, reporters: Sequence[Reporter], diagnostics: Diagnostics
     ) -> None:
-        self._loggers, self._reporters, self._diagnostics = list(loggers), reporters, diagnostics
+        self._loggers: Loggers | None = loggers
+        self._reporters, self._diagnostics = reporters, diagnostics
         self._sent: list[ReportHistory] = [ReportHistory()] * len(reporters)
-        self._due = -math.inf
-        self._step = step
+        self._due, self._sent_step = -math.inf, -1
 
-    def send(self, step: int, *, last: bool = False) -> None:
-        """Call after each step. With `last`, it sends even a check that brings no news."""
-        self._step = step
-        pairs = [
-            (each.history, sent) for each, sent in zip(self._reporters, self._sent, strict=True)
-        ]
-        # Before the first step, a check of FSDP has seen no gather, and would read as not healthy.
-        if all(now is sent or not (now.last_full or now.began or last) for now, sent in pairs):
+    def send(self, *, last: bool = False, in_step: bool = False) -> None:
+        """Call after each step and check. With `last`, it sends even a check without news."""
+        histories = [each.history for each in self._reporters]
+        pairs = list(zip(histories, self._sent, strict=True))
+        if self._loggers is None or all(now is sent for now, sent in pairs):
             return
         faults = [report for now, sent in pairs for report in _begun(now, sent)]
         changed = any(now.healthy != sent.healthy for now, sent in pairs)
-        if faults or changed or last or time.monotonic() >= self._due:
-            self._sent, self._due = [now for now, _ in pairs], time.monotonic() + _ROUTINE_SECONDS
-            self._send("\n\n".join(map(message, faults)))
+        # A monitor would read as not healthy before its first verdict, or FSDP's first gather.
+        known = all(each.last_full for each in histories)
+        if faults or last or (known and (changed or time.monotonic() >= self._due)):
+            self._sent, self._due = histories, time.monotonic() + _ROUTINE_SECONDS
+            with self._diagnostics.guard(Stage.OUTPUT, "cannot log to the trainer's loggers"):
+                # Some loggers drop a second value for one step.
+                self._sent_step = max(self._loggers.step() + in_step, self._sent_step + 1)
+                self._send(self._loggers.each, "\n\n".join(map(message, faults)))
 
     def before_raise(self) -> None:
         """The error leaves from within a step that the trainer has yet to count."""
-        self.send(self._step + 1, last=True)
+        self.send(last=True, in_step=True)
 
     def close(self) -> None:
         """Sends what is left. Call it before the trainer closes its loggers."""
-        self.send(self._step, last=True)
-        self._loggers = []
+        self.send(last=True)
+        self._loggers = None
 
-    def _send(self, text: str) -> None:
+    def _send(self, loggers: Sequence[Logger], text: str) -> None:
         values = [flat(each.state()) for each in self._reporters]
         metrics = {name: worst(each[name] for each in values) for name, worst in _WORST.items()}
-        for logger in self._loggers:
+        for logger in loggers:
             with self._diagnostics.guard(Stage.OUTPUT, f"cannot log to {logger.name}"):
                 if text and logger.text:
-                    logger.text(text, self._step)
-                logger.metrics(dict(metrics), self._step)
+                    logger.text(text, self._sent_step)
+                logger.metrics(dict(metrics), self._sent_step)
 
 
 def _begun(now: ReportHistory, before: ReportHistory) -> list[Report]:

@@ -191,14 +191,15 @@ def _unwritable(rank):
     model, optimizer = wrapped()
     monitor = ddpwatch.attach(model, optimizer, report_dir="file/reports")
     train(model.module, optimizer, 1)
-    monitor.flush()
+    monitor.detach()
     return monitor.first_divergence.path, monitor.metrics()["ddpwatch/errors_total/output"]
 
 
 def test_report_folder_unwritable():
     rank = run_ranks(_unwritable, 2)[0]
-    assert rank.value == (None, 1)
-    assert "cannot write the report into" in rank.said[1] and "DIVERGED" in rank.said[2]
+    assert rank.value == (None, 2)
+    for words in ("cannot write the report into", "cannot write the job's record", "DIVERGED at"):
+        assert sum(words in line for line in rank.said) == 1
 
 
 def _littered(rank):
@@ -233,7 +234,7 @@ def test_malformed_records_in_the_store():
     ranks = run_ranks(_littered, 2)
     assert ranks[0].value == [(step, "in_sync") for step in range(7)] + [(7, "diverged")]
     assert ranks[1].value[-1] == (7, "diverged")
-    assert sum("malformed record" in line for line in ranks[0].said) == 1
+    assert sum("malformed message" in line for line in ranks[0].said) == 1
 
 
 _STAGES = {

@@ -508,7 +508,8 @@ def test_a_bad_path_is_refused_and_a_remote_one_is_saved_without_a_manifest(job)
             raise AssertionError
     with job.monitor.checkpoint("s3://bucket/step-1"):
         pass
-    assert not os.listdir() and not job.monitor.metrics()["ddpwatch/errors_total/output"]
+    assert set(os.listdir()) <= {"ddpwatch-reports"}
+    assert not job.monitor.metrics()["ddpwatch/errors_total/output"]
 
 
 def test_a_detached_monitor_does_not_cost_the_save(job, caplog):

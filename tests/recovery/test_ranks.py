@@ -213,7 +213,7 @@ def rotating(fault, rank, watch):
         save_from_rank_0(monitor, model, optimizer, f"out/{step}.pt")
         if rank == 0:
             Path(f"out/{step - 2}.pt").unlink(missing_ok=True)
-    files = [json.loads(path.read_text()) for path in Path("reports").iterdir()]
+    files = [json.loads(path.read_text()) for path in Path("reports").glob("step-*.json")]
     return last_good(), files, ddpwatch.verify(model, "out/.6.pt.manifest.json")
 
 

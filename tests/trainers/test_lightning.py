@@ -117,7 +117,7 @@ def test_ranks_that_lightning_starts_by_itself(tmp_path, strategy):
 def test_a_healthy_fit_logs_to_each_logger_though_one_is_broken(ranks):
     tags, table = ranks[0].value["logged"]
     assert {value for _, value in tags["ddpwatch/healthy"]} == {1}
-    assert tags["ddpwatch/safe_step"][-1] == (4, 4) and "ddpwatch/fault/text_summary" not in tags
+    assert tags["ddpwatch/safe_step"][-1][1] == 4 and "ddpwatch/fault/text_summary" not in tags
     assert "ddpwatch/healthy" in table
     assert any("cannot log to Broken (OSError: the server is down)" in e for e in ranks[0].said)
 
@@ -126,5 +126,6 @@ def test_a_healthy_fit_logs_to_each_logger_though_one_is_broken(ranks):
 def test_a_fault_reaches_tensorboard_once(ranks, job):
     tags, _ = ranks[0].value[job]
     ((_, text),) = tags["ddpwatch/fault/text_summary"]
+    assert tags["ddpwatch/healthy"][-1][0] < 8, "Lightning logs by batches, and 4 make 8 steps"
     assert text.startswith("    ddpwatch: replicas DIVERGED at step ")
     assert (tags["ddpwatch/healthy"][-1][1], tags["ddpwatch/diverged"][-1][1]) == (0, 1)

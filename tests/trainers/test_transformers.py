@@ -111,10 +111,29 @@ def test_a_healthy_job_logs_to_tensorboard_and_leaves_the_trainers_log_alone(ran
     assert list(map(set, history)) == list(map(set, usual))
 
 
-@pytest.mark.parametrize(("job", "step"), [("end", 4), ("save", 4), ("step", 3)])
+@pytest.mark.parametrize(
+    ("job", "step"), [("end", 4), ("save", 4), ("step", 3), ("best", 4), ("tokens", 4)]
+)
 def test_a_fault_reaches_tensorboard_though_the_job_ends_with_it(ranks, job, step):
     tags, _ = ranks[0].value[f"logged_{job}"]
     ((at, text),) = tags["train/ddpwatch/fault/text_summary"]
-    assert at == step and text.startswith(f"    ddpwatch: replicas DIVERGED at step {step}")
-    assert tags["train/ddpwatch/healthy"][-1] == (step, 0)
-    assert tags["train/ddpwatch/diverged"][-1] == (step, 1)
+    assert text.startswith(f"    ddpwatch: replicas DIVERGED at step {step}")
+    steps, values = zip(*tags["train/ddpwatch/healthy"], strict=True)
+    assert at in (step, step + 1) and list(steps) == sorted(set(steps))
+    assert (values[-1], tags["train/ddpwatch/diverged"][-1][1]) == (0, 1)
+
+
+def test_counting_tokens_costs_no_manifest(ranks):
+    assert ranks[0].value["manifests"] == 2
+
+
+def test_a_subclass_that_logs_with_all_ranks_is_not_called_on_one(ranks):
+    tags, _ = ranks[0].value["subclass"]
+    assert tags["train/ddpwatch/healthy"][-1][1] == 1
+
+
+def test_a_crashed_training_sends_nothing_once_the_next_has_begun(ranks):
+    sent = [
+        e for tags in ranks[0].value["after_crash"] for e in tags.get("train/ddpwatch/healthy", ())
+    ]
+    assert {value for _, value in sent} == {1}

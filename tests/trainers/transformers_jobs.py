@@ -1,14 +1,18 @@
 """Trainings with the real Trainer and accelerate, one after another in the same two ranks."""
 
+import contextlib
 import os
+from pathlib import Path
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.utils import GradientAccumulationPlugin
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from transformers.integrations import TensorBoardCallback
 
 import ddpwatch
 from ddpwatch.launch import watcher
@@ -25,6 +29,8 @@ from tests.trainers.outcomes import (
 
 
 class Model(nn.Module):
+    main_input_name = "x"
+
     def __init__(self):
         super().__init__()
         self.net = training.network()
@@ -42,6 +48,25 @@ class Flip(TrainerCallback):
     def on_step_begin(self, args, state, control, model, **kwargs):
         if (args.process_index, state.global_step) == (1, 2):
             training.flip(model.net[0].weight, (3, 4))
+
+
+class LoadsWrongly(Trainer):
+    def _load_best_model(self):
+        super()._load_best_model()
+        if self.args.process_index:
+            training.flip(self.model.net[0].weight, (3, 4))
+
+
+class LogsTogether(TensorBoardCallback):
+    def on_log(self, *args, **kwargs):
+        dist.barrier()
+        super().on_log(*args, **kwargs)
+
+
+class Crashes(TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step == 3:
+            raise MemoryError
 
 
 class SavesLate(TrainerCallback):
@@ -72,11 +97,19 @@ def train(folder, callback, *more, **options):
 
 
 def logged(folder, callback, *more, **options):
-    trainer = trainer_for(
-        folder, callback, *more, report_to="tensorboard", logging_steps=1, **options
-    )
+    options = {"report_to": "tensorboard", "logging_steps": 1} | options
+    trainer = trainer_for(folder, callback, *more, **options)
     outcome_of(trainer.train, callback, folder, "checkpoint-*")
     return in_tensorboard(folder), trainer.state.log_history
+
+
+def logged_after_a_crash():
+    callback = DDPWatchCallback(every=1)
+    crashing = trainer_for("crashed", Flip(), Crashes(), callback, report_to="tensorboard")
+    with contextlib.suppress(MemoryError):
+        crashing.train()
+    callback.monitors[0].flush()
+    return logged("after_crash", callback)[0], in_tensorboard("crashed")
 
 
 def with_other_reference(rank):
@@ -181,6 +214,14 @@ def all_of_them(rank):
     in_step = DDPWatchCallback(every=1, on_divergence="raise", scrape_wait=0)
     found["logged_step"] = logged("logged_step", in_step, Flip())
     in_step.monitors[0].detach()
+    loading = {"kind": LoadsWrongly, "load_best_model_at_end": True, **best}
+    found["logged_best"] = logged("logged_best", DDPWatchCallback(), **loading)
+    # Each of its logs then has `train_runtime`, as only the last has otherwise.
+    tokens = {"include_num_input_tokens_seen": "all", **by_epoch}
+    found["logged_tokens"] = logged("logged_tokens", DDPWatchCallback(), Flip(), **tokens)
+    found["manifests"] = len(list(Path("logged_tokens").glob("checkpoint-*/ddpwatch-*.json")))
+    found["subclass"] = logged("subclass", DDPWatchCallback(), LogsTogether(), report_to=[])
+    found["after_crash"] = logged_after_a_crash()
 
     found["accelerate"], found["accelerate_bypass"] = accelerated(False), accelerated(True)
     trainer = trainer_for("recipe", load_best_model_at_end=True, **best)

@@ -36,6 +36,10 @@ class RecordWriter:
         self._appended = 0
         self._started = self._due = self._failing = self._closed = False
 
+    @property
+    def cpu_seconds(self) -> float:
+        return self._thread.cpu_seconds
+
     def add(self, entries: Sequence[Entry]) -> None:
         """Returns without touching the disk. Only the verdict thread calls it."""
         if self._closed or not entries:
