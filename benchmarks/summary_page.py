@@ -3,6 +3,7 @@
 A real reporter writes each record from made-up verdicts.
 """
 
+import logging
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,7 @@ def cpu_seconds(folder):
 
 
 def main():
+    logging.getLogger("ddpwatch").setLevel(logging.CRITICAL)
     print("| Checks | Runs | Ranks | Largest record, KiB | Page, KiB | Command, s |")
     print("|--:|--:|--:|--:|--:|--:|")
     for checks, runs, ranks, tensors in JOBS:

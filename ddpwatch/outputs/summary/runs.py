@@ -121,7 +121,7 @@ def read_job(path: Path) -> Job:
 
 
 def is_record(path: Path) -> bool:
-    return path.suffix == Path(PATTERN).suffix
+    return path.suffix.lower() == Path(PATTERN).suffix
 
 
 def read_report(path: Path) -> Report:
