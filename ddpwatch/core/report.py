@@ -20,6 +20,7 @@ _WORST = 3
 _COHORTS = 4
 _VERBATIM = ("worst", "report")
 _FROM_ATTACH = ". Steps count from attach, so add the starting step if the job was resumed"
+OTHER_OPTIMIZER = "trained by another optimizer"
 DEVICE_FIX = (
     "Restart the job without this device, and run `ddpwatch selftest` and the vendor's "
     "diagnostics on its host."

@@ -79,7 +79,7 @@ def format_time(seconds: float) -> str:
 
 def sentence(text: str) -> str:
     """Adds a full stop, and a capital unless it begins with a name such as `head.weight`."""
-    if text.partition(" ")[0].isalpha():
+    if text.partition(" ")[0].rstrip(",").isalpha():
         text = text[0].upper() + text[1:]
     return text + "." * (bool(text) and not text.endswith("."))
 

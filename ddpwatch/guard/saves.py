@@ -66,6 +66,7 @@ class SaveGuard:
         self._diagnostics, self._keeper = first.context.diagnostics, first.reporter.keeper
         for each in monitors:
             each.reporter.keeper = self._keeper
+        first.reporter.followers = [each.reporter for each in monitors[1:]]
         self._keeper.under_trainer = model is not None
         self._is_rank_0 = first.context.world.rank == 0
         self._reports: list[Report] = []

@@ -12,6 +12,7 @@ from torch import nn
 from ddpwatch.compat import internals
 from ddpwatch.core.context import World
 from ddpwatch.core.ranks import Group, format_ranks, replicas_of
+from ddpwatch.core.report import OTHER_OPTIMIZER
 from ddpwatch.core.text import bare_name, owner_of, with_blank_wrappers
 from ddpwatch.layout.adapter import Excluded
 
@@ -19,7 +20,7 @@ Declared = Mapping[str, "dist.ProcessGroup | Iterable[int]"]
 Exclusions = Mapping[str, Excluded]
 """What the launcher or a callback leaves out, by a tensor's name or a module's name and a dot."""
 
-OF_ANOTHER_OPTIMIZER = Excluded("trained by another optimizer", chosen=True)
+OF_ANOTHER_OPTIMIZER = Excluded(OTHER_OPTIMIZER, chosen=True)
 _CACHE = Excluded("non-persistent, and filled before ddpwatch run attached")
 
 

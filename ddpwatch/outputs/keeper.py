@@ -62,16 +62,19 @@ class Keeper:
         """Those of the last incident. They may yet be copied, or get more files from a save."""
         self._from_scratch = True
         """The job has neither resumed nor saved."""
+        self._saving: Path | None = None
+        """A save to this path has begun and not finished."""
 
     @property
     def newest_good(self) -> str | None:
         """The checkpoint that would be kept if a fault began now. This takes no lock."""
-        return next((str(each.path) for each in _best(self._good)), None)
+        whole = [each for each in self._good if each.path != self._saving]
+        return next((str(each.path) for each in _best(whole)), None)
 
     def note(self, path: Path, record: SaveRecord | None, *, saved_here: bool = False) -> None:
         """Call after each save to `path`, and after a resume from it has been verified."""
         with self._lock:
-            self._from_scratch = False
+            self._from_scratch, self._saving = False, None
             self._good = [each for each in self._good if each.path != path and each.path.exists()]
             del self._good[:-_REMEMBERED]
             if record and record.verdict is SaveVerdict.HEALTHY:
@@ -96,6 +99,8 @@ class Keeper:
 
     def before_save(self, path: Path) -> None:
         """Makes the copies that are needed, since rotation comes with a save."""
+        self._saving = path
+        self._on_change(path, None)
         with self._lock, self._diagnostics.guard(Stage.OUTPUT, _FAILED):
             if self._from_scratch:
                 _retire_earlier_run(path.parent)

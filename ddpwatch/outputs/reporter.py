@@ -1,5 +1,6 @@
 """Takes each verdict to the report files, the record, the log and the metrics' state."""
 
+import functools
 import itertools
 import json
 import logging
@@ -7,7 +8,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -70,6 +71,8 @@ class Reporter:
         self.numbering = StepNumbering(options.start_step)
         self.keeper = Keeper(diagnostics, self._on_checkpoint)
         """The monitors of one fit share it."""
+        self.followers: Sequence[Reporter] = ()
+        """The other monitors of its fit. Each records the saves and resumes too."""
         self._run = run_name()
         self.job_log = JobLog(diagnostics, options.timeout)
         self._world, self._options, self._counter = world, options, counter
@@ -156,7 +159,11 @@ class Reporter:
 
     def on_resume(self, path: str, verdict: SaveVerdict, reason: str) -> None:
         about = self._step(), printable(reason, 1000), path, verdict
-        event = Event(EventKind.RESUME, time.time(), *about)
+        self._share(Event(EventKind.RESUME, time.time(), *about))
+
+    def on_error(self, name: str) -> None:
+        """The run ends during an exception. Its text is left out, since it may hold anything."""
+        event = Event(EventKind.ERROR, time.time(), self._step(), printable(name))
         self._thread.submit(lambda: self._add_to_record(event))
 
     def on_missed_divergence(self, report: Report) -> None:
@@ -205,7 +212,11 @@ class Reporter:
         if save:
             about = save.step, save.reason, str(path), save.verdict
             event = Event(EventKind.CHECKPOINT, time.time(), *about)
-        self._thread.submit(lambda: self._add_to_record(event))
+        self._share(event)
+
+    def _share(self, event: Event | None) -> None:
+        for each in (self, *self.followers):
+            each._thread.submit(functools.partial(each._add_to_record, event))
 
     def _add_to_record(self, news: Verdict | Event | None) -> None:
         if self._writer:

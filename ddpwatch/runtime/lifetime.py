@@ -4,6 +4,7 @@ import atexit
 import math
 import multiprocessing.util
 import os
+import sys
 import weakref
 
 from ddpwatch.compat import internals
@@ -13,6 +14,7 @@ from ddpwatch.outputs.reporter import Reporter
 from ddpwatch.runtime.stepper import Stepper
 
 _BEFORE_QUEUES_CLOSE = 100
+_NO_ERRORS = (StopIteration, GeneratorExit)
 
 
 class Lifetime:
@@ -27,6 +29,7 @@ class Lifetime:
     ) -> None:
         self._exchange, self._reporter, self._diagnostics = exchange, reporter, context.diagnostics
         self._stepper, self._pid, self._ended = weakref.ref(stepper), os.getpid(), False
+        self._earlier_error = id(_current_error())
         assert stepper.sampler
         self._checks = stepper.checks
         atexit.register(self.end)
@@ -50,6 +53,8 @@ class Lifetime:
             return
         in_handler = self._diagnostics.verdict_thread.is_current()
         with self._diagnostics.guard(Stage.EXCHANGE):
+            if (error := _current_error()) and id(error) != self._earlier_error:
+                self._reporter.on_error(type(error).__name__)
             if stepper := self._stepper():
                 stepper.close(in_training=in_handler)
             if in_handler:
@@ -66,3 +71,11 @@ class Lifetime:
         self._at_worker_exit.cancel()
         if self._at_destroy:
             self._at_destroy.detach()
+
+
+def _current_error() -> BaseException | None:
+    """Returns the exception that is being handled, or that has ended the script."""
+    fatal = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)  # A prompt goes on.
+    error = sys.exc_info()[1] or fatal
+    orderly = isinstance(error, _NO_ERRORS) or (isinstance(error, SystemExit) and not error.code)
+    return None if orderly else error

@@ -1,5 +1,6 @@
 """Real jobs on three ranks. Each leaves its record and reports in a folder of its name."""
 
+import contextlib
 import socket
 from pathlib import Path
 
@@ -16,11 +17,11 @@ def run(name, steps, fault=None, *, resume=None, start=0, sharded=False, stream=
     """Checks every 10 steps and saves every 20. `fault` is called before each update."""
     torch.manual_seed(0)
     network = training.network()
-    if resume:
+    if loads := resume and name != "unloaded":
         network.load_state_dict((state := torch.load(resume))["model"])
     model = fully_shard(network, mesh=line()) if sharded else training.DDP(network)
     optimizer = training.adam(model)
-    if resume:
+    if loads:
         optimizer.load_state_dict(state["optimizer"])
     options = {"every": 10, "report_dir": name, "start_step": start, "scrape_wait": 0} | options
     monitor = ddpwatch.attach(model, optimizer, **options)
@@ -57,9 +58,24 @@ def overflow(step, network, optimizer):
         network[2].bias.grad[0] = torch.nan
 
 
+def crash():
+    monitor = ddpwatch.attach(
+        model := training.DDP(training.network()),
+        optimizer := training.adam(model),
+        report_dir="crashed",
+    )
+    with contextlib.suppress(MemoryError):
+        try:
+            training.train(model, optimizer, 5)
+            raise MemoryError("a secret")
+        finally:
+            monitor.detach()
+
+
 def all_of_them(rank):
     socket.gethostname = lambda: f"node-{'abc'[rank]}"
     run("healthy", 45)
+    crash()
     run("sharded", 25, sharded=True)
     run("nan", 40, overflow)
     run("repaired", 45, flip_on_rank_2, on_divergence="repair")
@@ -69,4 +85,6 @@ def all_of_them(rank):
         run(name, 60 if name in ("diverged", "restarted") else 40, slower_on_rank_1)
     run("restarted", 80, resume="restarted-out/step-20.pt", start=20)
     run("misled", 50, resume="misled-out/step-40.pt", start=40)
+    run("unloaded", 20)
+    run("unloaded", 30, resume="unloaded-out/step-20.pt", start=20)
     run("careless", 50, start=40)

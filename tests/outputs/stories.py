@@ -90,6 +90,11 @@ class Story:
             self.reporter.keeper.note(path, SaveRecord(verdict, step, self.now), saved_here=True)
         return self
 
+    def verified(self, path):
+        with self._clock:
+            self.reporter.on_resume(str(path), SaveVerdict.HEALTHY, "")
+        return self
+
     def end(self):
         with self._clock:
             self.reporter.close()

@@ -53,6 +53,27 @@ ANSWERS = {
         "None stands out",
         "misled-out.ddpwatch-last-good/step-20.pt",
     ),
+    "unloaded": (
+        "Not healthy: the resume failed",
+        "The resume at step 20",
+        "The resume FAILED: ...",
+        "None stands out",
+        "The checkpoint that ddpwatch last-good finds",
+    ),
+    "careless": (
+        "Not known: it may have resumed from a faulty step",
+        "Its start",
+        "Its weights may hold the fault of run 1.",
+        NO_SUSPECT,
+        "careless-out.ddpwatch-last-good/step-20.pt",
+    ),
+    "crashed": (
+        "Needs attention: the run ended with an error",
+        "Step 5",
+        "It ended with MemoryError.",
+        NO_SUSPECT,
+        "A checkpoint of step ... or earlier",
+    ),
     "same-batch": (
         "Needs attention: a warning is in force",
         "Step 10",
@@ -111,7 +132,10 @@ def test_the_text_gives_the_same_answers_before_the_newest_incident(folder, name
     summary, _, incident = capsys.readouterr().out.partition("\nThe newest incident\nddpwatch: ")
     words = " ".join(summary.replace(f"{folder}/", "").split())
     assert re.match(".*?".join(map(pattern, ANSWERS[name])), words)
-    assert bool(incident) == (name not in ("healthy", "same-batch", "sharded", "ignored"))
+    assert bool(incident) == (
+        name not in ("healthy", "same-batch", "sharded", "ignored", "crashed")
+    )
+    assert "secret" not in summary
 
 
 def test_after_a_restart_the_first_screen_still_tells_the_incident(browser, folder):
@@ -129,12 +153,6 @@ def test_after_a_restart_the_first_screen_still_tells_the_incident(browser, fold
         assert second == ["bar healthy", "mark restart", *["mark saved-healthy"] * 3]
         assert page.inner_text(".peak").startswith("run 1: ")
         assert {tuple(cell[0] for cell in row) for row in grid(page).values()} == {("=", "≠", "=")}
-
-
-def test_a_restart_from_a_faulty_step_is_pointed_out(browser, folder):
-    with opened(browser, folder / "careless") as page:
-        assert page.inner_text("h1") == "Not known: it may have resumed from a faulty step"
-        assert "began at step 40, which run 1 had not proved good" in page.inner_text(".notice")
 
 
 def test_a_repair_is_on_the_timeline_and_among_the_events(browser, folder):
@@ -232,8 +250,8 @@ def test_names_and_paths_stay_text(browser, tmp_path):
     [
         ("outputs/format-1", "Rank 0 on ...", "A checkpoint of step 3 or earlier"),
         # These have two ranks and NaN, which may have been there when they were last in sync.
-        ("compatibility/fc8ce9b/report-first", "None stands out", "No checkpoint of this run"),
-        ("compatibility/2ab2fd3/report-first", "None stands out", "No checkpoint of this run"),
+        ("compatibility/fc8ce9b/report-first", "None stands out", "No step is proved good"),
+        ("compatibility/2ab2fd3/report-first", "None stands out", "No step is proved good"),
     ],
 )
 def test_an_earlier_releases_report_gives_a_page(browser, tmp_path, stored, device, restart):

@@ -7,6 +7,8 @@ import os
 import random
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -253,8 +255,71 @@ def test_an_overwritten_checkpoint_is_not_advised(tmp_path):
     story.reporter.keeper.note(tmp_path / "last", None)
     story.end()
     assert answers(folder)["Restart from"].endswith("/early")
-    (tmp_path / "early").unlink()
+
+
+def test_nor_is_one_that_was_being_overwritten_when_the_job_was_killed(tmp_path):
+    story = Story(folder := tmp_path / "reports").check().save(tmp_path / "last").check()
+    story.reporter.keeper.before_save(tmp_path / "last")
+    story.kill()
+    assert answers(folder)["Restart from"] == "A checkpoint of step 200 or earlier"
+
+
+def test_nor_one_that_is_gone_unless_its_whole_folder_is_elsewhere(tmp_path):
+    (out := tmp_path / "out").mkdir()
+    Story(folder := tmp_path / "reports").check().save(out / "a").check().save(out / "b").end()
+    (out / "b").unlink()
+    assert answers(folder)["Restart from"] == str(out / "a")
+    (out / "a").unlink()
+    assert answers(folder)["Restart from"] == "A checkpoint of step 200 or earlier"
+    out.rmdir()
+    assert answers(folder)["Restart from"] == str(out / "b")
     assert "was not found from here" in summary(folder).answers[-1].detail
+
+
+@pytest.fixture
+def faulty(tmp_path):
+    """A folder whose run saved a good checkpoint at step 100, and a faulty one at step 200."""
+    story = Story(folder := tmp_path / "reports", ago=900).check().save(tmp_path / "100")
+    story.diverge([1]).save(tmp_path / "200").end()
+    return folder
+
+
+def test_a_restart_from_a_faulty_step_is_doubted_through_later_restarts(faulty, tmp_path):
+    def advice():
+        assert summary(faulty).headline == "Not known: it may have resumed from a faulty step"
+        return Path(answers(faulty)["Restart from"]).name
+
+    Story(faulty, start=200, ago=800).kill()
+    Story(faulty, ago=700, every=1).check().end()
+    Story(faulty, start=200, ago=600).check().save(tmp_path / "300").end()
+    assert advice() == "100"
+    Story(faulty, start=300, ago=500).verified(tmp_path / "300").check().end()
+    assert advice() == "100"
+
+    Story(faulty, start=100, ago=400).check(2).save(tmp_path / "300").end()
+    assert summary(faulty).headline == "Healthy"
+    Story(faulty, start=300, ago=300).check().end()
+    assert (summary(faulty).headline, summary(faulty).notices) == ("Healthy", [])
+
+
+def test_a_run_of_unknown_origin_after_a_fault_gets_a_notice_and_the_way_back(faulty):
+    Story(faulty, start=None).check().end()
+    assert "does not say what it started from" in summary(faulty).notices[0]
+    assert {e.question: Path(e.lead).name for e in summary(faulty).earlier}["To undo it"] == "100"
+
+
+def test_a_script_on_one_rank_does_not_replace_the_jobs_verdict(faulty):
+    Story(faulty, ranks=1).check(status=Status.NOTHING_TO_COMPARE).end()
+    assert summary(faulty).headline == "Not healthy: the replicas diverged"
+
+
+@pytest.mark.parametrize(("ending", "error"), [("1 / 0", "ZeroDivisionError"), ("exit()", None)])
+def test_the_exception_that_ends_a_script_is_recorded(tmp_path, ending, error):
+    script = (
+        f"import ddpwatch, torch; m = ddpwatch.attach(torch.nn.Linear(1, 1), port=None); {ending}"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, check=False)
+    assert [run.error for run in read_job(tmp_path / "ddpwatch-reports").runs] == [error]
 
 
 def test_a_fault_stays_in_force_through_an_inconclusive_check_and_beside_another(tmp_path):

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from ddpwatch.launch import watcher
 from ddpwatch.lightning import DDPWatchCallback
+from ddpwatch.outputs.summary.runs import read_job
 from tests import training
 from tests.trainers.outcomes import (
     Unhookable,
@@ -173,6 +174,10 @@ def all_of_them(rank):
     found["gan"] = fit("gan", Gan(), DDPWatchCallback(every=1), **several)
     found["noisy_gan"] = fit("noisy", Gan(noisy=True), DDPWatchCallback(every=1), **several)
     found["unhookable"] = fit("engine", Model("flip"), DDPWatchCallback(every=1), strategy=Engine())
+
+    fit("recorded", Gan(), DDPWatchCallback(report_dir="gan-reports"), **several)
+    runs = read_job(Path("gan-reports")).runs if rank == 0 else []
+    found["recorded_saves"] = [[each.step for each in run.checkpoints] for run in runs]
 
     found["logged"] = logged("logged", Sharded(), DDPWatchCallback(every=2), **sharding())
     found["logged_raise"] = logged("logged_raise", Model("flip"), strict)

@@ -129,3 +129,8 @@ def test_a_fault_reaches_tensorboard_once(ranks, job):
     assert tags["ddpwatch/healthy"][-1][0] < 8, "Lightning logs by batches, and 4 make 8 steps"
     assert text.startswith("    ddpwatch: replicas DIVERGED at step ")
     assert (tags["ddpwatch/healthy"][-1][1], tags["ddpwatch/diverged"][-1][1]) == (0, 1)
+
+
+def test_the_monitor_of_each_optimizer_records_the_saves(ranks):
+    first, second = ranks[0].value["recorded_saves"]
+    assert first == second != []

@@ -78,6 +78,7 @@ class EventKind(StrEnum):
     RECOVERY = "recovery"
     CHECKPOINT = "checkpoint"
     RESUME = "resume"
+    ERROR = "error"
     END = "end"
 
 

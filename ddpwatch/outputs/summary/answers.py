@@ -1,12 +1,13 @@
 """Answers what an engineer asks first: is the job healthy, since when, why, where, and what now."""
 
+import datetime
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ddpwatch.core.ranks import format_ranks
-from ddpwatch.core.report import UNDATED, FaultKind, SaveVerdict, SuspectDevice
+from ddpwatch.core.report import OTHER_OPTIMIZER, UNDATED, FaultKind, SaveVerdict, SuspectDevice
 from ddpwatch.core.text import counted, format_share, format_time, sentence
 from ddpwatch.outputs.record.entries import EventKind, Fault
 from ddpwatch.outputs.state import Health
@@ -19,6 +20,12 @@ FAULT_TITLES = {
     FaultKind.WRONG_COMPUTATION: "a device computes wrongly",
 }
 _SINCE, _WHY, _DEVICE, _RESTART = "Since when", "Why", "Which device", "Restart from"
+_HEADLINES = {
+    Health.HEALTHY: "Healthy",
+    Health.UNKNOWN: "Not known: the last check proved too little",
+    Health.WARNING: "Needs attention: a warning is in force",
+    Health.FAULT: "Not healthy: a fault is in force",
+}
 _DEVICES = 4
 _RESUMES: dict[SaveVerdict | None, str] = {
     SaveVerdict.HEALTHY: "verified",
@@ -53,64 +60,78 @@ class Overview:
     """The answers on that last fault, if it is not in force."""
 
 
+class _Doubt(NamedTuple):
+    """Why a run whose checks passed is not called healthy."""
+
+    health: Health
+    headline: str
+    since: str
+    why: str
+
+
 def overview(job: Job, now: float) -> Overview:
     def health_of(run: Run) -> Health:
-        doubted = run.health is Health.HEALTHY and _doubt(job, run, now)
-        return Health.UNKNOWN if doubted else run.health
+        return doubt.health if (doubt := _doubt(job, run, now)) else run.health
 
     run = max(
         job.current, key=lambda r: (health_of(r).severity(), bool(r.state.checkpoint), r.number)
     )
     health, notices = health_of(run), list(_notices(job, run))
-    if faults := sorted(run.state.faults, key=lambda f: f.kind is FaultKind.WRONG_COMPUTATION):
+    restart, as_of = _restart(run.faulty_origin or run), _as_of(job, run, now)
+    if faults := _in_force(run):
         fault, *others = faults
-        answers = [*_about_fault(fault, run), _restart_in_fault(run, fault), *_fix(fault)]
+        answers = [*_about_fault(fault, run), restart, *_fix(fault)]
         notices[:0] = (f"Also in force: {each.headline}." for each in others)
         headline = f"Not healthy: {FAULT_TITLES[fault.kind]}"
-        return Overview(run, health, headline, _as_of(job, run, now), answers, notices, fault)
-    answers = [_since(run), _why(run), _devices_passed(run), _restart(run, health)]
-    texts = _headline(job, run, now), _as_of(job, run, now)
+        return Overview(run, health, headline, as_of, answers, notices, fault)
+    headline, since, why = _HEADLINES[run.health], _since(run), _why(run)
+    if doubt := _doubt(job, run, now):
+        headline, since, why = doubt.headline, Answer(_SINCE, doubt.since), _in_two(_WHY, doubt.why)
+    elif health is Health.HEALTHY:
+        restart = restart._replace(detail=f"No fault calls for a restart. {restart.detail}")
+    answers = [since, why, _devices_passed(run), restart]
     past = [(fault, each) for each in job.runs for fault in each.faults]
     if not past:
-        return Overview(run, health, *texts, answers, notices, None)
+        return Overview(run, health, headline, as_of, answers, notices, None)
     fault, owner = max(past, key=lambda pair: pair[0].time)
     where = "this run" if owner is run else f"run {owner.number}"
     title = f"Last incident, in {where}: {FAULT_TITLES[fault.kind]}"
-    earlier = tuple(_about_fault(fault, owner))
-    earlier = (earlier[0]._replace(question="When"), *earlier[1:], _outcome(fault, owner, job))
-    return Overview(run, health, *texts, answers, notices, fault, title, earlier)
+    when, *earlier = _about_fault(fault, owner)
+    if owner.state.faults and not (run.state.checkpoint or run.faulty_origin):
+        earlier.append(_restart(owner)._replace(question="To undo it"))
+    earlier = [when._replace(question="When"), *earlier, _outcome(fault, owner, job)]
+    return Overview(run, health, headline, as_of, answers, notices, fault, title, tuple(earlier))
 
 
-def _headline(job: Job, run: Run, now: float) -> str:
-    if run.health is Health.FAULT:
-        return "Not healthy: a fault is in force"
-    if run.health is Health.WARNING:
-        return "Needs attention: a warning is in force"
-    if run.health is Health.UNKNOWN:
-        return "Not known: the last check proved too little"
-    return f"Not known: {doubt}" if (doubt := _doubt(job, run, now)) else "Healthy"
+def _in_force(run: Run) -> list[Fault]:
+    """Lists the faults in the weights first."""
+    return sorted(run.state.faults, key=lambda fault: fault.kind is FaultKind.WRONG_COMPUTATION)
 
 
-def _doubt(job: Job, run: Run, now: float) -> str | None:
-    """Returns the reason why a run's passed checks do not show it to be healthy."""
+def _doubt(job: Job, run: Run, now: float) -> _Doubt | None:
+    if run.health is not Health.HEALTHY:
+        return None
+    last, passed = f"Step {run.steps[1]:,}", "Its last check found the replicas in sync and finite."
+    if run.faulty_origin:
+        headline = "Not known: it may have resumed from a faulty step"
+        return _Doubt(Health.UNKNOWN, headline, "Its start", _inherited(run.faulty_origin))
+    if run.error:
+        why = f"It ended with {run.error}. See the job's log. {passed}"
+        return _Doubt(Health.WARNING, "Needs attention: the run ended with an error", last, why)
     if run.is_overdue(now):
-        return "the job has stopped reporting"
+        why = f"It hangs or was killed, or this is an old copy of its folder. {passed}"
+        return _Doubt(Health.UNKNOWN, "Not known: the job has stopped reporting", last, why)
     if not run.recorded or any(time >= run.start.time for time, _ in job.problems):
-        return "the record is incomplete"
-    return "it may have resumed from a faulty step" if _faulty_origin(job, run) else None
-
-
-def _faulty_origin(job: Job, run: Run) -> Run | None:
-    """Returns the run before this one, if this began at a step that lay within its fault.
-
-    Without a verified resume, no check would notice: DDP makes the replicas equal as it starts.
-    """
-    verified = any(e.verdict in _RESUMES for e in run.events_of(EventKind.RESUME))
-    for before in [each for each in job.runs if each.last_time < run.start.time][-1:]:
-        if before.state.advice and before.start.step is not None and not verified:
-            safe = before.start.step if before.state.safe_step is None else before.state.safe_step
-            return before if safe < (run.start.step or 0) <= before.steps[1] else None
+        why = f"A fault may be missing from it. {passed}"
+        return _Doubt(Health.UNKNOWN, "Not known: the record is incomplete", "Not known", why)
     return None
+
+
+def _inherited(origin: Run) -> str:
+    return (
+        f"Its weights may hold the fault of run {origin.number}. A restart began at a step that "
+        "that run had not proved good, and was not verified. No later check can see such a fault."
+    )
 
 
 def _as_of(job: Job, run: Run, now: float) -> str:
@@ -119,11 +140,11 @@ def _as_of(job: Job, run: Run, now: float) -> str:
     at = f"at step {run.steps[1]:,}, {format_time(run.last_time)}"
     if not run.recorded:
         return f"{which} wrote a report {at}. It has no record, so what followed is not known."
-    if run.events_of(EventKind.END):
-        return f"{which} ended {at}."
-    if run.is_overdue(now):
-        return f"{which} last reported {at}. It hangs or was killed, or this is an old copy."
-    return f"{which} last reported {at}. It had not ended, unless it was killed."
+    if run.error or run.events_of(EventKind.END):
+        return f"{which} ended {f'with {run.error} ' * bool(run.error)}{at}."
+    age = datetime.timedelta(seconds=round(min(max(now - run.last_time, 0), now)))
+    state = " It is still running, or has been killed since." * (not run.is_overdue(now))
+    return f"{which} last reported {at}, {age} before this summary.{state}"
 
 
 def _notices(job: Job, run: Run) -> Iterator[str]:
@@ -131,13 +152,19 @@ def _notices(job: Job, run: Run) -> Iterator[str]:
         states = ", ".join(f"run {each.number} ({each.health})" for each in others[:_DEVICES])
         more = ", ..." * (len(others) > _DEVICES)
         yield f"Other jobs or optimizers wrote here at the same time: {states}{more}."
+    if (last := job.runs[-1]) not in job.current:
+        yield f"Run {last.number} is newer, but had one rank and so compared nothing."
     if codes := run.state.warning_codes[run.health is Health.WARNING :]:
         yield f"Warnings in force: {', '.join(codes)}. The events below explain them."
-    if before := _faulty_origin(job, run):
-        yield (
-            f"This run began at step {run.start.step:,}, which run {before.number} had not proved "
-            "good. If it resumed from that run, its weights may hold that run's fault."
-        )
+    if run.faulty_origin and run.health is not Health.HEALTHY:
+        yield _inherited(run.faulty_origin)
+    if run.start.step is None and not run.verified_resume:
+        for before in (each for each in job.before(run)[-1:] if each.state.advice):
+            yield (
+                f"Run {before.number} ended in a fault, and this run does not say what it started "
+                "from. If it loaded a checkpoint that was saved during that fault, its weights "
+                "hold the fault too, and no check can see that."
+            )
     for _, problem in sorted(job.problems, reverse=True)[:_DEVICES]:
         yield sentence(problem)
     if more_problems := len(job.problems[_DEVICES:]):
@@ -162,7 +189,7 @@ def _about_fault(fault: Fault, run: Run) -> Iterator[Answer]:
             lead = f"After step {safe:,}, by step {seen:,}"
         else:
             lead = f"Step {seen:,}" + " or earlier" * (seen > run.steps[0])
-        good = f" Step {safe:,} was the last good one." if safe is not None else ""
+        good = f" Step {safe:,} was the last that a check proved good." if safe is not None else ""
         yield Answer(_SINCE, lead, f"Found by {found}.{good}")
     yield _in_two(_WHY, fault.evidence, f"Cause: `{fault.cause}`" * bool(fault.cause))
     yield _suspects(fault, run.start.ranks)
@@ -191,7 +218,9 @@ def _suspects(fault: Fault, ranks: int) -> Answer:
         few = fault.suspects == len(devices)
         lead = format_ranks(e["rank"] for e in devices) if few else counted(fault.suspects, "rank")
         return Answer(_DEVICE, f"{lead.capitalize()} may be at fault", listing)
-    why = "No majority agrees" if fault.kind is FaultKind.DIVERGENCE else "It is on every rank"
+    why = "It is on every rank"
+    if fault.kind is FaultKind.DIVERGENCE:
+        why = "No majority agrees, so only the cause can point to a rank"
     return Answer(_DEVICE, "None stands out", f"{why}. {listing * (ranks <= _DEVICES)}".strip())
 
 
@@ -199,23 +228,45 @@ def _fix(fault: Fault) -> list[Answer]:
     return [Answer("What to fix", "", sentence(fault.fix))] if fault.fix else []
 
 
-def _restart_in_fault(run: Run, fault: Fault) -> Answer:
-    if fault.kind is FaultKind.WRONG_COMPUTATION:
+def _restart(run: Run) -> Answer:
+    kinds, safe = [each.kind for each in _in_force(run)], run.state.safe_step
+    if kinds[:1] == [FaultKind.WRONG_COMPUTATION]:
         return Answer(_RESTART, "No checkpoint is known to be safe", UNDATED)
-    path, safe = run.state.checkpoint, run.state.safe_step
-    advice = sentence(run.state.advice.removesuffix(f": {path}"))
+    if not kinds:
+        safe = run.checks[-1].safe_step if run.checks else None
+    path, about_files = _checkpoint(run, safe)
+    if FaultKind.FAILED_RESUME in kinds:
+        likely = f" Otherwise it will probably find {path}." * bool(path)
+        detail = f"If that is the one that was loaded, the load is at fault, so fix it.{likely}"
+        return Answer(_RESTART, "The checkpoint that ddpwatch last-good finds", detail)
+    advice = sentence(run.state.advice.removesuffix(f": {run.state.checkpoint}"))
     if path:
-        return Answer(_RESTART, path, f"{advice} {_on_files(path)}", is_path=True)
-    if safe is None:
-        return Answer(_RESTART, "No checkpoint of this run", advice)
-    caveats = "" if advice.startswith("Restart") and advice.endswith("or earlier.") else advice
-    return Answer(_RESTART, f"A checkpoint of step {safe:,} or earlier", caveats)
+        advice = advice or "This is the last one that was healthy when saved."
+        return Answer(_RESTART, path, f"{advice} {about_files}", is_path=True)
+    if not kinds:
+        counting = " Steps count from attach." * (run.start.step is None)
+        advice = f"This run has recorded no good checkpoint.{counting}" * (not about_files)
+    advice = advice.removeprefix(f"Restart from a checkpoint of step {safe} or earlier.")
+    lead = "No step is proved good" if safe is None else f"A checkpoint of step {safe:,} or earlier"
+    return Answer(_RESTART, lead, f"{advice} {about_files}".strip())
 
 
-def _on_files(path: str) -> str:
-    if os.path.exists(path):
-        return "`ddpwatch last-good` also checks that its files are intact."
-    return "This path was not found from here. Ask `ddpwatch last-good` on the job's machine."
+def _checkpoint(run: Run, safe: int | None) -> tuple[str | None, str]:
+    """Returns the last good one, or an earlier one if that is gone, and a sentence on its files."""
+    if (path := run.state.checkpoint) is None:
+        return None, ""
+    if not os.path.isdir(os.path.dirname(path)):
+        return (
+            path,
+            "This path was not found from here. Ask `ddpwatch last-good` on the job's host.",
+        )
+    last_saves = sorted({e.path: e for e in run.checkpoints}.values(), key=lambda e: -e.step)
+    good = (
+        e.path for e in last_saves if e.verdict is SaveVerdict.HEALTHY and e.step <= (safe or 0)
+    )
+    found = next((each for each in (path, *good) if each and os.path.exists(each)), None)
+    gone = f"The last good one, {path}, is gone. " * (found != path)
+    return found, gone + "`ddpwatch last-good` also checks that a checkpoint's files are intact."
 
 
 def _since(run: Run) -> Answer:
@@ -241,6 +292,8 @@ def _why(run: Run) -> Answer:
     if run.health is not Health.HEALTHY:
         return Answer(_WHY, sentence(state.doubt) or "The record does not say.")
     share = f"The last check compared {format_share(state.coverage or 0)} of the model."
+    if any(each.reason == OTHER_OPTIMIZER for each in state.uncompared):
+        share += " Each other optimizer's part has a run of its own."
     return Answer(_WHY, "The replicas were in sync and finite", share)
 
 
@@ -250,19 +303,6 @@ def _devices_passed(run: Run) -> Answer:
         return Answer(_DEVICE, "None is confirmed", detail)
     tested = "No compute check has failed." if run.state.devices_tested else "None was tested."
     return Answer(_DEVICE, "None is suspected", tested)
-
-
-def _restart(run: Run, health: Health) -> Answer:
-    need = "No fault calls for a restart. " * (health is Health.HEALTHY)
-    if path := run.state.checkpoint:
-        detail = f"{need}This is the last one that was healthy when saved. {_on_files(path)}"
-        return Answer(_RESTART, path, detail, is_path=True)
-    safe = run.checks[-1].safe_step if run.checks else None
-    if safe is None:
-        return Answer(_RESTART, "No step is proved good", f"{need}No checkpoint is known either.")
-    counting = " Steps count from attach." * (run.start.step is None)
-    detail = f"{need}This run has recorded no good checkpoint.{counting}"
-    return Answer(_RESTART, f"A checkpoint of step {safe:,} or earlier", detail)
 
 
 def _outcome(fault: Fault, owner: Run, job: Job) -> Answer:
@@ -284,5 +324,5 @@ def origin_of(run: Run) -> str:
     for resume in run.events_of(EventKind.RESUME)[-1:]:
         return f"resumed from {resume.path}, {_RESUMES.get(resume.verdict, 'not verified')}"
     if run.start.step is None:
-        return "steps count from attach"
+        return "its steps count from attach, and what it started from is not known"
     return "resumed, not verified" if run.start.step else "from the beginning"

@@ -1,12 +1,13 @@
 """Reads a folder's records and reports into runs, and finds those that are current."""
 
+import functools
 import json
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ddpwatch.core.report import FaultKind, Report, Status, SuspectDevice, ranks_apart
+from ddpwatch.core.report import FaultKind, Report, SaveVerdict, Status, SuspectDevice, ranks_apart
 from ddpwatch.outputs.record.entries import (
     FORMAT,
     PATTERN,
@@ -38,6 +39,8 @@ class Run:
         self.recorded = recorded
         """False if it is known only from its reports."""
         self.number = 0
+        self.faulty_origin: Run | None = None
+        """The run whose fault may be in this one's weights, through any number of restarts."""
         self.start, *_ = of_type(Start, entries)
         self.checks, self.faults = of_type(Checks, entries), of_type(Fault, entries)
         self.events = of_type(Event, entries)
@@ -51,17 +54,32 @@ class Run:
         return [each for each in self.events if each.kind is kind]
 
     @property
+    def error(self) -> str | None:
+        """The name of the exception during which it ended."""
+        return next((each.text for each in self.events_of(EventKind.ERROR)), None)
+
+    @property
+    def verified_resume(self) -> str | None:
+        last = self.events_of(EventKind.RESUME)[-1:]
+        return next((each.path for each in last if each.verdict is SaveVerdict.HEALTHY), None)
+
+    @property
+    def is_trivial(self) -> bool:
+        """Whether it had one rank, and saved and found nothing, as a script for debugging does."""
+        return self.start.ranks == 1 and not (self.faults or self.checkpoints)
+
+    @property
     def check_count(self) -> int:
         return sum(each.count for each in self.checks)
 
-    @property
+    @functools.cached_property
     def steps(self) -> tuple[int, int]:
         """The first and the last step that it mentions."""
         steps = [each.step for part in (self.checks, self.faults, self.events) for each in part]
         steps.append(self.start.step or 0)
         return min(steps), max(steps)
 
-    @property
+    @functools.cached_property
     def checkpoints(self) -> list[Event]:
         """Its saves, each with its last verdict, since a fault may be dated before a save."""
         return list({(e.path, e.step): e for e in self.events_of(EventKind.CHECKPOINT)}.values())
@@ -88,8 +106,12 @@ class Job:
 
     @property
     def current(self) -> list[Run]:
-        """The run that started last, and those that had not stopped by then."""
-        return [run for run in self.runs if run.last_time >= self.runs[-1].start.time]
+        """A trivial run counts only if there is no other."""
+        return _latest([run for run in self.runs if not run.is_trivial] or self.runs)
+
+    def before(self, run: Run) -> list[Run]:
+        """Returns the runs that had stopped when this one started, except the trivial ones."""
+        return [e for e in self.runs if e.last_time < run.start.time and not e.is_trivial]
 
     def report_of(self, fault: Fault) -> Report | None:
         """Looks beside the record, since the folder may have been moved."""
@@ -116,8 +138,37 @@ def read_job(path: Path) -> Job:
         raise ValueError(job.problems[0][1] if job.problems else "it holds no record and no report")
     job.runs.sort(key=lambda run: run.start.time)
     for number, run in enumerate(job.runs, 1):
-        run.number = number
+        run.number, run.faulty_origin = number, _faulty_origin(run, job.before(run))
     return job
+
+
+def _latest(runs: list[Run]) -> list[Run]:
+    """Returns the run that started last, and those that had not stopped by then."""
+    return [run for run in runs if run.last_time >= runs[-1].start.time]
+
+
+def _faulty_origin(run: Run, earlier: list[Run]) -> Run | None:
+    """No check notices a resume from a faulty step, since DDP makes the replicas equal at once.
+
+    The run is taken to go on from the latest that saved its first step, or else that reached it.
+    """
+    step, path = run.start.step or 0, run.verified_resume
+
+    def saves(source: Run) -> list[Event]:
+        return [e for e in source.checkpoints if (e.step == step if step else e.path == path)]
+
+    def reached(source: Run) -> bool:
+        unrecorded = 0 if source.events_of(EventKind.END) else source.start.every
+        first, last = source.steps
+        return source.start.step is not None and first < step <= last + unrecorded
+
+    for source in _latest(list(filter(saves, earlier)) or list(filter(reached, earlier))):
+        safe = source.state.safe_step
+        faulty = bool(source.state.advice) and (safe is None or safe < step)
+        faulty |= any(each.verdict is SaveVerdict.FAULTY for each in saves(source))
+        if origin := source.faulty_origin or (source if faulty and not path else None):
+            return origin
+    return None
 
 
 def is_record(path: Path) -> bool:

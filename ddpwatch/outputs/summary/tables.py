@@ -34,10 +34,11 @@ class Table(NamedTuple):
 
 def tables(job: Job, limit: int) -> list[Table]:
     """Returns those that have rows, each with its last `limit`."""
+    # The monitors of one fit record the same saves.
+    saved_by = {each: run for run in reversed(job.runs) for each in run.checkpoints}
     saves = [
         (e.time, run, e.step, str(e.verdict), f"{e.path}{f' ({e.text})' * bool(e.text)}")
-        for run in job.runs
-        for e in run.checkpoints
+        for e, run in saved_by.items()
     ]
     events = [event for run in job.runs for event in _events(run)]
     found = []
