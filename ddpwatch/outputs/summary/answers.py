@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -70,13 +70,9 @@ class _Doubt(NamedTuple):
 
 
 def overview(job: Job, now: float) -> Overview:
-    def health_of(run: Run) -> Health:
-        return doubt.health if (doubt := _doubt(job, run, now)) else run.health
-
-    run = max(
-        job.current, key=lambda r: (health_of(r).severity(), bool(r.state.checkpoint), r.number)
-    )
-    health, notices = health_of(run), list(_notices(job, run))
+    healths = {e: doubt.health if (doubt := _doubt(job, e, now)) else e.health for e in job.current}
+    run = max(healths, key=lambda r: (healths[r].severity(), bool(r.state.checkpoint), r.number))
+    health, notices = healths[run], list(_notices(job, run, healths))
     restart, as_of = _restart(run.faulty_origin or run), _as_of(job, run, now)
     if faults := _in_force(run):
         fault, *others = faults
@@ -129,8 +125,8 @@ def _doubt(job: Job, run: Run, now: float) -> _Doubt | None:
 
 def _inherited(origin: Run) -> str:
     return (
-        f"Its weights may hold the fault of run {origin.number}. A restart began at a step that "
-        "that run had not proved good, and was not verified. No later check can see such a fault."
+        f"Its weights may hold the fault of run {origin.number}. A restart began after that run's "
+        "last good step, and was not verified. No later check can see such a fault."
     )
 
 
@@ -147,12 +143,12 @@ def _as_of(job: Job, run: Run, now: float) -> str:
     return f"{which} last reported {at}, {age} before this summary.{state}"
 
 
-def _notices(job: Job, run: Run) -> Iterator[str]:
-    if others := [each for each in job.current if each is not run]:
-        states = ", ".join(f"run {each.number} ({each.health})" for each in others[:_DEVICES])
+def _notices(job: Job, run: Run, current: Mapping[Run, Health]) -> Iterator[str]:
+    if others := [each for each in current if each is not run]:
+        states = ", ".join(f"run {each.number} ({current[each]})" for each in others[:_DEVICES])
         more = ", ..." * (len(others) > _DEVICES)
         yield f"Other jobs or optimizers wrote here at the same time: {states}{more}."
-    if (last := job.runs[-1]) not in job.current:
+    if (last := job.runs[-1]) not in current:
         yield f"Run {last.number} is newer, but had one rank and so compared nothing."
     if codes := run.state.warning_codes[run.health is Health.WARNING :]:
         yield f"Warnings in force: {', '.join(codes)}. The events below explain them."
@@ -266,7 +262,7 @@ def _checkpoint(run: Run, safe: int | None) -> tuple[str | None, str]:
     )
     found = next((each for each in (path, *good) if each and os.path.exists(each)), None)
     gone = f"The last good one, {path}, is gone. " * (found != path)
-    return found, gone + "`ddpwatch last-good` also checks that a checkpoint's files are intact."
+    return found, gone + "`ddpwatch last-good` also checks that the files are intact."
 
 
 def _since(run: Run) -> Answer:
@@ -314,6 +310,8 @@ def _outcome(fault: Fault, owner: Run, job: Job) -> Answer:
             return Answer(question, end.text, f"At step {end.step:,}. The run went on.")
     for run in (each for each in job.runs if each.start.time > owner.last_time):
         lead = f"Run {run.number} began"
+        if run.start.step is None and not run.events_of(EventKind.RESUME):
+            return Answer(question, lead, "What it started from is not known.")
         lead += "" if run.start.step is None else f" at step {run.start.step:,}"
         return Answer(question, lead, sentence(origin_of(run)))
     return Answer(question, "Nothing is recorded")
@@ -324,5 +322,5 @@ def origin_of(run: Run) -> str:
     for resume in run.events_of(EventKind.RESUME)[-1:]:
         return f"resumed from {resume.path}, {_RESUMES.get(resume.verdict, 'not verified')}"
     if run.start.step is None:
-        return "its steps count from attach, and what it started from is not known"
+        return "steps count from attach"
     return "resumed, not verified" if run.start.step else "from the beginning"
