@@ -163,7 +163,7 @@ def test_a_set_without_the_source_copies_from_the_rank_in_its_place(four_ranks):
 
 @pytest.mark.parametrize(("source", "error"), [(1, ValueError), (-1, ValueError), ("0", TypeError)])
 def test_source_must_be_a_rank(source, error):
-    monitor = ddpwatch.attach(network(), port=None)
+    monitor = ddpwatch.attach(network(), port=None, report_dir=None)
     with pytest.raises(error, match="source must be"):
         monitor.resync(source)
     monitor.detach()
