@@ -8,9 +8,6 @@ from pathlib import Path
 from ddpwatch.cli import fail
 from ddpwatch.core.options import Options
 from ddpwatch.core.text import printable
-from ddpwatch.outputs.listing import listing
-from ddpwatch.outputs.summary.runs import is_record, read_job, read_report, reason_of
-from ddpwatch.outputs.summary.text import text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +28,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def report(path: Path, html: Path | None) -> int:
+    # Every command imports this module as it starts.
+    from ddpwatch.outputs.listing import listing
+    from ddpwatch.outputs.summary.page import page
+    from ddpwatch.outputs.summary.runs import is_record, read_job, read_report, reason_of
+    from ddpwatch.outputs.summary.text import text
+
     try:
         if not (html or path.is_dir() or is_record(path)):
             return _print(listing(read_report(path)))
@@ -40,8 +43,6 @@ def report(path: Path, html: Path | None) -> int:
         return 2
     if html is None:
         return _print(text(job, time.time()))
-    from ddpwatch.outputs.summary.page import page  # `ddpwatch run` has no use for Jinja2.
-
     if html.is_file() and html.suffix.lower() not in (".html", ".htm"):
         return fail("report", f"{html} exists, and its name does not end in .html")
     try:

@@ -467,16 +467,6 @@ def describe(finding: Finding, *, in_full: bool = False) -> str:
     return ", ".join(words + ["inferred replica"] * finding.inferred) or "differs"
 
 
-def ranks_apart(finding: Finding, report: Report) -> list[int]:
-    """Lists the ranks that may hold a wrong weight. Without a majority, that is all of them."""
-    cohorts, verified = sorted(finding.cohorts, key=len), report.checkpoint is not None
-    if not (verified or finding.kind in WEIGHTS):
-        return []
-    if not verified and len(cohorts) > 1 and 2 * len(cohorts[-1]) > sum(map(len, cohorts)):
-        cohorts.pop()
-    return [rank for cohort in cohorts for rank in cohort]
-
-
 def describe_uncompared(group: Uncompared) -> str:
     more = ", ..." * (group.tensors > len(group.examples))
     return (

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ddpwatch.core import codec
 from ddpwatch.core.report import FaultKind, SaveVerdict, SuspectDevice, Uncompared
@@ -137,12 +137,16 @@ def line_of(entry: Entry) -> str:
     return json.dumps({"type": _NAMES[type(entry)], **codec.dump(entry, compact=True)}) + "\n"
 
 
-def parse_line(line: bytes) -> Entry | None:
-    """Returns None for a type that a later release has added. Raises ValueError if it is bad."""
+def parse_json(data: bytes) -> Any:
     try:
-        data = json.loads(line)
+        return json.loads(data)
     except (ValueError, RecursionError):
         raise ValueError("it is not JSON, or it is cut short") from None
+
+
+def parse_line(line: bytes) -> Entry | None:
+    """Returns None for a type that a later release has added. Raises ValueError if it is bad."""
+    data = parse_json(line)
     if not (isinstance(data, dict) and isinstance(name := data.get("type"), str)):
         raise ValueError("it is not a ddpwatch record")
     if type(version := data.get("format")) is int and version > FORMAT:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ddpwatch.core.ranks import Ranks, format_ranks, group_ranks, ranks_of
-from ddpwatch.core.report import Finding, Report, format_drift, ranks_apart, shown_step
+from ddpwatch.core.report import WEIGHTS, Finding, Report, format_drift, shown_step
 from ddpwatch.core.text import counted, natural_order
+from ddpwatch.verdict.cohorts import majority
 
 _ROWS, _COLUMNS = 32, 8
 
@@ -40,6 +41,15 @@ class _Layer:
         if apart := len(self.apart.intersection(ranks)):
             return Cell("differs", self.drift if apart == len(ranks) else f"{apart:,} ranks")
         return Cell("absent" if self.held.isdisjoint(ranks) else "agrees", "")
+
+
+def ranks_apart(finding: Finding, report: Report) -> list[int]:
+    """Lists the ranks that may hold a wrong weight. Without a majority, that is all of them."""
+    cohorts, verified = finding.cohorts, report.checkpoint is not None
+    if not (verified or finding.kind in WEIGHTS):
+        return []
+    trusted = None if verified or len(cohorts) < 2 else majority(cohorts)
+    return [rank for cohort in cohorts if cohort is not trusted for rank in cohort]
 
 
 def rank_map(report: Report) -> RankMap | None:

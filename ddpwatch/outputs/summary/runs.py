@@ -1,13 +1,12 @@
 """Reads a folder's records and reports into runs, and finds those that are current."""
 
 import functools
-import json
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ddpwatch.core.report import FaultKind, Report, SaveVerdict, Status, SuspectDevice, ranks_apart
+from ddpwatch.core.report import FaultKind, Report, SaveVerdict, Status, SuspectDevice
 from ddpwatch.outputs.record.entries import (
     FORMAT,
     PATTERN,
@@ -19,10 +18,12 @@ from ddpwatch.outputs.record.entries import (
     Start,
     State,
     of_type,
+    parse_json,
     parse_line,
 )
 from ddpwatch.outputs.record.recorder import Recorder
 from ddpwatch.outputs.state import Health, MonitorState
+from ddpwatch.outputs.summary.rank_map import ranks_apart
 from ddpwatch.verdict.results import Verdict
 
 _REPORTS = "step-*.json"
@@ -176,11 +177,7 @@ def is_record(path: Path) -> bool:
 
 
 def read_report(path: Path) -> Report:
-    data = _read(path)
-    try:
-        return Report.from_dict(json.loads(data))
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError):
-        raise ValueError("it is not JSON, or it is cut short") from None
+    return Report.from_dict(parse_json(_read(path)))
 
 
 def reason_of(error: OSError | ValueError) -> str:
