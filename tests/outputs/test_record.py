@@ -302,10 +302,18 @@ def test_a_restart_from_a_faulty_step_is_doubted_through_later_restarts(faulty, 
     assert (summary(faulty).headline, summary(faulty).notices) == ("Healthy", [])
 
 
-def test_a_run_of_unknown_origin_after_a_fault_gets_a_notice_and_the_way_back(faulty):
-    Story(faulty, start=None).check().end()
-    assert "does not say what it started from" in summary(faulty).notices[0]
-    assert {e.question: Path(e.lead).name for e in summary(faulty).earlier}["To undo it"] == "100"
+def test_after_a_fault_no_run_is_healthy_until_one_tells_where_it_started(faulty, tmp_path):
+    for ago in (800, 700):
+        Story(faulty, start=None, ago=ago).check().save(tmp_path / f"own-{ago}").end()
+        found = summary(faulty)
+        assert found.headline == "Not known: it may have resumed from a faulty step"
+        assert "Without `start_step`" in found.answers[1].detail
+        assert Path(answers(faulty)["Restart from"]).name == f"own-{ago}"
+        assert found.answers[-1].detail.startswith("Only if this run began from good weights.")
+        assert {e.question: Path(e.lead).name for e in found.earlier}["To undo it"] == "100"
+    for start, ago in ((0, 600), (None, 500)):
+        Story(faulty, start=start, ago=ago).check().end()
+        assert summary(faulty).headline == "Healthy"
 
 
 def test_a_script_on_one_rank_does_not_replace_the_jobs_verdict(faulty):

@@ -73,7 +73,13 @@ def overview(job: Job, now: float) -> Overview:
     healths = {e: doubt.health if (doubt := _doubt(job, e, now)) else e.health for e in job.current}
     run = max(healths, key=lambda r: (healths[r].severity(), bool(r.state.checkpoint), r.number))
     health, notices = healths[run], list(_notices(job, run, healths))
-    restart, as_of = _restart(run.faulty_origin or run), _as_of(job, run, now)
+    # Without a first step, it may be another job, to which that run's checkpoint is of no use.
+    origin = None if run.start.step is None else run.faulty_origin
+    restart, as_of = _restart(origin or run), _as_of(job, run, now)
+    if run.faulty_origin and not origin:
+        restart = restart._replace(
+            detail=f"Only if this run began from good weights. {restart.detail}"
+        )
     if faults := _in_force(run):
         fault, *others = faults
         answers = [*_about_fault(fault, run), restart, *_fix(fault)]
@@ -93,7 +99,7 @@ def overview(job: Job, now: float) -> Overview:
     where = "this run" if owner is run else f"run {owner.number}"
     title = f"Last incident, in {where}: {FAULT_TITLES[fault.kind]}"
     when, *earlier = _about_fault(fault, owner)
-    if owner.state.faults and not (run.state.checkpoint or run.faulty_origin):
+    if owner.state.faults and not origin and (run.faulty_origin or not run.state.checkpoint):
         earlier.append(_restart(owner)._replace(question="To undo it"))
     earlier = [when._replace(question="When"), *earlier, _outcome(fault, owner, job)]
     return Overview(run, health, headline, as_of, answers, notices, fault, title, tuple(earlier))
@@ -110,7 +116,7 @@ def _doubt(job: Job, run: Run, now: float) -> _Doubt | None:
     last, passed = f"Step {run.steps[1]:,}", "Its last check found the replicas in sync and finite."
     if run.faulty_origin:
         headline = "Not known: it may have resumed from a faulty step"
-        return _Doubt(Health.UNKNOWN, headline, "Its start", _inherited(run.faulty_origin))
+        return _Doubt(Health.UNKNOWN, headline, "Its start", _inherited(run, run.faulty_origin))
     if run.error:
         why = f"It ended with {run.error}. See the job's log. {passed}"
         return _Doubt(Health.WARNING, "Needs attention: the run ended with an error", last, why)
@@ -123,11 +129,11 @@ def _doubt(job: Job, run: Run, now: float) -> _Doubt | None:
     return None
 
 
-def _inherited(origin: Run) -> str:
-    return (
-        f"Its weights may hold the fault of run {origin.number}. A restart began after that run's "
-        "last good step, and was not verified. No later check can see such a fault."
-    )
+def _inherited(run: Run, origin: Run) -> str:
+    how = "A restart began after that run's last good step, and was not verified."
+    if run.start.step is None:
+        how = "Without `start_step` or `verify_resume`, a fresh start and a resume look alike."
+    return f"Its weights may hold the fault of run {origin.number}. {how}"
 
 
 def _as_of(job: Job, run: Run, now: float) -> str:
@@ -153,14 +159,7 @@ def _notices(job: Job, run: Run, current: Mapping[Run, Health]) -> Iterator[str]
     if codes := run.state.warning_codes[run.health is Health.WARNING :]:
         yield f"Warnings in force: {', '.join(codes)}. The events below explain them."
     if run.faulty_origin and run.health is not Health.HEALTHY:
-        yield _inherited(run.faulty_origin)
-    if run.start.step is None and not run.verified_resume:
-        for before in (each for each in job.before(run)[-1:] if each.state.advice):
-            yield (
-                f"Run {before.number} ended in a fault, and this run does not say what it started "
-                "from. If it loaded a checkpoint that was saved during that fault, its weights "
-                "hold the fault too, and no check can see that."
-            )
+        yield _inherited(run, run.faulty_origin)
     for _, problem in sorted(job.problems, reverse=True)[:_DEVICES]:
         yield sentence(problem)
     if more_problems := len(job.problems[_DEVICES:]):

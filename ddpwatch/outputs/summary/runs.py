@@ -152,6 +152,7 @@ def _faulty_origin(run: Run, earlier: list[Run]) -> Run | None:
     """No check notices a resume from a faulty step, since DDP makes the replicas equal at once.
 
     The run is taken to go on from the latest that saved its first step, or else that reached it.
+    If it tells neither its step nor its checkpoint, it may go on from the latest of all.
     """
     step, path = run.start.step or 0, run.verified_resume
 
@@ -163,9 +164,11 @@ def _faulty_origin(run: Run, earlier: list[Run]) -> Run | None:
         first, last = source.steps
         return source.start.step is not None and first < step <= last + unrecorded
 
-    for source in _latest(list(filter(saves, earlier)) or list(filter(reached, earlier))):
+    untold = run.start.step is None and not path
+    sources = earlier if untold else list(filter(saves, earlier)) or list(filter(reached, earlier))
+    for source in _latest(sources):
         safe = source.state.safe_step
-        faulty = bool(source.state.advice) and (safe is None or safe < step)
+        faulty = bool(source.state.advice) and (untold or safe is None or safe < step)
         faulty |= any(each.verdict is SaveVerdict.FAULTY for each in saves(source))
         if origin := source.faulty_origin or (source if faulty and not path else None):
             return origin
